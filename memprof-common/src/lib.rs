@@ -1,0 +1,40 @@
+//! What the kernel programs and the collector share: the records of the ring buffer, the cookie
+//! that tells a program what to do at a probe, and the reasons for which a record can be lost.
+
+#![no_std]
+
+mod cookie;
+mod record;
+
+pub use cookie::{Cookie, ExtraRead, Flags};
+pub use record::{Header, Hit, Name, Return};
+
+/// The signal that stops a thread for the holder of `memprof run`: `SIGCHLD`.
+///
+/// A process ignores it by default, so it is harmless if memprof has died, and the kernel never
+/// sends a real one with the code `SI_KERNEL`, so the holder can tell the two apart.
+pub const HOLD_SIGNAL: i32 = 17;
+
+/// Why a probe hit left no record. Each is an index into the `LOSSES` map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub enum Loss {
+    /// The collector had not emptied the ring.
+    RingFull,
+    /// A call's arguments could not be kept until it returned.
+    CallTableFull,
+    /// A call's results were in memory that was not resident.
+    Unreadable,
+}
+
+impl Loss {
+    pub const ALL: [Self; 3] = [Self::RingFull, Self::CallTableFull, Self::Unreadable];
+}
+
+/// The PID namespace in which the collector knows processes. All zeros stands for the first one.
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct PidNamespace {
+    pub device: u64,
+    pub inode: u64,
+}

@@ -1,0 +1,63 @@
+//! Probes at a function's entry alone, which is all that code that may throw can bear.
+
+use aya_ebpf::helpers::generated::bpf_send_signal_thread;
+use aya_ebpf::helpers::{
+    bpf_get_current_pid_tgid, bpf_probe_read_user, bpf_probe_read_user_str_bytes,
+};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::LruHashMap;
+use memprof_common::{Flags, HOLD_SIGNAL, Header, Hit, Name};
+
+use crate::ring;
+use crate::x86_64::Registers;
+
+/// What has been sent once: attachment and process, then an object's address or a probe.
+#[map]
+static SENT: LruHashMap<[u64; 2], u8> = LruHashMap::with_max_entries(16384, 0);
+
+#[inline(always)]
+pub fn hit(registers: Registers) {
+    let cookie = registers.cookie();
+    let hit = Hit { header: ring::header(registers, cookie), arguments: registers.arguments() };
+    let owner = u64::from(cookie.attachment()) << 32 | bpf_get_current_pid_tgid() >> 32;
+
+    if cookie.has(Flags::ONCE) {
+        let key = [owner, hit.header.address];
+        if SENT.get_ptr(key).is_some() {
+            return;
+        }
+        remember(key);
+    }
+    if cookie.has(Flags::NAMED_OBJECT) {
+        let key = [owner, hit.arguments[0]];
+        if SENT.get_ptr(key).is_none() && send_name(hit.header, hit.arguments[0]) {
+            remember(key);
+        }
+    }
+    ring::send(&hit, cookie);
+    if cookie.has(Flags::HOLD) {
+        // SAFETY: the helper takes a plain number.
+        unsafe { bpf_send_signal_thread(HOLD_SIGNAL as u32) };
+    }
+}
+
+#[inline(always)]
+fn remember(key: [u64; 2]) {
+    // At worst it is sent again.
+    let _ = SENT.insert(key, 1, 0);
+}
+
+#[inline(always)]
+fn send_name(header: Header, object: u64) -> bool {
+    let string = object + u64::from(header.cookie.parameter());
+    // SAFETY: the helper checks the address.
+    let inline = unsafe { bpf_probe_read_user(string as *const [u64; 3]) }.unwrap_or_default();
+    let mut name =
+        Name { header, object, inline, behind_first_word: [0; 32], behind_third_word: [0; 32] };
+    // SAFETY: as above. At most one of the words is a pointer, and a failed read leaves zeros.
+    unsafe {
+        let _ = bpf_probe_read_user_str_bytes(inline[0] as *const u8, &mut name.behind_first_word);
+        let _ = bpf_probe_read_user_str_bytes(inline[2] as *const u8, &mut name.behind_third_word);
+    }
+    ring::send(&name, header.cookie)
+}

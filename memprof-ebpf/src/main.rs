@@ -1,0 +1,52 @@
+//! The kernel programs. They copy registers into the ring and leave the meaning to the collector.
+//!
+//! Nothing here is newer than Linux 5.15. A program can be preempted, so it works on its own
+//! stack or in a reserved record, never in per-CPU scratch space.
+
+#![no_std]
+#![no_main]
+#![feature(core_intrinsics)]
+#![expect(internal_features, reason = "the BPF target has an atomic add but no `fetch_add`")]
+
+mod calls;
+mod hooks;
+mod ring;
+mod x86_64;
+
+use aya_ebpf::macros::{uprobe, uretprobe};
+use aya_ebpf::programs::{ProbeContext, RetProbeContext};
+
+use crate::x86_64::Registers;
+
+/// A function whose arguments say everything.
+#[uprobe]
+pub fn on_hook(context: ProbeContext) {
+    hooks::hit(Registers::new(context.regs));
+}
+
+/// The first byte of a function whose result is needed too.
+#[uprobe]
+pub fn on_call(context: ProbeContext) {
+    calls::enter(Registers::new(context.regs));
+}
+
+#[uretprobe]
+pub fn on_return(context: RetProbeContext) {
+    calls::leave(Registers::new(context.regs));
+}
+
+/// Stands in for `on_return` on kernels whose return probes kill a process under seccomp.
+#[uprobe]
+pub fn on_ret_opcode(context: ProbeContext) {
+    calls::leave(Registers::new(context.regs));
+}
+
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "license")]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier rejects any program that can get here.
+    loop {}
+}

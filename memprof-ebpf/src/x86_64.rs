@@ -1,0 +1,48 @@
+//! The System V calling convention on x86-64.
+
+use aya_ebpf::bindings::pt_regs;
+use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
+use memprof_common::Cookie;
+
+/// The registers of the thread that hit a probe.
+#[derive(Clone, Copy)]
+pub struct Registers(*mut pt_regs);
+
+impl Registers {
+    pub fn new(context: *mut pt_regs) -> Self {
+        Self(context)
+    }
+
+    fn saved(&self) -> &pt_regs {
+        // SAFETY: the kernel's context is valid for as long as the program runs.
+        unsafe { &*self.0 }
+    }
+
+    pub fn cookie(self) -> Cookie {
+        // SAFETY: the pointer is the program's context.
+        Cookie(unsafe { bpf_get_attach_cookie(self.0.cast()) })
+    }
+
+    pub fn arguments(self) -> [u64; 6] {
+        let saved = self.saved();
+        [saved.rdi, saved.rsi, saved.rdx, saved.rcx, saved.r8, saved.r9]
+    }
+
+    /// A C `int` result.
+    pub fn status(self) -> u32 {
+        self.saved().rax as u32
+    }
+
+    pub fn instruction_pointer(self) -> u64 {
+        self.saved().rip
+    }
+
+    pub fn stack_pointer(self) -> u64 {
+        self.saved().rsp
+    }
+
+    /// At a function's first byte, where the arguments passed in memory start.
+    pub fn stack_arguments(self) -> u64 {
+        self.stack_pointer() + 8
+    }
+}

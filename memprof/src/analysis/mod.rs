@@ -1,0 +1,17 @@
+//! Answers questions from a ledger, one file a question. The structures here are the public JSON.
+
+mod calls;
+mod devices;
+mod node;
+mod summary;
+
+pub use calls::{CallSummary, FailureSummary};
+pub use devices::{Block, DeviceName, DeviceSummary, Point, summarize_devices};
+pub use node::{DeviceInfo, NodeInfo};
+pub use summary::{Detail, NodeDevice, ProcessSummary, RecordingSummary, Summary};
+
+use crate::model::Nanos;
+
+fn seconds(time: Nanos) -> f64 {
+    time as f64 / 1e9
+}

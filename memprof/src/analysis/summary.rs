@@ -1,0 +1,177 @@
+//! What `analyze` says of one or more recordings.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde::Serialize;
+
+use super::calls::summarize_calls;
+use super::{CallSummary, DeviceName, DeviceSummary, seconds, summarize_devices};
+use crate::ledger::{Gauge, Ledger, Process};
+use crate::model::{Level, Library, LossReason};
+
+const SCHEMA_VERSION: u32 = 1;
+
+/// The parts that are left out unless asked for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Detail {
+    pub blocks: bool,
+    pub timeline_points: Option<usize>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub schema_version: u32,
+    pub lost_events: u64,
+    pub recordings: Vec<RecordingSummary>,
+    pub processes: Vec<ProcessSummary>,
+    /// No detector fills it yet.
+    pub findings: [(); 0],
+}
+
+#[derive(Debug, Serialize)]
+pub struct RecordingSummary {
+    pub path: String,
+    pub hostname: Option<String>,
+    pub level: Option<Level>,
+    pub started_at: Option<String>,
+    pub duration_seconds: f64,
+    pub events: u64,
+    /// False if memprof was killed, or is still writing.
+    pub closed: bool,
+    pub lost_events: BTreeMap<LossReason, u64>,
+    pub devices: Vec<NodeDevice>,
+    pub notes: Vec<String>,
+}
+
+/// A device as a whole, whoever uses it.
+#[derive(Debug, Serialize)]
+pub struct NodeDevice {
+    pub device: DeviceName,
+    pub uuid: Option<String>,
+    pub name: Option<String>,
+    pub total_bytes: Option<u64>,
+    pub used_bytes: Option<u64>,
+    pub peak_used_bytes: Option<u64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ProcessSummary {
+    pub pid: u32,
+    pub command: String,
+    pub parent_pid: Option<u32>,
+    /// An index into `recordings`.
+    pub recording: usize,
+    pub first_seen_seconds: f64,
+    /// Null if it was still at work when the recording ended.
+    pub end_seconds: Option<f64>,
+    pub devices: Vec<DeviceSummary>,
+    pub calls: Vec<CallSummary>,
+    pub libraries: Vec<LibrarySummary>,
+    pub notes: Vec<String>,
+    /// Empty while allocations carry no stacks.
+    pub sites: [(); 0],
+}
+
+#[derive(Debug, Serialize)]
+pub struct LibrarySummary {
+    pub kind: Library,
+    pub path: String,
+    pub attached_late: bool,
+}
+
+impl Default for Summary {
+    fn default() -> Self {
+        Self {
+            schema_version: SCHEMA_VERSION,
+            lost_events: 0,
+            recordings: Vec::new(),
+            processes: Vec::new(),
+            findings: [],
+        }
+    }
+}
+
+impl Summary {
+    pub fn add(&mut self, path: &Path, ledger: &Ledger, detail: Detail) {
+        let recording = self.recordings.len();
+        self.lost_events = self.lost_events.saturating_add(ledger.lost_events());
+        self.recordings.push(summarize_recording(path, ledger));
+        self.processes.extend(
+            ledger
+                .processes()
+                .iter()
+                .map(|process| summarize_process(ledger, process, recording, detail)),
+        );
+    }
+}
+
+fn summarize_recording(path: &Path, ledger: &Ledger) -> RecordingSummary {
+    let session = ledger.session.as_ref();
+    let device = |device, uuid, name, total_bytes, used: Option<&Gauge>| NodeDevice {
+        device,
+        uuid,
+        name,
+        total_bytes,
+        used_bytes: used.and_then(Gauge::current),
+        peak_used_bytes: used.and_then(Gauge::peak),
+    };
+    let gpus = (0..=u16::MAX).zip(ledger.gpus()).map(|(index, gpu)| {
+        device(
+            DeviceName::Gpu(index),
+            gpu.uuid.clone(),
+            gpu.name.clone(),
+            gpu.total_bytes,
+            ledger.node.gpus.get(&index),
+        )
+    });
+    let host = device(
+        DeviceName::Cpu,
+        None,
+        None,
+        session.and_then(|session| session.host_total_bytes),
+        Some(&ledger.node.resident),
+    );
+    RecordingSummary {
+        path: path.display().to_string(),
+        hostname: session.and_then(|session| session.hostname.clone()),
+        level: session.map(|session| session.level),
+        started_at: session.map(|session| {
+            humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(session.started))
+                .to_string()
+        }),
+        duration_seconds: seconds(ledger.duration),
+        events: ledger.events,
+        closed: ledger.closed,
+        lost_events: ledger.losses.clone(),
+        devices: gpus.chain([host]).collect(),
+        notes: ledger.notes.clone(),
+    }
+}
+
+fn summarize_process(
+    ledger: &Ledger,
+    process: &Process,
+    recording: usize,
+    detail: Detail,
+) -> ProcessSummary {
+    let libraries = process.libraries.iter().map(|probed| LibrarySummary {
+        kind: probed.library,
+        path: probed.path.clone(),
+        attached_late: probed.late,
+    });
+    ProcessSummary {
+        pid: process.id.pid(),
+        command: process.command.join(" "),
+        parent_pid: process.parent,
+        recording,
+        first_seen_seconds: seconds(process.first_seen),
+        end_seconds: process.end().map(seconds),
+        devices: summarize_devices(ledger, process, detail),
+        calls: summarize_calls(ledger, process),
+        libraries: libraries.collect(),
+        notes: process.notes.clone(),
+        sites: [],
+    }
+}

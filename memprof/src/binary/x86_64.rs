@@ -1,0 +1,168 @@
+//! Finds places for probes by disassembly. Each function takes a function's body and gives
+//! offsets from its first byte.
+
+use std::collections::BTreeSet;
+
+use iced_x86::{
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess,
+    Register,
+};
+
+const ARGUMENT_REGISTERS: [Register; 6] =
+    [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
+/// A function this short that jumps away only passes the call on.
+const LONGEST_WRAPPER: usize = 48;
+
+fn instructions(code: &[u8], start: usize) -> impl Iterator<Item = Instruction> {
+    Decoder::with_ip(64, &code[start..], start as u64, DecoderOptions::NONE).into_iter()
+}
+
+fn direct_jump_target(instruction: &Instruction) -> Option<u64> {
+    let is_jump = matches!(
+        instruction.flow_control(),
+        FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
+    );
+    is_jump.then(|| instruction.near_branch_target())
+}
+
+/// The kernel runs these itself; any other instruction takes a second trap, and five times as long.
+fn is_emulated(instruction: &Instruction) -> bool {
+    (instruction.code() == Code::Push_r64 && instruction.len() <= 2)
+        || instruction.is_call_near()
+        || instruction.is_jmp_short_or_near()
+        || instruction.is_jcc_short_or_near()
+}
+
+/// The first emulated instruction that runs exactly once in each call, with the arguments still
+/// in their registers. 0 if there is none.
+pub fn cheap_site(code: &[u8]) -> u64 {
+    let mut factory = InstructionInfoFactory::new();
+    for instruction in instructions(code, 0) {
+        if is_emulated(&instruction) {
+            let site = instruction.ip();
+            let is_entered = |other: Instruction| {
+                direct_jump_target(&other).is_some_and(|target| (1..=site).contains(&target))
+            };
+            return if instructions(code, 0).any(is_entered) { 0 } else { site };
+        }
+        let changes_an_argument = factory.info(&instruction).used_registers().iter().any(|used| {
+            !matches!(
+                used.access(),
+                OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess | OpAccess::None
+            ) && ARGUMENT_REGISTERS.contains(&used.register().full_register())
+        });
+        if changes_an_argument || instruction.flow_control() != FlowControl::Next {
+            break;
+        }
+    }
+    0
+}
+
+/// Every `ret` that the function can reach, or `None` if it may also leave by a jump.
+pub fn return_sites(code: &[u8]) -> Option<Vec<u64>> {
+    let (mut visited, mut returns, mut starts) = (BTreeSet::new(), Vec::new(), vec![0]);
+    while let Some(start) = starts.pop() {
+        for instruction in
+            instructions(code, start).take_while(|instruction| visited.insert(instruction.ip()))
+        {
+            if let Some(target) = direct_jump_target(&instruction) {
+                starts.push(usize::try_from(target).ok().filter(|&target| target < code.len())?);
+            }
+            match instruction.flow_control() {
+                _ if instruction.is_invalid() => return None,
+                FlowControl::IndirectBranch => return None,
+                FlowControl::Return => returns.push(instruction.ip()),
+                FlowControl::UnconditionalBranch
+                | FlowControl::Exception
+                | FlowControl::Interrupt => {}
+                _ => continue,
+            }
+            break;
+        }
+    }
+    returns.sort_unstable();
+    Some(returns).filter(|returns| !returns.is_empty())
+}
+
+/// Where a thin wrapper jumps to. Its callers may have inlined it, and go there directly.
+pub fn wrapped_functions(code: &[u8]) -> Vec<i64> {
+    if code.len() > LONGEST_WRAPPER {
+        return Vec::new();
+    }
+    let targets = instructions(code, 0).filter_map(|instruction| direct_jump_target(&instruction));
+    targets.filter(|&target| target >= code.len() as u64).map(|target| target as i64).collect()
+}
+
+/// The offset of the string that a C++ getter returns by value, where `this` is the second argument.
+pub fn returned_field_offset(code: &[u8]) -> Option<u64> {
+    instructions(code, 0).find_map(|instruction| match instruction.code() {
+        Code::Add_rm64_imm32 if instruction.op0_register() == Register::RSI => {
+            Some(instruction.immediate(1))
+        }
+        _ => (instruction.memory_base() == Register::RSI)
+            .then(|| instruction.memory_displacement64()),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ENDBR: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
+    const LOAD_RAX: &[u8] = &[0x48, 0x8b, 0x05, 0, 0, 0, 0];
+    const CLEAR_ESI: &[u8] = &[0x31, 0xf6];
+    const PUSH_R14: &[u8] = &[0x41, 0x56];
+    const RET: &[u8] = &[0xc3];
+    const JUMP_RAX: &[u8] = &[0xff, 0xe0];
+
+    fn jump_if_zero(by: i8) -> [u8; 2] {
+        [0x74, by as u8]
+    }
+
+    #[test]
+    fn a_probe_moves_to_the_first_emulated_instruction() {
+        assert_eq!(cheap_site(&[PUSH_R14, RET].concat()), 0);
+        assert_eq!(cheap_site(&[LOAD_RAX, PUSH_R14, RET].concat()), 7);
+        assert_eq!(cheap_site(&[ENDBR, LOAD_RAX, &jump_if_zero(1), RET, RET].concat()), 11);
+    }
+
+    #[test]
+    fn a_probe_stays_if_moving_would_change_what_it_sees() {
+        assert_eq!(
+            cheap_site(&[ENDBR, CLEAR_ESI, PUSH_R14, RET].concat()),
+            0,
+            "an argument is overwritten"
+        );
+        assert_eq!(
+            cheap_site(&[ENDBR, PUSH_R14, &jump_if_zero(-4), RET].concat()),
+            0,
+            "a loop comes back"
+        );
+        assert_eq!(cheap_site(&[ENDBR, RET, PUSH_R14].concat()), 0, "the push is never reached");
+    }
+
+    #[test]
+    fn returns_are_found_only_if_they_are_the_only_way_out() {
+        assert_eq!(
+            return_sites(&[&jump_if_zero(3), RET, &[0xc3, 0xc3], CLEAR_ESI, RET].concat()),
+            Some(vec![2, 7])
+        );
+        assert_eq!(return_sites(&[&jump_if_zero(1), RET, JUMP_RAX].concat()), None);
+        assert_eq!(return_sites(&[&jump_if_zero(100), RET].concat()), None);
+    }
+
+    #[test]
+    fn only_a_short_function_is_a_wrapper() {
+        assert_eq!(wrapped_functions(&[LOAD_RAX, &jump_if_zero(-20), RET].concat()), [-11]);
+        assert!(
+            wrapped_functions(&[&LOAD_RAX.repeat(9), &jump_if_zero(100)[..]].concat()).is_empty()
+        );
+    }
+
+    #[test]
+    fn a_getter_gives_its_fields_offset() {
+        let load_from_this = [0x4c, 0x8b, 0xa6, 0xb0, 0x03, 0, 0];
+        assert_eq!(returned_field_offset(&[PUSH_R14, &load_from_this, RET].concat()), Some(0x3b0));
+        assert_eq!(returned_field_offset(&[PUSH_R14, RET].concat()), None);
+    }
+}

@@ -1,0 +1,143 @@
+//! Which files have probes on them, and for whom.
+
+use std::fs::File;
+use std::io;
+use std::num::NonZeroU32;
+use std::os::unix::fs::MetadataExt as _;
+use std::rc::Rc;
+
+use anyhow::Result;
+use memprof_common::Cookie;
+use rustc_hash::FxHashMap;
+
+use crate::capture::kernel::{Closer, Link, Program, Programs};
+use crate::capture::probes::{Plan, Policy};
+use crate::model::Library;
+
+/// A file is its device and inode. The rest tells when it was rewritten in place, after which
+/// the old offsets would put breakpoints inside instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FileVersion {
+    device: u64,
+    inode: u64,
+    size: u64,
+    modified: (i64, i64),
+}
+
+impl FileVersion {
+    pub fn of(file: &File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
+        let modified = (metadata.mtime(), metadata.mtime_nsec());
+        Ok(Self { device: metadata.dev(), inode: metadata.ino(), size: metadata.size(), modified })
+    }
+}
+
+/// Held open, so that its inode is not reused.
+struct PlannedFile {
+    file: File,
+    plan: Plan,
+}
+
+struct Attachment {
+    version: FileVersion,
+    /// `None` for the whole node.
+    pid: Option<u32>,
+    links: Vec<Link>,
+}
+
+pub struct Attachments {
+    programs: Programs,
+    closer: Closer,
+    policy: Policy,
+    files: FxHashMap<FileVersion, Rc<PlannedFile>>,
+    by_id: FxHashMap<u32, Attachment>,
+    last_id: u32,
+}
+
+impl Attachments {
+    pub fn new(programs: Programs, policy: Policy) -> Result<Self> {
+        let (files, by_id) = Default::default();
+        Ok(Self { programs, closer: Closer::start()?, policy, files, by_id, last_id: 0 })
+    }
+
+    /// Probes `file` for `pid`, or for every process, unless that has been done. The result is
+    /// the file's plan, and whether the probes are new.
+    pub fn attach(
+        &mut self,
+        file: File,
+        version: FileVersion,
+        library: Library,
+        pid: Option<u32>,
+    ) -> Result<(&Plan, bool)> {
+        if !self.files.contains_key(&version) {
+            let plan = Plan::new(&file, library, self.policy)?;
+            self.files.insert(version, Rc::new(PlannedFile { file, plan }));
+        }
+        let is_new = !self.by_id.values().any(|known| (known.version, known.pid) == (version, pid));
+        if is_new {
+            self.last_id += 1;
+            let mut links = Vec::new();
+            if let Err(error) = self.link(&Rc::clone(&self.files[&version]), pid, &mut links) {
+                self.closer.close(links);
+                return Err(error);
+            }
+            self.by_id.insert(self.last_id, Attachment { version, pid, links });
+        }
+        Ok((&self.files[&version].plan, is_new))
+    }
+
+    fn link(
+        &mut self,
+        planned: &PlannedFile,
+        pid: Option<u32>,
+        links: &mut Vec<Link>,
+    ) -> Result<()> {
+        for program in Program::ALL {
+            let sites = planned.plan.sites.iter().filter(|site| site.program == program);
+            let points: Vec<_> = sites
+                .map(|site| {
+                    (site.offset, Cookie::new(self.last_id, site.probe, site.flags, site.parameter))
+                })
+                .collect();
+            if !points.is_empty() {
+                self.closer.give_way();
+                self.programs.attach(
+                    program,
+                    &planned.file,
+                    &points,
+                    pid.and_then(NonZeroU32::new),
+                    links,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whom an attachment is for: `Some(None)` is the whole node, and `None` nobody any more.
+    pub fn owner(&self, attachment: u32) -> Option<Option<u32>> {
+        self.by_id.get(&attachment).map(|attachment| attachment.pid)
+    }
+
+    pub fn detach_process(&mut self, pid: u32) {
+        self.detach_if(|attachment| attachment.pid == Some(pid));
+    }
+
+    pub fn detach_rewritten_files(&mut self) {
+        self.files.retain(|&version, planned| {
+            FileVersion::of(&planned.file).is_ok_and(|now| now == version)
+        });
+        let intact: Vec<_> = self.files.keys().copied().collect();
+        self.detach_if(|attachment| !intact.contains(&attachment.version));
+    }
+
+    pub fn detach_all(mut self) {
+        self.detach_if(|_| true);
+        self.closer.finish();
+    }
+
+    fn detach_if(&mut self, mut is_done: impl FnMut(&Attachment) -> bool) {
+        for (_, attachment) in self.by_id.extract_if(|_, attachment| is_done(attachment)) {
+            self.closer.close(attachment.links);
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Holds the command of `memprof run` for the moment that it takes to probe a new process or
+//! library, so that not even a first allocation is missed.
+//!
+//! The hold is a ptrace stop, because that is the one kind that the kernel itself ends when the
+//! holder dies. Nothing is ever written to the job. A probe in the loader turns `dlopen` into
+//! such a stop, with a signal that the job would ignore.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use memprof_common::HOLD_SIGNAL;
+use nix::errno::Errno;
+use nix::sys::ptrace::{self, Options};
+use nix::unistd::Pid;
+
+use super::inbox::{Message, Postbox};
+
+/// If memprof is stopped or stuck, the job waits this long, once.
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
+
+/// Follows `pid` and all its descendants until they exit, or we do.
+pub fn start(pid: u32, postbox: Postbox) -> Result<()> {
+    let (seized, outcome) = mpsc::channel();
+    // A tracee belongs to the thread that seized it.
+    thread::Builder::new().name("holder".into()).spawn(move || {
+        let options = Options::PTRACE_O_TRACEFORK
+            | Options::PTRACE_O_TRACEVFORK
+            | Options::PTRACE_O_TRACECLONE
+            | Options::PTRACE_O_TRACEEXEC
+            | Options::PTRACE_O_TRACEEXIT;
+        let _ = seized.send(ptrace::seize(Pid::from_raw(pid as i32), options));
+        Holder { postbox, overdue: None }.run();
+    })?;
+    Ok(outcome.recv()??)
+}
+
+struct Holder {
+    postbox: Postbox,
+    /// A hold that timed out. None is tried until the collector has got to it.
+    overdue: Option<Receiver<()>>,
+}
+
+impl Holder {
+    /// Uses libc directly: nix cannot pass on a real-time signal.
+    fn run(&mut self) {
+        loop {
+            let mut status = 0;
+            // SAFETY: `status` outlives the call.
+            match Errno::result(unsafe {
+                libc::waitpid(-1, &raw mut status, libc::__WALL | libc::__WNOTHREAD)
+            }) {
+                Ok(thread) if libc::WIFSTOPPED(status) => {
+                    let (request, signal) =
+                        self.answer(thread, libc::WSTOPSIG(status), status >> 16);
+                    // SAFETY: these requests take no pointer. They fail only if the thread was killed.
+                    unsafe { libc::ptrace(request, thread, 0_usize, signal as usize) };
+                }
+                Ok(_) | Err(Errno::EINTR) => {}
+                Err(_) => return,
+            }
+        }
+    }
+
+    /// How to let a stopped thread go on, and with what signal.
+    fn answer(&mut self, thread: i32, signal: i32, event: i32) -> (libc::c_uint, i32) {
+        match event {
+            0 if is_ours(thread, signal) => self.hold(None),
+            0 => return (libc::PTRACE_CONT, signal),
+            // Job control: it stays stopped until SIGCONT, as it would without us.
+            libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => return (libc::PTRACE_LISTEN, 0),
+            libc::PTRACE_EVENT_STOP | libc::PTRACE_EVENT_EXEC if is_main_thread(thread) => {
+                self.hold(None)
+            }
+            libc::PTRACE_EVENT_EXIT if is_main_thread(thread) => self.hold(Some(thread as u32)),
+            _ => {}
+        }
+        (libc::PTRACE_CONT, 0)
+    }
+
+    fn hold(&mut self, exiting: Option<u32>) {
+        if self
+            .overdue
+            .as_ref()
+            .is_some_and(|released| released.try_recv() == Err(TryRecvError::Empty))
+        {
+            return;
+        }
+        let (release, released) = mpsc::channel();
+        self.postbox.post(Message::Held { exiting, release });
+        self.overdue = None;
+        if released.recv_timeout(LONGEST_HOLD) == Err(RecvTimeoutError::Timeout) {
+            self.overdue = Some(released);
+            self.postbox.post(Message::HoldTimedOut);
+        }
+    }
+}
+
+fn is_ours(thread: i32, signal: i32) -> bool {
+    signal == HOLD_SIGNAL
+        && ptrace::getsiginfo(Pid::from_raw(thread))
+            .is_ok_and(|info| info.si_code == libc::SI_KERNEL)
+}
+
+fn is_main_thread(thread: i32) -> bool {
+    // SAFETY: signal 0 only checks that the process of this number has a thread of this number.
+    unsafe { libc::syscall(libc::SYS_tgkill, thread, thread, 0) == 0 }
+}

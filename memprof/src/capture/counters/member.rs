@@ -1,0 +1,99 @@
+//! The counters of one process. Events get their time from the caller.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::host::{Charges, process};
+use crate::model::{Event, Fact, GpuIndex, ProcessId, Sample};
+
+/// An exiting process leaves the GPU's list first. Taking that for zero would erase what it held.
+const ABSENCE_BEFORE_ZERO: Duration = Duration::from_secs(2);
+/// Reading private bytes walks page tables under the job's lock, so it gets one part in this many.
+const PRIVATE_BYTES_REST: u32 = 100;
+const CHEAP_READING: Duration = Duration::from_millis(20);
+
+/// Only for the GPUs that have a list.
+pub type AllCharges = BTreeMap<GpuIndex, Charges>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Occasion {
+    Routine,
+    /// Its interpreter is about to tear down.
+    End,
+    Exit,
+}
+
+pub struct Member {
+    pub id: ProcessId,
+    command: Vec<String>,
+    /// Its whole life is traced, so the kernel's high-water mark is a peak of the trace.
+    is_seen_whole: bool,
+    /// What was sent last, and when the GPU last listed it.
+    gpus: BTreeMap<GpuIndex, (Option<u64>, Instant)>,
+    host: Option<Sample>,
+    /// The value, when it was read, and how long that took.
+    private: Option<(Option<u64>, Instant, Duration)>,
+}
+
+impl Member {
+    pub fn new(id: ProcessId, command: Vec<String>, is_seen_whole: bool) -> Self {
+        Self { id, command, is_seen_whole, gpus: BTreeMap::new(), host: None, private: None }
+    }
+
+    pub fn is_introduced(&self) -> bool {
+        !self.command.is_empty() || self.host.is_some()
+    }
+
+    /// Says who it is, if that is news.
+    pub fn introduce(&mut self, parent: u32, events: &mut Vec<Event>) {
+        let command = process::command(self.id.pid());
+        if !command.is_empty() && command != self.command {
+            self.command.clone_from(&command);
+            events.push(Event::fact(0, self.id, Fact::Process { parent: Some(parent), command }));
+        }
+    }
+
+    pub fn sample(&mut self, charges: &AllCharges, occasion: Occasion, events: &mut Vec<Event>) {
+        let is_routine = occasion == Occasion::Routine;
+        for (&gpu, charges) in charges {
+            let last = self.gpus.get(&gpu).copied();
+            let (used, listed) = match (charges.get(&self.id.pid()), last) {
+                (Some(&used), _) => (used, Instant::now()),
+                (None, Some((_, listed)))
+                    if occasion == Occasion::End
+                        || (is_routine && listed.elapsed() > ABSENCE_BEFORE_ZERO) =>
+                {
+                    (Some(0), listed)
+                }
+                (None, _) => continue,
+            };
+            self.gpus.insert(gpu, (used, listed));
+            if !is_routine || last.is_none_or(|(sent, _)| sent != used) {
+                events.push(Event::sample(0, self.id, Sample::Gpu { gpu, used }));
+            }
+        }
+
+        let Some((resident, peak)) = process::resident_bytes(self.id.pid()) else { return };
+        let sample = Sample::Host {
+            resident,
+            private: self.private_bytes(is_routine),
+            peak: self.is_seen_whole.then_some(peak),
+        };
+        if self.host.replace(sample) != Some(sample) || !is_routine {
+            events.push(Event::sample(0, self.id, sample));
+        }
+    }
+
+    fn private_bytes(&mut self, is_routine: bool) -> Option<u64> {
+        if let Some((bytes, read, cost)) = self.private
+            && read.elapsed() < cost * PRIVATE_BYTES_REST
+            && (is_routine || cost > CHEAP_READING)
+        {
+            return bytes;
+        }
+        let start = Instant::now();
+        let bytes = process::private_bytes(self.id.pid());
+        self.private = Some((bytes, start, start.elapsed()));
+        bytes
+    }
+}

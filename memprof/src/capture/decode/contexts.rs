@@ -1,0 +1,158 @@
+//! Which device a call is for. No call says: it is the state of the calling thread.
+
+use memprof_common::{Header, Return};
+use rustc_hash::FxHashMap;
+
+use crate::capture::probes::Call;
+use crate::model::{Device, DriverChange};
+
+const DEEPEST_STACK: usize = 64;
+
+/// A device, and a context on it; 0 is the primary one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Owner {
+    pub device: Device,
+    pub context: u64,
+}
+
+impl Owner {
+    fn primary(device: Device) -> Self {
+        Self { device, context: 0 }
+    }
+
+    fn closed(self) -> DriverChange {
+        DriverChange::ContextClosed { device: self.device, context: self.context }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Contexts {
+    /// Threads may have chosen their devices before tracing began.
+    pub missed_start: bool,
+    /// The runtime holds primary contexts in ways that the probes may not see.
+    pub uses_runtime: bool,
+    threads: FxHashMap<u32, Thread>,
+    owners: FxHashMap<u64, Owner>,
+    primary_references: FxHashMap<Device, u64>,
+    pool_devices: FxHashMap<u64, Device>,
+}
+
+#[derive(Debug, Default)]
+struct Thread {
+    /// As chosen through the runtime.
+    device: Option<Device>,
+    /// The driver's stack of contexts, and when its top was set.
+    stack: Vec<u64>,
+    changed: u64,
+}
+
+pub(super) fn ordinal(argument: u64) -> Device {
+    u8::try_from(argument as u32).map_or(Device::UnknownGpu, Device::Gpu)
+}
+
+/// A `CUmemLocation`: a kind, then an id.
+pub(super) fn location(word: u64) -> Option<Device> {
+    match word as u32 {
+        1 => Some(ordinal(word >> 32)),
+        2..=4 => Some(Device::Cpu),
+        _ => None,
+    }
+}
+
+impl Contexts {
+    pub fn current(&self, thread: u32) -> Owner {
+        let default = if self.missed_start { Device::UnknownGpu } else { Device::Gpu(0) };
+        let Some(thread) = self.threads.get(&thread) else { return Owner::primary(default) };
+        let known = thread.stack.last().and_then(|context| self.owners.get(context));
+        known.copied().unwrap_or(Owner::primary(thread.device.unwrap_or(default)))
+    }
+
+    pub fn pool_device(&self, pool: u64) -> Option<Device> {
+        self.pool_devices.get(&pool).copied()
+    }
+
+    pub fn set_current(&mut self, header: &Header, context: u64) {
+        self.pop(header);
+        if context != 0 {
+            self.push(header, context);
+        }
+    }
+
+    pub fn push(&mut self, header: &Header, context: u64) {
+        let thread = self.threads.entry(header.thread).or_default();
+        if thread.stack.len() == DEEPEST_STACK {
+            thread.stack.remove(0);
+        }
+        thread.stack.push(context);
+        thread.changed = header.time;
+    }
+
+    pub fn pop(&mut self, header: &Header) {
+        if let Some(thread) = self.threads.get_mut(&header.thread) {
+            thread.stack.pop();
+        }
+    }
+
+    pub fn forget_thread(&mut self, thread: u32) {
+        self.threads.remove(&thread);
+    }
+
+    /// Follows a call that succeeded.
+    pub fn follow(&mut self, call: Call, record: &Return) -> Option<DriverChange> {
+        let (header, arguments) = (&record.entry.header, record.entry.arguments);
+        match call {
+            Call::SetDevice => self.set_device(header, ordinal(arguments[0])),
+            Call::CreatePool => self
+                .pool_devices
+                .extend(location(record.extra).map(|device| (record.result, device))),
+            Call::DevicePool => {
+                drop(self.pool_devices.insert(record.result, ordinal(arguments[1])))
+            }
+            Call::RetainPrimaryContext => {
+                let device = ordinal(arguments[1]);
+                self.owners.insert(record.result, Owner::primary(device));
+                let references = self.primary_references.entry(device).or_default();
+                *references += 1;
+                return (*references == 1).then_some(DriverChange::ContextOpened { device });
+            }
+            Call::ReleasePrimaryContext => {
+                let device = ordinal(arguments[0]);
+                let references = self.primary_references.get_mut(&device)?;
+                *references = references.checked_sub(1)?;
+                let was_last = *references == 0 && !self.missed_start && !self.uses_runtime;
+                return was_last.then_some(Owner::primary(device).closed());
+            }
+            Call::CreateContext { device_argument } => {
+                let device = ordinal(arguments[device_argument]);
+                self.owners.insert(record.result, Owner { device, context: record.result });
+                self.push(header, record.result);
+                return Some(DriverChange::ContextOpened { device });
+            }
+            Call::DestroyContext => {
+                if let Some(thread) = self.threads.get_mut(&header.thread) {
+                    thread.stack.pop_if(|context| *context == arguments[0]);
+                }
+                return self.owners.remove(&arguments[0]).map(Owner::closed);
+            }
+            Call::ResetPrimaryContext => {
+                return Some(Owner::primary(ordinal(arguments[0])).closed());
+            }
+            Call::ResetDevice => {
+                return Some(Owner::primary(self.current(header.thread).device).closed());
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn set_device(&mut self, call: &Header, device: Device) {
+        let thread = self.threads.entry(call.thread).or_default();
+        thread.device = Some(device);
+        if thread.changed < call.time {
+            thread.stack.pop();
+        } else if let Some(&context) = thread.stack.last() {
+            // The runtime made this context current for the device, which tells whose it is.
+            self.owners.entry(context).or_insert(Owner::primary(device));
+        }
+    }
+}

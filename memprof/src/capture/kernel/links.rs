@@ -1,0 +1,78 @@
+//! Takes probes off, away from the thread that reads events: the kernel is slow about it.
+
+use std::os::fd::OwnedFd;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use aya::programs::uprobe::UProbeLink;
+
+/// Processes tend to start in bursts, as a data loader's workers do.
+const QUIET_TIME: Duration = Duration::from_millis(250);
+const MOST_THREADS: usize = 64;
+
+/// Keeps probes attached until it is dropped.
+#[expect(dead_code, reason = "a link is only held")]
+pub enum Link {
+    Multi(OwnedFd),
+    Perf(UProbeLink),
+}
+
+pub struct Closer {
+    links: Sender<Link>,
+    /// When probes were last attached; `None` once no more will be.
+    last_attach: Arc<Mutex<Option<Instant>>>,
+    thread: JoinHandle<()>,
+}
+
+impl Closer {
+    pub fn start() -> std::io::Result<Self> {
+        let (links, queue) = mpsc::channel();
+        let last_attach = Arc::new(Mutex::new(None::<Instant>));
+        let attached = Arc::clone(&last_attach);
+        let is_busy = move || {
+            attached.lock().is_ok_and(|time| time.is_some_and(|time| time.elapsed() < QUIET_TIME))
+        };
+        let thread = thread::Builder::new().name("closer".into()).spawn(move || {
+            while let Ok(first) = queue.recv() {
+                // These close one at a time, under a lock that attaching needs.
+                if let Link::Perf(_) = first {
+                    while is_busy() {
+                        thread::sleep(QUIET_TIME);
+                    }
+                    continue;
+                }
+                // These share their waits.
+                thread::scope(|scope| {
+                    for link in [first].into_iter().chain(queue.try_iter().take(MOST_THREADS)) {
+                        let _ = thread::Builder::new().spawn_scoped(scope, move || drop(link));
+                    }
+                });
+            }
+        })?;
+        Ok(Self { links, last_attach, thread })
+    }
+
+    pub fn close(&self, links: Vec<Link>) {
+        // If the thread has gone, the failed send drops the link here.
+        links.into_iter().for_each(|link| drop(self.links.send(link)));
+    }
+
+    /// Makes closing give way to the attaching that is about to happen.
+    pub fn give_way(&self) {
+        self.set_last_attach(Some(Instant::now()));
+    }
+
+    pub fn finish(self) {
+        self.set_last_attach(None);
+        drop(self.links);
+        let _ = self.thread.join();
+    }
+
+    fn set_last_attach(&self, time: Option<Instant>) {
+        if let Ok(mut last_attach) = self.last_attach.lock() {
+            *last_attach = time;
+        }
+    }
+}

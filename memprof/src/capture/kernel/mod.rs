@@ -1,0 +1,167 @@
+//! The kernel's side of tracing: the eBPF programs, their ring, and the records of processes.
+
+mod links;
+mod multi;
+mod ring;
+mod seccomp;
+mod watcher;
+
+use std::fs::File;
+use std::num::NonZeroU32;
+use std::os::fd::AsRawFd as _;
+use std::os::unix::fs::MetadataExt as _;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use aya::maps::Array;
+use aya::programs::UProbe;
+use aya::programs::uprobe::{UProbeAttachPoint, UProbeScope};
+use aya::util::KernelVersion;
+use aya::{Ebpf, EbpfLoader};
+use memprof_common::{Cookie, PidNamespace};
+
+pub use self::links::{Closer, Link};
+pub use self::ring::{Record, Ring};
+pub use self::seccomp::return_probes_are_safe;
+pub use self::watcher::{Change, Lifecycle, Watcher};
+
+/// `cargo xtask build-ebpf` makes it, so that nobody else needs the eBPF toolchain.
+const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/memprof.bpf.o");
+/// `PROC_PID_INIT_INO`.
+const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+/// In the order of attaching: a call must not be seen to start before it can be seen to end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Program {
+    Return,
+    RetOpcode,
+    Call,
+    Hook,
+}
+
+impl Program {
+    pub const ALL: [Self; 4] = [Self::Return, Self::RetOpcode, Self::Call, Self::Hook];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Return => "on_return",
+            Self::RetOpcode => "on_ret_opcode",
+            Self::Call => "on_call",
+            Self::Hook => "on_hook",
+        }
+    }
+}
+
+pub struct Programs {
+    ebpf: Ebpf,
+    /// `None` where each probe needs a perf event of its own.
+    multi: Option<multi::Programs>,
+}
+
+/// Whether probes work here; if not, why not and what to do.
+pub fn check() -> Result<()> {
+    load(1 << 12, true).map(drop)
+}
+
+/// The error names the cause and the fix.
+pub fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Programs, Ring, Watcher)> {
+    let attempt = || {
+        ensure!(cfg!(target_arch = "x86_64"), "probes are built for x86-64 only");
+        // Enterprise kernels backport what we need, so only the hopeless are not tried.
+        ensure!(!is_older_than(4, 18), "it has no BPF ring buffer");
+        let (programs, ring) = Programs::load(ring_bytes, allow_multi)?;
+        Ok((programs, ring, Watcher::open()?))
+    };
+    attempt().map_err(|error| explain(&error))
+}
+
+fn is_older_than(major: u8, minor: u8) -> bool {
+    KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(major, minor, 0))
+}
+
+fn explain(error: &anyhow::Error) -> anyhow::Error {
+    log::debug!("{error:?}");
+    let cause = error.root_cause();
+    let errno = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error);
+    let is_root = nix::unistd::geteuid().is_root();
+    if !is_root && matches!(errno, Some(libc::EPERM | libc::EACCES)) {
+        anyhow!("probes need root. Add --sudo, which raises only memprof's collector")
+    } else if is_older_than(5, 15) {
+        let release = crate::host::System::describe().kernel.unwrap_or_default();
+        anyhow!("kernel {release} is too old for probes ({cause}). Use Linux 5.15 or later")
+    } else if errno == Some(libc::EPERM) {
+        anyhow!(
+            "the kernel refuses eBPF even to root here ({cause}). In a container, run it with --privileged \
+             and --pid=host; on a host, check that the kernel is not in lockdown"
+        )
+    } else {
+        anyhow!(
+            "the kernel did not take memprof's probes ({cause}). It needs CONFIG_BPF_EVENTS and CONFIG_UPROBE_EVENTS; -v shows more"
+        )
+    }
+}
+
+impl Programs {
+    fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Self, Ring)> {
+        let mut ebpf =
+            EbpfLoader::new().btf(None).map_max_entries("RING", ring_bytes).load(OBJECT)?;
+
+        let namespace = std::fs::metadata("/proc/self/ns/pid")?;
+        if namespace.ino() != FIRST_PID_NAMESPACE {
+            let mut map: Array<_, [u64; 2]> =
+                ebpf.map_mut("PID_NAMESPACE").context("no map")?.try_into()?;
+            map.set(
+                0,
+                bytemuck::cast::<_, [u64; 2]>(PidNamespace {
+                    device: namespace.dev(),
+                    inode: namespace.ino(),
+                }),
+                0,
+            )?;
+        }
+
+        let multi = allow_multi.then(|| multi::Programs::load(OBJECT, &ebpf));
+        let multi = multi.and_then(|loaded| {
+            loaded.inspect_err(|error| log::debug!("no uprobe_multi: {error:#}")).ok()
+        });
+        let mut programs = Self { ebpf, multi };
+        if programs.multi.is_none() {
+            for program in Program::ALL {
+                programs.uprobe(program)?.load()?;
+            }
+        }
+        let ring = Ring::take(&mut programs.ebpf)?;
+        Ok((programs, ring))
+    }
+
+    fn uprobe(&mut self, program: Program) -> Result<&mut UProbe> {
+        Ok(self.ebpf.program_mut(program.name()).context("no program")?.try_into()?)
+    }
+
+    /// Puts `program` on offsets of `file`, for one process or for all, and adds to `links`.
+    pub fn attach(
+        &mut self,
+        program: Program,
+        file: &File,
+        points: &[(u64, Cookie)],
+        pid: Option<NonZeroU32>,
+        links: &mut Vec<Link>,
+    ) -> Result<()> {
+        // This names the open file, even in another mount namespace or deleted.
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+        if let Some(multi) = &self.multi {
+            links.push(Link::Multi(multi.attach(program, &path, points, pid)?));
+            return Ok(());
+        }
+        let uprobe = self.uprobe(program)?;
+        for &(offset, cookie) in points {
+            let point = UProbeAttachPoint { location: offset.into(), cookie: Some(cookie.0) };
+            let id = uprobe.attach(
+                point,
+                &path,
+                pid.map_or(UProbeScope::AllProcesses, UProbeScope::OneProcess),
+            )?;
+            links.push(Link::Perf(uprobe.take_link(id)?));
+        }
+        Ok(())
+    }
+}

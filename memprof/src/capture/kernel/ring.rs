@@ -1,0 +1,94 @@
+//! Reads what the kernel programs write.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Context as _, Result};
+use aya::Ebpf;
+use aya::maps::{Array, MapData, RingBuf};
+use aya_log::EbpfLogger;
+use memprof_common::{Header, Hit, Loss, Name, Return};
+
+use crate::model::LossReason;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Record {
+    Hit(Hit),
+    Return(Return),
+    Name(Name),
+}
+
+impl Record {
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        use bytemuck::try_pod_read_unaligned as read;
+        read(bytes)
+            .map(Self::Hit)
+            .or_else(|_| read(bytes).map(Self::Return))
+            .or_else(|_| read(bytes).map(Self::Name))
+            .ok()
+    }
+
+    /// For a return, the header of the call's entry.
+    pub fn header(&self) -> &Header {
+        match self {
+            Self::Hit(hit) | Self::Return(Return { entry: hit, .. }) => &hit.header,
+            Self::Name(name) => &name.header,
+        }
+    }
+
+    pub fn time(&self) -> u64 {
+        if let Self::Return(record) = self { record.time } else { self.header().time }
+    }
+}
+
+pub struct Ring {
+    records: RingBuf<MapData>,
+    /// A record that was read but is not due yet.
+    next: Option<Record>,
+    losses: Array<MapData, u64>,
+    reported_losses: [u64; Loss::ALL.len()],
+    logger: EbpfLogger<&'static dyn log::Log>,
+}
+
+impl Ring {
+    pub(super) fn take(ebpf: &mut Ebpf) -> Result<Self> {
+        Ok(Self {
+            records: ebpf.take_map("RING").context("no map")?.try_into()?,
+            next: None,
+            losses: ebpf.take_map("LOSSES").context("no map")?.try_into()?,
+            reported_losses: Default::default(),
+            logger: EbpfLogger::init(ebpf)?,
+        })
+    }
+
+    /// The next record, unless it is later than `limit`.
+    pub fn next_until(&mut self, limit: u64) -> Option<Record> {
+        while self.next.is_none() {
+            self.next = Record::parse(&self.records.next()?);
+        }
+        self.next.take_if(|record| record.time() <= limit)
+    }
+
+    /// What was lost since the last call. Also logs what the programs had to say of it.
+    pub fn new_losses(&mut self) -> Vec<(LossReason, u64)> {
+        self.logger.flush();
+        let mut losses = Vec::new();
+        for (loss, reported) in Loss::ALL.into_iter().zip(&mut self.reported_losses) {
+            let total = self.losses.get(&(loss as u32), 0).unwrap_or(*reported);
+            let reason = match loss {
+                Loss::RingFull => LossReason::RingFull,
+                Loss::CallTableFull => LossReason::CallTableFull,
+                Loss::Unreadable => LossReason::Unreadable,
+            };
+            if total > *reported {
+                losses.push((reason, total - std::mem::replace(reported, total)));
+            }
+        }
+        losses
+    }
+}
+
+impl AsFd for Ring {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.records.as_fd()
+    }
+}

@@ -1,0 +1,97 @@
+//! The node's forks, execs, exits and new libraries, from a perf ring on each CPU.
+
+use std::os::fd::{AsRawFd as _, BorrowedFd};
+
+use anyhow::{Result, anyhow};
+use perf_event::data::Record;
+use perf_event::events::Software;
+use perf_event::{Builder, Clock, SampleFlag, Sampler};
+
+const RING_BYTES: usize = 128 << 10;
+/// `PERF_RECORD_MISC_COMM_EXEC`.
+const NAMED_BY_EXEC: u16 = 1 << 13;
+
+#[derive(Clone, Debug)]
+pub struct Lifecycle {
+    /// `CLOCK_MONOTONIC`, as in the probes' records.
+    pub time: u64,
+    pub pid: u32,
+    pub change: Change,
+}
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    Forked {
+        parent: u32,
+    },
+    Executed {
+        name: String,
+    },
+    MappedCode {
+        path: String,
+    },
+    ThreadExited {
+        thread: u32,
+    },
+    /// A ring overflowed, so anything may have happened to any process.
+    Missed,
+}
+
+pub struct Watcher {
+    rings: Vec<Sampler>,
+    /// Read, but not due yet.
+    early: Vec<Lifecycle>,
+}
+
+impl Watcher {
+    pub(super) fn open() -> Result<Self> {
+        let cpus =
+            aya::util::online_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
+        let open = |cpu: u32| {
+            let mut builder = Builder::new(Software::DUMMY);
+            builder.any_pid().one_cpu(cpu as usize).enabled(true).wakeup_watermark(1);
+            builder.mmap(true).comm(true).comm_exec(true).task(true);
+            builder.sample(SampleFlag::TIME).sample_id_all(true).clockid(Clock::MONOTONIC);
+            builder.build()?.sampled(RING_BYTES)
+        };
+        Ok(Self { rings: cpus.into_iter().map(open).collect::<Result<_, _>>()?, early: Vec::new() })
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        // SAFETY: each ring's descriptor is open for as long as `self` is borrowed.
+        self.rings.iter().map(|ring| unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) })
+    }
+
+    /// All that happened up to `limit`, in order.
+    pub fn read_until(&mut self, limit: u64) -> Vec<Lifecycle> {
+        for ring in &mut self.rings {
+            while let Some(record) = ring.next_record() {
+                self.early.extend(parse(&record));
+            }
+        }
+        let mut due: Vec<_> =
+            self.early.extract_if(.., |lifecycle| lifecycle.time <= limit).collect();
+        due.sort_by_key(|lifecycle| lifecycle.time);
+        due
+    }
+}
+
+fn parse(raw: &perf_event::Record) -> Option<Lifecycle> {
+    let text =
+        |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end_matches(" (deleted)").to_owned();
+    let (pid, change) = match raw.parse_record().ok()? {
+        Record::Fork(fork) if fork.pid == fork.tid => {
+            (fork.pid, Change::Forked { parent: fork.ppid })
+        }
+        Record::Comm(comm) if raw.misc() & NAMED_BY_EXEC != 0 => {
+            (comm.pid, Change::Executed { name: text(&comm.comm) })
+        }
+        Record::Mmap(mmap) => (mmap.pid, Change::MappedCode { path: text(&mmap.filename) }),
+        Record::Exit(exit) => (exit.pid, Change::ThreadExited { thread: exit.tid }),
+        Record::Lost(_) => (0, Change::Missed),
+        _ => return None,
+    };
+    // The time is the only part of the sample id that was asked for, so it ends each record.
+    let time = u64::from_ne_bytes(*raw.to_contiguous().last_chunk()?);
+    Some(Lifecycle { time, pid, change })
+}

@@ -1,0 +1,166 @@
+//! Produces events from a live node: the collector's probes and the sampler's counters, merged on
+//! one clock.
+
+mod clock;
+mod collector;
+mod counters;
+mod decode;
+mod kernel;
+mod launch;
+mod probes;
+mod protocol;
+mod remote;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+pub use self::clock::Clock;
+pub use self::collector::serve;
+use self::counters::Sampler;
+pub use self::kernel::{check as check_probes, return_probes_are_safe};
+pub use self::launch::GatedCommand;
+pub use self::protocol::{Features, Request};
+use self::remote::{Batch, Listening};
+pub use self::remote::{Collector, connect_to_memprof};
+use crate::host::Gpus;
+use crate::model::{Event, Fact, Nanos, ProcessId};
+
+/// How long a driver that hangs may delay the end.
+const SAMPLER_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Target {
+    Node,
+    Processes {
+        roots: Vec<ProcessId>,
+        children: bool,
+    },
+    /// A child of memprof that has yet to exec, and all its descendants.
+    Command {
+        process: ProcessId,
+        hold: bool,
+    },
+}
+
+impl Target {
+    /// The processes that the user named.
+    pub fn roots(&self) -> &[ProcessId] {
+        match self {
+            Self::Node => &[],
+            Self::Processes { roots, .. } => roots,
+            Self::Command { process, .. } => std::slice::from_ref(process),
+        }
+    }
+
+    fn includes_children(&self) -> bool {
+        !matches!(self, Self::Processes { children: false, .. })
+    }
+}
+
+pub struct Capture {
+    clock: Clock,
+    sampler: Sampler,
+    samples: mpsc::UnboundedReceiver<Vec<Event>>,
+    collector: Option<Listening>,
+    /// Samples that wait for the collector's events of their time.
+    waiting: VecDeque<Event>,
+    is_stopping: bool,
+}
+
+impl Capture {
+    /// Without a collector, this is level `counters`.
+    pub fn start(
+        target: Target,
+        gpus: Gpus,
+        interval: Duration,
+        clock: Clock,
+        collector: Option<Collector>,
+    ) -> Result<Self> {
+        let (sender, samples) = mpsc::unbounded_channel();
+        let sampler = Sampler::start(target, gpus, interval, clock, sender)?;
+        let collector = collector.map(|collector| collector.listen(sampler.clone())).transpose()?;
+        Ok(Self {
+            clock,
+            sampler,
+            samples,
+            collector,
+            waiting: VecDeque::new(),
+            is_stopping: false,
+        })
+    }
+
+    /// The next events, in order of time. `None` once all is out after [`Self::stop`].
+    /// It is safe to cancel.
+    pub async fn next(&mut self) -> Option<Vec<Event>> {
+        let Some(collector) = self.collector.as_mut().filter(|collector| collector.is_active)
+        else {
+            return self.next_samples().await;
+        };
+        match collector.batches.recv().await {
+            Some(Batch::Events(events, complete_until)) => Some(self.merge(events, complete_until)),
+            end => {
+                collector.is_active = false;
+                let mut events = Vec::from(std::mem::take(&mut self.waiting));
+                if end.is_none() {
+                    let text = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
+                    log::warn!("{text}");
+                    events.push(Event::fact(
+                        self.clock.now(),
+                        ProcessId::NODE,
+                        Fact::Note { text: text.into() },
+                    ));
+                }
+                if self.is_stopping {
+                    self.sampler.stop();
+                }
+                Some(events)
+            }
+        }
+    }
+
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+        match &self.collector {
+            Some(collector) if collector.is_active => collector.stop(),
+            _ => self.sampler.stop(),
+        }
+    }
+
+    /// Gives the collector a moment to take its probes off. On an older kernel it goes on alone.
+    pub async fn wait_for_detach(self) {
+        if let Some(mut collector) = self.collector {
+            let _ = tokio::time::timeout(Duration::from_secs(1), collector.batches.recv()).await;
+        }
+    }
+
+    async fn next_samples(&mut self) -> Option<Vec<Event>> {
+        if self.is_stopping {
+            return tokio::time::timeout(SAMPLER_PATIENCE, self.samples.recv())
+                .await
+                .ok()
+                .flatten();
+        }
+        self.samples.recv().await
+    }
+
+    fn merge(&mut self, probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
+        while let Ok(samples) = self.samples.try_recv() {
+            self.waiting.extend(samples);
+        }
+        if self.waiting.is_empty() {
+            return probed;
+        }
+        let mut merged = Vec::with_capacity(probed.len() + self.waiting.len());
+        let mut due = |until: Nanos| self.waiting.pop_front_if(|sample| sample.time <= until);
+        for event in probed {
+            merged.extend(std::iter::from_fn(|| due(event.time)));
+            merged.push(event);
+        }
+        merged.extend(std::iter::from_fn(|| due(complete_until)));
+        merged
+    }
+}

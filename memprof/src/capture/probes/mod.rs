@@ -1,0 +1,156 @@
+//! Which functions are probed, and where in a given file those probes go.
+
+mod plan;
+mod table;
+
+use memprof_common::{ExtraRead, Flags};
+
+pub use self::plan::{Plan, Policy};
+pub use self::table::{PROBES, library_at};
+use crate::model::{Ending, Level, Library, MemoryKind};
+
+/// A row of the table.
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    pub library: Library,
+    /// A symbol's name, in which one `*` stands for any text.
+    pub symbol: &'static str,
+    pub action: Action,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Call(Call),
+    Hook(Hook),
+}
+
+/// A function of a C API, probed at its entry and its return. The comments give the arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    /// &pointer, size
+    Alloc(MemoryKind),
+    /// &pointer, &pitch, width, height
+    AllocPitched,
+    /// &{pointer, pitch}, {width, height, depth}
+    Alloc3d,
+    /// &pointer, size, pool
+    AllocFromPool,
+    /// pointer, size
+    Register,
+    /// pointer
+    Free(MemoryKind),
+    /// &handle, size, &properties
+    Create,
+    /// &handle, address
+    Retain,
+    /// handle
+    Release,
+    /// address, size, offset, handle
+    Map,
+    /// address, size
+    Unmap,
+    /// &address, size
+    ReserveRange,
+    /// address
+    FreeRange,
+    /// &pool, &properties
+    CreatePool,
+    /// &pool, device
+    DevicePool,
+    /// device
+    SetDevice,
+    /// &context, device
+    RetainPrimaryContext,
+    /// device
+    ReleasePrimaryContext,
+    /// device
+    ResetPrimaryContext,
+    /// &context first; where the device is depends on the version
+    CreateContext {
+        device_argument: usize,
+    },
+    /// context
+    DestroyContext,
+    ResetDevice,
+}
+
+/// A function that is probed at its entry alone. A return probe aborts a process when a C++
+/// exception crosses it, so all of a framework's are of this kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    /// The moment at which the driver reads the environment.
+    Init,
+    /// context
+    SetContext,
+    /// context
+    PushContext,
+    PopContext,
+    /// pointer, signed size, allocated, reserved, device
+    TorchReport,
+    /// size, allocated, reserved, device
+    TorchOutOfMemory,
+    /// this, pointer, size
+    TorchHostAlloc,
+    /// this, pointer
+    TorchHostFree,
+    /// this, size
+    TorchHostOutOfMemory,
+    /// this, the label's length, the label, pointer, requested size, chunk size
+    BfcTrace,
+    /// this, alignment, size. With the next two, it stands in where `BfcTrace` is inlined.
+    BfcRequest,
+    /// this, the label's length, the label, pointer
+    BfcGrant,
+    /// this, pointer
+    BfcFree,
+    /// this, size
+    BfcOutOfMemory,
+    Ending(Ending),
+    /// The loader has mapped libraries, and has yet to run their code.
+    LibrariesChanged,
+}
+
+impl Action {
+    /// The lowest level that has this probe.
+    fn level(self) -> Level {
+        use Hook::*;
+        match self {
+            Self::Hook(
+                TorchReport | TorchHostAlloc | TorchHostFree | BfcTrace | BfcRequest | BfcGrant
+                | BfcFree,
+            ) => Level::Tensor,
+            _ => Level::Driver,
+        }
+    }
+}
+
+impl Call {
+    /// What the kernel must read for this call, as a cookie's flags and parameter.
+    fn reads(self) -> (Flags, u16) {
+        let extra = |argument, offset| {
+            (
+                Flags::READ_RESULT.with(Flags::EXTRA_READ),
+                ExtraRead { argument, offset }.to_parameter(),
+            )
+        };
+        // Both kinds of properties keep their location at this offset.
+        const LOCATION: u8 = 8;
+        match self {
+            Self::AllocPitched => extra(1, 0),
+            Self::Alloc3d => {
+                let (flags, parameter) = extra(0, 8);
+                (flags.with(Flags::STACK_ARGUMENTS), parameter)
+            }
+            Self::Create => extra(2, LOCATION),
+            Self::CreatePool => extra(1, LOCATION),
+            Self::Alloc(_)
+            | Self::AllocFromPool
+            | Self::Retain
+            | Self::ReserveRange
+            | Self::DevicePool
+            | Self::RetainPrimaryContext
+            | Self::CreateContext { .. } => (Flags::READ_RESULT, 0),
+            _ => (Flags::NONE, 0),
+        }
+    }
+}

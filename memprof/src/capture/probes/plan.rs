@@ -1,0 +1,161 @@
+//! Turns the table's rows into offsets in one file.
+
+use std::fs::File;
+
+use anyhow::Result;
+use memprof_common::Flags;
+
+use super::{Action, Hook, PROBES, Probe};
+use crate::binary::{Elf, Symbol, x86_64};
+use crate::capture::kernel::Program;
+use crate::model::{Level, Library};
+
+const BFC_NAME_GETTER: &str = "_ZN3tsl12BFCAllocator4Name*Ev";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub level: Level,
+    /// A holder is there to catch a stopped thread.
+    pub hold: bool,
+    /// If not, each `ret` instruction gets a plain probe.
+    pub return_probes: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Site {
+    pub program: Program,
+    pub offset: u64,
+    /// The row of [`PROBES`].
+    pub probe: u8,
+    pub flags: Flags,
+    pub parameter: u16,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub sites: Vec<Site>,
+    /// Functions whose returns cannot be seen without return probes.
+    pub skipped: Vec<&'static str>,
+}
+
+impl Plan {
+    pub fn new(file: &File, library: Library, policy: Policy) -> Result<Self> {
+        let elf = Elf::read(file)?;
+        let rows = || {
+            let rows = PROBES.iter().enumerate().map(|(row, probe)| (row as u8, probe));
+            rows.filter(|(_, probe)| {
+                probe.library == library && probe.action.level() <= policy.level
+            })
+        };
+        let prefixes: Vec<_> =
+            rows().map(|(_, probe)| probe.symbol).chain([BFC_NAME_GETTER]).map(prefix).collect();
+        let symbols =
+            elf.symbols(|name| prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())));
+        let functions = |pattern| {
+            symbols
+                .iter()
+                .filter(move |symbol| symbol.is_function && matches(pattern, &symbol.name))
+        };
+
+        let has_bfc_trace = rows().any(|(_, probe)| {
+            probe.action == Action::Hook(Hook::BfcTrace) && functions(probe.symbol).next().is_some()
+        });
+        let name_offset = functions(BFC_NAME_GETTER)
+            .find_map(|getter| x86_64::returned_field_offset(&elf.code(getter)?))
+            .and_then(|offset| u16::try_from(offset).ok());
+
+        let mut planner = Planner { elf: &elf, policy, name_offset, plan: Self::default() };
+        let mut planned = Vec::new();
+        for (row, probe) in rows() {
+            if has_bfc_trace
+                && matches!(
+                    probe.action,
+                    Action::Hook(Hook::BfcRequest | Hook::BfcGrant | Hook::BfcFree)
+                )
+            {
+                continue;
+            }
+            for function in functions(probe.symbol) {
+                // Two names for one function get one probe.
+                if !planned.contains(&function.address) {
+                    planned.push(function.address);
+                    planner.add(row, probe, function);
+                }
+            }
+        }
+        Ok(planner.plan)
+    }
+}
+
+struct Planner<'a> {
+    elf: &'a Elf<'a>,
+    policy: Policy,
+    /// Where a BFC allocator keeps its name.
+    name_offset: Option<u16>,
+    plan: Plan,
+}
+
+impl Planner<'_> {
+    fn add(&mut self, row: u8, probe: &Probe, function: &Symbol) {
+        let code = self.elf.code(function).unwrap_or_default();
+        let (flags, parameter) = match probe.action {
+            Action::Call(call) => call.reads(),
+            Action::Hook(hook) => self.hook_flags(probe.library, hook),
+        };
+        let mut places = Vec::new();
+        match probe.action {
+            Action::Call(_) if self.policy.return_probes => {
+                places.extend([(Program::Call, 0), (Program::Return, 0)])
+            }
+            Action::Call(_) => match x86_64::return_sites(&code) {
+                Some(returns) => {
+                    places.push((Program::Call, 0));
+                    places
+                        .extend(returns.into_iter().map(|site| (Program::RetOpcode, site as i64)));
+                }
+                None => self.plan.skipped.push(probe.symbol),
+            },
+            Action::Hook(hook) => {
+                places.push((Program::Hook, x86_64::cheap_site(&code) as i64));
+                if matches!(hook, Hook::Ending(_)) && probe.symbol == "Py_FinalizeEx" {
+                    places.extend(
+                        x86_64::wrapped_functions(&code)
+                            .into_iter()
+                            .map(|site| (Program::Hook, site)),
+                    );
+                }
+            }
+        }
+        for (program, within) in places {
+            if let Some(offset) = self.elf.code_offset(function.address.wrapping_add_signed(within))
+            {
+                self.plan.sites.push(Site { program, offset, probe: row, flags, parameter });
+            }
+        }
+    }
+
+    fn hook_flags(&self, library: Library, hook: Hook) -> (Flags, u16) {
+        let hold = if self.policy.hold { Flags::HOLD } else { Flags::NONE };
+        match (hook, self.name_offset) {
+            (Hook::Init, _) => (hold.with(Flags::WAKE).with(Flags::ONCE), 0),
+            (Hook::Ending(_), _) => (hold.with(Flags::WAKE), 0),
+            (Hook::LibrariesChanged, _) => (hold, 0),
+            (_, Some(offset)) if library == Library::Xla => (Flags::NAMED_OBJECT, offset),
+            _ => (Flags::NONE, 0),
+        }
+    }
+}
+
+fn prefix(pattern: &str) -> &str {
+    pattern.split_once('*').map_or(pattern, |(prefix, _)| prefix)
+}
+
+/// A name with a dot is a fragment such as `.cold`, which is not entered with the arguments.
+fn matches(pattern: &str, name: &str) -> bool {
+    match pattern.split_once('*') {
+        Some((prefix, suffix)) => {
+            name.starts_with(prefix) && name.ends_with(suffix) && !name.contains('.')
+        }
+        None => name == pattern,
+    }
+}

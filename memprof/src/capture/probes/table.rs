@@ -1,0 +1,179 @@
+//! The probes. A new allocator is mostly new rows here.
+
+use super::Call::*;
+use super::Hook::*;
+use super::{Action, Call, Hook, Probe};
+use crate::model::Ending::{Finalizing, UncaughtException};
+use crate::model::Library::{self, *};
+use crate::model::MemoryKind::*;
+
+/// Files are told by name, not by symbol: TensorFlow and JAX define a `cudaMalloc` of their own.
+pub fn library_at(path: &str) -> Option<Library> {
+    let name = path.rsplit('/').next()?;
+    // A wheel's private copy has a hash after the name, as in libcudart-9335f6a2.so.12.
+    let stem = name.split(['.', '-']).next()?;
+    let is_shared = name.contains(".so");
+    Some(match stem {
+        "libcuda" if is_shared => CudaDriver,
+        "libcudart" if is_shared => CudaRuntime,
+        "libamdhip64" if is_shared => Hip,
+        "libc10" if is_shared => Torch,
+        "libtensorflow_framework" | "xla_cuda_plugin" | "xla_rocm_plugin" if is_shared => Xla,
+        "libpython3" if is_shared => Python,
+        "python" | "python3" if !is_shared => Python,
+        "ld" if is_shared => Loader,
+        _ => return None,
+    })
+}
+
+const fn call(library: Library, symbol: &'static str, call: Call) -> Probe {
+    Probe { library, symbol, action: Action::Call(call) }
+}
+
+const fn hook(library: Library, symbol: &'static str, hook: Hook) -> Probe {
+    Probe { library, symbol, action: Action::Hook(hook) }
+}
+
+/// A cookie has one byte for the row.
+const _: () = assert!(PROBES.len() <= 256);
+
+#[rustfmt::skip]
+pub const PROBES: &[Probe] = &[
+    call(CudaDriver, "cuMemAlloc_v2", Alloc(Plain)),
+    call(CudaDriver, "cuMemAllocPitch_v2", AllocPitched),
+    call(CudaDriver, "cuMemAllocManaged", Alloc(Managed)),
+    call(CudaDriver, "cuMemAllocAsync", Alloc(StreamOrdered)),
+    call(CudaDriver, "cuMemAllocAsync_ptsz", Alloc(StreamOrdered)),
+    call(CudaDriver, "cuMemAllocFromPoolAsync", AllocFromPool),
+    call(CudaDriver, "cuMemAllocFromPoolAsync_ptsz", AllocFromPool),
+    call(CudaDriver, "cuMemAllocHost_v2", Alloc(Pinned)),
+    call(CudaDriver, "cuMemHostAlloc", Alloc(Pinned)),
+    call(CudaDriver, "cuMemHostRegister_v2", Register),
+    call(CudaDriver, "cuMemFree_v2", Free(Plain)),
+    call(CudaDriver, "cuMemFreeAsync", Free(StreamOrdered)),
+    call(CudaDriver, "cuMemFreeAsync_ptsz", Free(StreamOrdered)),
+    call(CudaDriver, "cuMemFreeHost", Free(Pinned)),
+    call(CudaDriver, "cuMemHostUnregister", Free(Pinned)),
+    call(CudaDriver, "cuMemCreate", Create),
+    call(CudaDriver, "cuMemRetainAllocationHandle", Retain),
+    call(CudaDriver, "cuMemRelease", Release),
+    call(CudaDriver, "cuMemMap", Map),
+    call(CudaDriver, "cuMemUnmap", Unmap),
+    call(CudaDriver, "cuMemAddressReserve", ReserveRange),
+    call(CudaDriver, "cuMemAddressFree", FreeRange),
+    call(CudaDriver, "cuMemPoolCreate", CreatePool),
+    call(CudaDriver, "cuDeviceGetDefaultMemPool", DevicePool),
+    call(CudaDriver, "cuDevicePrimaryCtxRetain", RetainPrimaryContext),
+    call(CudaDriver, "cuDevicePrimaryCtxRelease_v2", ReleasePrimaryContext),
+    call(CudaDriver, "cuDevicePrimaryCtxReset_v2", ResetPrimaryContext),
+    call(CudaDriver, "cuCtxCreate_v2", CreateContext { device_argument: 2 }),
+    call(CudaDriver, "cuCtxCreate_v3", CreateContext { device_argument: 4 }),
+    call(CudaDriver, "cuCtxCreate_v4", CreateContext { device_argument: 3 }),
+    call(CudaDriver, "cuCtxDestroy_v2", DestroyContext),
+    hook(CudaDriver, "cuCtxSetCurrent", SetContext),
+    hook(CudaDriver, "cuCtxPushCurrent_v2", PushContext),
+    hook(CudaDriver, "cuCtxPopCurrent_v2", PopContext),
+    hook(CudaDriver, "cuInit", Init),
+
+    // Never cudaGetDevice: PyTorch calls it four times for each allocation.
+    call(CudaRuntime, "cudaMalloc", Alloc(Plain)),
+    call(CudaRuntime, "cudaMallocPitch", AllocPitched),
+    call(CudaRuntime, "cudaMalloc3D", Alloc3d),
+    call(CudaRuntime, "cudaMallocManaged", Alloc(Managed)),
+    call(CudaRuntime, "cudaMallocAsync", Alloc(StreamOrdered)),
+    call(CudaRuntime, "cudaMallocAsync_ptsz", Alloc(StreamOrdered)),
+    call(CudaRuntime, "cudaMallocFromPoolAsync", AllocFromPool),
+    call(CudaRuntime, "cudaMallocFromPoolAsync_ptsz", AllocFromPool),
+    call(CudaRuntime, "cudaMallocHost", Alloc(Pinned)),
+    call(CudaRuntime, "cudaHostAlloc", Alloc(Pinned)),
+    call(CudaRuntime, "cudaHostRegister", Register),
+    call(CudaRuntime, "cudaFree", Free(Plain)),
+    call(CudaRuntime, "cudaFreeAsync", Free(StreamOrdered)),
+    call(CudaRuntime, "cudaFreeAsync_ptsz", Free(StreamOrdered)),
+    call(CudaRuntime, "cudaFreeHost", Free(Pinned)),
+    call(CudaRuntime, "cudaHostUnregister", Free(Pinned)),
+    call(CudaRuntime, "cudaSetDevice", SetDevice),
+    call(CudaRuntime, "cudaDeviceReset", ResetDevice),
+
+    call(Hip, "hipMalloc", Alloc(Plain)),
+    call(Hip, "hipExtMallocWithFlags", Alloc(Plain)),
+    call(Hip, "hipMallocPitch", AllocPitched),
+    call(Hip, "hipMemAllocPitch", AllocPitched),
+    call(Hip, "hipMalloc3D", Alloc3d),
+    call(Hip, "hipMallocManaged", Alloc(Managed)),
+    call(Hip, "hipMallocAsync", Alloc(StreamOrdered)),
+    call(Hip, "hipMallocFromPoolAsync", AllocFromPool),
+    call(Hip, "hipHostMalloc", Alloc(Pinned)),
+    call(Hip, "hipHostAlloc", Alloc(Pinned)),
+    call(Hip, "hipMallocHost", Alloc(Pinned)),
+    call(Hip, "hipMemAllocHost", Alloc(Pinned)),
+    call(Hip, "hipHostRegister", Register),
+    call(Hip, "hipFree", Free(Plain)),
+    call(Hip, "hipFreeAsync", Free(StreamOrdered)),
+    call(Hip, "hipHostFree", Free(Pinned)),
+    call(Hip, "hipFreeHost", Free(Pinned)),
+    call(Hip, "hipHostUnregister", Free(Pinned)),
+    call(Hip, "hipMemCreate", Create),
+    call(Hip, "hipMemRetainAllocationHandle", Retain),
+    call(Hip, "hipMemRelease", Release),
+    call(Hip, "hipMemMap", Map),
+    call(Hip, "hipMemUnmap", Unmap),
+    call(Hip, "hipMemAddressReserve", ReserveRange),
+    call(Hip, "hipMemAddressFree", FreeRange),
+    call(Hip, "hipMemPoolCreate", CreatePool),
+    call(Hip, "hipDeviceGetDefaultMemPool", DevicePool),
+    call(Hip, "hipSetDevice", SetDevice),
+    call(Hip, "hipDeviceReset", ResetDevice),
+
+    hook(Torch, "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", TorchReport),
+    hook(Torch, "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", TorchOutOfMemory),
+    hook(Torch, "_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", TorchHostAlloc),
+    hook(Torch, "_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", TorchHostFree),
+    hook(Torch, "_ZN3c1025ProfiledCPUMemoryReporter11OutOfMemoryEm", TorchHostOutOfMemory),
+
+    // The `*` is a string view, which libstdc++ and libc++ spell differently.
+    hook(Xla, "_ZN3tsl12BFCAllocator10AddTraceMeE*PKvll", BfcTrace),
+    hook(Xla, "_ZN3tsl12BFCAllocator11AllocateRawEmmRKNS_20AllocationAttributesE", BfcRequest),
+    hook(Xla, "_ZN3tsl12BFCAllocator10AddTraceMeE*PKv", BfcGrant),
+    hook(Xla, "_ZN3tsl12BFCAllocator13DeallocateRawEPv", BfcFree),
+    hook(Xla, "_ZN3tsl12BFCAllocator13DumpMemoryLogEm*", BfcOutOfMemory),
+
+    // Each build inlines some of these into the others.
+    hook(Python, "Py_FinalizeEx", Ending(Finalizing)),
+    hook(Python, "Py_Exit", Ending(Finalizing)),
+    hook(Python, "PyErr_Print", Ending(UncaughtException)),
+    hook(Python, "PyErr_PrintEx", Ending(UncaughtException)),
+    hook(Python, "_Py_HandleSystemExit", Ending(UncaughtException)),
+
+    hook(Loader, "_dl_debug_state", LibrariesChanged),
+];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn libraries_are_told_by_name() {
+        for (path, library) in [
+            ("/usr/lib/libcuda.so.595.45.04", Some(CudaDriver)),
+            ("/v/torch/lib/libcudart-9335f6a2.so.12", Some(CudaRuntime)),
+            ("/v/torch/lib/libc10.so", Some(Torch)),
+            ("/v/torch/lib/libc10_cuda.so", None),
+            ("/v/libcudadebugger.so.1", None),
+            ("/usr/bin/python3.11", Some(Python)),
+            ("/opt/lib/libpython3.13t.so.1.0", Some(Python)),
+            ("/v/python3.11/site.py", None),
+            ("/lib/ld-linux-x86-64.so.2", Some(Loader)),
+            ("/usr/bin/ld.bfd", None),
+        ] {
+            assert_eq!(library_at(path), library, "{path}");
+        }
+    }
+
+    #[test]
+    fn code_that_may_throw_has_no_return_probe() {
+        for probe in PROBES.iter().filter(|probe| matches!(probe.action, Action::Call(_))) {
+            assert!(probe.library.is_gpu_api(), "{}", probe.symbol);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The flags that several commands share.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use bytesize::ByteSize;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+
+use crate::capture::Features;
+use crate::model::Level;
+
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
+const LONGEST_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    #[value(alias = "text")]
+    Txt,
+    Json,
+}
+
+#[derive(Args)]
+pub struct RecordingOptions {
+    /// Where to record [default: memprof-NAME-TIME.memprof]
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Replace the file if it exists
+    #[arg(short, long)]
+    pub force: bool,
+    /// Time between samples of the counters, in seconds or with a unit
+    #[arg(short, long, value_name = "S", default_value = "0.2", value_parser = interval)]
+    pub interval: Duration,
+    /// Show no status line and no summary
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+#[derive(Args)]
+pub struct ProbeOptions {
+    /// How much to trace [default: tensor, or driver for the whole node]
+    #[arg(short, long, value_parser = level())]
+    pub level: Option<Level>,
+    /// Raise only the collector through sudo; the job and the files stay yours
+    #[arg(long)]
+    pub sudo: bool,
+    /// Room for events that have yet to be read
+    #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = ring_size)]
+    pub ring_size: u32,
+}
+
+impl ProbeOptions {
+    pub fn at(level: Level) -> Self {
+        Self { level: Some(level), sudo: false, ring_size: 0 }
+    }
+}
+
+/// `MEMPROF_DISABLE` makes memprof do without kernel features, as it would on an older kernel.
+pub fn features() -> Result<Features> {
+    let mut features = Features { multi_links: true, return_probes: true };
+    for name in std::env::var("MEMPROF_DISABLE").unwrap_or_default().split(',').map(str::trim) {
+        match name {
+            "uprobe_multi" => features.multi_links = false,
+            "uretprobe" => features.return_probes = false,
+            "" => {}
+            _ => bail!(
+                "MEMPROF_DISABLE names '{name}'. It takes uprobe_multi, uretprobe, or both with a comma"
+            ),
+        }
+    }
+    Ok(features)
+}
+
+fn level() -> impl TypedValueParser<Value = Level> {
+    let values = Level::ALL.map(|level| {
+        PossibleValue::new(level.name()).help(match level {
+            Level::Counters => "GPU and host counters; needs no root",
+            Level::Driver => "also CUDA and HIP calls, and out-of-memory errors",
+            Level::Tensor => "also every allocation of PyTorch, TensorFlow and JAX",
+        })
+    });
+    PossibleValuesParser::new(values).try_map(|name| {
+        Level::ALL.into_iter().find(|level| level.name() == name).ok_or("no such level")
+    })
+}
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    parsed
+        .filter(|time| !time.is_zero() && *time < LONGEST_TIME)
+        .ok_or("give a positive time, such as 0.5, 200ms or 10m")
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?)
+        .filter(|&time| time >= SHORTEST_INTERVAL)
+        .ok_or("polling faster than every 10ms would stall the job")
+}
+
+fn ring_size(text: &str) -> Result<u32, &'static str> {
+    let size = text
+        .parse::<ByteSize>()
+        .ok()
+        .filter(|size| (ByteSize::kib(4)..=ByteSize::gib(1)).contains(size));
+    size.map(|size| (size.as_u64() as u32).next_power_of_two())
+        .ok_or("give a size from 4KiB to 1GiB")
+}

@@ -1,0 +1,88 @@
+//! The node's GPUs of every vendor, as one list.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::amd::Amd;
+use super::nvml::Nvidia;
+use crate::model::{Gpu, GpuIndex};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GpuMemory {
+    pub used: Option<u64>,
+    pub free: Option<u64>,
+    /// What the driver keeps for itself; not part of `used`.
+    pub reserved: Option<u64>,
+}
+
+/// Bytes by PID. The inner `None` is a process whose bytes the driver does not tell.
+pub type Charges = BTreeMap<u32, Option<u64>>;
+
+/// One vendor's counters. `index` is into what `gpus` returned.
+pub(super) trait Counters: Send {
+    fn gpus(&self) -> Vec<Gpu>;
+    fn version(&self) -> Option<String>;
+    fn memory(&self, index: usize) -> GpuMemory;
+    /// The error says why there is no list.
+    fn charges(&mut self, index: usize) -> Result<Charges, String>;
+}
+
+/// Whether a vendor's counters work here.
+#[derive(Clone, Debug, Serialize)]
+pub struct Source {
+    pub name: &'static str,
+    pub available: bool,
+    pub version: Option<String>,
+    pub reason: Option<String>,
+}
+
+pub struct Gpus {
+    pub list: Vec<Gpu>,
+    pub sources: Vec<Source>,
+    vendors: Vec<Box<dyn Counters>>,
+    /// For each of `list`: its vendor, and its index there.
+    places: Vec<(usize, usize)>,
+}
+
+impl Gpus {
+    pub fn discover() -> Self {
+        let mut gpus =
+            Self { list: Vec::new(), sources: Vec::new(), vendors: Vec::new(), places: Vec::new() };
+        gpus.add("NVML", Nvidia::open());
+        gpus.add("AMD KFD", Amd::open(Path::new("/sys/class")));
+        gpus
+    }
+
+    fn add(&mut self, name: &'static str, counters: Result<impl Counters + 'static, String>) {
+        let version = counters.as_ref().ok().and_then(Counters::version);
+        self.sources.push(Source {
+            name,
+            available: counters.is_ok(),
+            version,
+            reason: counters.as_ref().err().cloned(),
+        });
+        if let Ok(counters) = counters {
+            for (index, gpu) in counters.gpus().into_iter().enumerate() {
+                self.list.push(gpu);
+                self.places.push((self.vendors.len(), index));
+            }
+            self.vendors.push(Box::new(counters));
+        }
+    }
+
+    pub fn indices(&self) -> std::ops::Range<GpuIndex> {
+        0..self.list.len() as GpuIndex
+    }
+
+    pub fn memory(&self, gpu: GpuIndex) -> GpuMemory {
+        let (vendor, index) = self.places[usize::from(gpu)];
+        self.vendors[vendor].memory(index)
+    }
+
+    pub fn charges(&mut self, gpu: GpuIndex) -> Result<Charges, String> {
+        let (vendor, index) = self.places[usize::from(gpu)];
+        self.vendors[vendor].charges(index)
+    }
+}

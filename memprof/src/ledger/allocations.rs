@@ -1,0 +1,130 @@
+//! The driver's allocations that one call makes and one call frees.
+
+use std::collections::BTreeMap;
+
+use super::Accounts;
+use super::pool::SegmentChange;
+use crate::model::{Device, MemoryKind, Nanos};
+
+#[derive(Debug, Default)]
+pub(super) struct Allocations {
+    by_address: BTreeMap<u64, Allocation>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Allocation {
+    pub size: u64,
+    pub kind: MemoryKind,
+    pub owner: Device,
+    pub context: u64,
+    /// A framework hands out blocks from it.
+    pub is_segment: bool,
+}
+
+impl Allocation {
+    fn location(&self) -> Device {
+        if self.kind == MemoryKind::Pinned { Device::Cpu } else { self.owner }
+    }
+}
+
+impl Allocations {
+    pub fn allocate(
+        &mut self,
+        accounts: &mut Accounts,
+        time: Nanos,
+        address: u64,
+        allocation: Allocation,
+    ) {
+        // An allocation that is still here had its free lost.
+        self.free(accounts, time, address);
+        let account = accounts.entry(allocation.location()).or_default();
+        account.driver.allocate(time, allocation.size);
+        if allocation.kind == MemoryKind::StreamOrdered {
+            account.stream_ordered.allocate(time, allocation.size);
+        }
+        self.by_address.insert(address, allocation);
+    }
+
+    /// False if the allocation is not known.
+    pub fn free(&mut self, accounts: &mut Accounts, time: Nanos, address: u64) -> bool {
+        let Some(allocation) = self.by_address.remove(&address) else { return false };
+        let account = accounts.entry(allocation.location()).or_default();
+        account.driver.free(time, allocation.size);
+        if allocation.kind == MemoryKind::StreamOrdered {
+            account.stream_ordered.free(time, allocation.size);
+        }
+        if allocation.is_segment {
+            account.pool.resize(time, SegmentChange::Released(allocation.size));
+        }
+        true
+    }
+
+    /// Memory from the driver's pools belongs to the device, and outlives every context.
+    pub fn close_context(
+        &mut self,
+        accounts: &mut Accounts,
+        time: Nanos,
+        device: Device,
+        context: u64,
+    ) {
+        let owned: Vec<u64> = self
+            .by_address
+            .iter()
+            .filter(|(_, allocation)| allocation.kind != MemoryKind::StreamOrdered)
+            .filter(|(_, allocation)| (allocation.owner, allocation.context) == (device, context))
+            .map(|(&address, _)| address)
+            .collect();
+        for address in owned {
+            self.free(accounts, time, address);
+        }
+    }
+
+    /// The GPU that holds `address`, if a known allocation does.
+    pub fn gpu_at(&self, address: u64) -> Option<Device> {
+        let (start, allocation) = self.by_address.range(..=address).next_back()?;
+        let device = allocation.location();
+        (address - start < allocation.size && matches!(device, Device::Gpu(_))).then_some(device)
+    }
+
+    /// Notes that a pool on `device` has a block at `address`. False if no allocation holds it.
+    pub fn claim(
+        &mut self,
+        accounts: &mut Accounts,
+        time: Nanos,
+        device: Device,
+        address: u64,
+    ) -> bool {
+        let Some((start, allocation)) = self.by_address.range_mut(..=address).next_back() else {
+            return false;
+        };
+        if address - start >= allocation.size {
+            return false;
+        }
+        if allocation.is_segment || allocation.kind == MemoryKind::Pinned {
+            return true;
+        }
+        allocation.is_segment = true;
+        if allocation.owner != device {
+            // The framework knows the device; the driver call only implied it.
+            let guessed = accounts.entry(allocation.owner).or_default();
+            guessed.driver.bytes.subtract(time, allocation.size);
+            guessed.driver.allocations = guessed.driver.allocations.saturating_sub(1);
+            if allocation.kind == MemoryKind::StreamOrdered {
+                guessed.stream_ordered.bytes.subtract(time, allocation.size);
+                allocation.kind = MemoryKind::Plain;
+            }
+            accounts.entry(device).or_default().driver.allocate(time, allocation.size);
+            allocation.owner = device;
+        }
+        accounts
+            .entry(device)
+            .or_default()
+            .pool
+            .resize(time, SegmentChange::Found(allocation.size));
+        true
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_address.len()
+    }
+}

@@ -1,0 +1,40 @@
+//! How often a CUDA or HIP function was called, how long it took and how it failed.
+
+use std::collections::BTreeMap;
+
+use hdrhistogram::Histogram;
+
+use crate::model::Nanos;
+
+#[derive(Debug)]
+pub struct Calls {
+    /// In nanoseconds, to two significant digits.
+    pub latency: Histogram<u64>,
+    /// By error code.
+    pub failures: BTreeMap<u32, Failures>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Failures {
+    pub count: u64,
+    pub last_size: u64,
+}
+
+impl Default for Calls {
+    fn default() -> Self {
+        let latency = Histogram::new(2).expect("two significant digits are in range");
+        Self { latency, failures: BTreeMap::new() }
+    }
+}
+
+impl Calls {
+    pub(super) fn record(&mut self, latency: Nanos, status: u32, size: u64) {
+        if self.latency.record(latency).is_err() {
+            self.latency.saturating_record(latency);
+        }
+        if status != 0 {
+            let failures = self.failures.entry(status).or_default();
+            *failures = Failures { count: failures.count + 1, last_size: size };
+        }
+    }
+}

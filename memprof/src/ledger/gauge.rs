@@ -1,0 +1,122 @@
+//! A number over time: its value, its exact peak, and a bounded history that never drops a peak.
+
+use crate::model::Nanos;
+
+/// More spans than any plot has columns.
+const MAX_SPANS: usize = 1024;
+/// Spans start about a millisecond wide.
+const FINEST_SHIFT: u32 = 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct Gauge {
+    current: Option<u64>,
+    peak: Option<(u64, Nanos)>,
+    /// Only those in which the value was set.
+    spans: Vec<Span>,
+    /// How often the spans' width has doubled.
+    doublings: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Span {
+    index: u64,
+    highest: Option<u64>,
+    last: Option<u64>,
+}
+
+impl Gauge {
+    pub fn current(&self) -> Option<u64> {
+        self.current
+    }
+
+    pub fn peak(&self) -> Option<u64> {
+        self.peak.map(|(value, _)| value)
+    }
+
+    /// When the peak was first reached.
+    pub fn peak_time(&self) -> Option<Nanos> {
+        self.peak.map(|(_, time)| time)
+    }
+
+    /// `None` says that the value is unknown from now on.
+    pub fn set(&mut self, time: Nanos, value: Option<u64>) {
+        self.current = value;
+        if value > self.peak() {
+            self.peak = value.map(|value| (value, time));
+        }
+        push(
+            &mut self.spans,
+            Span { index: time >> (FINEST_SHIFT + self.doublings), highest: value, last: value },
+        );
+        while self.spans.len() > MAX_SPANS {
+            self.doublings += 1;
+            for span in std::mem::take(&mut self.spans) {
+                push(&mut self.spans, Span { index: span.index / 2, ..span });
+            }
+        }
+    }
+
+    pub fn add(&mut self, time: Nanos, amount: u64) {
+        self.set(time, Some(self.current.unwrap_or(0).saturating_add(amount)));
+    }
+
+    pub fn subtract(&mut self, time: Nanos, amount: u64) {
+        self.set(time, self.current.map(|current| current.saturating_sub(amount)));
+    }
+
+    /// The highest value in each of `count` equal parts of `start..=end`.
+    pub fn history(&self, start: Nanos, end: Nanos, count: usize) -> Vec<Option<u64>> {
+        let length = u128::from(end.saturating_sub(start)) + 1;
+        let part_of = |span: &Span| {
+            let time = (span.index << (FINEST_SHIFT + self.doublings)).clamp(start, end.max(start));
+            (u128::from(time - start) * count as u128 / length) as usize
+        };
+        let mut spans = self.spans.iter().peekable();
+        let mut carried = None;
+        (0..count)
+            .map(|part| {
+                let mut highest = carried;
+                while let Some(span) = spans.next_if(|span| part_of(span) <= part) {
+                    highest = highest.max(span.highest);
+                    carried = span.last;
+                }
+                highest
+            })
+            .collect()
+    }
+}
+
+/// A time that runs backwards, as between CPUs, joins the latest span.
+fn push(spans: &mut Vec<Span>, span: Span) {
+    match spans.last_mut() {
+        Some(latest) if latest.index >= span.index => {
+            latest.highest = latest.highest.max(span.highest);
+            latest.last = span.last;
+        }
+        _ => spans.push(span),
+    }
+}
+
+/// Bytes held, and the allocations and frees that made them so.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub bytes: Gauge,
+    pub allocations: u64,
+    pub frees: u64,
+}
+
+impl Tally {
+    pub fn allocate(&mut self, time: Nanos, size: u64) {
+        self.allocations += 1;
+        self.bytes.add(time, size);
+    }
+
+    pub fn free(&mut self, time: Nanos, size: u64) {
+        self.frees += 1;
+        self.bytes.subtract(time, size);
+    }
+
+    pub fn is_used(&self) -> bool {
+        self.allocations > 0 || self.frees > 0
+    }
+}

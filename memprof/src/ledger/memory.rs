@@ -1,0 +1,120 @@
+//! One process's memory: routes each change to the layer that it belongs to.
+
+use super::allocations::{Allocation, Allocations};
+use super::virtual_memory::VirtualMemory;
+use super::{Accounts, Pool};
+use crate::model::{Device, DriverChange, MemoryKind, Nanos, PoolTotals};
+
+#[derive(Debug, Default)]
+pub(super) struct Memory {
+    pub accounts: Accounts,
+    allocations: Allocations,
+    virtual_memory: VirtualMemory,
+}
+
+impl Memory {
+    pub fn allocate(
+        &mut self,
+        time: Nanos,
+        device: Device,
+        address: u64,
+        size: u64,
+        totals: Option<PoolTotals>,
+    ) {
+        let device = self.locate(device, address, totals);
+        self.pool(device).allocate(time, address, size, totals);
+        if device != Device::Cpu
+            && !self.allocations.claim(&mut self.accounts, time, device, address)
+        {
+            self.virtual_memory.claim(&mut self.accounts, time, device, address);
+        }
+    }
+
+    pub fn free(
+        &mut self,
+        time: Nanos,
+        device: Device,
+        address: u64,
+        size: u64,
+        totals: Option<PoolTotals>,
+    ) {
+        let device = self.locate(device, address, totals);
+        self.pool(device).free(time, address, size, totals);
+    }
+
+    pub fn pool(&mut self, device: Device) -> &mut Pool {
+        &mut self.accounts.entry(device).or_default().pool
+    }
+
+    pub fn change(&mut self, time: Nanos, change: DriverChange) {
+        let Self { accounts, allocations, virtual_memory } = self;
+        match change {
+            DriverChange::Allocated { device, context, kind, address, size } => {
+                let allocation =
+                    Allocation { size, kind, owner: device, context, is_segment: false };
+                allocations.allocate(accounts, time, address, allocation);
+            }
+            DriverChange::Freed { kind, address } => {
+                if !allocations.free(accounts, time, address) && kind == MemoryKind::Plain {
+                    self.doubt_reserved(time);
+                }
+            }
+            DriverChange::Created { device, handle, size } => {
+                virtual_memory.create(accounts, time, device, handle, size)
+            }
+            DriverChange::Retained { handle, address } => virtual_memory.retain(handle, address),
+            DriverChange::Released { handle } => virtual_memory.release(accounts, time, handle),
+            DriverChange::Mapped { handle, address, size } => {
+                virtual_memory.map(accounts, time, handle, address, size)
+            }
+            DriverChange::Unmapped { address, size } => {
+                if !virtual_memory.unmap(accounts, time, address, size) {
+                    self.doubt_reserved(time);
+                }
+            }
+            DriverChange::RangeReserved { address, size } => {
+                virtual_memory.reserve_range(address, size)
+            }
+            DriverChange::RangeFreed { address } => virtual_memory.free_range(address),
+            DriverChange::ContextOpened { device } => drop(accounts.entry(device).or_default()),
+            DriverChange::ContextClosed { device, context } => {
+                allocations.close_context(accounts, time, device, context);
+                if context == 0
+                    && let Some(account) = accounts.get_mut(&device)
+                {
+                    account.pool.clear(time);
+                }
+            }
+        }
+    }
+
+    /// Keeps the peaks and the counts.
+    pub fn clear(&mut self, time: Nanos) {
+        self.allocations = Allocations::default();
+        self.virtual_memory = VirtualMemory::default();
+        self.accounts.values_mut().for_each(|account| account.clear(time));
+    }
+
+    pub fn live_count(&self) -> usize {
+        self.allocations.len()
+            + self.accounts.values().map(|account| account.pool.blocks().len()).sum::<usize>()
+    }
+
+    /// TensorFlow numbers its GPUs in a way of its own, so the memory under a block is the better
+    /// witness. A framework that states totals names the device that they are for.
+    fn locate(&self, named: Device, address: u64, totals: Option<PoolTotals>) -> Device {
+        if named == Device::Cpu || totals.is_some() {
+            named
+        } else {
+            self.allocations.gpu_at(address).unwrap_or(named)
+        }
+    }
+
+    /// Memory from before the trace was released. It may have been any pool's segment, and only
+    /// the framework's next report will tell.
+    fn doubt_reserved(&mut self, time: Nanos) {
+        for account in self.accounts.values_mut().filter(|account| account.pool.states_totals) {
+            account.pool.reserved.set(time, None);
+        }
+    }
+}

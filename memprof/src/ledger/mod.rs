@@ -1,0 +1,97 @@
+//! Folds events into who holds what. Live and replayed events take this same path.
+
+mod account;
+mod allocations;
+mod calls;
+mod gauge;
+mod memory;
+mod pool;
+mod process;
+mod teardown;
+mod usage;
+mod virtual_memory;
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+pub use self::account::{Account, Accounts};
+pub use self::calls::{Calls, Failures};
+pub use self::gauge::{Gauge, Tally};
+pub use self::pool::Pool;
+pub use self::process::{ProbedLibrary, Process};
+pub use self::usage::Usage;
+use crate::model::{
+    Event, EventKind, Fact, FunctionId, Gpu, LossReason, Nanos, ProcessId, Session,
+};
+
+#[derive(Debug, Default)]
+pub struct Ledger {
+    pub session: Option<Session>,
+    /// The recording ended in good order.
+    pub closed: bool,
+    pub duration: Nanos,
+    pub events: u64,
+    pub losses: BTreeMap<LossReason, u64>,
+    pub notes: Vec<String>,
+    pub node: Usage,
+    pub functions: BTreeMap<FunctionId, String>,
+    /// In the order in which they were first seen.
+    processes: Vec<Process>,
+    positions: FxHashMap<ProcessId, usize>,
+}
+
+impl Ledger {
+    pub fn processes(&self) -> &[Process] {
+        &self.processes
+    }
+
+    pub fn process(&self, id: ProcessId) -> Option<&Process> {
+        self.positions.get(&id).map(|&position| &self.processes[position])
+    }
+
+    pub fn gpus(&self) -> &[Gpu] {
+        self.session.as_ref().map_or(&[], |session| &session.gpus)
+    }
+
+    pub fn lost_events(&self) -> u64 {
+        self.losses.values().fold(0, |sum, count| count.saturating_add(sum))
+    }
+
+    pub fn apply(&mut self, event: &Event) {
+        self.events += 1;
+        self.duration = self.duration.max(event.time);
+        if event.process == ProcessId::NODE {
+            return self.apply_to_node(event);
+        }
+        let position = *self.positions.entry(event.process).or_insert_with(|| {
+            self.processes.push(Process::new(event.process, event.time));
+            self.processes.len() - 1
+        });
+        let gpus = self.session.as_ref().map_or(&[][..], |session| &session.gpus);
+        self.processes[position].apply(event, gpus);
+    }
+
+    fn apply_to_node(&mut self, event: &Event) {
+        if let EventKind::Sample(sample) = event.kind {
+            self.node.record(event.time, sample);
+        }
+        match event.as_fact() {
+            Some(Fact::Session(session)) => self.session = Some(session.clone()),
+            Some(Fact::Closed) => self.closed = true,
+            Some(Fact::Function { id, name }) => drop(self.functions.insert(*id, name.clone())),
+            Some(Fact::Lost { reason, count }) => {
+                let lost = self.losses.entry(*reason).or_default();
+                *lost = lost.saturating_add(*count);
+            }
+            Some(Fact::Note { text }) => add_note(&mut self.notes, text),
+            _ => {}
+        }
+    }
+}
+
+fn add_note(notes: &mut Vec<String>, text: &str) {
+    if !notes.iter().any(|note| note == text) {
+        notes.push(text.to_owned());
+    }
+}

@@ -1,0 +1,183 @@
+//! All that is known of one process.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::memory::Memory;
+use super::teardown::{Teardown, Verdict};
+use super::{Accounts, Calls, Usage};
+use crate::model::{
+    Device, DriverChange, Event, EventKind, Fact, FunctionId, Gpu, GpuIndex, Library, Nanos,
+    ProcessId, Vendor, Visibility,
+};
+
+#[derive(Debug)]
+pub struct Process {
+    pub id: ProcessId,
+    pub parent: Option<u32>,
+    pub command: Vec<String>,
+    pub first_seen: Nanos,
+    pub exited: Option<Nanos>,
+    pub libraries: Vec<ProbedLibrary>,
+    pub usage: Usage,
+    pub calls: BTreeMap<FunctionId, Calls>,
+    pub notes: Vec<String>,
+    visibility: Option<Visibility>,
+    memory: Memory,
+    teardown: Teardown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProbedLibrary {
+    pub library: Library,
+    pub path: String,
+    /// It was in use before the probes were on it.
+    pub late: bool,
+}
+
+impl Process {
+    pub(super) fn new(id: ProcessId, first_seen: Nanos) -> Self {
+        Self {
+            id,
+            parent: None,
+            command: Vec::new(),
+            first_seen,
+            exited: None,
+            libraries: Vec::new(),
+            usage: Usage::default(),
+            calls: BTreeMap::new(),
+            notes: Vec::new(),
+            visibility: None,
+            memory: Memory::default(),
+            teardown: Teardown::default(),
+        }
+    }
+
+    /// By the process's own device numbers; [`Self::gpus`] gives the node's.
+    pub fn accounts(&self) -> &Accounts {
+        &self.memory.accounts
+    }
+
+    /// When the interpreter began to tear down or, failing that, when the process exited.
+    pub fn end(&self) -> Option<Nanos> {
+        self.teardown.since().or(self.exited)
+    }
+
+    /// The node's GPU for each ordinal in use, where it can be told.
+    pub fn gpus(&self, node: &[Gpu]) -> BTreeMap<u8, GpuIndex> {
+        let ordinal =
+            |device: &Device| if let Device::Gpu(ordinal) = *device { Some(ordinal) } else { None };
+        let ordinals = self.accounts().keys().filter_map(ordinal).collect();
+        self.visibility(node).resolve(node, &ordinals, &self.listed_gpus())
+    }
+
+    pub(super) fn apply(&mut self, event: &Event, node: &[Gpu]) {
+        if let Some(fact) = event.as_fact() {
+            return self.learn(event, fact);
+        }
+        match self.teardown.judge(event, || self.memory.live_count()) {
+            Verdict::Count => {}
+            Verdict::HoldBack => return,
+            Verdict::Resume(held_back) => {
+                held_back.iter().for_each(|event| self.count(event, node))
+            }
+        }
+        self.count(event, node);
+    }
+
+    fn learn(&mut self, event: &Event, fact: &Fact) {
+        match fact {
+            Fact::Process { parent, command } => {
+                self.parent = self.parent.or(*parent);
+                if !command.is_empty() {
+                    self.command.clone_from(command);
+                }
+            }
+            Fact::Exec => {
+                self.memory.clear(event.time);
+                self.teardown = Teardown::default();
+                self.visibility = None;
+                self.libraries.iter_mut().for_each(|library| library.late = false);
+            }
+            Fact::Library { library, path, late } => {
+                if !self.libraries.iter().any(|known| known.path == *path) {
+                    self.libraries.push(ProbedLibrary {
+                        library: *library,
+                        path: path.clone(),
+                        late: *late,
+                    });
+                }
+            }
+            Fact::Visibility(visibility) => self.visibility = Some(visibility.clone()),
+            Fact::Ending(ending) => {
+                self.teardown.begin(event.time, event.thread, *ending, self.memory.live_count())
+            }
+            Fact::Exited => {
+                self.exited.get_or_insert(event.time);
+                self.teardown.settle();
+            }
+            Fact::Note { text } => super::add_note(&mut self.notes, text),
+            Fact::Session(_) | Fact::Closed | Fact::Function { .. } | Fact::Lost { .. } => {}
+        }
+    }
+
+    fn count(&mut self, event: &Event, node: &[Gpu]) {
+        let time = event.time;
+        match event.kind {
+            EventKind::Alloc { device, address, size, totals } => {
+                self.memory.allocate(time, self.narrow(device, node), address, size, totals);
+            }
+            EventKind::Free { device, address, size, totals } => {
+                self.memory.free(time, self.narrow(device, node), address, size, totals);
+            }
+            EventKind::OutOfMemory { device, size, totals } => {
+                self.memory.pool(self.narrow(device, node)).refuse(time, size, totals);
+            }
+            EventKind::Driver(mut change) => {
+                use DriverChange::{Allocated, ContextClosed, Created};
+                if let Allocated { device, .. }
+                | Created { device, .. }
+                | ContextClosed { device, .. } = &mut change
+                {
+                    *device = self.narrow(*device, node);
+                }
+                self.memory.change(time, change);
+            }
+            EventKind::Call { function, size, status, latency, .. } => {
+                self.calls.entry(function).or_default().record(latency, status, size);
+            }
+            EventKind::Sample(sample) => self.usage.record(time, sample),
+            EventKind::Fact(_) => {}
+        }
+    }
+
+    /// An unknown GPU is the only one that the process sees, or the only one that charges it.
+    fn narrow(&self, device: Device, node: &[Gpu]) -> Device {
+        if device != Device::UnknownGpu {
+            return device;
+        }
+        let visible = self.visibility(node).visible(node);
+        let listed = self.listed_gpus();
+        match (listed.first(), listed.len(), visible.len()) {
+            (_, _, 1) => Device::Gpu(0),
+            (Some(gpu), 1, _) => {
+                let known = self
+                    .gpus(node)
+                    .into_iter()
+                    .find(|(_, known)| known == gpu)
+                    .map(|(ordinal, _)| ordinal);
+                let expected = visible.iter().position(|visible| visible == gpu).unwrap_or(0) as u8;
+                Device::Gpu(known.unwrap_or(expected))
+            }
+            _ => device,
+        }
+    }
+
+    fn visibility(&self, node: &[Gpu]) -> Visibility {
+        let vendor = node.first().map_or(Vendor::Nvidia, |gpu| gpu.vendor);
+        self.visibility.clone().unwrap_or_else(|| Visibility::unrestricted(vendor))
+    }
+
+    fn listed_gpus(&self) -> BTreeSet<GpuIndex> {
+        self.usage.gpus.keys().copied().collect()
+    }
+}

@@ -1,0 +1,160 @@
+//! Memory made with `cuMemCreate` and placed with `cuMemMap`, as expandable segments and NCCL do.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use super::Accounts;
+use super::pool::SegmentChange;
+use crate::model::{Device, Nanos};
+
+/// Our own name for physical memory: the driver may reuse a handle while its memory is mapped.
+type PhysicalId = u64;
+
+#[derive(Debug, Default)]
+pub(super) struct VirtualMemory {
+    physical: FxHashMap<PhysicalId, Physical>,
+    next_id: PhysicalId,
+    handles: FxHashMap<u64, PhysicalId>,
+    mappings: BTreeMap<u64, Mapping>,
+    ranges: BTreeMap<u64, Range>,
+}
+
+#[derive(Debug)]
+struct Physical {
+    device: Device,
+    size: u64,
+    handles: u64,
+    mappings: u64,
+}
+
+#[derive(Debug)]
+struct Mapping {
+    size: u64,
+    /// `None` for memory that was imported, or created before the trace.
+    physical: Option<PhysicalId>,
+}
+
+/// Reserved address space.
+#[derive(Debug)]
+struct Range {
+    size: u64,
+    /// The device whose pool lives in it.
+    pool: Option<Device>,
+}
+
+impl VirtualMemory {
+    pub fn create(
+        &mut self,
+        accounts: &mut Accounts,
+        time: Nanos,
+        device: Device,
+        handle: u64,
+        size: u64,
+    ) {
+        self.next_id += 1;
+        self.physical.insert(self.next_id, Physical { device, size, handles: 1, mappings: 0 });
+        self.handles.insert(handle, self.next_id);
+        accounts.entry(device).or_default().driver.allocate(time, size);
+    }
+
+    pub fn retain(&mut self, handle: u64, address: u64) {
+        let mapping = self.mappings.range(..=address).next_back();
+        if let Some((start, mapping)) = mapping
+            && address - start < mapping.size
+            && let Some(id) = mapping.physical
+            && let Some(physical) = self.physical.get_mut(&id)
+        {
+            physical.handles += 1;
+            self.handles.insert(handle, id);
+        }
+    }
+
+    pub fn release(&mut self, accounts: &mut Accounts, time: Nanos, handle: u64) {
+        let Some(&id) = self.handles.get(&handle) else { return };
+        if let Some(physical) = self.physical.get_mut(&id) {
+            physical.handles = physical.handles.saturating_sub(1);
+            if physical.handles > 0 {
+                return;
+            }
+        }
+        self.handles.remove(&handle);
+        self.free_if_unused(accounts, time, id);
+    }
+
+    pub fn map(
+        &mut self,
+        accounts: &mut Accounts,
+        time: Nanos,
+        handle: u64,
+        address: u64,
+        size: u64,
+    ) {
+        // A mapping that is still here had its unmap lost.
+        self.remove_mappings(accounts, time, address, size);
+        let id = self.handles.get(&handle).copied();
+        if let Some(physical) = id.and_then(|id| self.physical.get_mut(&id)) {
+            physical.mappings += 1;
+        }
+        self.mappings.insert(address, Mapping { size, physical: id });
+        if let Some(device) = self.range_at(address).and_then(|(_, range)| range.pool) {
+            accounts.entry(device).or_default().pool.resize(time, SegmentChange::Grown(size));
+        }
+    }
+
+    /// False if the range is not known, and so neither is whether it was a pool's.
+    pub fn unmap(&mut self, accounts: &mut Accounts, time: Nanos, address: u64, size: u64) -> bool {
+        self.remove_mappings(accounts, time, address, size);
+        let Some((_, range)) = self.range_at(address) else { return false };
+        if let Some(device) = range.pool {
+            accounts.entry(device).or_default().pool.resize(time, SegmentChange::Released(size));
+        }
+        true
+    }
+
+    pub fn reserve_range(&mut self, address: u64, size: u64) {
+        self.ranges.insert(address, Range { size, pool: None });
+    }
+
+    pub fn free_range(&mut self, address: u64) {
+        self.ranges.remove(&address);
+    }
+
+    /// Notes that a pool on `device` has a block at `address`.
+    pub fn claim(&mut self, accounts: &mut Accounts, time: Nanos, device: Device, address: u64) {
+        let Some((start, range @ Range { pool: None, .. })) = self.range_at(address) else {
+            return;
+        };
+        range.pool = Some(device);
+        let end = start.saturating_add(range.size);
+        let mapped = self
+            .mappings
+            .range(start..end)
+            .fold(0, |sum, (_, mapping)| mapping.size.saturating_add(sum));
+        accounts.entry(device).or_default().pool.resize(time, SegmentChange::Found(mapped));
+    }
+
+    fn range_at(&mut self, address: u64) -> Option<(u64, &mut Range)> {
+        let (&start, range) = self.ranges.range_mut(..=address).next_back()?;
+        (address - start < range.size).then_some((start, range))
+    }
+
+    /// One call may span many mappings.
+    fn remove_mappings(&mut self, accounts: &mut Accounts, time: Nanos, address: u64, size: u64) {
+        let removed: Vec<_> =
+            self.mappings.extract_if(address..address.saturating_add(size), |_, _| true).collect();
+        for id in removed.into_iter().filter_map(|(_, mapping)| mapping.physical) {
+            if let Some(physical) = self.physical.get_mut(&id) {
+                physical.mappings = physical.mappings.saturating_sub(1);
+            }
+            self.free_if_unused(accounts, time, id);
+        }
+    }
+
+    fn free_if_unused(&mut self, accounts: &mut Accounts, time: Nanos, id: PhysicalId) {
+        if let Some(&Physical { device, size, handles: 0, mappings: 0 }) = self.physical.get(&id) {
+            self.physical.remove(&id);
+            accounts.entry(device).or_default().driver.free(time, size);
+        }
+    }
+}

@@ -1,0 +1,32 @@
+use serde::{Deserialize, Serialize};
+
+/// A device as one process numbers it. [`Visibility`](super::Visibility) leads to the node's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Device {
+    Gpu(u8),
+    /// The thread chose its GPU before tracing began.
+    UnknownGpu,
+    Cpu,
+}
+
+/// A GPU's place in the node's list: NVIDIA's in NVML's order, then AMD's in the kernel's.
+pub type GpuIndex = u16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+/// What does not change about one of the node's GPUs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gpu {
+    pub vendor: Vendor,
+    pub name: Option<String>,
+    pub uuid: Option<String>,
+    pub pci_address: Option<String>,
+    /// The number in `/dev/nvidiaN` or `/dev/dri/renderDN`.
+    pub minor: Option<u32>,
+    pub total_bytes: Option<u64>,
+}

@@ -1,0 +1,171 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Device, Fact, GpuIndex, ProcessId};
+
+/// Nanoseconds since the recording began, on the node's monotonic clock.
+pub type Nanos = u64;
+
+/// A probed function; [`Fact::Function`] gives its name before its first use.
+pub type FunctionId = u16;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub time: Nanos,
+    pub process: ProcessId,
+    /// 0 for what no thread did, such as a sample.
+    pub thread: u32,
+    pub kind: EventKind,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum EventKind {
+    /// A framework handed out a block of its pool.
+    Alloc {
+        device: Device,
+        address: u64,
+        size: u64,
+        totals: Option<PoolTotals>,
+    },
+    /// `size` is 0 if the framework does not say.
+    Free {
+        device: Device,
+        address: u64,
+        size: u64,
+        totals: Option<PoolTotals>,
+    },
+    /// A framework gave up on a request.
+    OutOfMemory {
+        device: Device,
+        size: u64,
+        totals: Option<PoolTotals>,
+    },
+    Driver(DriverChange),
+    /// A CUDA or HIP call returned `status`, where 0 is success. Calls under it are left out.
+    Call {
+        function: FunctionId,
+        device: Device,
+        size: u64,
+        status: u32,
+        latency: Nanos,
+    },
+    Sample(Sample),
+    Fact(Box<Fact>),
+}
+
+/// A framework's own totals for a device, just after the event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PoolTotals {
+    pub allocated: u64,
+    pub reserved: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum MemoryKind {
+    Plain,
+    Managed,
+    /// From one of the driver's own pools, as by `cudaMallocAsync`.
+    StreamOrdered,
+    /// Page-locked host memory, allocated or registered.
+    Pinned,
+}
+
+/// What a successful CUDA or HIP call did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DriverChange {
+    /// `device` and `context` own the memory, even if it lies on the host. Context 0 is the
+    /// device's primary one.
+    Allocated {
+        device: Device,
+        context: u64,
+        kind: MemoryKind,
+        address: u64,
+        size: u64,
+    },
+    Freed {
+        kind: MemoryKind,
+        address: u64,
+    },
+    /// Physical memory for the virtual-memory calls. It lives until released and unmapped.
+    Created {
+        device: Device,
+        handle: u64,
+        size: u64,
+    },
+    Retained {
+        handle: u64,
+        address: u64,
+    },
+    Released {
+        handle: u64,
+    },
+    Mapped {
+        handle: u64,
+        address: u64,
+        size: u64,
+    },
+    Unmapped {
+        address: u64,
+        size: u64,
+    },
+    /// Address space alone, which is not memory.
+    RangeReserved {
+        address: u64,
+        size: u64,
+    },
+    RangeFreed {
+        address: u64,
+    },
+    ContextOpened {
+        device: Device,
+    },
+    /// Frees all that the context owned.
+    ContextClosed {
+        device: Device,
+        context: u64,
+    },
+}
+
+/// A counter's reading. It holds until the next one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Sample {
+    /// What a GPU charges the process or, for [`ProcessId::NODE`], all that is used on it.
+    Gpu { gpu: GpuIndex, used: Option<u64> },
+    /// A process's resident memory or, for the node, all that is in use. `peak` is the kernel's
+    /// high-water mark, if it was set while tracing.
+    Host { resident: u64, private: Option<u64>, peak: Option<u64> },
+}
+
+impl Event {
+    pub fn fact(time: Nanos, process: ProcessId, fact: Fact) -> Self {
+        Self { time, process, thread: 0, kind: EventKind::Fact(Box::new(fact)) }
+    }
+
+    pub fn sample(time: Nanos, process: ProcessId, sample: Sample) -> Self {
+        Self { time, process, thread: 0, kind: EventKind::Sample(sample) }
+    }
+
+    pub fn as_fact(&self) -> Option<&Fact> {
+        match &self.kind {
+            EventKind::Fact(fact) => Some(fact),
+            _ => None,
+        }
+    }
+}
+
+impl EventKind {
+    pub fn takes_memory(&self) -> bool {
+        use DriverChange::{Allocated, Created};
+        matches!(self, Self::Alloc { .. } | Self::Driver(Allocated { .. } | Created { .. }))
+    }
+
+    pub fn returns_memory(&self) -> bool {
+        use DriverChange::{ContextClosed, Freed, Released, Unmapped};
+        matches!(
+            self,
+            Self::Free { .. }
+                | Self::Driver(
+                    Freed { .. } | Released { .. } | Unmapped { .. } | ContextClosed { .. }
+                )
+        )
+    }
+}

@@ -1,0 +1,130 @@
+//! The rare events, which carry text.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{FunctionId, Gpu, Visibility};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fact {
+    /// The first event of every recording.
+    Session(Session),
+    /// The last event of a recording that was closed.
+    Closed,
+    Function {
+        id: FunctionId,
+        name: String,
+    },
+    Lost {
+        reason: LossReason,
+        count: u64,
+    },
+    /// Something that could not be measured, and why.
+    Note {
+        text: String,
+    },
+    /// Says who a process is. It may come again, and then replaces what it said.
+    Process {
+        parent: Option<u32>,
+        command: Vec<String>,
+    },
+    /// The process became another program, and so gave up all its memory.
+    Exec,
+    /// Probes are on this library. If `late`, it was in use before, and they missed that part.
+    Library {
+        library: Library,
+        path: String,
+        late: bool,
+    },
+    Visibility(Visibility),
+    Ending(Ending),
+    Exited,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Session {
+    /// Nanoseconds since 1970 at time 0.
+    pub started: u64,
+    pub level: Level,
+    pub memprof_version: String,
+    pub hostname: Option<String>,
+    pub kernel: Option<String>,
+    pub host_total_bytes: Option<u64>,
+    pub gpus: Vec<Gpu>,
+}
+
+/// How much is traced. Each level includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Counters,
+    Driver,
+    Tensor,
+}
+
+impl Level {
+    pub const ALL: [Self; 3] = [Self::Counters, Self::Driver, Self::Tensor];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Counters => "counters",
+            Self::Driver => "driver",
+            Self::Tensor => "tensor",
+        }
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+/// A kind of file that probes go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Library {
+    CudaDriver,
+    CudaRuntime,
+    Hip,
+    Torch,
+    /// Whatever holds the BFC allocator of TensorFlow or JAX.
+    Xla,
+    Python,
+    Loader,
+}
+
+impl Library {
+    pub fn is_gpu_api(self) -> bool {
+        matches!(self, Self::CudaDriver | Self::CudaRuntime | Self::Hip)
+    }
+
+    pub fn is_framework(self) -> bool {
+        matches!(self, Self::Torch | Self::Xla)
+    }
+
+    pub fn allocates(self) -> bool {
+        self.is_gpu_api() || self.is_framework()
+    }
+}
+
+/// A sign that the interpreter is about to tear down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Finalizing,
+    /// Usually fatal, but a prompt or an embedding program goes on.
+    UncaughtException,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LossReason {
+    RingFull,
+    CallTableFull,
+    Unreadable,
+    /// The recording could not take them.
+    NotWritten,
+}

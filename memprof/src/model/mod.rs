@@ -1,0 +1,15 @@
+//! The vocabulary of the rest: events, and the names of processes and devices. No I/O.
+
+mod device;
+mod event;
+mod fact;
+mod numbering;
+mod process;
+
+pub use device::{Device, Gpu, GpuIndex, Vendor};
+pub use event::{
+    DriverChange, Event, EventKind, FunctionId, MemoryKind, Nanos, PoolTotals, Sample,
+};
+pub use fact::{Ending, Fact, Level, Library, LossReason, Session};
+pub use numbering::{VISIBILITY_VARIABLES, Visibility};
+pub use process::ProcessId;

@@ -1,0 +1,120 @@
+//! Frequent events as columns of differences, compressed.
+//!
+//! A training step repeats the one before, and so do its columns; zstd finds that.
+
+use std::io::{self, Read as _, Write as _};
+
+use super::fields::{self, FIELD_COUNTS, MOST_FIELDS, TAGS};
+use crate::model::{Event, ProcessId};
+
+pub const MOST_EVENTS: usize = 1 << 16;
+
+/// Tag, time, process and thread.
+const SHARED_COLUMNS: usize = 4;
+const COLUMNS: usize = SHARED_COLUMNS + TAGS * MOST_FIELDS;
+const LONGEST_VARINT: usize = 10;
+/// What a chunk can hold before compression; more is damage.
+const MOST_BYTES: usize = (MOST_EVENTS * (SHARED_COLUMNS + MOST_FIELDS) + COLUMNS) * LONGEST_VARINT;
+
+fn first_column(tag: u8) -> usize {
+    SHARED_COLUMNS + usize::from(tag) * MOST_FIELDS
+}
+
+/// Facts among `events` are left out.
+pub fn encode(events: &[Event]) -> io::Result<Vec<u8>> {
+    let mut columns = vec![ColumnWriter::default(); COLUMNS];
+    for event in events {
+        let Some((tag, fields)) = fields::flatten(&event.kind) else { continue };
+        let shared = [tag.into(), event.time, event.process.0, event.thread.into()];
+        columns.iter_mut().zip(shared).for_each(|(column, value)| column.push(value));
+        let own = &mut columns[first_column(tag)..][..FIELD_COUNTS[usize::from(tag)]];
+        own.iter_mut().zip(fields).for_each(|(column, value)| column.push(value));
+    }
+    let mut lengths = ColumnWriter::default();
+    lengths.push(COLUMNS as u64);
+    columns.iter().for_each(|column| lengths.push(column.bytes.len() as u64));
+
+    let mut encoder = zstd::Encoder::new(Vec::new(), zstd::DEFAULT_COMPRESSION_LEVEL)?;
+    encoder.include_checksum(true)?;
+    for column in [&lengths].into_iter().chain(&columns) {
+        encoder.write_all(&column.bytes)?;
+    }
+    encoder.finish()
+}
+
+/// `None` if the chunk is damaged.
+pub fn decode(chunk: &[u8]) -> Option<Vec<Event>> {
+    let mut bytes = Vec::new();
+    zstd::Decoder::with_buffer(chunk).ok()?.take(MOST_BYTES as u64).read_to_end(&mut bytes).ok()?;
+
+    let mut header = ColumnReader { bytes: &bytes, previous: 0 };
+    let count = header.next().filter(|&count| count <= COLUMNS as u64)?;
+    let lengths: Vec<u64> = (0..count).map(|_| header.next()).collect::<Option<_>>()?;
+    let mut rest = header.bytes;
+    let mut columns = Vec::with_capacity(COLUMNS);
+    for length in lengths {
+        columns.push(ColumnReader {
+            bytes: rest.split_off(..usize::try_from(length).ok()?)?,
+            previous: 0,
+        });
+    }
+
+    // A tag takes one byte.
+    let mut events =
+        Vec::with_capacity(columns.get(..SHARED_COLUMNS)?[0].bytes.len().min(MOST_EVENTS));
+    while !columns[0].bytes.is_empty() && events.len() < MOST_EVENTS {
+        let tag = u8::try_from(columns[0].next()?).ok()?;
+        let (time, process) = (columns[1].next()?, ProcessId(columns[2].next()?));
+        let thread = columns[3].next()?.try_into().ok()?;
+        let mut values = [0; MOST_FIELDS];
+        let own = columns
+            .get_mut(first_column(tag)..)?
+            .get_mut(..*FIELD_COUNTS.get(usize::from(tag))?)?;
+        for (value, column) in values.iter_mut().zip(own) {
+            *value = column.next()?;
+        }
+        events.push(Event { time, process, thread, kind: fields::rebuild(tag, values)? });
+    }
+    columns.iter().all(|column| column.bytes.is_empty()).then_some(events)
+}
+
+/// Each value is its difference from the one before, zigzagged, as a LEB128 integer.
+#[derive(Clone, Default)]
+struct ColumnWriter {
+    bytes: Vec<u8>,
+    previous: u64,
+}
+
+impl ColumnWriter {
+    fn push(&mut self, value: u64) {
+        let difference = value.wrapping_sub(self.previous) as i64;
+        self.previous = value;
+        let mut rest = (difference << 1 ^ difference >> 63) as u64;
+        while rest >= 0x80 {
+            self.bytes.push(rest as u8 | 0x80);
+            rest >>= 7;
+        }
+        self.bytes.push(rest as u8);
+    }
+}
+
+struct ColumnReader<'a> {
+    bytes: &'a [u8],
+    previous: u64,
+}
+
+impl ColumnReader<'_> {
+    fn next(&mut self) -> Option<u64> {
+        let mut zigzag = 0;
+        for shift in (0..u64::BITS).step_by(7) {
+            let byte = *self.bytes.split_off_first()?;
+            zigzag |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                self.previous =
+                    self.previous.wrapping_add(zigzag >> 1 ^ (zigzag & 1).wrapping_neg());
+                return Some(self.previous);
+            }
+        }
+        None
+    }
+}

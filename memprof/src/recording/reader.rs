@@ -1,0 +1,154 @@
+//! Plays a recording back.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read as _};
+use std::path::Path;
+
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use rusqlite::{Connection, OpenFlags, Row, Rows};
+
+use super::{APPLICATION_ID, FORMAT_VERSION, chunk, connect};
+use crate::model::{Event, EventKind, ProcessId};
+
+/// Gives each event to `sink`, in order, in bounded memory.
+///
+/// A recording that was never closed ends where it can no longer be read. In one that was, that
+/// is damage, and an error.
+pub fn read(path: &Path, mut sink: impl FnMut(&Event)) -> Result<()> {
+    check_header(path)?;
+    let damaged = |cause: anyhow::Error| {
+        anyhow!(
+            "{} is damaged ({cause}). If it is a copy, copy the original again; otherwise record again",
+            path.display()
+        )
+    };
+    let (database, closed_at) = open(path).map_err(damaged)?;
+    let mut position = 0;
+    let outcome = play(&database, &mut position, &mut sink);
+    match closed_at {
+        None if position > 0 => Ok(()),
+        None => {
+            outcome.map_err(damaged)?;
+            bail!(
+                "{} holds no events: memprof was stopped before it wrote any. Record again",
+                path.display()
+            )
+        }
+        Some(expected) => {
+            outcome.map_err(damaged)?;
+            ensure!(
+                position == expected,
+                damaged(anyhow!("it holds {position} of its {expected} events"))
+            );
+            Ok(())
+        }
+    }
+}
+
+/// Of any format version, and whole or not.
+pub fn is_recording(path: &Path) -> bool {
+    path.is_file() && read_header(path).is_ok_and(|header| format_version(&header).is_some())
+}
+
+fn read_header(path: &Path) -> io::Result<Vec<u8>> {
+    let mut header = Vec::new();
+    File::open(path)?.take(100).read_to_end(&mut header)?;
+    Ok(header)
+}
+
+/// `None` if this is not the SQLite header of a recording.
+fn format_version(header: &[u8]) -> Option<i32> {
+    let word = |offset: usize| Some(i32::from_be_bytes(*header.get(offset..)?.first_chunk()?));
+    word(60)
+        .filter(|_| header.starts_with(b"SQLite format 3\0") && word(68) == Some(APPLICATION_ID))
+}
+
+/// Gives each kind of wrong file its own message.
+fn check_header(path: &Path) -> Result<()> {
+    let name = path.display();
+    const WANTED: &str = "Give a .memprof file made by `memprof run` or `memprof track`";
+    let header = read_header(path).map_err(|error| {
+        let fix = match error.kind() {
+            ErrorKind::PermissionDenied => {
+                "A recording is private to whoever made it: ask them for a copy, or use sudo"
+            }
+            _ => WANTED,
+        };
+        anyhow!("cannot read {name}: {error}. {fix}")
+    })?;
+    ensure!(
+        !header.is_empty(),
+        "{name} is empty. If it is a copy, copy the original again; otherwise record again"
+    );
+    let version = format_version(&header)
+        .with_context(|| format!("{name} is not a memprof recording. {WANTED}"))?;
+    ensure!(path.is_file(), "{name} is not a regular file. Save the recording to one first");
+    ensure!(
+        version <= FORMAT_VERSION,
+        "{name} has format {version}, from a newer memprof; this one ({}) reads up to format {FORMAT_VERSION}. \
+         Upgrade memprof to open it",
+        env!("CARGO_PKG_VERSION")
+    );
+    Ok(())
+}
+
+fn open(path: &Path) -> Result<(Connection, Option<i64>)> {
+    let database = connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    // The first lets SQLite open a file that is shorter than its header says.
+    database.execute_batch(
+        "PRAGMA writable_schema = ON; PRAGMA cell_size_check = ON; PRAGMA trusted_schema = OFF",
+    )?;
+    // A view in a table's place could run for ever.
+    let views = "SELECT count(*) FROM sqlite_schema WHERE type = 'view' AND name IN ('state', 'facts', 'chunks')";
+    ensure!(database.query_row(views, [], |row| row.get::<_, i64>(0))? == 0, "a table is missing");
+    let closed_at =
+        database.query_row("SELECT closed_at_position FROM state", [], |row| row.get(0))?;
+    Ok((database, closed_at))
+}
+
+/// Merges the two tables: facts know their positions, and the chunks' events fill the gaps.
+fn play(database: &Connection, position: &mut i64, sink: &mut impl FnMut(&Event)) -> Result<()> {
+    let mut facts = database
+        .prepare("SELECT position, time_ns, process, thread, fact FROM facts ORDER BY position")?;
+    let mut chunks = database.prepare("SELECT position, data FROM chunks ORDER BY position")?;
+    let (mut facts, mut chunks) = (facts.query([])?, chunks.query([])?);
+
+    let mut next_fact = read_fact(&mut facts);
+    let mut frequent = VecDeque::new();
+    loop {
+        if let Ok(Some((at, fact))) = &next_fact
+            && at == position
+        {
+            sink(fact);
+            next_fact = read_fact(&mut facts);
+        } else if let Some(event) = frequent.pop_front() {
+            sink(&event);
+        } else if let Some(row) = chunks.next()? {
+            ensure!(
+                row.get::<_, i64>(0)? == *position,
+                "events are missing after the first {position}"
+            );
+            frequent = read_chunk(row)?.into();
+            continue;
+        } else {
+            return next_fact.map(drop);
+        }
+        *position += 1;
+    }
+}
+
+fn read_fact(rows: &mut Rows) -> Result<Option<(i64, Event)>> {
+    let Some(row) = rows.next()? else { return Ok(None) };
+    let event = Event {
+        time: row.get::<_, i64>(1)? as u64,
+        process: ProcessId(row.get::<_, i64>(2)? as u64),
+        thread: row.get(3)?,
+        kind: EventKind::Fact(serde_json::from_str(row.get_ref(4)?.as_str()?)?),
+    };
+    Ok(Some((row.get(0)?, event)))
+}
+
+fn read_chunk(row: &Row) -> Result<Vec<Event>> {
+    chunk::decode(row.get_ref(1)?.as_blob()?).context("a chunk of events fails its checksum")
+}

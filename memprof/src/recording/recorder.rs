@@ -1,0 +1,118 @@
+//! Feeds a [`Writer`] from a thread of its own, so that a slow or full disk stalls nothing.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+
+use super::{Writer, chunk};
+use crate::model::{Event, Fact, LossReason, ProcessId};
+
+/// Well inside the two seconds that a kill may cost.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
+/// How many events may wait for the disk.
+const MOST_QUEUED: usize = 1 << 20;
+
+pub struct Recorder {
+    batches: Sender<Vec<Event>>,
+    queued: Arc<AtomicUsize>,
+    thread: JoinHandle<Result<()>>,
+    dropped: u64,
+}
+
+impl Recorder {
+    /// `first` is on disk when this returns, so the file opens from then on.
+    pub fn start(mut writer: Writer, first: &[Event]) -> Result<Self> {
+        writer.append(first)?;
+        let (batches, receiver) = mpsc::channel();
+        let queued = Arc::new(AtomicUsize::new(0));
+        let thread = thread::Builder::new().name("recorder".into()).spawn({
+            let queued = Arc::clone(&queued);
+            move || write_all(writer, &receiver, &queued)
+        })?;
+        Ok(Self { batches, queued, thread, dropped: 0 })
+    }
+
+    pub fn record(&mut self, mut events: Vec<Event>) {
+        if self.queued.load(Ordering::Relaxed) > MOST_QUEUED {
+            self.dropped += shed(&mut events);
+        }
+        self.queued.fetch_add(events.len(), Ordering::Relaxed);
+        // If the thread has died, `close` says so.
+        let _ = self.batches.send(events);
+    }
+
+    /// An error means that the file lacks events; it still opens, and says how many.
+    pub fn close(self) -> Result<()> {
+        drop(self.batches);
+        self.thread.join().map_err(|_| anyhow!("the thread that writes it panicked"))??;
+        anyhow::ensure!(self.dropped == 0, "the disk was too slow for {} events", self.dropped);
+        Ok(())
+    }
+}
+
+fn write_all(
+    mut writer: Writer,
+    batches: &Receiver<Vec<Event>>,
+    queued: &AtomicUsize,
+) -> Result<()> {
+    let mut pending = Vec::new();
+    let mut first_error = None;
+    let mut is_open = true;
+    while is_open {
+        let deadline = Instant::now() + FLUSH_INTERVAL;
+        let kept = pending.len();
+        while pending.len() - kept < chunk::MOST_EVENTS && Instant::now() < deadline {
+            match batches.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(events) => {
+                    queued.fetch_sub(events.len(), Ordering::Relaxed);
+                    pending.extend(events);
+                }
+                Err(error) => {
+                    is_open = error == RecvTimeoutError::Timeout;
+                    break;
+                }
+            }
+        }
+        match writer.append(&pending) {
+            Ok(()) => pending.clear(),
+            Err(error) => {
+                if first_error.is_none() {
+                    log::warn!(
+                        "cannot write to {}: {error}. Tracing goes on, and so will the recording once there is room",
+                        writer.path().display()
+                    );
+                }
+                first_error.get_or_insert(error);
+                shed(&mut pending);
+            }
+        }
+    }
+    // Where the chunks did not fit, the count of what was lost still may.
+    if pending.is_empty() || writer.append(&pending).is_ok() {
+        writer.close()?;
+    }
+    first_error.map_or(Ok(()), Err)
+}
+
+/// Replaces the frequent events by one fact that counts them, and returns how many they were.
+fn shed(events: &mut Vec<Event>) -> u64 {
+    let time = events.last().map_or(0, |event| event.time);
+    let (mut earlier, mut dropped) = (0, 0);
+    events.retain(|event| {
+        match event.as_fact() {
+            Some(Fact::Lost { reason: LossReason::NotWritten, count }) => earlier += count,
+            Some(_) => return true,
+            None => dropped += 1,
+        }
+        false
+    });
+    if earlier + dropped > 0 {
+        let lost = Fact::Lost { reason: LossReason::NotWritten, count: earlier + dropped };
+        events.push(Event::fact(time, ProcessId::NODE, lost));
+    }
+    dropped
+}

@@ -1,0 +1,104 @@
+//! `memprof info` as text.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::format::{self, UNKNOWN, bytes, plain};
+use crate::analysis::{DeviceInfo, NodeInfo};
+
+pub fn info(node: &NodeInfo, detailed: bool) -> impl Display {
+    fmt::from_fn(move |out| {
+        let host = &node.host;
+        writeln!(out, "memprof {} on {}", node.memprof_version, text(&host.hostname))?;
+        let cpus =
+            host.cpus.map_or(UNKNOWN.into(), |cpus| format::counted(cpus as u64, "CPU", "CPUs"));
+        writeln!(
+            out,
+            "{}, kernel {}, {}, {cpus}",
+            text(&host.os),
+            text(&host.kernel),
+            host.architecture
+        )?;
+
+        writeln!(out, "\nDevices")?;
+        write_devices(out, &node.devices, detailed)?;
+        write_tenants(out, &node.devices, detailed)?;
+
+        writeln!(out, "\nGPU counters")?;
+        for source in &node.counters {
+            writeln!(
+                out,
+                "  {:<9} {}",
+                source.name,
+                verdict(source.reason.as_deref(), source.version.as_deref())
+            )?;
+        }
+        writeln!(out, "\nLevels")?;
+        for level in &node.levels {
+            writeln!(out, "  {:<9} {}", level.level, verdict(level.reason.as_deref(), None))?;
+        }
+        node.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", plain(note)))
+    })
+}
+
+fn text(text: &Option<String>) -> String {
+    text.as_deref().map_or(UNKNOWN.into(), plain)
+}
+
+fn verdict(obstacle: Option<&str>, detail: Option<&str>) -> String {
+    match (obstacle, detail) {
+        (Some(obstacle), _) => format!("no: {}", plain(obstacle)),
+        (None, Some(detail)) => format!("yes: {}", plain(detail)),
+        (None, None) => "yes".into(),
+    }
+}
+
+fn write_devices(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) -> fmt::Result {
+    let header =
+        ["Device", "Used", "Free", "Total", "Name", "Driver's share", "PCI address", "UUID"];
+    let columns = if detailed { header.len() } else { 5 };
+    let rows = devices.iter().map(|device| {
+        let name = if device.vendor.is_some() { text(&device.name) } else { "host memory".into() };
+        let (used, free, total) =
+            (bytes(device.used_bytes), bytes(device.free_bytes), bytes(device.total_bytes));
+        let mut row = vec![device.device.to_string(), used, free, total, name];
+        row.extend([
+            bytes(device.driver_reserved_bytes),
+            text(&device.pci_address),
+            text(&device.uuid),
+        ]);
+        row.truncate(columns);
+        row
+    });
+    write!(out, "{}", format::table(&header[..columns], &[0, 4, 6, 7], rows))
+}
+
+fn write_tenants(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) -> fmt::Result {
+    let mut rows = Vec::new();
+    for device in devices {
+        for tenant in device.processes.iter().flatten() {
+            let command = if detailed {
+                text(&tenant.command)
+            } else {
+                format::command(tenant.command.as_deref().unwrap_or(UNKNOWN), 60)
+            };
+            rows.push(vec![
+                device.device.to_string(),
+                tenant.pid.to_string(),
+                text(&tenant.user),
+                bytes(tenant.used_bytes),
+                command,
+            ]);
+        }
+    }
+    if !rows.is_empty() {
+        write!(
+            out,
+            "\nProcesses\n{}",
+            format::table(&["Device", "PID", "User", "Used", "Command"], &[0, 2, 4], rows)
+        )
+    } else if devices.iter().any(|device| device.processes.is_some()) {
+        writeln!(out, "\nNo process is on a GPU.")
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,10 @@
+//! Text for people.
+
+pub mod format;
+mod info;
+mod report;
+mod status;
+
+pub use info::info;
+pub use report::{TIMELINE_COLUMNS, report};
+pub use status::{StatusLine, status_text};
