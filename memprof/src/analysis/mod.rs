@@ -15,3 +15,6 @@ use crate::model::Nanos;
 fn seconds(time: Nanos) -> f64 {
     time as f64 / 1e9
 }
+
+#[cfg(test)]
+mod tests;

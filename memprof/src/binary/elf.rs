@@ -132,3 +132,39 @@ fn read_at(file: &File, offset: u64, size: u64) -> Result<Vec<u8>> {
     file.read_exact_at(&mut bytes, offset)?;
     Ok(bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write as _;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::binary::x86_64;
+
+    const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+
+    proptest! {
+        #![proptest_config(crate::seeded(200))]
+
+        /// The damage goes where the headers and tables are: at both ends.
+        #[test]
+        fn a_damaged_file_gives_no_site_outside_its_function(changes in prop::collection::vec((-2000..4000_isize, any::<u8>()), 0..40)) {
+            let mut bytes = std::fs::read(LOADER).unwrap();
+            for &(place, value) in &changes {
+                let place = place.rem_euclid(bytes.len() as isize) as usize;
+                bytes[place] = value;
+            }
+            let mut file = tempfile::tempfile().unwrap();
+            file.write_all(&bytes).unwrap();
+
+            let elf = Elf::read(&file);
+            let symbols = elf.as_ref().map(|elf| elf.symbols(|_| true)).unwrap_or_default();
+            prop_assert!(!changes.is_empty() || symbols.iter().any(|symbol| symbol.name == "_dl_debug_state"));
+            for code in symbols.iter().filter_map(|symbol| elf.as_ref().ok()?.code(symbol)) {
+                prop_assert!(x86_64::cheap_site(&code) < code.len() as u64);
+                prop_assert!(x86_64::return_sites(&code).into_iter().flatten().all(|site| site < code.len() as u64));
+            }
+        }
+    }
+}

@@ -29,7 +29,7 @@ pub use self::remote::{Collector, connect_to_memprof};
 use crate::host::Gpus;
 use crate::model::{Event, Fact, Nanos, ProcessId};
 
-/// How long a driver that hangs may delay the end.
+/// How long a driver that hangs may delay the start or the end.
 const SAMPLER_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,24 +73,21 @@ pub struct Capture {
 
 impl Capture {
     /// Without a collector, this is level `counters`.
-    pub fn start(
+    pub async fn start(
         target: Target,
         gpus: Gpus,
         interval: Duration,
         clock: Clock,
         collector: Option<Collector>,
     ) -> Result<Self> {
-        let (sender, samples) = mpsc::unbounded_channel();
+        let (sender, mut samples) = mpsc::unbounded_channel();
         let sampler = Sampler::start(target, gpus, interval, clock, sender)?;
+        // The baseline goes before every probed event: it tells which GPU a running job is on.
+        let baseline = tokio::time::timeout(SAMPLER_PATIENCE, samples.recv()).await.ok().flatten();
+        let waiting =
+            baseline.into_iter().flatten().map(|event| Event { time: 0, ..event }).collect();
         let collector = collector.map(|collector| collector.listen(sampler.clone())).transpose()?;
-        Ok(Self {
-            clock,
-            sampler,
-            samples,
-            collector,
-            waiting: VecDeque::new(),
-            is_stopping: false,
-        })
+        Ok(Self { clock, sampler, samples, collector, waiting, is_stopping: false })
     }
 
     /// The next events, in order of time. `None` once all is out after [`Self::stop`].
@@ -104,7 +101,7 @@ impl Capture {
             Some(Batch::Events(events, complete_until)) => Some(self.merge(events, complete_until)),
             end => {
                 collector.is_active = false;
-                let mut events = Vec::from(std::mem::take(&mut self.waiting));
+                let mut events = Vec::new();
                 if end.is_none() {
                     let text = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
                     log::warn!("{text}");
@@ -138,6 +135,9 @@ impl Capture {
     }
 
     async fn next_samples(&mut self) -> Option<Vec<Event>> {
+        if !self.waiting.is_empty() {
+            return Some(std::mem::take(&mut self.waiting).into());
+        }
         if self.is_stopping {
             return tokio::time::timeout(SAMPLER_PATIENCE, self.samples.recv())
                 .await

@@ -90,6 +90,8 @@ fn dispatch(command: Command) -> Result<ExitCode> {
 fn start_logging(verbose: bool) {
     env_logger::Builder::new()
         .filter_level(if verbose { LevelFilter::Debug } else { LevelFilter::Off })
+        .filter_module("aya_obj", LevelFilter::Off)
+        .filter_module("aya::", LevelFilter::Off)
         .filter_module("memprof", if verbose { LevelFilter::Debug } else { LevelFilter::Info })
         .format(|out, record| {
             let prefix = match record.level() {

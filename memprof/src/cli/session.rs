@@ -25,6 +25,8 @@ const LONGEST_DRAIN: Duration = Duration::from_secs(10);
 
 /// Decides when a session is over.
 pub trait Referee {
+    /// From now on nothing is missed.
+    fn begin(&self) {}
     fn is_over_after_signal(&mut self, received: &Received) -> bool;
     fn is_over_after_events(&self, ledger: &Ledger) -> bool;
 }
@@ -149,7 +151,8 @@ impl Session {
         } = self;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async {
-            let mut capture = Capture::start(target, gpus, interval, clock, collector)?;
+            let mut capture = Capture::start(target, gpus, interval, clock, collector).await?;
+ referee.begin();
             let status = StatusLine::new().filter(|_| !quiet);
             let followed = follow(&mut capture, &mut book, &Signals::new(signals)?, status, referee, duration).await;
 

@@ -46,19 +46,24 @@ pub fn run(mut arguments: Arguments, probes: &ProbeOptions) -> Result<()> {
     };
     let commands = arguments.pid.iter().map(|&pid| process::command(pid)).collect();
     let session = Session::attach(target, commands, &subject, probes, &arguments.recording)?;
-    log::info!(
+    let greeting = format!(
         "Tracking {whom} at level {}, into {}. Ctrl-C stops.",
         session.level,
         session.path.display()
     );
-    session.record(&mut Watch { roots }, arguments.duration)
+    session.record(&mut Watch { roots, greeting }, arguments.duration)
 }
 
 struct Watch {
     roots: Vec<ProcessId>,
+    greeting: String,
 }
 
 impl Referee for Watch {
+    fn begin(&self) {
+        log::info!("{}", self.greeting);
+    }
+
     fn is_over_after_signal(&mut self, received: &Received) -> bool {
         matches!(
             received.signal,

@@ -95,3 +95,6 @@ fn add_note(notes: &mut Vec<String>, text: &str) {
         notes.push(text.to_owned());
     }
 }
+
+#[cfg(test)]
+mod tests;

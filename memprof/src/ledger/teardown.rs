@@ -25,7 +25,9 @@ pub(super) struct Begun {
     thread: u32,
     held_back: Vec<Event>,
     room: usize,
+    /// Host memory may have shrunk since; and if the driver has been called, a GPU's too.
     has_freed: bool,
+    has_called_driver: bool,
     /// The GPUs, and as `None` the host, that have been sampled since.
     sampled: Vec<Option<GpuIndex>>,
 }
@@ -61,6 +63,7 @@ impl Teardown {
                     held_back,
                     room,
                     has_freed: false,
+                    has_called_driver: false,
                     sampled,
                 });
             }
@@ -76,7 +79,9 @@ impl Teardown {
         // The samples asked for at the end arrive just after it.
         if let EventKind::Sample(sample) = event.kind {
             let device = if let Sample::Gpu { gpu, .. } = sample { Some(gpu) } else { None };
-            if !begun.has_freed && !begun.sampled.contains(&device) {
+            let is_spoilt =
+                if device.is_some() { begun.has_called_driver } else { begun.has_freed };
+            if !is_spoilt && !begun.sampled.contains(&device) {
                 begun.sampled.push(device);
                 return Verdict::Count;
             }
@@ -89,7 +94,8 @@ impl Teardown {
             *self = if is_finalizing { Self::Waiting(begun.thread) } else { Self::NotBegun };
             return Verdict::Resume(held_back);
         }
-        begun.has_freed |= event.kind.returns_memory();
+        begun.has_freed |= matches!(event.kind, EventKind::Free { .. } | EventKind::Driver(_));
+        begun.has_called_driver |= matches!(event.kind, EventKind::Driver(_));
         begun.held_back.push(event.clone());
         Verdict::HoldBack
     }

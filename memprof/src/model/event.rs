@@ -157,15 +157,4 @@ impl EventKind {
         use DriverChange::{Allocated, Created};
         matches!(self, Self::Alloc { .. } | Self::Driver(Allocated { .. } | Created { .. }))
     }
-
-    pub fn returns_memory(&self) -> bool {
-        use DriverChange::{ContextClosed, Freed, Released, Unmapped};
-        matches!(
-            self,
-            Self::Free { .. }
-                | Self::Driver(
-                    Freed { .. } | Released { .. } | Unmapped { .. } | ContextClosed { .. }
-                )
-        )
-    }
 }

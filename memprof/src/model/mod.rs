@@ -1,5 +1,7 @@
 //! The vocabulary of the rest: events, and the names of processes and devices. No I/O.
 
+#[cfg(test)]
+pub mod arbitrary;
 mod device;
 mod event;
 mod fact;

@@ -1,13 +1,14 @@
 //! The `.memprof` file: one SQLite database that holds a stream of events.
 //!
 //! Rare events are rows of JSON, and the rest go into compressed chunks. Rows are only ever
-//! appended and there is no journal beside the file, so a kill can tear at most the last write,
-//! and the reader stops there.
+//! appended, new pages first, and there is no journal beside the file. So a kill costs at most the
+//! last write.
 
 mod chunk;
 mod fields;
 mod reader;
 mod recorder;
+mod write_order;
 mod writer;
 
 use std::fmt::Write as _;
@@ -51,3 +52,6 @@ fn connect(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
     }
     Connection::open_with_flags(uri + "?nolock=1", flags | OpenFlags::SQLITE_OPEN_URI)
 }
+
+#[cfg(test)]
+mod tests;

@@ -8,11 +8,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result};
 use rusqlite::{Connection, OpenFlags, params};
 
+use super::write_order::WriteOrder;
 use super::{APPLICATION_ID, FORMAT_VERSION, SCHEMA, chunk, connect};
 use crate::model::Event;
 
 pub struct Writer {
     database: Connection,
+    /// After `database`, which must close first.
+    #[cfg_attr(not(test), expect(dead_code, reason = "it is only held"))]
+    pub(super) write_order: WriteOrder,
     file: File,
     path: PathBuf,
     /// How many events the file holds.
@@ -25,7 +29,9 @@ impl Writer {
     pub fn create(path: &Path) -> io::Result<Self> {
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
         match Self::initialize(path) {
-            Ok(database) => Ok(Self { database, file, path: path.to_owned(), position: 0 }),
+            Ok((write_order, database)) => {
+                Ok(Self { database, write_order, file, path: path.to_owned(), position: 0 })
+            }
             Err(error) => {
                 let _ = std::fs::remove_file(path);
                 Err(io::Error::other(error))
@@ -33,7 +39,7 @@ impl Writer {
         }
     }
 
-    fn initialize(path: &Path) -> Result<Connection> {
+    fn initialize(path: &Path) -> Result<(WriteOrder, Connection)> {
         // SQLite refuses a link anywhere in the path, and only the last part could be planted.
         let absolute = std::path::absolute(path)?;
         let (folder, name) =
@@ -47,7 +53,7 @@ impl Writer {
              {SCHEMA}
              COMMIT;"
         ))?;
-        Ok(database)
+        Ok((WriteOrder::impose(&database)?, database))
     }
 
     pub fn path(&self) -> &Path {

@@ -29,6 +29,8 @@ pub struct Traced {
     pub scanned: u64,
     parent: Option<u32>,
     command: Vec<String>,
+    /// An exec is reported a moment before its arguments can be read.
+    awaits_command: bool,
     /// What is known of a process is kept back until it has to do with an allocator.
     unsent: Option<Vec<Fact>>,
     files: Vec<FileVersion>,
@@ -47,6 +49,7 @@ impl Traced {
             is_leaving: false,
             scanned: 0,
             parent,
+            awaits_command: command.is_empty(),
             command,
             unsent: Some(Vec::new()),
             files: Vec::new(),
@@ -71,7 +74,7 @@ impl Traced {
 
     fn announce(&mut self, time: Nanos, events: &mut Vec<Event>) {
         if let Some(unsent) = self.unsent.take() {
-            let identity = Fact::Process { parent: self.parent, command: self.command.clone() };
+            let identity = self.identity();
             events.extend(
                 [identity].into_iter().chain(unsent).map(|fact| Event::fact(time, self.id, fact)),
             );
@@ -90,13 +93,27 @@ impl Traced {
 
     /// It became another program. `name` stands in for a command that can no longer be read.
     pub fn restart(&mut self, time: Nanos, name: String, events: &mut Vec<Event>) {
-        let command = Some(process::command(self.id.pid())).filter(|command| !command.is_empty());
         let was_announced = self.is_announced();
-        *self = Self::new(self.id, self.parent, command.unwrap_or_else(|| vec![name]));
+        *self = Self { awaits_command: true, ..Self::new(self.id, self.parent, vec![name]) };
+        self.read_command(time, events);
         if was_announced {
             events.push(Event::fact(time, self.id, Fact::Exec));
             self.announce(time, events);
         }
+    }
+
+    pub fn read_command(&mut self, time: Nanos, events: &mut Vec<Event>) {
+        let command = if self.awaits_command { process::command(self.id.pid()) } else { return };
+        if !command.is_empty() {
+            (self.command, self.awaits_command) = (command, false);
+            if self.is_announced() {
+                events.push(Event::fact(time, self.id, self.identity()));
+            }
+        }
+    }
+
+    fn identity(&self) -> Fact {
+        Fact::Process { parent: self.parent, command: self.command.clone() }
     }
 
     /// Probes what it has mapped since the last scan. `late` says that it has been running unseen.
@@ -115,10 +132,7 @@ impl Traced {
             mapped.into_iter().filter_map(|file| Some((library_at(&file.path)?, file))).collect();
         let allocates = mapped.iter().any(|(library, _)| library.allocates());
         // Many a program links to CUDA and never calls it.
-        if mapped.iter().any(|(library, _)| library.is_framework()) && !self.is_announced() {
-            self.command = Some(process::command(pid))
-                .filter(|command| !command.is_empty())
-                .unwrap_or(self.command.clone());
+        if mapped.iter().any(|(library, _)| library.is_framework()) {
             self.announce(time, events);
         }
         for (library, file) in mapped {
@@ -182,6 +196,7 @@ impl Traced {
             Ok(facts)
         };
         attempt().unwrap_or_else(|error| {
+            log::debug!("process {pid}: {path}: {error:#}");
             let is_still_mapped = !host::mapped_files(pid, |known| known == path).is_empty();
             let text = format!(
                 "Cannot probe {path}: {}. What it allocates is not traced.",

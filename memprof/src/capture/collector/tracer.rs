@@ -99,6 +99,9 @@ impl Tracer {
             self.events.push(Event::fact(time, ProcessId::NODE, Fact::Lost { reason, count }));
             self.processes.values_mut().for_each(|traced| traced.decoder.forget_open_calls());
         }
+        for traced in self.processes.values_mut() {
+            traced.read_command(time, &mut self.events);
+        }
         for id in gone {
             if self.processes.get(&id.pid()).is_some_and(|traced| traced.id == id) {
                 self.retire(id.pid(), time);

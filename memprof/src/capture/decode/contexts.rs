@@ -106,7 +106,7 @@ impl Contexts {
                 .pool_devices
                 .extend(location(record.extra).map(|device| (record.result, device))),
             Call::DevicePool => {
-                drop(self.pool_devices.insert(record.result, ordinal(arguments[1])))
+                self.pool_devices.insert(record.result, ordinal(arguments[1]));
             }
             Call::RetainPrimaryContext => {
                 let device = ordinal(arguments[1]);

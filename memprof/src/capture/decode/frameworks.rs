@@ -66,8 +66,9 @@ impl Frameworks {
             (Hook::TorchHostOutOfMemory, [_, size, ..]) => {
                 Some(EventKind::OutOfMemory { device: Device::Cpu, size, totals: None })
             }
-            (Hook::BfcTrace, [this, label_length, _, address, _, size]) => {
-                match label_length as usize {
+            // libstdc++ puts the length of a string view before its pointer, and libc++ after.
+            (Hook::BfcTrace, [this, first, second, address, _, size]) => {
+                match first.min(second) as usize {
                     length if length == "MemoryAllocation".len() => {
                         alloc(self.bfc_device(this), address, size)
                     }

@@ -1,1 +1,133 @@
+use memprof_common::{Cookie, Flags, Header, Hit, Name, Return};
+use proptest::prelude::*;
 
+use super::*;
+use crate::model::{Device, DriverChange, MemoryKind};
+
+/// Feeds a decoder as the probes on one process would.
+#[derive(Default)]
+struct Job {
+    decoder: Decoder,
+    time: u64,
+    events: Vec<EventKind>,
+}
+
+impl Job {
+    fn hit(&mut self, thread: u32, symbol: &str, arguments: [u64; 6]) -> Hit {
+        self.time += 1;
+        let row = PROBES.iter().position(|probe| probe.symbol.ends_with(symbol)).unwrap();
+        let header = Header {
+            time: self.time,
+            cookie: Cookie::new(1, row as u8, Flags::NONE, 0),
+            thread,
+            ..bytemuck::Zeroable::zeroed()
+        };
+        let hit = Hit { header, arguments };
+        self.feed(Record::Hit(hit));
+        hit
+    }
+
+    /// `depth` is how far down the stack the call is.
+    fn enter(&mut self, thread: u32, symbol: &str, [first, second]: [u64; 2], depth: u64) -> Hit {
+        self.hit(thread, symbol, [first, second, 0, 0, 0, 1000 - depth])
+    }
+
+    fn leave(&mut self, entry: Hit, status: u64, result: u64) {
+        self.feed(Record::Return(Return { entry, time: self.time, status, result, extra: 0 }));
+    }
+
+    fn feed(&mut self, record: Record) {
+        self.decoder.decode(&record, &mut |kind| self.events.push(kind));
+    }
+
+    fn changes(&self) -> Vec<DriverChange> {
+        self.events
+            .iter()
+            .filter_map(
+                |kind| if let EventKind::Driver(change) = kind { Some(*change) } else { None },
+            )
+            .collect()
+    }
+}
+
+fn allocated(device: Device, address: u64) -> DriverChange {
+    DriverChange::Allocated { device, context: 0, kind: MemoryKind::Plain, address, size: 64 }
+}
+
+#[test]
+fn a_free_goes_before_another_threads_reuse_of_its_address() {
+    let mut job = Job::default();
+    let free = job.enter(1, "cuMemFree_v2", [0xa0, 0], 0);
+    let allocation = job.enter(2, "cuMemAlloc_v2", [1, 64], 0);
+    job.leave(allocation, 0, 0xa0);
+    job.leave(free, 0, 0);
+    let freed = DriverChange::Freed { kind: MemoryKind::Plain, address: 0xa0 };
+    assert_eq!(job.changes(), [freed, allocated(Device::Gpu(0), 0xa0)]);
+}
+
+#[test]
+fn a_failed_free_frees_nothing() {
+    let mut job = Job::default();
+    let free = job.enter(1, "cudaFree", [0xa0, 0], 0);
+    job.leave(free, 1, 0);
+    assert!(matches!(job.events[..], [EventKind::Call { status: 1, .. }]));
+}
+
+#[test]
+fn a_call_whose_return_was_missed_does_not_swallow_later_ones() {
+    let mut job = Job::default();
+    job.enter(1, "cudaMalloc", [1, 64], 50);
+    let next = job.enter(1, "cuMemAlloc_v2", [1, 64], 10);
+    job.leave(next, 0, 0xb0);
+    assert_eq!(job.changes(), [allocated(Device::Gpu(0), 0xb0)]);
+}
+
+#[test]
+fn after_a_late_attach_the_runtime_teaches_whose_a_context_is() {
+    let mut job = Job::default();
+    job.decoder.library_probed(Library::CudaDriver, true);
+    let allocate = |job: &mut Job, address| {
+        job.hit(2, "cuCtxSetCurrent", [0xc0; 6]);
+        let entry = job.enter(2, "cuMemAlloc_v2", [1, 64], 0);
+        job.leave(entry, 0, address);
+    };
+    allocate(&mut job, 0xa0);
+    let set_device = job.enter(1, "cudaSetDevice", [3, 0], 0);
+    job.hit(1, "cuCtxSetCurrent", [0xc0; 6]);
+    job.leave(set_device, 0, 0);
+    allocate(&mut job, 0xb0);
+    assert_eq!(
+        job.changes(),
+        [allocated(Device::UnknownGpu, 0xa0), allocated(Device::Gpu(3), 0xb0)]
+    );
+}
+
+#[test]
+fn where_bfcs_hook_is_inlined_a_request_and_its_grant_make_an_allocation() {
+    let mut job = Job::default();
+    let request = job.hit(1, "AllocationAttributesE", [0xf0, 64, 1000, 0, 0, 0]);
+    let mut name = Name { header: request.header, object: 0xf0, ..bytemuck::Zeroable::zeroed() };
+    name.behind_first_word[..9].copy_from_slice(b"GPU_2_bfc");
+    job.feed(Record::Name(name));
+    job.hit(1, "*PKv", [0xf0, 0, 0, 0xa0, 0, 0]);
+    assert_eq!(
+        job.events,
+        [EventKind::Alloc { device: Device::Gpu(2), address: 0xa0, size: 1024, totals: None }]
+    );
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(64))]
+
+    /// The registers are the job's to fill.
+    #[test]
+    fn no_record_makes_it_panic(records in prop::collection::vec((0..PROBES.len(), 0..3_u32, any::<[u64; 8]>(), any::<bool>()), 0..300)) {
+        let mut job = Job::default();
+        for (row, thread, [a, b, c, d, e, f, result, extra], returns) in records {
+            let entry = job.hit(thread, PROBES[row].symbol, [a, b, c, d, e, f]);
+            if returns {
+                job.feed(Record::Return(Return { entry, time: 0, status: 0, result, extra }));
+            }
+        }
+    }
+}

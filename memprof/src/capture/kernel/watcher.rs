@@ -77,8 +77,11 @@ impl Watcher {
 }
 
 fn parse(raw: &perf_event::Record) -> Option<Lifecycle> {
-    let text =
-        |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end_matches(" (deleted)").to_owned();
+    // The crate leaves the padding and the sample id at the end of a name.
+    let text = |bytes: &[u8]| {
+        let name = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+        String::from_utf8_lossy(name).trim_end_matches(" (deleted)").to_owned()
+    };
     let (pid, change) = match raw.parse_record().ok()? {
         Record::Fork(fork) if fork.pid == fork.tid => {
             (fork.pid, Change::Forked { parent: fork.ppid })

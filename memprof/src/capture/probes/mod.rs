@@ -95,11 +95,11 @@ pub enum Hook {
     TorchHostFree,
     /// this, size
     TorchHostOutOfMemory,
-    /// this, the label's length, the label, pointer, requested size, chunk size
+    /// this, a label in two words, pointer, requested size, chunk size
     BfcTrace,
     /// this, alignment, size. With the next two, it stands in where `BfcTrace` is inlined.
     BfcRequest,
-    /// this, the label's length, the label, pointer
+    /// this, a label in two words, pointer
     BfcGrant,
     /// this, pointer
     BfcFree,

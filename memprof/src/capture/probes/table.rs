@@ -143,7 +143,7 @@ pub const PROBES: &[Probe] = &[
     hook(Python, "Py_Exit", Ending(Finalizing)),
     hook(Python, "PyErr_Print", Ending(UncaughtException)),
     hook(Python, "PyErr_PrintEx", Ending(UncaughtException)),
-    hook(Python, "_Py_HandleSystemExit", Ending(UncaughtException)),
+    hook(Python, "_Py_HandleSystemExit*", Ending(UncaughtException)),
 
     hook(Loader, "_dl_debug_state", LibrariesChanged),
 ];

@@ -1,0 +1,79 @@
+//! Random events for property tests.
+
+use proptest::prelude::*;
+
+use super::DriverChange::*;
+use super::*;
+
+/// Mostly small, so that addresses and handles meet again, and sometimes extreme.
+fn number() -> impl Strategy<Value = u64> {
+    prop_oneof![8 => 0..12_u64, 1 => any::<u64>(), 1 => Just(u64::MAX - 1)]
+}
+
+fn kind() -> impl Strategy<Value = EventKind> {
+    let device = prop::sample::select(
+        &[Device::Cpu, Device::UnknownGpu, Device::Gpu(0), Device::Gpu(255)][..],
+    );
+    let memory = prop::sample::select(
+        &[MemoryKind::Plain, MemoryKind::Managed, MemoryKind::StreamOrdered, MemoryKind::Pinned][..],
+    );
+    (0..22, device, memory, [number(), number(), number()], any::<bool>()).prop_map(
+        |(choice, device, kind, [address, size, other], flag)| {
+            let totals = flag.then_some(PoolTotals { allocated: other, reserved: address });
+            let (handle, context, maybe) = (other, other, flag.then_some(other));
+            let fact = |fact| EventKind::Fact(Box::new(fact));
+            match choice {
+                0 => EventKind::Alloc { device, address, size, totals },
+                1 => EventKind::Free { device, address, size, totals },
+                2 => EventKind::OutOfMemory { device, size, totals },
+                3 => EventKind::Call {
+                    function: address as u16,
+                    device,
+                    size,
+                    status: other as u32,
+                    latency: other,
+                },
+                4 => EventKind::Sample(Sample::Gpu { gpu: address as u16, used: maybe }),
+                5 => {
+                    EventKind::Sample(Sample::Host { resident: size, private: maybe, peak: maybe })
+                }
+                6 => fact(Fact::Ending(if flag {
+                    Ending::Finalizing
+                } else {
+                    Ending::UncaughtException
+                })),
+                7 => fact(if flag { Fact::Exec } else { Fact::Exited }),
+                8 => fact(Fact::Library {
+                    library: if flag { Library::Torch } else { Library::Hip },
+                    path: format!("é{size}"),
+                    late: other == 0,
+                }),
+                9 => fact(Fact::Lost { reason: LossReason::RingFull, count: size }),
+                10 => fact(Fact::Process {
+                    parent: Some(other as u32),
+                    command: vec![format!("\0'{size}")],
+                }),
+                _ => EventKind::Driver(match choice {
+                    11 => Allocated { device, context, kind, address, size },
+                    12 => Freed { kind, address },
+                    13 => Created { device, handle, size },
+                    14 => Retained { handle, address },
+                    15 => Released { handle },
+                    16 => Mapped { handle, address, size },
+                    17 => Unmapped { address, size },
+                    18 => RangeReserved { address, size },
+                    19 => RangeFreed { address },
+                    20 => ContextOpened { device },
+                    _ => ContextClosed { device, context },
+                }),
+            }
+        },
+    )
+}
+
+pub fn events(most: usize) -> impl Strategy<Value = Vec<Event>> {
+    let event = (number(), 0..3_u64, 0..3_u32, kind()).prop_map(|(time, process, thread, kind)| {
+        Event { time, process: ProcessId(process), thread, kind }
+    });
+    prop::collection::vec(event, 1..most)
+}

@@ -1,0 +1,106 @@
+use std::fs;
+use std::path::PathBuf;
+
+use proptest::prelude::*;
+use tempfile::TempDir;
+
+use super::*;
+use crate::model::{Device, Event, EventKind, Fact, ProcessId, arbitrary};
+
+fn create() -> (TempDir, PathBuf, Writer) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a b?%é.memprof");
+    let writer = Writer::create(&path).unwrap();
+    (folder, path, writer)
+}
+
+fn events_in(path: &Path) -> anyhow::Result<Vec<Event>> {
+    let mut events = Vec::new();
+    read(path, |event| events.push(event.clone())).map(|()| events)
+}
+
+/// They do not compress, so each batch takes several pages.
+fn noisy_batch(number: u64) -> Vec<Event> {
+    let allocation = |index: u64| {
+        let noise =
+            (number << 32 | index).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(index as u32);
+        let kind =
+            EventKind::Alloc { device: Device::Cpu, address: noise, size: index, totals: None };
+        Event { time: number, process: ProcessId(1), thread: 1, kind }
+    };
+    [Event::fact(number, ProcessId(1), Fact::Note { text: "x".repeat(500) })]
+        .into_iter()
+        .chain((0..number * 300 % 1000).map(allocation))
+        .collect()
+}
+
+/// Enough commits for both tables' roots to split.
+#[test]
+fn a_kill_after_any_write_costs_only_that_commit() {
+    let (_folder, path, mut writer) = create();
+    let mut written = noisy_batch(0);
+    writer.append(&written).unwrap();
+    let (torn_files, snapshots) = std::sync::mpsc::channel();
+    let recording = path.clone();
+    writer
+        .write_order
+        .after_each_write(move || torn_files.send(fs::read(&recording).unwrap()).unwrap());
+
+    let torn = path.with_extension("torn");
+    for number in 1..25 {
+        let safe = written.len();
+        written.extend(noisy_batch(number));
+        writer.append(&written[safe..]).unwrap();
+        assert!(
+            snapshots
+                .try_iter()
+                .map(|bytes| {
+                    fs::write(&torn, bytes).unwrap();
+                    assert!(events_in(&torn).unwrap().starts_with(&written[..safe]));
+                })
+                .count()
+                > 1
+        );
+    }
+    assert_eq!(events_in(&path).unwrap(), written);
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(48))]
+
+    #[test]
+    fn events_come_back_as_written(batches in prop::collection::vec(arbitrary::events(200), 1..5)) {
+        let (_folder, path, mut writer) = create();
+        batches.iter().for_each(|batch| writer.append(batch).unwrap());
+        writer.close().unwrap();
+        prop_assert_eq!(events_in(&path).unwrap(), batches.concat());
+    }
+
+    #[test]
+    fn a_cut_recording_is_an_error(kept in 0.0..0.99) {
+        let (_folder, path, mut writer) = create();
+        (1..6).for_each(|number| writer.append(&noisy_batch(number)).unwrap());
+        writer.close().unwrap();
+        let bytes = fs::read(&path).unwrap();
+        fs::write(&path, &bytes[..(bytes.len() as f64 * kept) as usize]).unwrap();
+        prop_assert!(events_in(&path).is_err());
+    }
+
+    #[test]
+    fn a_damaged_chunk_is_never_misread(events in arbitrary::events(200), place in any::<prop::sample::Index>(), flip in 1..=255_u8) {
+        let mut bytes = chunk::encode(&events).unwrap();
+        let intact = chunk::decode(&bytes).unwrap();
+        *place.get_mut(&mut bytes) ^= flip;
+        prop_assert!(chunk::decode(&bytes).is_none_or(|decoded| decoded == intact));
+    }
+
+    #[test]
+    fn a_forged_chunk_cannot_make_the_decoder_panic(events in arbitrary::events(50), changes in any::<[(prop::sample::Index, u8); 3]>()) {
+        let mut columns = zstd::decode_all(&chunk::encode(&events).unwrap()[..]).unwrap();
+        for (place, value) in changes {
+            *place.get_mut(&mut columns) = value;
+        }
+        let decoded = chunk::decode(&zstd::encode_all(&columns[..], 1).unwrap());
+        prop_assert!(decoded.is_none_or(|decoded| decoded.len() <= columns.len()));
+    }
+}

@@ -1,0 +1,111 @@
+//! The binary, as far as it goes without privilege.
+
+#![expect(clippy::unwrap_used, reason = "a test's helpers may panic")]
+
+use std::fs;
+
+use assert_cmd::cargo::cargo_bin_cmd;
+use tempfile::TempDir;
+
+struct Folder(TempDir);
+
+impl Folder {
+    /// With a recording, `a.memprof`, of this process's counters.
+    fn new() -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.succeeds(&format!(
+            "monitor --pid {} --no-children --duration 50ms --output a.memprof",
+            std::process::id()
+        ));
+        folder
+    }
+
+    fn path(&self, name: &str) -> std::path::PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn run(&self, arguments: &str, code: i32) -> std::process::Output {
+        cargo_bin_cmd!("memprof")
+            .args(arguments.split(' '))
+            .current_dir(&self.0)
+            .assert()
+            .code(code)
+            .get_output()
+            .clone()
+    }
+
+    fn succeeds(&self, arguments: &str) -> String {
+        String::from_utf8(self.run(arguments, 0).stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn fails(&self, arguments: &str, cause: &str, fix: &str) {
+        let message = String::from_utf8(self.run(arguments, 1).stderr).unwrap();
+        assert!(message.contains(cause) && message.contains(fix), "{arguments}: {message}");
+    }
+}
+
+#[test]
+fn analyze_gives_the_documented_json() {
+    let folder = Folder::new();
+    folder.succeeds("analyze a.memprof a.memprof --timeline=5 --output report.json");
+    let summary: serde_json::Value =
+        serde_json::from_slice(&fs::read(folder.path("report.json")).unwrap()).unwrap();
+
+    assert_eq!((&summary["schema_version"], &summary["lost_events"]), (&1.into(), &0.into()));
+    let process = &summary["processes"][1];
+    assert_eq!((&process["pid"], &process["recording"]), (&std::process::id().into(), &1.into()));
+    let host = &process["devices"][0];
+    assert!(
+        host["device"] == "cpu"
+            && host["allocated_bytes"].is_null()
+            && host["used_bytes"].as_u64() > Some(0)
+    );
+    assert_eq!(host["timeline"].as_array().unwrap().len(), 5);
+}
+
+#[test]
+fn bad_arguments_exit_with_1_and_say_what_to_do() {
+    let folder = Folder::new();
+    folder.fails("track --pid 4194303", "no process has PID 4194303", "memprof info");
+    folder.fails("track --level all", "invalid value", "counters, driver, tensor");
+    folder.fails("monitor --duration 0", "invalid value", "positive time");
+    folder.fails("monitor --interval 1ms", "invalid value", "10ms");
+    folder.fails("monitor --output nowhere/x", "folder does not exist", "--output");
+    folder.fails("monitor --output . --force", "not a file", "--output");
+    folder.fails("info --device 99", "no device '99'", "cpu");
+    folder.fails("analyze a.memprof --blocks", "--blocks", "--format json");
+}
+
+#[test]
+fn a_recording_is_replaced_only_when_asked() {
+    let folder = Folder::new();
+    let original = fs::read(folder.path("a.memprof")).unwrap();
+    std::os::unix::fs::symlink("a.memprof", folder.path("link")).unwrap();
+
+    folder.fails("monitor --duration 50ms --output a.memprof", "already exists", "--force");
+    folder.fails("analyze a.memprof --output a.memprof", "is a recording", "another name");
+    folder.succeeds("monitor --duration 50ms --output link --force");
+    assert!(fs::read(folder.path("a.memprof")).unwrap() == original, "the link was followed");
+    folder.succeeds("monitor --duration 50ms --output a.memprof --force");
+    assert!(fs::read(folder.path("a.memprof")).unwrap() != original);
+}
+
+#[test]
+fn a_wrong_file_gets_its_cause_and_its_fix() {
+    let folder = Folder::new();
+    let recording = fs::read(folder.path("a.memprof")).unwrap();
+    let mut newer = recording.clone();
+    newer[63] = 99;
+    for (contents, cause, fix) in [
+        (&newer[..], "newer memprof", "Upgrade"),
+        (&recording[..recording.len() / 2], "is damaged", "copy the original"),
+        (b"", "is empty", "record again"),
+        (b"time,bytes\n", "not a memprof recording", "memprof run"),
+    ] {
+        fs::write(folder.path("wrong"), contents).unwrap();
+        folder.fails("analyze wrong", cause, fix);
+    }
+    folder.fails("analyze missing", "No such file", "memprof run");
+    folder.fails("analyze .", "directory", "memprof run");
+}

@@ -1,0 +1,83 @@
+"""The BFC allocator of TensorFlow and JAX."""
+
+import subprocess
+
+import pytest
+
+from support import CACHE, MIB, TENSORFLOW_PYTHON
+from support.lab import pick
+
+BFC_ON_CPU = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": 256}
+
+
+def test_tensorflows_pool_equals_get_memory_info(lab):
+    source = """
+        import tensorflow as tf
+        # With a GPU library loaded, only the pool's name says that it is the host's.
+        Cuda()
+        kept = [tf.ones(size) + 1 for size in (3_000_000, 1000, 77_777)]
+        for _ in range(20):
+            product = tf.matmul(tf.ones((500, 500)), tf.ones((500, 900)))
+        del kept[0]
+        info = tf.config.experimental.get_memory_info("CPU:0")
+        report(expected={"allocated_bytes": info["current"], "peak_allocated_bytes": info["peak"]})
+        """
+    trace = lab.run(*lab.python(source, TENSORFLOW_PYTHON), env=BFC_ON_CPU)
+
+    assert trace.result["expected"]["peak_allocated_bytes"] > 20 * MIB
+    assert pick(trace.device("cpu"), trace.result["expected"]) == trace.result["expected"]
+
+
+@pytest.mark.full
+def test_tensorflow_survives_its_oom_and_it_is_recorded(lab):
+    source = """
+        import tensorflow as tf
+        try:
+            tf.ones(100 * MIB) + 1
+        except tf.errors.ResourceExhaustedError:
+            report(caught=True)
+        """
+    trace = lab.run(*lab.python(source, TENSORFLOW_PYTHON), env=BFC_ON_CPU)
+
+    assert trace.result["caught"]
+    assert trace.device("cpu")["last_refused_bytes"] == 400 * MIB
+
+
+@pytest.mark.full
+def test_jaxs_hook_is_found_and_its_pool_named(lab):
+    """The plugin needs a GPU to start, so the job calls the hook as the allocator would."""
+    plugin = CACHE / "libraries/jax-0.12.1/xla_cuda_plugin.so"
+    symbols = {
+        line.split()[-1]: int(line.split()[0], 16)
+        for line in subprocess.check_output(
+            ["nm", "--defined-only", plugin], text=True
+        ).splitlines()
+        if "BFCAllocator10AddTraceMe" in line or " GetPjrtApi" in line
+    }
+    (hook,) = [
+        address
+        for name, address in symbols.items()
+        if name.endswith("PKvll") and name.startswith("_ZN3tsl")
+    ]
+    (anchor,) = [address for name, address in symbols.items() if name.startswith("GetPjrtApi")]
+    source = f"""
+        hook = Api({str(plugin)!r}).address("GetPjrtApi") + {hook - anchor}
+        allocator, name = ctypes.create_string_buffer(4096), b"GPU_1_bfc"
+        allocator[0x3E8 : 0x3E9 + len(name)] = bytes([len(name) * 2]) + name
+        call = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 6)(hook)
+        # This build's string view is a pointer and then a length.
+        for label, address in [(b"Allocation", 1), (b"Allocation", 2), (b"Deallocation", 1)]:
+            call(allocator, b"Memory" + label, len(b"Memory" + label), address << 12, 1000, 1024)
+        """
+    trace = lab.run(*lab.python(source), env={"GPUSIM_DEVICES": 2})
+
+    expected = {"allocated_bytes": 1024, "peak_allocated_bytes": 2048}
+    assert pick(trace.device("gpu:1"), expected) == expected
+
+
+@pytest.mark.full
+def test_old_jax_gets_the_probes_that_stand_in_for_its_inlined_hook(lab):
+    plugin = CACHE / "libraries/jax-0.4.35/xla_cuda_plugin.so"
+    trace = lab.run(*lab.python(f"Api({str(plugin)!r})"), flags=["-v"])
+
+    assert f"4 probes on {plugin}" in trace.finished.stderr

@@ -1,0 +1,62 @@
+"""Debian's Linux 6.1 in QEMU: an older verifier, and no uprobe_multi."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+from support import CACHE, CONTEXT, MEMPROF, SIMULATOR
+from support.lab import Trace, pick
+
+INIT = """\
+#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev
+export LD_LIBRARY_PATH=/sim GPUSIM_LEDGER=/gpus
+echo "KERNEL $(uname -r)"
+for disabled in "" uretprobe; do
+    MEMPROF_DISABLE=$disabled memprof run -qfo /trace --level tensor -- sh -c "churn 50"
+    echo "SUMMARY $(memprof analyze /trace --format json | tr -d '\\n')"
+done
+poweroff -f
+"""
+
+
+def install(root, file, place=None):
+    """Copies a program or a library, and the system's libraries that it needs."""
+    listing = subprocess.run(["ldd", file], capture_output=True, text=True).stdout
+    needed = [word for word in listing.split() if word.startswith(("/lib", "/usr/lib"))]
+    for source, target in [(file, place or file), *[(path, path) for path in needed]]:
+        target = root / Path(target).relative_to("/")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, target)
+
+
+def boot(lab, root):
+    for folder in ["proc", "sys", "dev"]:
+        (root / folder).mkdir()
+    (root / "init").write_text(INIT)
+    (root / "init").chmod(0o755)
+    lab.call("sh", "-c", f"cd {root} && find . | cpio --quiet -o -H newc > ../initramfs")
+    machine = ["-m", "1G", "-smp", "2", "-cpu", "max", "-nic", "none", "-nographic", "-no-reboot"]
+    kernel = ["-kernel", CACHE / "kernels/6.1/vmlinuz", "-initrd", "initramfs"]
+    return lab.call(
+        "qemu-system-x86_64", *machine, *kernel, "-append", "console=ttyS0 quiet panic=-1"
+    ).stdout
+
+
+def test_every_program_loads_and_a_job_is_traced(lab):
+    root = lab.folder / "root"
+    install(root, shutil.which("busybox"), "/bin/busybox")
+    install(root, MEMPROF, "/bin/memprof")
+    install(root, lab.compile("churn.c"), "/bin/churn")
+    for library in ["libcuda.so.1", "libnvidia-ml.so.1"]:
+        install(root, SIMULATOR / library, f"/sim/{library}")
+    console = boot(lab, root)
+
+    summaries = [line[8:] for line in console.splitlines() if line.startswith("SUMMARY {")]
+    assert "KERNEL 6.1." in console and len(summaries) == 2, console
+    for trace in [Trace(json.loads(summary)) for summary in summaries]:
+        (job,) = [process for process in trace.summary["processes"] if process["calls"]]
+        expected = {"allocations": 50, "frees": 49, "used_bytes": CONTEXT + 4096}
+        assert pick(job["devices"][0], expected) == expected, console

@@ -1,0 +1,104 @@
+"""To its command, `memprof run` is as if it were not there."""
+
+import os
+import signal
+
+import pytest
+
+from support import MEMPROF, MIB
+from support.lab import status_field, wait_until
+
+
+@pytest.mark.parametrize(
+    ("script", "code"), [("exit 0", 0), ("exit 2", 2), ("kill -TERM $$", 143), ("kill -40 $$", 168)]
+)
+def test_the_exit_code_is_the_commands(lab, script, code):
+    assert lab.run("sh", "-c", script, code=code).summary["recordings"][0]["closed"]
+
+
+def test_standard_streams_pass_through(lab):
+    trace = lab.run("sh", "-c", "cat; echo oops >&2", input="hello\n", flags=["--quiet"])
+
+    assert (trace.finished.stdout, trace.finished.stderr) == ("hello\n", "oops\n")
+
+
+def test_the_command_inherits_nothing_of_memprofs(lab):
+    command = [
+        "sh",
+        "-c",
+        "grep -E '^Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; env; ulimit -a",
+    ]
+
+    assert lab.run(*command, flags=["--quiet"]).finished.stdout == lab.call(*command).stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "code", "fix"), [("no-such-program", 127, "PATH"), ("/etc/passwd", 126, "execute")]
+)
+def test_a_command_that_cannot_start_leaves_no_recording(lab, command, code, fix):
+    assert fix in lab.memprof("run", "--", command, code=code).stderr
+    assert not list(lab.folder.glob("*.memprof"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_reaches_the_command_and_tracing_goes_on(lab, number):
+    source = f"""
+        import signal
+        cuda = Cuda()
+        signal.signal({int(number)}, lambda *_: (cuda.allocate(MIB), sys.exit(7)))
+        pause()
+        """
+    memprof = lab.start_run(*lab.python(source))
+    memprof.wait_for_pause()
+    memprof.send_signal(number)
+
+    assert memprof.wait() == 7
+    assert lab.analyze().device()["allocated_bytes"] == MIB
+
+
+def test_the_command_can_be_stopped_and_continued(lab):
+    memprof = lab.start_run(*lab.python("report()\npause()\nreport()"))
+    pid = memprof.result()["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: status_field(pid, "State") in "tT", "the stop")
+    memprof.resume()
+    lab.memprof("info")
+    assert status_field(pid, "State") in "tT"
+
+    os.kill(pid, signal.SIGCONT)
+    assert memprof.finish() == 0
+
+
+def test_the_holds_are_invisible_to_a_sigchld_handler(lab):
+    source = """
+        import signal
+        caught = []
+        signal.signal(signal.SIGCHLD, lambda *_: caught.append("SIGCHLD"))
+        Cuda()
+        report(caught=caught)
+        """
+    assert lab.run(*lab.python(source)).result["caught"] == []
+
+
+def test_no_hold_leaves_the_command_free_for_a_debugger(lab):
+    command = ["grep", "TracerPid", "/proc/self/status"]
+
+    assert lab.run(*command, flags=["--no-hold", "--quiet"]).finished.stdout.split()[1] == "0"
+
+
+def test_the_default_name_says_what_and_when_and_is_never_reused(lab):
+    script = lab.script("", "train.py")
+    lab.call(
+        "sh", "-c", f"for _ in 1 2 3; do {MEMPROF} run --level counters python3 {script}; done"
+    )
+
+    recordings = list(lab.folder.glob("memprof-train-2*T*Z*.memprof"))
+    assert len(recordings) == 3
+    assert {path.stat().st_mode & 0o777 for path in recordings} == {0o600}
+
+
+def test_the_live_summary_is_the_recordings(lab):
+    trace = lab.run(*lab.python("Cuda().allocate(MIB)"))
+
+    assert trace.finished.stdout == "\n" + lab.memprof("analyze", lab.recording).stdout
+    assert "301.0 MiB" in trace.finished.stdout

@@ -1,0 +1,30 @@
+"""What the end-to-end tests share. `cargo xtask test` says where everything is."""
+
+import os
+from pathlib import Path
+
+
+def _path(variable):
+    if variable not in os.environ:
+        raise RuntimeError(f"{variable} is not set: run these tests with `cargo xtask test`")
+    return Path(os.environ[variable])
+
+
+TESTS = Path(__file__).resolve().parent.parent
+JOBS = TESTS / "jobs"
+MEMPROF = _path("MEMPROF_TEST_BINARY")
+CACHE = _path("MEMPROF_TEST_CACHE")
+SIMULATOR = _path("MEMPROF_TEST_SIMULATOR")
+TORCH_SIMULATOR = _path("MEMPROF_TEST_TORCH_SIMULATOR")
+
+PYTHON = Path("/usr/bin/python3")
+TORCH_PYTHON = CACHE / "venvs/torch/bin/python"
+TENSORFLOW_PYTHON = CACHE / "venvs/tensorflow/bin/python"
+TORCH = [TORCH_SIMULATOR / "gpusim", TORCH_PYTHON]
+INTERPRETERS = {"debian": PYTHON} | {
+    version: CACHE / f"pythons/{version}/bin/python"
+    for version in ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+}
+
+MIB = 1 << 20
+CONTEXT = 300 * MIB

@@ -1,0 +1,192 @@
+"""Runs memprof and jobs in a scratch folder, on GPUs of their own."""
+
+import json
+import os
+import subprocess
+import textwrap
+import time
+
+from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS
+
+
+def wait_until(condition, what, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def results_in(text):
+    return [json.loads(line[7:]) for line in text.splitlines() if line.startswith("RESULT ")]
+
+
+class Trace:
+    """The JSON of `analyze`, and what the job said of itself."""
+
+    def __init__(self, summary, finished=None):
+        self.summary = summary
+        self.finished = finished
+        self.results = results_in(finished.stdout) if finished else []
+
+    @property
+    def result(self):
+        return self.results[-1]
+
+    @property
+    def pids(self):
+        return [process["pid"] for process in self.summary["processes"]]
+
+    def process(self, pid=None):
+        """By default, the first: the one that the user named."""
+        if pid is None:
+            return self.summary["processes"][0]
+        (process,) = [process for process in self.summary["processes"] if process["pid"] == pid]
+        return process
+
+    def devices(self, pid=None):
+        return {device["device"]: device for device in self.process(pid)["devices"]}
+
+    def device(self, name="gpu:0", pid=None):
+        return self.devices(pid)[name]
+
+    def calls(self, pid=None):
+        return {call["function"]: call for call in self.process(pid)["calls"]}
+
+
+def pick(mapping, expected):
+    """The part of `mapping` to compare with `expected`."""
+    return {key: mapping[key] for key in expected}
+
+
+class Running(subprocess.Popen):
+    """A process that the test steers through its standard input."""
+
+    def read_until(self, start, stream=None):
+        seen = []
+        for line in stream or self.stdout:
+            if line.startswith(start):
+                return line
+            seen.append(line)
+        raise AssertionError(f"{self.args} ended without a line {start!r}:\n{''.join(seen)}")
+
+    def wait_for_pause(self):
+        self.read_until("PAUSED")
+
+    def resume(self):
+        self.stdin.write("\n")
+        self.stdin.flush()
+
+    def result(self):
+        return results_in(self.read_until("RESULT "))[0]
+
+    def finish(self, signal=None):
+        if signal:
+            self.send_signal(signal)
+        self.output, self.errors = self.communicate(timeout=120)
+        return self.returncode
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self.recording = folder / "trace.memprof"
+        self.started = []
+        self.env = {
+            "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
+            "HOME": str(folder),
+            "LANG": "C.UTF-8",
+            "PYTHONPATH": f"{JOBS}:{TESTS / 'gpusim'}",
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "LD_LIBRARY_PATH": str(SIMULATOR),
+            "GPUSIM_LEDGER": str(folder / "gpus"),
+        }
+
+    def script(self, source, name="job.py"):
+        path = self.folder / name
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    def python(self, source, interpreter=PYTHON):
+        """A command that runs `source`, which may use all of `jobs/kit.py`."""
+        name = f"job{len(list(self.folder.glob('job*.py')))}.py"
+        return [interpreter, self.script("from kit import *\n" + textwrap.dedent(source), name)]
+
+    def compile(self, source, *flags):
+        program = self.folder / source.split(".")[0]
+        compiler = "c++" if source.endswith(".cc") else "cc"
+        link = [f"-L{SIMULATOR}", "-l:libcuda.so.1", "-pthread"]
+        subprocess.run([compiler, "-O1", "-o", program, JOBS / source, *link, *flags], check=True)
+        return program
+
+    def _options(self, options):
+        env = {k: str(v) for k, v in (self.env | options.pop("env", {})).items() if v is not None}
+        return {"env": env, "cwd": self.folder, "text": True, "errors": "replace"} | options
+
+    def call(self, *command, code=0, **options):
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        finished = subprocess.run(map(str, command), capture_output=True, **self._options(options))
+        assert finished.returncode == code, finished.stdout + finished.stderr
+        assert "panicked" not in finished.stderr
+        return finished
+
+    def start(self, *command, **options):
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        self.started.append(
+            Running([str(word) for word in command], **pipes | self._options(options))
+        )
+        return self.started[-1]
+
+    def start_paused(self, *command, **options):
+        job = self.start(*command, **options)
+        job.wait_for_pause()
+        return job
+
+    def memprof(self, *arguments, **options):
+        return self.call(MEMPROF, *arguments, **options)
+
+    def analyze(self, recording=None, finished=None, flags=()):
+        analyzed = self.memprof("analyze", recording or self.recording, "--format", "json", *flags)
+        return Trace(json.loads(analyzed.stdout), finished)
+
+    def run(self, *command, flags=(), **options):
+        """Traces `command` with `memprof run`, which must lose nothing."""
+        finished = self.memprof("run", "-fo", self.recording, *flags, "--", *command, **options)
+        trace = self.analyze(finished=finished, flags=["--blocks"])
+        assert trace.summary["lost_events"] == 0
+        return trace
+
+    def start_run(self, *command, flags=(), **options):
+        return self.start(MEMPROF, "run", "-fo", self.recording, *flags, "--", *command, **options)
+
+    def track(self, *flags, verb="track", prefix=(), **options):
+        """Returns once it is attached."""
+        tracker = self.start(*prefix, MEMPROF, verb, "-fo", self.recording, *flags, **options)
+        tracker.read_until("Tracking", tracker.stderr)
+        return tracker
+
+    def close(self):
+        for process in self.started:
+            process.kill()
+            process.wait()
+            for stream in filter(None, [process.stdin, process.stdout, process.stderr]):
+                stream.close()
+
+
+def children(pid):
+    with open(f"/proc/{pid}/task/{pid}/children") as listing:
+        return [int(child) for child in listing.read().split()]
+
+
+def status_field(pid, name):
+    with open(f"/proc/{pid}/status") as status:
+        return next(line.split()[1] for line in status if line.startswith(f"{name}:"))
+
+
+def has_breakpoint(pid, address):
+    memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
+    try:
+        return os.pread(memory, 1, address) == b"\xcc"
+    finally:
+        os.close(memory)

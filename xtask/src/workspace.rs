@@ -1,0 +1,71 @@
+//! The checkout, the cache, and what several tasks build in them.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context as _, Result};
+
+use crate::machine::{self, CommandExt as _};
+
+pub fn root() -> PathBuf {
+    // Cargo sets this for each run. The value at build time could be another clone's.
+    let xtask = env::var_os("CARGO_MANIFEST_DIR")
+        .map_or_else(|| env!("CARGO_MANIFEST_DIR").into(), PathBuf::from);
+    xtask.parent().map(Path::to_owned).unwrap_or(xtask)
+}
+
+pub fn target() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
+pub fn cache() -> Result<PathBuf> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let cache = variable("MEMPROF_CACHE").or_else(|| Some(caches()?.join("memprof")));
+    Ok(std::path::absolute(cache.context("set MEMPROF_CACHE to a folder for downloads")?)?)
+}
+
+pub fn cargo() -> Command {
+    let mut cargo = Command::new("cargo");
+    cargo.current_dir(root());
+    cargo
+}
+
+pub fn build_memprof() -> Result<PathBuf> {
+    cargo().args(["build", "--release", "--locked", "--package", "memprof"]).run()?;
+    Ok(target().join("release/memprof"))
+}
+
+/// With `torch_python`, also the parts that PyTorch needs, from that environment's headers.
+pub fn build_simulator(name: &str, torch_python: Option<&Path>) -> Result<PathBuf> {
+    let folder = target().join(name);
+    Command::new(root().join("tests/gpusim/build.sh")).arg(&folder).args(torch_python).run()?;
+    Ok(folder)
+}
+
+/// The Python that has pytest, the linters and what `provision.py` needs.
+pub fn tools_python() -> Result<PathBuf> {
+    let (venv, requirements) =
+        (cache()?.join("venvs/tools"), root().join("tests/requirements/tools.txt"));
+    let (python, stamp, wanted) =
+        (venv.join("bin/python"), venv.join(".made-from"), fs::read(&requirements)?);
+    if !python.exists() || fs::read(&stamp).ok().as_ref() != Some(&wanted) {
+        if !Command::new("python3").args(["-c", "import ensurepip"]).succeeds() {
+            machine::install(&["python3-venv"])?;
+        }
+        Command::new("python3").args(["-m", "venv", "--clear"]).arg(&venv).run()?;
+        Command::new(&python)
+            .args(["-m", "pip", "install", "--quiet", "-r"])
+            .arg(requirements)
+            .run()?;
+        fs::write(stamp, wanted)?;
+    }
+    Ok(python)
+}
+
+pub fn provision() -> Result<Command> {
+    let mut command = Command::new(tools_python()?);
+    command.arg(root().join("xtask/provision.py")).arg(cache()?);
+    Ok(command)
+}
