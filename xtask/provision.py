@@ -18,7 +18,7 @@ from pathlib import Path
 import rattler
 
 REQUIREMENTS = Path(__file__).resolve().parent.parent / "tests" / "requirements"
-PYTHON_VERSIONS = ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 OLDER_TORCH_VERSIONS = ["2.1.2", "2.6.0", "2.11.0"]
 JAX_PLUGIN_VERSIONS = ["0.4.35", "0.12.1"]
 KERNEL_SERIES = "6.1"
@@ -112,6 +112,7 @@ def for_tests(cache: Path, full: bool) -> None:
     venv(cache, "tensorflow")
     for version in PYTHON_VERSIONS:
         conda(cache / "pythons" / version, f"python={version}")
+    conda(cache / "pythons" / "3.14t", "python 3.14.* *_cp314t")
     for version in OLDER_TORCH_VERSIONS:
         from_wheel(
             cache / "libraries" / f"torch-{version}", f"torch=={version}", "3.11", ["libc10*.so"]

@@ -9,10 +9,12 @@ use bytemuck::{Pod, Zeroable};
 pub struct Cookie(pub u64);
 
 impl Cookie {
+    pub const MOST_ATTACHMENTS: u32 = 1 << 24;
+
     pub const fn new(attachment: u32, probe: u8, flags: Flags, parameter: u16) -> Self {
         Self(
-            (attachment as u64) << 32
-                | (parameter as u64) << 16
+            (attachment as u64) << 40
+                | (parameter as u64) << 24
                 | (flags.0 as u64) << 8
                 | probe as u64,
         )
@@ -20,7 +22,7 @@ impl Cookie {
 
     /// One file, attached to one process or to the node.
     pub const fn attachment(self) -> u32 {
-        (self.0 >> 32) as u32
+        (self.0 >> 40) as u32
     }
 
     /// The row of the collector's probe table.
@@ -29,18 +31,23 @@ impl Cookie {
     }
 
     pub const fn has(self, flag: Flags) -> bool {
-        (self.0 >> 8) as u8 & flag.0 != 0
+        (self.0 >> 8) as u16 & flag.0 != 0
+    }
+
+    /// A negative second argument is the size of a free, which needs no stack.
+    pub const fn wants_python_stack(self, arguments: &[u64; 6]) -> bool {
+        self.has(Flags::PYTHON_STACK) && arguments[1] as i64 >= 0
     }
 
     /// An offset for [`Flags::NAMED_OBJECT`], or an [`ExtraRead`] for [`Flags::EXTRA_READ`].
     pub const fn parameter(self) -> u16 {
-        (self.0 >> 16) as u16
+        (self.0 >> 24) as u16
     }
 }
 
 /// What a kernel program does at a probe besides recording the registers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Flags(u8);
+pub struct Flags(u16);
 
 impl Flags {
     pub const NONE: Self = Self(0);
@@ -58,6 +65,16 @@ impl Flags {
     pub const READ_RESULT: Self = Self(1 << 5);
     /// After a successful call, read one more word.
     pub const EXTRA_READ: Self = Self(1 << 6);
+    /// Take the thread's Python stack.
+    pub const PYTHON_STACK: Self = Self(1 << 7);
+    /// Copy the thread's native stack, for the collector to unwind.
+    pub const NATIVE_STACK: Self = Self(1 << 8);
+    /// In Python this may run for every tensor, so there the native stack's top must do.
+    pub const FREQUENT: Self = Self(1 << 9);
+    /// The second argument is a `std::string`; send it.
+    pub const TEXT_ARGUMENT: Self = Self(1 << 10);
+    /// The first argument is a code object that is being freed. Forget it, and send nothing.
+    pub const CODE_FREED: Self = Self(1 << 11);
 
     pub const fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)

@@ -4,10 +4,11 @@
 #![no_std]
 
 mod cookie;
+pub mod python;
 mod record;
 
 pub use cookie::{Cookie, ExtraRead, Flags};
-pub use record::{Header, Hit, Name, Return};
+pub use record::{Header, Hit, Name, NativePage, PythonCode, PythonLineTable, PythonStack, Return};
 
 /// The signal that stops a thread for the holder of `memprof run`: `SIGCHLD`.
 ///
@@ -31,10 +32,25 @@ impl Loss {
     pub const ALL: [Self; 3] = [Self::RingFull, Self::CallTableFull, Self::Unreadable];
 }
 
-/// The PID namespace in which the collector knows processes. All zeros stands for the first one.
+/// What the programs need to know of the machine.
 #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct PidNamespace {
-    pub device: u64,
-    pub inode: u64,
+pub struct Settings {
+    /// The PID namespace in which the collector knows processes; zeros for the first one.
+    pub namespace_device: u64,
+    pub namespace_inode: u64,
+    /// Where a task keeps its thread pointer; 0 if that is not known.
+    pub thread_pointer_offset: u64,
+}
+
+/// The Python in one process.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Interpreter {
+    pub layout: python::Layout,
+    /// Keeps its stacks and code apart from those of every other process and program.
+    pub seed: u64,
+    /// Counts the code objects that it has freed. Each may come back as another at the same
+    /// address, so the count is part of every stack's id.
+    pub epoch: u64,
 }

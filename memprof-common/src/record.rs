@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Cookie;
+use crate::{Cookie, python};
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -25,6 +25,8 @@ pub struct Hit {
     pub header: Header,
     /// For a call whose return is probed too, the last one is the stack pointer.
     pub arguments: [u64; 6],
+    /// The id of a [`PythonStack`] that was sent before, or 0.
+    pub python_stack: u64,
 }
 
 /// A call returned. It repeats the entry, so it is whole even if that record was lost.
@@ -41,7 +43,7 @@ pub struct Return {
     pub extra: u64,
 }
 
-/// The name of an object, as each place in which a `std::string` may keep its text.
+/// A text argument or the name of an object, as each place in which a `std::string` may keep its text.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Name {
@@ -50,10 +52,58 @@ pub struct Name {
     /// The string itself, where libc++ keeps short text.
     pub inline: [u64; 3],
     /// What its first word points to: libstdc++'s text.
-    pub behind_first_word: [u8; 32],
+    pub behind_first_word: [u8; 96],
     /// What its third word points to: libc++'s long text.
     pub behind_third_word: [u8; 32],
 }
 
-const _: () =
-    assert!(size_of::<Hit>() < size_of::<Return>() && size_of::<Return>() < size_of::<Name>());
+/// A stack that is new. It comes after the code of its frames, and before the first hit that has it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct PythonStack {
+    pub header: Header,
+    pub id: u64,
+    pub epoch: u64,
+    pub frames: python::Frames,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct PythonCode {
+    pub header: Header,
+    pub code: python::Code,
+}
+
+/// Follows the code whose own copy of its line table was cut.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct PythonLineTable {
+    pub header: Header,
+    pub code: u64,
+    pub size: u64,
+    pub bytes: [u8; 256 << 10],
+}
+
+/// A page of a native stack. They come from the innermost outwards, just before their hit.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct NativePage {
+    pub header: Header,
+    pub stack_pointer: u64,
+    pub frame_pointer: u64,
+    pub address: u64,
+    pub bytes: [u8; NativePage::SIZE],
+}
+
+impl NativePage {
+    pub const SIZE: usize = 4096;
+}
+
+const _: () = assert!(
+    size_of::<Hit>() < size_of::<Return>()
+        && size_of::<Return>() < size_of::<Name>()
+        && size_of::<Name>() < size_of::<PythonStack>()
+        && size_of::<PythonStack>() < size_of::<NativePage>()
+        && size_of::<NativePage>() < size_of::<PythonCode>()
+        && size_of::<PythonCode>() < size_of::<PythonLineTable>()
+);

@@ -1,15 +1,13 @@
 //! Probes at a function's entry alone, which is all that code that may throw can bear.
 
 use aya_ebpf::helpers::generated::bpf_send_signal_thread;
-use aya_ebpf::helpers::{
-    bpf_get_current_pid_tgid, bpf_probe_read_user, bpf_probe_read_user_str_bytes,
-};
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user_str_bytes};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::LruHashMap;
 use memprof_common::{Flags, HOLD_SIGNAL, Header, Hit, Name};
 
-use crate::ring;
 use crate::x86_64::Registers;
+use crate::{native, python, ring, user};
 
 /// What has been sent once: attachment and process, then an object's address or a probe.
 #[map]
@@ -18,7 +16,14 @@ static SENT: LruHashMap<[u64; 2], u8> = LruHashMap::with_max_entries(16384, 0);
 #[inline(always)]
 pub fn hit(registers: Registers) {
     let cookie = registers.cookie();
-    let hit = Hit { header: ring::header(registers, cookie), arguments: registers.arguments() };
+    let mut hit = Hit {
+        header: ring::header(registers, cookie),
+        arguments: registers.arguments(),
+        python_stack: 0,
+    };
+    if cookie.has(Flags::CODE_FREED) {
+        return python::forget_code(hit.header.pid, hit.arguments[0]);
+    }
     let owner = u64::from(cookie.attachment()) << 32 | bpf_get_current_pid_tgid() >> 32;
 
     if cookie.has(Flags::ONCE) {
@@ -30,9 +35,18 @@ pub fn hit(registers: Registers) {
     }
     if cookie.has(Flags::NAMED_OBJECT) {
         let key = [owner, hit.arguments[0]];
-        if SENT.get_ptr(key).is_none() && send_name(hit.header, hit.arguments[0]) {
+        if SENT.get_ptr(key).is_none() && send_name(&hit.header, hit.arguments[0]) {
             remember(key);
         }
+    }
+    if cookie.has(Flags::TEXT_ARGUMENT) {
+        send_name(&hit.header, hit.arguments[1]);
+    }
+    if cookie.wants_python_stack(&hit.arguments) {
+        hit.python_stack = python::stack(&hit.header);
+    }
+    if cookie.has(Flags::NATIVE_STACK) {
+        native::send_stack(registers, &hit.header);
     }
     ring::send(&hit, cookie);
     if cookie.has(Flags::HOLD) {
@@ -47,14 +61,18 @@ fn remember(key: [u64; 2]) {
     let _ = SENT.insert(key, 1, 0);
 }
 
-#[inline(always)]
-fn send_name(header: Header, object: u64) -> bool {
+#[inline(never)]
+fn send_name(header: &Header, object: u64) -> bool {
     let string = object + u64::from(header.cookie.parameter());
-    // SAFETY: the helper checks the address.
-    let inline = unsafe { bpf_probe_read_user(string as *const [u64; 3]) }.unwrap_or_default();
-    let mut name =
-        Name { header, object, inline, behind_first_word: [0; 32], behind_third_word: [0; 32] };
-    // SAFETY: as above. At most one of the words is a pointer, and a failed read leaves zeros.
+    let inline = user::read::<[u64; 3]>(string).unwrap_or_default();
+    let mut name = Name {
+        header: *header,
+        object,
+        inline,
+        behind_first_word: [0; 96],
+        behind_third_word: [0; 32],
+    };
+    // SAFETY: the helper checks the addresses. At most one of the words is a pointer, and a failed read leaves zeros.
     unsafe {
         let _ = bpf_probe_read_user_str_bytes(inline[0] as *const u8, &mut name.behind_first_word);
         let _ = bpf_probe_read_user_str_bytes(inline[2] as *const u8, &mut name.behind_third_word);

@@ -1,7 +1,7 @@
 //! The kernel programs. They copy registers into the ring and leave the meaning to the collector.
 //!
-//! Nothing here is newer than Linux 5.15. A program can be preempted, so it works on its own
-//! stack or in a reserved record, never in per-CPU scratch space.
+//! Nothing here is newer than Linux 5.15. A program can be preempted, so per-CPU scratch
+//! space must be claimed before use.
 
 #![no_std]
 #![no_main]
@@ -10,7 +10,10 @@
 
 mod calls;
 mod hooks;
+mod native;
+mod python;
 mod ring;
+mod user;
 mod x86_64;
 
 use aya_ebpf::macros::{uprobe, uretprobe};

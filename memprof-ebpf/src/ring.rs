@@ -2,24 +2,26 @@
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
-use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, bpf_pidns_info};
+use aya_ebpf::bindings::{
+    BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP, BPF_RB_RING_SIZE, bpf_pidns_info,
+};
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::helpers::generated::{bpf_get_ns_current_pid_tgid, bpf_ktime_get_ns};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, RingBuf};
-use memprof_common::{Cookie, Flags, Header, Loss, PidNamespace};
+use memprof_common::{Cookie, Flags, Header, Loss, Settings};
 
 use crate::x86_64::Registers;
 
 /// The collector sets the size.
 #[map]
-static RING: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
+pub static RING: RingBuf = RingBuf::with_byte_size(1 << 20, 0);
 
 #[map]
 static LOSSES: Array<u64> = Array::with_max_entries(Loss::ALL.len() as u32, 0);
 
 #[map]
-static PID_NAMESPACE: Array<PidNamespace> = Array::with_max_entries(1, 0);
+pub static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 
 #[inline(always)]
 pub fn now() -> u64 {
@@ -30,8 +32,8 @@ pub fn now() -> u64 {
 #[inline(always)]
 pub fn header(registers: Registers, cookie: Cookie) -> Header {
     let ids = bpf_get_current_pid_tgid();
-    let pid = match PID_NAMESPACE.get(0) {
-        Some(namespace) if namespace.inode != 0 => pid_in(namespace),
+    let pid = match SETTINGS.get(0) {
+        Some(settings) if settings.namespace_inode != 0 => pid_in_namespace(settings),
         _ => (ids >> 32) as u32,
     };
     Header {
@@ -44,11 +46,18 @@ pub fn header(registers: Registers, cookie: Cookie) -> Header {
 }
 
 #[inline(always)]
-fn pid_in(namespace: &PidNamespace) -> u32 {
+fn pid_in_namespace(settings: &Settings) -> u32 {
     let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
     let size = size_of_val(&ids) as u32;
     // SAFETY: `ids` has the size given. On failure the helper zeroes it.
-    unsafe { bpf_get_ns_current_pid_tgid(namespace.device, namespace.inode, &raw mut ids, size) };
+    unsafe {
+        bpf_get_ns_current_pid_tgid(
+            settings.namespace_device,
+            settings.namespace_inode,
+            &raw mut ids,
+            size,
+        )
+    };
     ids.tgid
 }
 
@@ -63,10 +72,29 @@ pub fn send<T>(record: &T, cookie: Cookie) -> bool {
     sent
 }
 
+/// Stacks are large and events matter more, so stacks get only the ring's first half. They wake
+/// the collector once they have filled a good part of that.
+#[inline(always)]
+pub fn wakeup_for_stack() -> Option<u64> {
+    let (waiting, size) =
+        (RING.query(BPF_RB_AVAIL_DATA.into()), RING.query(BPF_RB_RING_SIZE.into()));
+    (waiting < size / 2)
+        .then_some(if waiting > size / 32 { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into())
+}
+
 #[inline(always)]
 pub fn count(loss: Loss) {
     if let Some(counter) = LOSSES.get_ptr_mut(loss as u32) {
         // SAFETY: a map value is aligned and outlives the program.
-        unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, 1) };
+        unsafe { add(counter, 1) };
     }
+}
+
+/// # Safety
+///
+/// `counter` is in a map's value.
+#[inline(always)]
+pub unsafe fn add(counter: *mut u64, amount: i64) {
+    // SAFETY: the caller's promise.
+    unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, amount as u64) };
 }

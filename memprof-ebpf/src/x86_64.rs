@@ -41,6 +41,10 @@ impl Registers {
         self.saved().rsp
     }
 
+    pub fn frame_pointer(self) -> u64 {
+        self.saved().rbp
+    }
+
     /// At a function's first byte, where the arguments passed in memory start.
     pub fn stack_arguments(self) -> u64 {
         self.stack_pointer() + 8

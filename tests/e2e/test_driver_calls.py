@@ -39,7 +39,7 @@ def test_each_kind_of_allocation_counts_once(lab, api, disabled):
         "count": 1,
         "last_bytes": 1 << 40,
     }
-    assert [f for call in trace.calls().values() for f in call["failures"]] == [failure]
+    assert [pick(f, failure) for c in trace.calls().values() for f in c["failures"]] == [failure]
 
 
 @pytest.mark.parametrize("prefix", ["cu", "hip"])

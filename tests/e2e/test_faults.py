@@ -23,14 +23,6 @@ ALLOCATE_IN_BURSTS = """
     """
 
 
-def collector_of(memprof):
-    def is_collector(pid):
-        with open(f"/proc/{pid}/cmdline") as command:
-            return command.read().split("\0")[:2] == ["memprof", "collect"]
-
-    return next(filter(is_collector, children(memprof.pid)))
-
-
 def burst(job):
     job.resume()
     job.wait_for_pause()
@@ -68,7 +60,7 @@ def test_a_held_job_goes_on_after_kill_9(lab, victims):
     memprof = lab.start_run(
         *lab.python("report()\npause()\nCuda().allocate(MIB)\nreport(done=True)")
     )
-    pid, collector = memprof.result()["pid"], collector_of(memprof)
+    pid, collector = memprof.result()["pid"], lab.collector_of(memprof)
     # With the collector stopped, the hold at the job's dlopen cannot end.
     os.kill(collector, signal.SIGSTOP)
     wait_until(lambda: status_field(collector, "State") == "T", "the collector's stop")
@@ -115,7 +107,7 @@ def test_a_stopped_memprof_does_not_hold_the_job_for_ever(lab):
 def test_a_full_ring_is_counted_and_never_blocks_the_job(lab):
     job = lab.start_paused(*lab.python(ALLOCATE_IN_BURSTS))
     tracker = lab.track("--pid", job.pid, "--ring-size", "64KiB")
-    collector = collector_of(tracker)
+    collector = lab.collector_of(tracker)
     os.kill(collector, signal.SIGSTOP)
     burst(job)
     os.kill(collector, signal.SIGCONT)

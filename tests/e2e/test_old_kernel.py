@@ -5,9 +5,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from support import CACHE, CONTEXT, MEMPROF, SIMULATOR
+from support import CACHE, CONTEXT, MEMPROF, PYTHON, SIMULATOR, TESTS
+from support.events import line_of
 from support.lab import Trace, pick
 
+DEMO = TESTS.parent / "examples/leak.py"
 INIT = """\
 #!/bin/busybox sh
 /bin/busybox --install -s /bin
@@ -18,6 +20,8 @@ for disabled in "" uretprobe; do
     MEMPROF_DISABLE=$disabled memprof run -qfo /trace --level tensor -- sh -c "churn 50"
     echo "SUMMARY $(memprof analyze /trace --format json | tr -d '\\n')"
 done
+memprof run -qfo /trace -- /usr/bin/python3 -S /leak.py
+echo "SUMMARY $(memprof analyze /trace --format json | tr -d '\\n')"
 poweroff -f
 """
 
@@ -30,6 +34,13 @@ def install(root, file, place=None):
         target = root / Path(target).relative_to("/")
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, target)
+
+
+def install_python(lab, root):
+    """Debian's interpreter, with the modules that the demo imports."""
+    listing = "import ctypes, os, sys; print(*[vars(m).get('__file__', '') for m in sys.modules.values()])"
+    for file in [PYTHON, *lab.call(PYTHON, "-S", "-c", listing).stdout.split()]:
+        install(root, file)
 
 
 def boot(lab, root):
@@ -52,11 +63,16 @@ def test_every_program_loads_and_a_job_is_traced(lab):
     install(root, lab.compile("churn.c"), "/bin/churn")
     for library in ["libcuda.so.1", "libnvidia-ml.so.1"]:
         install(root, SIMULATOR / library, f"/sim/{library}")
+    install_python(lab, root)
+    shutil.copy(DEMO, root)
     console = boot(lab, root)
 
     summaries = [line[8:] for line in console.splitlines() if line.startswith("SUMMARY {")]
-    assert "KERNEL 6.1." in console and len(summaries) == 2, console
-    for trace in [Trace(json.loads(summary)) for summary in summaries]:
+    assert "KERNEL 6.1." in console and len(summaries) == 3, console
+    *native, python = [Trace(json.loads(summary)) for summary in summaries]
+    assert python.process()["sites"][0]["line"] == line_of(DEMO, "# The leak.")
+    for trace in native:
         (job,) = [process for process in trace.summary["processes"] if process["calls"]]
         expected = {"allocations": 50, "frees": 49, "used_bytes": CONTEXT + 4096}
         assert pick(job["devices"][0], expected) == expected, console
+        assert job["sites"][0]["function"] == "main"

@@ -166,6 +166,13 @@ class Lab:
         tracker.read_until("Tracking", tracker.stderr)
         return tracker
 
+    def collector_of(self, memprof):
+        def is_collector(pid):
+            with open(f"/proc/{pid}/cmdline") as command:
+                return command.read().split("\0")[:2] == ["memprof", "collect"]
+
+        return next(filter(is_collector, children(memprof.pid)))
+
     def close(self):
         for process in self.started:
             process.kill()

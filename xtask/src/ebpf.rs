@@ -1,4 +1,4 @@
-//! Builds the kernel programs. The tools are pinned, so that the object comes out the same anywhere.
+//! Builds the kernel programs. The tools are pinned, so that the code comes out the same anywhere.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -6,6 +6,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
+use object::{Object as _, ObjectSection as _, ObjectSymbol as _};
 
 use crate::machine::{self, CommandExt as _};
 use crate::workspace;
@@ -19,7 +20,7 @@ pub fn build(check: bool) -> Result<()> {
     cargo("build")?.run()?;
     let built = fs::read(workspace::target().join(TARGET).join("ebpf/memprof-ebpf"))?;
     let committed = workspace::root().join(OBJECT);
-    if fs::read(&committed).is_ok_and(|committed| committed == built) {
+    if fs::read(&committed).is_ok_and(|committed| meaning(&committed) == meaning(&built)) {
         eprintln!("{OBJECT} is up to date");
         return Ok(());
     }
@@ -27,6 +28,23 @@ pub fn build(check: bool) -> Result<()> {
     fs::write(committed, built)?;
     eprintln!("Wrote {OBJECT}");
     Ok(())
+}
+
+/// An object's sections and symbols, without the names that the compiler makes up: those hold a
+/// hash of where the toolchain and the dependencies lie on this machine.
+fn meaning(bytes: &[u8]) -> Option<impl PartialEq + '_> {
+    let file = object::File::parse(bytes).ok()?;
+    let sections: Vec<_> = file
+        .sections()
+        .filter(|section| !matches!(section.name(), Ok(".symtab" | ".strtab")))
+        .map(|section| (section.name(), section.data()))
+        .collect();
+    let is_given = |name: &&str| !name.starts_with("_R") && !name.starts_with("anon.");
+    let symbols: Vec<_> = file
+        .symbols()
+        .map(|s| (s.name().ok().filter(is_given), s.section(), s.address(), s.size()))
+        .collect();
+    Some((sections, symbols))
 }
 
 /// A cargo command for the kernel programs' crate.

@@ -25,6 +25,8 @@ enum Task {
         #[arg(last = true)]
         pytest: Vec<String>,
     },
+    /// Measure what tracing costs a training step
+    Bench,
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
     /// Build the kernel programs into memprof/ebpf
@@ -39,6 +41,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Demo => demo::run(),
         Task::Test { full, pytest } => test::run(full, &pytest),
+        Task::Bench => test::bench(),
         Task::Lint => lint::run(),
         Task::BuildEbpf { check } => ebpf::build(check),
     };

@@ -1,3 +1,7 @@
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
 use anyhow::Result;
 
 use crate::machine::{self, CommandExt as _};
@@ -10,33 +14,47 @@ pub fn run(full: bool, pytest_arguments: &[String]) -> Result<()> {
     if pytest_arguments.is_empty() {
         workspace::cargo().args(["test", "--locked"]).run()?;
     }
+    let mut pytest = python_as_root(full)?;
+    pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]);
+    if !full {
+        pytest.args(["-m", "not full"]);
+    }
+    pytest.args(pytest_arguments).run()
+}
+
+pub fn bench() -> Result<()> {
+    python_as_root(false)?.arg("tests/bench/step_time.py").run()
+}
+
+/// Fetches and builds all that `tests/support` needs, and tells it where.
+fn python_as_root(full: bool) -> Result<Command> {
     machine::install(PACKAGES)?;
     workspace::provision()?.args(full.then_some("--full")).run()?;
     let cache = workspace::cache()?;
+    let torch_python = cache.join("venvs/torch/bin/python");
+    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
+    let pyenv = env::var_os("PYENV_ROOT")
+        .map(PathBuf::from)
+        .or_else(|| Some(env::home_dir()?.join(".pyenv")));
     let paths = [
         ("MEMPROF_TEST_BINARY", workspace::build_memprof()?),
         ("MEMPROF_TEST_SIMULATOR", workspace::build_simulator("gpusim", None)?),
         (
             "MEMPROF_TEST_TORCH_SIMULATOR",
-            workspace::build_simulator(
-                "gpusim-torch",
-                Some(&cache.join("venvs/torch/bin/python")),
-            )?,
+            workspace::build_simulator("gpusim-torch", Some(&torch_python))?,
         ),
         ("MEMPROF_TEST_CACHE", cache),
+        ("MEMPROF_TEST_RUSTC", sysroot.join("bin/rustc")),
+        ("MEMPROF_TEST_PYENV", pyenv.unwrap_or_default()),
+        ("PYTHONPATH", workspace::root().join("tests")),
     ];
 
-    let mut pytest = machine::as_root();
-    pytest.args(paths.map(|(name, path)| format!("{name}={}", path.display())));
+    let mut python = machine::as_root();
+    python.args(paths.map(|(name, path)| format!("{name}={}", path.display())));
     // Root must leave nothing in the checkout that its owner cannot delete.
-    pytest.arg("PYTHONDONTWRITEBYTECODE=1").arg(workspace::tools_python()?).args([
-        "-m",
-        "pytest",
-        "-p",
-        "no:cacheprovider",
-    ]);
-    if !full {
-        pytest.args(["-m", "not full"]);
-    }
-    pytest.args(pytest_arguments).current_dir(workspace::root()).run()
+    python
+        .arg("PYTHONDONTWRITEBYTECODE=1")
+        .arg(workspace::tools_python()?)
+        .current_dir(workspace::root());
+    Ok(python)
 }

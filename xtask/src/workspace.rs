@@ -33,7 +33,9 @@ pub fn cargo() -> Command {
 }
 
 pub fn build_memprof() -> Result<PathBuf> {
-    cargo().args(["build", "--release", "--locked", "--package", "memprof"]).run()?;
+    cargo()
+        .args(["build", "--release", "--locked", "--package", "memprof", "--bins", "--examples"])
+        .run()?;
     Ok(target().join("release/memprof"))
 }
 

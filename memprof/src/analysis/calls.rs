@@ -2,7 +2,9 @@
 
 use serde::Serialize;
 
+use super::holders::{frames, site};
 use crate::ledger::{Ledger, Process};
+use crate::model::Frame;
 
 #[derive(Debug, Serialize)]
 pub struct CallSummary {
@@ -22,6 +24,8 @@ pub struct FailureSummary {
     pub count: u64,
     /// What the last of them asked for.
     pub last_bytes: Option<u64>,
+    pub last_stack: Vec<Frame>,
+    pub last_site: Option<Frame>,
 }
 
 pub fn summarize_calls(ledger: &Ledger, process: &Process) -> Vec<CallSummary> {
@@ -42,6 +46,8 @@ pub fn summarize_calls(ledger: &Ledger, process: &Process) -> Vec<CallSummary> {
                     meaning: meaning(code),
                     count: failures.count,
                     last_bytes: Some(failures.last_size).filter(|&size| size > 0),
+                    last_stack: frames(&ledger.stacks, failures.last_stack),
+                    last_site: site(&ledger.stacks, failures.last_stack),
                 })
                 .collect(),
         })

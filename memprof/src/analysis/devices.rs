@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::LazyLock;
 
 use serde::{Serialize, Serializer};
 
+use super::holders::{Table, frames, site};
 use super::{Detail, seconds};
 use crate::ledger::{Account, Gauge, Ledger, Process, Tally};
-use crate::model::{Device, GpuIndex, Level, Library, Nanos};
+use crate::model::{Device, Frame, GpuIndex, Level, Library, Nanos};
 
 /// A device in the node's numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,6 +62,8 @@ pub struct DeviceSummary {
     pub peak_private_bytes: Option<u64>,
     pub out_of_memory: Option<u64>,
     pub last_refused_bytes: Option<u64>,
+    pub last_refused_site: Option<Frame>,
+    pub last_refused_stack: Option<Vec<Frame>>,
     /// For each of the three numbers that is null, the reason.
     pub unknown: BTreeMap<&'static str, &'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -86,10 +90,23 @@ pub struct Point {
 
 /// GPUs first, and the host always.
 pub fn summarize_devices(ledger: &Ledger, process: &Process, detail: Detail) -> Vec<DeviceSummary> {
+    rows(ledger, process).map(|row| row.summarize(detail)).collect()
+}
+
+/// The sets of blocks whose holders are of interest. A pool's own segments are not.
+pub(super) fn tables<'a>(ledger: &'a Ledger, process: &'a Process) -> Vec<Table<'a>> {
+    rows(ledger, process)
+        .flat_map(|row| row.tables())
+        .filter(|table| table.attribution.holdings().next().is_some())
+        .collect()
+}
+
+fn rows<'a>(ledger: &'a Ledger, process: &'a Process) -> impl Iterator<Item = Row<'a>> {
     let gpus = process.gpus(ledger.gpus());
-    let nothing = Account::default();
+    static NOTHING: LazyLock<Account> = LazyLock::new(Account::default);
+    let nothing = &*NOTHING;
     let mut rows =
-        vec![(DeviceName::Cpu, None, process.accounts().get(&Device::Cpu).unwrap_or(&nothing))];
+        vec![(DeviceName::Cpu, None, process.accounts().get(&Device::Cpu).unwrap_or(nothing))];
     for (&device, account) in process.accounts() {
         match device {
             Device::Gpu(ordinal) => {
@@ -107,19 +124,18 @@ pub fn summarize_devices(ledger: &Ledger, process: &Process, detail: Detail) -> 
     }
     let only_sampled =
         process.usage.gpus.keys().filter(|gpu| !gpus.values().any(|known| known == *gpu));
-    rows.extend(only_sampled.map(|&gpu| (DeviceName::Gpu(gpu), None, &nothing)));
+    rows.extend(only_sampled.map(|&gpu| (DeviceName::Gpu(gpu), None, nothing)));
     rows.sort_by_key(|&(name, ..)| name);
 
     let level = ledger.session.as_ref().map_or(Level::Counters, |session| session.level);
-    let rows = rows.into_iter().map(|(name, ordinal, account)| Row {
+    rows.into_iter().map(move |(name, ordinal, account)| Row {
         ledger,
         process,
         level,
         name,
         ordinal,
         account,
-    });
-    rows.map(|row| row.summarize(detail)).collect()
+    })
 }
 
 /// A number that may have been followed, be known to have stayed zero, or be unknown for a reason.
@@ -212,7 +228,9 @@ impl<'a> Row<'a> {
             peak_private_bytes: self.process.usage.private.peak().filter(|_| is_host),
             out_of_memory: (pool.out_of_memory > 0 || self.has(Library::is_framework))
                 .then_some(pool.out_of_memory),
-            last_refused_bytes: pool.refused_size,
+            last_refused_bytes: pool.refused.map(|(size, _)| size),
+            last_refused_site: pool.refused.and_then(|(_, stack)| site(&self.ledger.stacks, stack)),
+            last_refused_stack: pool.refused.map(|(_, stack)| frames(&self.ledger.stacks, stack)),
             unknown: reasons
                 .into_iter()
                 .filter_map(|(number, reason)| Some((number, reason?)))
@@ -224,9 +242,26 @@ impl<'a> Row<'a> {
         }
     }
 
+    fn tables(&self) -> Vec<Table<'a>> {
+        let Account { pool, framework_calls, library_calls, driver, .. } = self.account;
+        let table =
+            |attribution, is_allocated| Table { device: self.name, is_allocated, attribution };
+        match self.allocated() {
+            Reading::Followed(_) if pool.allocated.is_used() => {
+                vec![table(&pool.tensors, true), table(library_calls, false)]
+            }
+            Reading::Followed(tally) => {
+                let counts_libraries =
+                    std::ptr::eq(tally, driver) || framework_calls.holdings().next().is_none();
+                vec![table(framework_calls, true), table(library_calls, counts_libraries)]
+            }
+            _ => vec![table(library_calls, false)],
+        }
+    }
+
     /// A framework's pool if it spoke; otherwise the driver's calls, where they are the tensors.
     fn allocated(&self) -> Reading<'a, Tally> {
-        let Account { pool, driver, stream_ordered } = self.account;
+        let Account { pool, driver, stream_ordered, .. } = self.account;
         let has_framework = self.has(Library::is_framework);
         if pool.allocated.is_used() {
             return Reading::Followed(&pool.allocated);
@@ -298,6 +333,7 @@ impl<'a> Row<'a> {
         let mut blocks: Vec<_> = self
             .account
             .pool
+            .tensors
             .blocks()
             .map(|(address, size)| Block { address, size, state: "active_allocated" })
             .collect();

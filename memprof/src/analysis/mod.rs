@@ -2,13 +2,17 @@
 
 mod calls;
 mod devices;
+mod holders;
 mod node;
 mod summary;
+mod training;
 
 pub use calls::{CallSummary, FailureSummary};
 pub use devices::{Block, DeviceName, DeviceSummary, Point, summarize_devices};
+pub use holders::{FunctionSummary, RangeSummary, SiteSummary, Turnover};
 pub use node::{DeviceInfo, NodeInfo};
 pub use summary::{Detail, NodeDevice, ProcessSummary, RecordingSummary, Summary};
+pub use training::{StepSummary, TrainingSummary};
 
 use crate::model::Nanos;
 

@@ -7,7 +7,11 @@ use std::time::{Duration, UNIX_EPOCH};
 use serde::Serialize;
 
 use super::calls::summarize_calls;
-use super::{CallSummary, DeviceName, DeviceSummary, seconds, summarize_devices};
+use super::training::summarize_training;
+use super::{
+    CallSummary, DeviceName, DeviceSummary, FunctionSummary, RangeSummary, SiteSummary,
+    TrainingSummary, devices, holders, seconds, summarize_devices,
+};
 use crate::ledger::{Gauge, Ledger, Process};
 use crate::model::{Level, Library, LossReason};
 
@@ -70,8 +74,13 @@ pub struct ProcessSummary {
     pub calls: Vec<CallSummary>,
     pub libraries: Vec<LibrarySummary>,
     pub notes: Vec<String>,
-    /// Empty while allocations carry no stacks.
-    pub sites: [(); 0],
+    /// How many allocations had a stack that lacks its outer frames, or had none.
+    pub cut_stacks: u64,
+    pub missing_stacks: u64,
+    pub sites: Vec<SiteSummary>,
+    pub functions: Vec<FunctionSummary>,
+    pub ranges: Vec<RangeSummary>,
+    pub training: Vec<TrainingSummary>,
 }
 
 #[derive(Debug, Serialize)]
@@ -161,6 +170,7 @@ fn summarize_process(
         path: probed.path.clone(),
         attached_late: probed.late,
     });
+    let tables = devices::tables(ledger, process);
     ProcessSummary {
         pid: process.id.pid(),
         command: process.command.join(" "),
@@ -172,6 +182,14 @@ fn summarize_process(
         calls: summarize_calls(ledger, process),
         libraries: libraries.collect(),
         notes: process.notes.clone(),
-        sites: [],
+        cut_stacks: tables.iter().map(|table| table.attribution.cut_stacks).sum(),
+        missing_stacks: tables.iter().map(|table| table.attribution.missing_stacks).sum(),
+        sites: holders::sites(&ledger.stacks, &tables),
+        functions: holders::functions(&ledger.stacks, &tables),
+        ranges: holders::ranges(&ledger.stacks, &process.training, &tables),
+        training: tables
+            .iter()
+            .filter_map(|table| summarize_training(&process.training, table))
+            .collect(),
     }
 }

@@ -1,25 +1,33 @@
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt as _;
 
+use aho_corasick::AhoCorasick;
 use anyhow::{Result, ensure};
-use object::elf::{self, FileHeader64, ProgramHeader64, Sym64};
+use object::elf::{self, FileHeader64, ProgramHeader64, Rela64, SectionHeader64, Sym64};
+use object::read::ReadCache;
 use object::read::elf::{FileHeader as _, ProgramHeader as _, SectionHeader as _, Sym as _};
-use object::read::{ReadCache, StringTable};
-use object::{LittleEndian, SectionIndex};
+use object::{LittleEndian, Pod};
+use rustc_hash::FxHashSet;
 
 /// Far more than the tables of JAX's plugin, the largest that we read.
-const LARGEST_TABLE: u64 = 1 << 30;
+const LARGEST_SECTION: u64 = 1 << 30;
+/// Tables are read in pieces of this size, a multiple of each kind's entry.
+const PIECE: u64 = 24 << 14;
 const LARGEST_FUNCTION: u64 = 1 << 17;
+const LONGEST_NAME: usize = 1024;
 const MOST_HEADERS: usize = 1 << 16;
-const MOST_MATCHES: usize = 1024;
+const MOST_MATCHES: usize = 4096;
 const LE: LittleEndian = LittleEndian;
+
+type Section = SectionHeader64<LittleEndian>;
 
 /// An x86-64 executable or shared library. It is read, not mapped: its owner may truncate it.
 pub struct Elf<'a> {
     file: &'a File,
     segments: Vec<ProgramHeader64<LittleEndian>>,
-    /// The symbols of `.dynsym` and `.symtab`, each with its names.
-    tables: Vec<(Vec<u8>, Vec<u8>)>,
+    sections: Vec<Section>,
+    section_names: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,50 +57,42 @@ impl<'a> Elf<'a> {
             .filter(|s| s.p_type(LE) == elf::PT_LOAD)
             .copied()
             .collect();
-
-        let sections = header.sections(LE, data)?;
-        let length = file.metadata()?.len();
-        let contents = |section: &elf::SectionHeader64<LittleEndian>| {
-            ensure!(
-                section.sh_size(LE) <= LARGEST_TABLE.min(length),
-                "a symbol table is too large"
-            );
-            read_at(file, section.sh_offset(LE), section.sh_size(LE))
-        };
-        let mut tables = Vec::new();
-        for kind in [elf::SHT_DYNSYM, elf::SHT_SYMTAB] {
-            if let Some(symbols) = sections.iter().find(|section| section.sh_type(LE) == kind) {
-                let names = sections.section(SectionIndex(symbols.sh_link(LE) as usize))?;
-                tables.push((contents(symbols)?, contents(names)?));
-            }
-        }
-        Ok(Self { file, segments, tables })
+        let sections = header.section_headers(LE, data)?.to_vec();
+        Ok(Self {
+            file,
+            segments,
+            sections,
+            section_names: header.shstrndx(LE, data).unwrap_or(0) as usize,
+        })
     }
 
-    /// The defined symbols whose names start as `wanted` likes. It is shown each name with all
-    /// that follows it in the table, which saves finding the ends of millions.
-    pub fn symbols(&self, mut wanted: impl FnMut(&[u8]) -> bool) -> Vec<Symbol> {
+    /// The defined symbols whose names start with one of `prefixes`. PyTorch has half a million,
+    /// so the names are searched first, as one text.
+    pub fn symbols(&self, prefixes: &[&str]) -> Vec<Symbol> {
+        let Ok(searcher) = AhoCorasick::new(prefixes) else { return Vec::new() };
         let mut found = Vec::new();
-        for (symbols, names) in &self.tables {
-            let symbols: &[Sym64<LittleEndian>] =
-                object::slice_from_all_bytes(symbols).unwrap_or_default();
-            let strings = StringTable::new(names.as_slice(), 0, names.len() as u64);
-            let matches = symbols
-                .iter()
-                .filter(|symbol| !symbol.is_undefined(LE))
-                .filter(|symbol| names.get(symbol.st_name(LE) as usize..).is_some_and(&mut wanted))
-                .take(MOST_MATCHES)
-                .filter_map(|symbol| {
-                    let name = symbol.name(LE, strings).ok()?.split(|&byte| byte == b'@').next()?;
-                    Some(Symbol {
-                        name: String::from_utf8_lossy(name.get(..1024).unwrap_or(name))
-                            .into_owned(),
-                        address: symbol.st_value(LE),
-                        size: symbol.st_size(LE),
-                        is_function: symbol.st_type() == elf::STT_FUNC,
-                    })
-                });
-            found.extend(matches);
+        for table in [elf::SHT_DYNSYM, elf::SHT_SYMTAB]
+            .into_iter()
+            .filter_map(|kind| self.sections_of(kind).next())
+        {
+            let Some(names) = self.sections.get(table.sh_link(LE) as usize) else { continue };
+            let mut starts = FxHashSet::default();
+            for (position, text) in self.pieces(names, LONGEST_NAME as u64) {
+                let matches =
+                    searcher.find_iter(&text).map(|found| position + found.start() as u64);
+                starts.extend(matches.take(MOST_MATCHES.saturating_sub(starts.len())));
+            }
+            let is_wanted = |symbol: &Sym64<_>| {
+                !symbol.is_undefined(LE) && starts.contains(&symbol.st_name(LE).into())
+            };
+            let symbols =
+                self.entries::<Sym64<LittleEndian>>(table).filter(is_wanted).take(MOST_MATCHES);
+            found.extend(symbols.map(|symbol| Symbol {
+                name: self.name(names, symbol.st_name(LE)),
+                address: symbol.st_value(LE),
+                size: symbol.st_size(LE),
+                is_function: symbol.st_type() == elf::STT_FUNC,
+            }));
         }
         found.sort();
         found.dedup();
@@ -101,7 +101,67 @@ impl<'a> Elf<'a> {
 
     /// Where in the file the instruction at `address` is.
     pub fn code_offset(&self, address: u64) -> Option<u64> {
-        self.segments.iter().filter(|segment| segment.p_flags(LE) & elf::PF_X != 0).find_map(
+        self.offset(address, elf::PF_X)
+    }
+
+    /// The addresses of each part of the file that holds code, by its offsets.
+    pub fn code_segments(&self) -> Vec<(Range<u64>, u64)> {
+        let segments = self.segments.iter().filter(|segment| segment.p_flags(LE) & elf::PF_X != 0);
+        segments
+            .map(|segment| {
+                (
+                    segment.p_offset(LE)..segment.p_offset(LE).saturating_add(segment.p_filesz(LE)),
+                    segment.p_vaddr(LE),
+                )
+            })
+            .collect()
+    }
+
+    /// A function's whole body.
+    pub fn code(&self, function: &Symbol) -> Option<Vec<u8>> {
+        self.bytes(
+            self.code_offset(function.address)?,
+            Some(function.size).filter(|size| (1..=LARGEST_FUNCTION).contains(size))?,
+        )
+    }
+
+    /// The initial value of the word at `address`.
+    pub fn word(&self, address: u64) -> Option<u64> {
+        Some(u64::from_le_bytes(*self.bytes(self.offset(address, elf::PF_R)?, 8)?.first_chunk()?))
+    }
+
+    /// The address within this file that the word at `address` will point to.
+    pub fn pointer(&self, address: u64) -> Option<u64> {
+        let relocations = self
+            .sections_of(elf::SHT_RELA)
+            .take(2)
+            .flat_map(|section| self.entries::<Rela64<LittleEndian>>(section));
+        let mut relocations =
+            relocations.filter(|relocation| relocation.r_type(LE, false) == elf::R_X86_64_RELATIVE);
+        let relocated = relocations.find(|relocation| relocation.r_offset.get(LE) == address);
+        relocated
+            .map(|relocation| relocation.r_addend.get(LE) as u64)
+            .or_else(|| self.word(address))
+    }
+
+    /// A section's addresses and contents.
+    pub fn section(&self, name: &str) -> Option<(Range<u64>, Vec<u8>)> {
+        let names = self.sections.get(self.section_names)?;
+        let section =
+            self.sections.iter().find(|section| self.name(names, section.sh_name(LE)) == name)?;
+        let (address, size) = (section.sh_addr(LE), section.sh_size(LE));
+        Some((address..address.checked_add(size)?, self.bytes(section.sh_offset(LE), size)?))
+    }
+
+    /// The address, before relocation, of the file's first byte.
+    pub fn base_address(&self) -> Option<u64> {
+        self.segments
+            .first()
+            .and_then(|segment| segment.p_vaddr(LE).checked_sub(segment.p_offset(LE)))
+    }
+
+    fn offset(&self, address: u64, permission: u32) -> Option<u64> {
+        self.segments.iter().filter(|segment| segment.p_flags(LE) & permission != 0).find_map(
             |segment| {
                 let within = address
                     .checked_sub(segment.p_vaddr(LE))
@@ -111,26 +171,42 @@ impl<'a> Elf<'a> {
         )
     }
 
-    /// A function's whole body.
-    pub fn code(&self, function: &Symbol) -> Option<Vec<u8>> {
-        let offset = self
-            .code_offset(function.address)
-            .filter(|_| (1..=LARGEST_FUNCTION).contains(&function.size))?;
-        read_at(self.file, offset, function.size).ok()
+    fn sections_of(&self, kind: u32) -> impl Iterator<Item = &Section> {
+        self.sections.iter().filter(move |section| section.sh_type(LE) == kind)
     }
 
-    /// The address, before relocation, of the file's first byte.
-    pub fn base_address(&self) -> Option<u64> {
-        self.segments
-            .first()
-            .and_then(|segment| segment.p_vaddr(LE).checked_sub(segment.p_offset(LE)))
+    fn name(&self, names: &Section, position: u32) -> String {
+        let mut bytes = [0; LONGEST_NAME];
+        // A short read leaves the zeros that end a name.
+        let _ = self.file.read_at(&mut bytes, names.sh_offset(LE).wrapping_add(position.into()));
+        String::from_utf8_lossy(
+            bytes.split(|byte| b"\0@".contains(byte)).next().unwrap_or_default(),
+        )
+        .into_owned()
     }
-}
 
-fn read_at(file: &File, offset: u64, size: u64) -> Result<Vec<u8>> {
-    let mut bytes = vec![0; size as usize];
-    file.read_exact_at(&mut bytes, offset)?;
-    Ok(bytes)
+    /// A section bit by bit, each piece with its position and with `overlap` bytes of the next.
+    fn pieces(&self, section: &Section, overlap: u64) -> impl Iterator<Item = (u64, Vec<u8>)> {
+        let (offset, size) = (section.sh_offset(LE), section.sh_size(LE).min(LARGEST_SECTION));
+        let piece = move |position| {
+            Some((
+                position,
+                self.bytes(offset.checked_add(position)?, (PIECE + overlap).min(size - position))?,
+            ))
+        };
+        (0..size).step_by(PIECE as usize).map_while(piece)
+    }
+
+    fn entries<T: Pod>(&self, section: &Section) -> impl Iterator<Item = T> {
+        self.pieces(section, 0).flat_map(|(_, bytes)| {
+            object::slice_from_all_bytes::<T>(&bytes).unwrap_or_default().to_vec()
+        })
+    }
+
+    fn bytes(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; Some(size).filter(|&size| size <= LARGEST_SECTION)? as usize];
+        self.file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+    }
 }
 
 #[cfg(test)]
@@ -159,11 +235,11 @@ mod tests {
             file.write_all(&bytes).unwrap();
 
             let elf = Elf::read(&file);
-            let symbols = elf.as_ref().map(|elf| elf.symbols(|_| true)).unwrap_or_default();
+            let symbols = elf.as_ref().map(|elf| elf.symbols(&["_", "free", "malloc"])).unwrap_or_default();
             prop_assert!(!changes.is_empty() || symbols.iter().any(|symbol| symbol.name == "_dl_debug_state"));
             for code in symbols.iter().filter_map(|symbol| elf.as_ref().ok()?.code(symbol)) {
                 prop_assert!(x86_64::cheap_site(&code) < code.len() as u64);
-                prop_assert!(x86_64::return_sites(&code).into_iter().flatten().all(|site| site < code.len() as u64));
+                prop_assert!(x86_64::exits(&code).returns.into_iter().all(|site| site < code.len() as u64));
             }
         }
     }

@@ -1,7 +1,10 @@
-//! Reads the files that a job has mapped: where functions are, and where in them a probe may go.
+//! Reads the files that a job has mapped: where functions are, where in them a probe may go, and how
+//! to unwind through them.
 //! The files are the job's, so every size in them is checked.
 
 mod elf;
+mod module;
 pub mod x86_64;
 
 pub use elf::{Elf, Symbol};
+pub use module::{Module, Registers, Workbench};

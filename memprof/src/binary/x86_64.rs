@@ -58,20 +58,29 @@ pub fn cheap_site(code: &[u8]) -> u64 {
     0
 }
 
-/// Every `ret` that the function can reach, or `None` if it may also leave by a jump.
-pub fn return_sites(code: &[u8]) -> Option<Vec<u64>> {
-    let (mut visited, mut returns, mut starts) = (BTreeSet::new(), Vec::new(), vec![0]);
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Exits {
+    /// Every `ret` that direct jumps can reach.
+    pub returns: Vec<u64>,
+    /// It may also leave by a jump, or reach another `ret` by one.
+    pub has_others: bool,
+}
+
+pub fn exits(code: &[u8]) -> Exits {
+    let (mut visited, mut exits, mut starts) = (BTreeSet::new(), Exits::default(), vec![0]);
     while let Some(start) = starts.pop() {
         for instruction in
             instructions(code, start).take_while(|instruction| visited.insert(instruction.ip()))
         {
-            if let Some(target) = direct_jump_target(&instruction) {
-                starts.push(usize::try_from(target).ok().filter(|&target| target < code.len())?);
+            match direct_jump_target(&instruction) {
+                Some(target) if target < code.len() as u64 => starts.push(target as usize),
+                target => exits.has_others |= target.is_some(),
             }
             match instruction.flow_control() {
-                _ if instruction.is_invalid() => return None,
-                FlowControl::IndirectBranch => return None,
-                FlowControl::Return => returns.push(instruction.ip()),
+                flow if instruction.is_invalid() || flow == FlowControl::IndirectBranch => {
+                    exits.has_others = true
+                }
+                FlowControl::Return => exits.returns.push(instruction.ip()),
                 FlowControl::UnconditionalBranch
                 | FlowControl::Exception
                 | FlowControl::Interrupt => {}
@@ -80,8 +89,8 @@ pub fn return_sites(code: &[u8]) -> Option<Vec<u64>> {
             break;
         }
     }
-    returns.sort_unstable();
-    Some(returns).filter(|returns| !returns.is_empty())
+    exits.returns.sort_unstable();
+    exits
 }
 
 /// Where a thin wrapper jumps to. Its callers may have inlined it, and go there directly.
@@ -142,13 +151,14 @@ mod tests {
     }
 
     #[test]
-    fn returns_are_found_only_if_they_are_the_only_way_out() {
-        assert_eq!(
-            return_sites(&[&jump_if_zero(3), RET, &[0xc3, 0xc3], CLEAR_ESI, RET].concat()),
-            Some(vec![2, 7])
-        );
-        assert_eq!(return_sites(&[&jump_if_zero(1), RET, JUMP_RAX].concat()), None);
-        assert_eq!(return_sites(&[&jump_if_zero(100), RET].concat()), None);
+    fn returns_are_found_by_following_jumps() {
+        let over_data = exits(&[&jump_if_zero(3), RET, &[0xc3, 0xc3], CLEAR_ESI, RET].concat());
+        assert_eq!(over_data, Exits { returns: vec![2, 7], has_others: false });
+        for leaves_by_a_jump in
+            [[&jump_if_zero(1), RET, JUMP_RAX].concat(), [&jump_if_zero(100), RET].concat()]
+        {
+            assert_eq!(exits(&leaves_by_a_jump), Exits { returns: vec![2], has_others: true });
+        }
     }
 
     #[test]

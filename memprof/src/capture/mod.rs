@@ -10,6 +10,7 @@ mod launch;
 mod probes;
 mod protocol;
 mod remote;
+mod stacks;
 
 use std::collections::VecDeque;
 use std::time::Duration;

@@ -1,14 +1,20 @@
 //! What the node says of itself, without eBPF: processes, GPUs and users.
 
 mod amd;
+mod file_version;
 mod gpus;
+mod job_files;
 mod mappings;
+mod memory;
 mod nvml;
 pub mod process;
 mod system;
 mod user;
 
+pub use file_version::FileVersion;
 pub use gpus::{Charges, GpuMemory, Gpus, Source};
-pub use mappings::{MappedFile, mapped_files};
+pub use job_files::JobFiles;
+pub use mappings::{Mapping, keep_first_of_each_file, mappings};
+pub use memory::ProcessMemory;
 pub use system::{HostMemory, System};
 pub use user::SudoUser;

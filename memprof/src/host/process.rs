@@ -55,8 +55,7 @@ pub fn find(pid: u32) -> Result<ProcessId> {
             "no process has PID {pid}. {FIX}; for one in a container, give the PID that the host sees"
         );
     };
-    if let Some(status) = parse::<Status>(pid, "status").filter(|status| status.tgid != status.pid)
-    {
+    if let Some(status) = status(pid).filter(|status| status.tgid != status.pid) {
         bail!("{pid} is a thread of process {0}. Use --pid {0}", status.tgid);
     }
     if !identity.is_running {
@@ -101,7 +100,7 @@ pub fn command(pid: u32) -> Vec<String> {
 
 /// Resident bytes, and the most that they have been.
 pub fn resident_bytes(pid: u32) -> Option<(u64, u64)> {
-    let status: Status = parse(pid, "status")?;
+    let status = status(pid)?;
     Some((status.vmrss? * 1024, status.vmhwm? * 1024))
 }
 
@@ -123,11 +122,26 @@ pub fn share_memory(first: u32, second: u32) -> bool {
 
 /// Its user's name, or number if it has none.
 pub fn user_name(pid: u32) -> Option<String> {
-    let uid = parse::<Status>(pid, "status")?.ruid;
+    let uid = status(pid)?.ruid;
     Some(
         nix::unistd::User::from_uid(uid.into())
             .ok()
             .flatten()
             .map_or_else(|| uid.to_string(), |user| user.name),
+    )
+}
+
+pub fn status(pid: u32) -> Option<Status> {
+    parse(pid, "status")
+}
+
+/// Its path, as the process's mappings give it.
+pub fn executable(pid: u32) -> Option<String> {
+    Some(
+        fs::read_link(format!("/proc/{pid}/exe"))
+            .ok()?
+            .to_string_lossy()
+            .trim_end_matches(" (deleted)")
+            .to_owned(),
     )
 }

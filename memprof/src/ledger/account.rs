@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Pool, Tally};
-use crate::model::{Device, Nanos};
+use super::moment::Moment;
+use super::{Attribution, Pool, Tally};
+use crate::model::{Device, Owner};
 
 pub type Accounts = BTreeMap<Device, Account>;
 
@@ -15,12 +16,33 @@ pub struct Account {
     pub driver: Tally,
     /// The part of `driver` that came from the driver's own pools.
     pub stream_ordered: Tally,
+    /// The framework's own driver allocations: its segments or, if it keeps no pool, its tensors.
+    pub framework_calls: Attribution,
+    /// All others.
+    pub library_calls: Attribution,
 }
 
 impl Account {
-    pub(super) fn clear(&mut self, time: Nanos) {
-        self.pool.clear(time);
-        self.driver.bytes.subtract(time, u64::MAX);
-        self.stream_ordered.bytes.subtract(time, u64::MAX);
+    /// `key` tells it from the device's other driver allocations.
+    pub(super) fn take_from_driver(&mut self, at: &Moment, key: u64, size: u64) {
+        self.driver.allocate(at.time, size);
+        let is_frameworks = at.stacks.stack(at.stack).site.owner == Some(Owner::Pool);
+        if is_frameworks { &mut self.framework_calls } else { &mut self.library_calls }
+            .take(at, key, size, None);
+    }
+
+    pub(super) fn return_to_driver(&mut self, at: &Moment, key: u64, size: u64) {
+        self.driver.free(at.time, size);
+        self.framework_calls
+            .give_back(at, key, None)
+            .or_else(|| self.library_calls.give_back(at, key, None));
+    }
+
+    pub(super) fn clear(&mut self, at: &Moment) {
+        self.pool.clear(at);
+        self.framework_calls.give_back_all(at);
+        self.library_calls.give_back_all(at);
+        self.driver.bytes.subtract(at.time, u64::MAX);
+        self.stream_ordered.bytes.subtract(at.time, u64::MAX);
     }
 }

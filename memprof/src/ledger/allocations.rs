@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::Accounts;
+use super::moment::Moment;
 use super::pool::SegmentChange;
-use crate::model::{Device, MemoryKind, Nanos};
+use crate::model::{Device, MemoryKind};
 
 #[derive(Debug, Default)]
 pub(super) struct Allocations {
@@ -31,30 +32,30 @@ impl Allocations {
     pub fn allocate(
         &mut self,
         accounts: &mut Accounts,
-        time: Nanos,
+        at: &Moment,
         address: u64,
         allocation: Allocation,
     ) {
         // An allocation that is still here had its free lost.
-        self.free(accounts, time, address);
+        self.free(accounts, at, address);
         let account = accounts.entry(allocation.location()).or_default();
-        account.driver.allocate(time, allocation.size);
+        account.take_from_driver(at, address, allocation.size);
         if allocation.kind == MemoryKind::StreamOrdered {
-            account.stream_ordered.allocate(time, allocation.size);
+            account.stream_ordered.allocate(at.time, allocation.size);
         }
         self.by_address.insert(address, allocation);
     }
 
     /// False if the allocation is not known.
-    pub fn free(&mut self, accounts: &mut Accounts, time: Nanos, address: u64) -> bool {
+    pub fn free(&mut self, accounts: &mut Accounts, at: &Moment, address: u64) -> bool {
         let Some(allocation) = self.by_address.remove(&address) else { return false };
         let account = accounts.entry(allocation.location()).or_default();
-        account.driver.free(time, allocation.size);
+        account.return_to_driver(at, address, allocation.size);
         if allocation.kind == MemoryKind::StreamOrdered {
-            account.stream_ordered.free(time, allocation.size);
+            account.stream_ordered.free(at.time, allocation.size);
         }
         if allocation.is_segment {
-            account.pool.resize(time, SegmentChange::Released(allocation.size));
+            account.pool.resize(at, SegmentChange::Released(allocation.size));
         }
         true
     }
@@ -63,7 +64,7 @@ impl Allocations {
     pub fn close_context(
         &mut self,
         accounts: &mut Accounts,
-        time: Nanos,
+        at: &Moment,
         device: Device,
         context: u64,
     ) {
@@ -75,7 +76,7 @@ impl Allocations {
             .map(|(&address, _)| address)
             .collect();
         for address in owned {
-            self.free(accounts, time, address);
+            self.free(accounts, at, address);
         }
     }
 
@@ -90,11 +91,11 @@ impl Allocations {
     pub fn claim(
         &mut self,
         accounts: &mut Accounts,
-        time: Nanos,
+        at: &Moment,
         device: Device,
         address: u64,
     ) -> bool {
-        let Some((start, allocation)) = self.by_address.range_mut(..=address).next_back() else {
+        let Some((&start, allocation)) = self.by_address.range_mut(..=address).next_back() else {
             return false;
         };
         if address - start >= allocation.size {
@@ -104,23 +105,21 @@ impl Allocations {
             return true;
         }
         allocation.is_segment = true;
+        // Without its native stack, it passed for a library's.
+        accounts.entry(allocation.owner).or_default().library_calls.retract(at, start);
         if allocation.owner != device {
             // The framework knows the device; the driver call only implied it.
             let guessed = accounts.entry(allocation.owner).or_default();
-            guessed.driver.bytes.subtract(time, allocation.size);
+            guessed.driver.bytes.subtract(at.time, allocation.size);
             guessed.driver.allocations = guessed.driver.allocations.saturating_sub(1);
             if allocation.kind == MemoryKind::StreamOrdered {
-                guessed.stream_ordered.bytes.subtract(time, allocation.size);
+                guessed.stream_ordered.bytes.subtract(at.time, allocation.size);
                 allocation.kind = MemoryKind::Plain;
             }
-            accounts.entry(device).or_default().driver.allocate(time, allocation.size);
+            accounts.entry(device).or_default().driver.allocate(at.time, allocation.size);
             allocation.owner = device;
         }
-        accounts
-            .entry(device)
-            .or_default()
-            .pool
-            .resize(time, SegmentChange::Found(allocation.size));
+        accounts.entry(device).or_default().pool.resize(at, SegmentChange::Found(allocation.size));
         true
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use hdrhistogram::Histogram;
 
-use crate::model::Nanos;
+use crate::model::{Nanos, StackId};
 
 #[derive(Debug)]
 pub struct Calls {
@@ -18,6 +18,7 @@ pub struct Calls {
 pub struct Failures {
     pub count: u64,
     pub last_size: u64,
+    pub last_stack: StackId,
 }
 
 impl Default for Calls {
@@ -28,13 +29,13 @@ impl Default for Calls {
 }
 
 impl Calls {
-    pub(super) fn record(&mut self, latency: Nanos, status: u32, size: u64) {
+    pub(super) fn record(&mut self, latency: Nanos, status: u32, size: u64, stack: StackId) {
         if self.latency.record(latency).is_err() {
             self.latency.saturating_record(latency);
         }
         if status != 0 {
             let failures = self.failures.entry(status).or_default();
-            *failures = Failures { count: failures.count + 1, last_size: size };
+            *failures = Failures { count: failures.count + 1, last_size: size, last_stack: stack };
         }
     }
 }

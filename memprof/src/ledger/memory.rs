@@ -1,9 +1,10 @@
 //! One process's memory: routes each change to the layer that it belongs to.
 
 use super::allocations::{Allocation, Allocations};
+use super::moment::Moment;
 use super::virtual_memory::VirtualMemory;
 use super::{Accounts, Pool};
-use crate::model::{Device, DriverChange, MemoryKind, Nanos, PoolTotals};
+use crate::model::{Device, DriverChange, MemoryKind, PoolTotals};
 
 #[derive(Debug, Default)]
 pub(super) struct Memory {
@@ -15,61 +16,60 @@ pub(super) struct Memory {
 impl Memory {
     pub fn allocate(
         &mut self,
-        time: Nanos,
+        at: &Moment,
         device: Device,
         address: u64,
         size: u64,
         totals: Option<PoolTotals>,
     ) {
         let device = self.locate(device, address, totals);
-        self.pool(device).allocate(time, address, size, totals);
-        if device != Device::Cpu
-            && !self.allocations.claim(&mut self.accounts, time, device, address)
+        self.pool(device).allocate(at, address, size, totals);
+        if device != Device::Cpu && !self.allocations.claim(&mut self.accounts, at, device, address)
         {
-            self.virtual_memory.claim(&mut self.accounts, time, device, address);
+            self.virtual_memory.claim(&mut self.accounts, at, device, address);
         }
     }
 
     pub fn free(
         &mut self,
-        time: Nanos,
+        at: &Moment,
         device: Device,
         address: u64,
         size: u64,
         totals: Option<PoolTotals>,
     ) {
         let device = self.locate(device, address, totals);
-        self.pool(device).free(time, address, size, totals);
+        self.pool(device).free(at, address, size, totals);
     }
 
     pub fn pool(&mut self, device: Device) -> &mut Pool {
         &mut self.accounts.entry(device).or_default().pool
     }
 
-    pub fn change(&mut self, time: Nanos, change: DriverChange) {
+    pub fn change(&mut self, at: &Moment, change: DriverChange) {
         let Self { accounts, allocations, virtual_memory } = self;
         match change {
             DriverChange::Allocated { device, context, kind, address, size } => {
                 let allocation =
                     Allocation { size, kind, owner: device, context, is_segment: false };
-                allocations.allocate(accounts, time, address, allocation);
+                allocations.allocate(accounts, at, address, allocation);
             }
             DriverChange::Freed { kind, address } => {
-                if !allocations.free(accounts, time, address) && kind == MemoryKind::Plain {
-                    self.doubt_reserved(time);
+                if !allocations.free(accounts, at, address) && kind == MemoryKind::Plain {
+                    self.doubt_reserved(at);
                 }
             }
             DriverChange::Created { device, handle, size } => {
-                virtual_memory.create(accounts, time, device, handle, size)
+                virtual_memory.create(accounts, at, device, handle, size)
             }
             DriverChange::Retained { handle, address } => virtual_memory.retain(handle, address),
-            DriverChange::Released { handle } => virtual_memory.release(accounts, time, handle),
+            DriverChange::Released { handle } => virtual_memory.release(accounts, at, handle),
             DriverChange::Mapped { handle, address, size } => {
-                virtual_memory.map(accounts, time, handle, address, size)
+                virtual_memory.map(accounts, at, handle, address, size)
             }
             DriverChange::Unmapped { address, size } => {
-                if !virtual_memory.unmap(accounts, time, address, size) {
-                    self.doubt_reserved(time);
+                if !virtual_memory.unmap(accounts, at, address, size) {
+                    self.doubt_reserved(at);
                 }
             }
             DriverChange::RangeReserved { address, size } => {
@@ -78,26 +78,30 @@ impl Memory {
             DriverChange::RangeFreed { address } => virtual_memory.free_range(address),
             DriverChange::ContextOpened { device } => drop(accounts.entry(device).or_default()),
             DriverChange::ContextClosed { device, context } => {
-                allocations.close_context(accounts, time, device, context);
+                allocations.close_context(accounts, at, device, context);
                 if context == 0
                     && let Some(account) = accounts.get_mut(&device)
                 {
-                    account.pool.clear(time);
+                    account.pool.clear(at);
                 }
             }
         }
     }
 
     /// Keeps the peaks and the counts.
-    pub fn clear(&mut self, time: Nanos) {
+    pub fn clear(&mut self, at: &Moment) {
         self.allocations = Allocations::default();
         self.virtual_memory = VirtualMemory::default();
-        self.accounts.values_mut().for_each(|account| account.clear(time));
+        self.accounts.values_mut().for_each(|account| account.clear(at));
     }
 
     pub fn live_count(&self) -> usize {
         self.allocations.len()
-            + self.accounts.values().map(|account| account.pool.blocks().len()).sum::<usize>()
+            + self
+                .accounts
+                .values()
+                .map(|account| account.pool.tensors.blocks().len())
+                .sum::<usize>()
     }
 
     /// TensorFlow numbers its GPUs in a way of its own, so the memory under a block is the better
@@ -112,9 +116,9 @@ impl Memory {
 
     /// Memory from before the trace was released. It may have been any pool's segment, and only
     /// the framework's next report will tell.
-    fn doubt_reserved(&mut self, time: Nanos) {
+    fn doubt_reserved(&mut self, at: &Moment) {
         for account in self.accounts.values_mut().filter(|account| account.pool.states_totals) {
-            account.pool.reserved.set(time, None);
+            account.pool.reserved.set(at.time, None);
         }
     }
 }

@@ -2,12 +2,18 @@
 
 mod account;
 mod allocations;
+mod attribution;
 mod calls;
 mod gauge;
 mod memory;
+mod moment;
 mod pool;
 mod process;
+mod roles;
+mod stacks;
+mod steps;
 mod teardown;
+mod training;
 mod usage;
 mod virtual_memory;
 
@@ -16,10 +22,14 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 pub use self::account::{Account, Accounts};
+pub use self::attribution::{Attribution, Holder, Holding};
 pub use self::calls::{Calls, Failures};
 pub use self::gauge::{Gauge, Tally};
 pub use self::pool::Pool;
 pub use self::process::{ProbedLibrary, Process};
+pub use self::roles::Roles;
+pub use self::stacks::{Site, Stacks};
+pub use self::training::{Phase, RangeTimes, Training};
 pub use self::usage::Usage;
 use crate::model::{
     Event, EventKind, Fact, FunctionId, Gpu, LossReason, Nanos, ProcessId, Session,
@@ -35,6 +45,7 @@ pub struct Ledger {
     pub losses: BTreeMap<LossReason, u64>,
     pub notes: Vec<String>,
     pub node: Usage,
+    pub stacks: Stacks,
     pub functions: BTreeMap<FunctionId, String>,
     /// In the order in which they were first seen.
     processes: Vec<Process>,
@@ -69,7 +80,7 @@ impl Ledger {
             self.processes.len() - 1
         });
         let gpus = self.session.as_ref().map_or(&[][..], |session| &session.gpus);
-        self.processes[position].apply(event, gpus);
+        self.processes[position].apply(event, gpus, &self.stacks);
     }
 
     fn apply_to_node(&mut self, event: &Event) {
@@ -78,6 +89,9 @@ impl Ledger {
         }
         match event.as_fact() {
             Some(Fact::Session(session)) => self.session = Some(session.clone()),
+            Some(Fact::Frame { id, frame }) => self.stacks.define_frame(*id, frame),
+            Some(Fact::Stack { id, stack }) => self.stacks.define_stack(*id, stack),
+            Some(Fact::Range { id, name }) => self.stacks.define_range(*id, name),
             Some(Fact::Closed) => self.closed = true,
             Some(Fact::Function { id, name }) => drop(self.functions.insert(*id, name.clone())),
             Some(Fact::Lost { reason, count }) => {

@@ -1,9 +1,8 @@
 //! A framework's blocks on one device.
 
-use rustc_hash::FxHashMap;
-
-use super::{Gauge, Tally};
-use crate::model::{Nanos, PoolTotals};
+use super::moment::Moment;
+use super::{Attribution, Gauge, Tally};
+use crate::model::{PoolTotals, StackId};
 
 #[derive(Debug, Default)]
 pub struct Pool {
@@ -12,91 +11,89 @@ pub struct Pool {
     /// The framework states its totals, so they are right even after a late attach or a loss.
     pub states_totals: bool,
     pub out_of_memory: u64,
-    /// The last request that the framework gave up on.
-    pub refused_size: Option<u64>,
-    /// Sizes by address.
-    blocks: FxHashMap<u64, u64>,
+    /// The size and stack of the last request that the framework gave up on.
+    pub refused: Option<(u64, StackId)>,
+    /// The live blocks that were seen being allocated, by address.
+    pub tensors: Attribution,
 }
 
 impl Pool {
-    /// The addresses and sizes of the live blocks that were seen being allocated.
-    pub fn blocks(&self) -> impl ExactSizeIterator<Item = (u64, u64)> {
-        self.blocks.iter().map(|(&address, &size)| (address, size))
-    }
-
     pub(super) fn allocate(
         &mut self,
-        time: Nanos,
+        at: &Moment,
         address: u64,
         size: u64,
         totals: Option<PoolTotals>,
     ) {
         // A block that is still here had its free lost.
-        let replaced = self.blocks.insert(address, size);
+        let replaced = self.tensors.give_back(at, address, None);
+        self.tensors.take(at, address, size, totals.map(|totals| totals.allocated));
         if let Some(totals) = totals {
             self.allocated.allocations += 1;
-            return self.adopt(time, totals);
+            return self.adopt(at, totals);
         }
         if let Some(replaced) = replaced {
-            self.allocated.bytes.subtract(time, replaced);
+            self.allocated.bytes.subtract(at.time, replaced);
         }
-        self.allocated.allocate(time, size);
+        self.allocated.allocate(at.time, size);
     }
 
     pub(super) fn free(
         &mut self,
-        time: Nanos,
+        at: &Moment,
         address: u64,
         size: u64,
         totals: Option<PoolTotals>,
     ) {
-        let known_size = self.blocks.remove(&address);
+        let known_size = self.tensors.give_back(at, address, totals.map(|totals| totals.allocated));
         if let Some(totals) = totals {
             if known_size.is_none() {
                 // The block is older than the trace, so the total before this free is news.
-                self.allocated.bytes.set(time, Some(totals.allocated.saturating_add(size)));
+                let before = totals.allocated.saturating_add(size);
+                self.allocated.bytes.set(at.time, Some(before));
+                self.tensors.observe(at, before);
             }
             self.allocated.frees += 1;
-            self.adopt(time, totals);
+            self.adopt(at, totals);
         } else if let Some(size) = known_size {
-            self.allocated.free(time, size);
+            self.allocated.free(at.time, size);
         }
     }
 
-    pub(super) fn refuse(&mut self, time: Nanos, size: u64, totals: Option<PoolTotals>) {
+    pub(super) fn refuse(&mut self, at: &Moment, size: u64, totals: Option<PoolTotals>) {
         self.out_of_memory += 1;
-        self.refused_size = Some(size);
+        self.refused = Some((size, at.stack));
         if let Some(totals) = totals {
-            self.adopt(time, totals);
+            self.adopt(at, totals);
         }
     }
 
     /// A framework reports no change of its segments by itself, so the driver's calls stand in.
-    pub(super) fn resize(&mut self, time: Nanos, change: SegmentChange) {
+    pub(super) fn resize(&mut self, at: &Moment, change: SegmentChange) {
         let known = self.reserved.current().is_some();
         match change {
             // The report that follows an allocation includes its new segment.
             SegmentChange::Found(_) if self.states_totals => {}
-            SegmentChange::Found(size) => self.reserved.add(time, size),
+            SegmentChange::Found(size) => self.reserved.add(at.time, size),
             SegmentChange::Grown(size) if known || !self.states_totals => {
-                self.reserved.add(time, size)
+                self.reserved.add(at.time, size)
             }
             SegmentChange::Grown(_) => {}
-            SegmentChange::Released(size) => self.reserved.subtract(time, size),
+            SegmentChange::Released(size) => self.reserved.subtract(at.time, size),
         }
     }
 
-    pub(super) fn clear(&mut self, time: Nanos) {
-        self.blocks = FxHashMap::default();
-        self.allocated.bytes.subtract(time, u64::MAX);
-        self.reserved.subtract(time, u64::MAX);
+    pub(super) fn clear(&mut self, at: &Moment) {
+        self.tensors.give_back_all(at);
+        self.allocated.bytes.subtract(at.time, u64::MAX);
+        self.reserved.subtract(at.time, u64::MAX);
     }
 
-    fn adopt(&mut self, time: Nanos, totals: PoolTotals) {
+    fn adopt(&mut self, at: &Moment, totals: PoolTotals) {
         self.states_totals = true;
-        self.allocated.bytes.set(time, Some(totals.allocated));
+        self.allocated.bytes.set(at.time, Some(totals.allocated));
         if self.reserved.current() != Some(totals.reserved) {
-            self.reserved.set(time, Some(totals.reserved));
+            self.reserved.set(at.time, Some(totals.reserved));
         }
     }
 }

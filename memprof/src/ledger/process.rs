@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::memory::Memory;
+use super::moment::Moment;
 use super::teardown::{Teardown, Verdict};
-use super::{Accounts, Calls, Usage};
+use super::training::Sequence;
+use super::{Accounts, Calls, Phase, Stacks, Training, Usage};
 use crate::model::{
     Device, DriverChange, Event, EventKind, Fact, FunctionId, Gpu, GpuIndex, Library, Nanos,
     ProcessId, Vendor, Visibility,
@@ -21,6 +23,8 @@ pub struct Process {
     pub usage: Usage,
     pub calls: BTreeMap<FunctionId, Calls>,
     pub notes: Vec<String>,
+    pub training: Training,
+    sequence: Sequence,
     visibility: Option<Visibility>,
     memory: Memory,
     teardown: Teardown,
@@ -46,6 +50,8 @@ impl Process {
             usage: Usage::default(),
             calls: BTreeMap::new(),
             notes: Vec::new(),
+            training: Training::default(),
+            sequence: 0,
             visibility: None,
             memory: Memory::default(),
             teardown: Teardown::default(),
@@ -70,21 +76,21 @@ impl Process {
         self.visibility(node).resolve(node, &ordinals, &self.listed_gpus())
     }
 
-    pub(super) fn apply(&mut self, event: &Event, node: &[Gpu]) {
+    pub(super) fn apply(&mut self, event: &Event, node: &[Gpu], stacks: &Stacks) {
         if let Some(fact) = event.as_fact() {
-            return self.learn(event, fact);
+            return self.learn(event, fact, stacks);
         }
         match self.teardown.judge(event, || self.memory.live_count()) {
             Verdict::Count => {}
             Verdict::HoldBack => return,
             Verdict::Resume(held_back) => {
-                held_back.iter().for_each(|event| self.count(event, node))
+                held_back.iter().for_each(|event| self.count(event, node, stacks))
             }
         }
-        self.count(event, node);
+        self.count(event, node, stacks);
     }
 
-    fn learn(&mut self, event: &Event, fact: &Fact) {
+    fn learn(&mut self, event: &Event, fact: &Fact, stacks: &Stacks) {
         match fact {
             Fact::Process { parent, command } => {
                 self.parent = self.parent.or(*parent);
@@ -93,12 +99,24 @@ impl Process {
                 }
             }
             Fact::Exec => {
-                self.memory.clear(event.time);
+                let (time, sequence, training) = (event.time, self.sequence, &self.training);
+                self.memory.clear(&Moment {
+                    time,
+                    sequence,
+                    stack: 0,
+                    phase: Phase::Other,
+                    nest: 0,
+                    stacks,
+                    training,
+                });
                 self.teardown = Teardown::default();
                 self.visibility = None;
                 self.libraries.iter_mut().for_each(|library| library.late = false);
             }
             Fact::Library { library, path, late } => {
+                if *late && library.is_framework() {
+                    self.training.skip_setup();
+                }
                 if !self.libraries.iter().any(|known| known.path == *path) {
                     self.libraries.push(ProbedLibrary {
                         library: *library,
@@ -116,21 +134,29 @@ impl Process {
                 self.teardown.settle();
             }
             Fact::Note { text } => super::add_note(&mut self.notes, text),
-            Fact::Session(_) | Fact::Closed | Fact::Function { .. } | Fact::Lost { .. } => {}
+            // The rest are the node's.
+            _ => {}
         }
     }
 
-    fn count(&mut self, event: &Event, node: &[Gpu]) {
-        let time = event.time;
+    fn count(&mut self, event: &Event, node: &[Gpu], stacks: &Stacks) {
+        self.sequence += 1;
+        let (time, sequence, stack) = (event.time, self.sequence, event.stack);
+        let (phase, nest) = if event.kind.takes_memory() {
+            self.training.place(event.thread, stacks.stack(stack))
+        } else {
+            (Phase::Other, 0)
+        };
+        let at = &Moment { time, sequence, stack, phase, nest, stacks, training: &self.training };
         match event.kind {
             EventKind::Alloc { device, address, size, totals } => {
-                self.memory.allocate(time, self.narrow(device, node), address, size, totals);
+                self.memory.allocate(at, self.narrow(device, node), address, size, totals);
             }
             EventKind::Free { device, address, size, totals } => {
-                self.memory.free(time, self.narrow(device, node), address, size, totals);
+                self.memory.free(at, self.narrow(device, node), address, size, totals);
             }
             EventKind::OutOfMemory { device, size, totals } => {
-                self.memory.pool(self.narrow(device, node)).refuse(time, size, totals);
+                self.memory.pool(self.narrow(device, node)).refuse(at, size, totals);
             }
             EventKind::Driver(mut change) => {
                 use DriverChange::{Allocated, ContextClosed, Created};
@@ -140,11 +166,12 @@ impl Process {
                 {
                     *device = self.narrow(*device, node);
                 }
-                self.memory.change(time, change);
+                self.memory.change(at, change);
             }
             EventKind::Call { function, size, status, latency, .. } => {
-                self.calls.entry(function).or_default().record(latency, status, size);
+                self.calls.entry(function).or_default().record(latency, status, size, stack);
             }
+            EventKind::Mark(mark) => self.training.mark(mark, event, sequence, stacks),
             EventKind::Sample(sample) => self.usage.record(time, sample),
             EventKind::Fact(_) => {}
         }

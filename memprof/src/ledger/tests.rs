@@ -11,7 +11,7 @@ const GPU: Device = Device::Gpu(0);
 fn fold(steps: impl IntoIterator<Item = (u32, EventKind)>) -> Ledger {
     let mut ledger = Ledger::default();
     for (time, (thread, kind)) in (0..).zip(steps) {
-        ledger.apply(&Event { time, process: ProcessId::new(7, 1), thread, kind });
+        ledger.apply(&Event { time, process: ProcessId::new(7, 1), thread, stack: 0, kind });
     }
     ledger
 }
@@ -116,7 +116,7 @@ proptest! {
         let ledger = fold(kinds.into_iter().map(|kind| (1, kind)));
         let pool = &account(&ledger).pool;
         prop_assert_eq!((pool.allocated.bytes.current(), pool.allocated.bytes.peak()), (Some(live.values().sum()), Some(peak)));
-        prop_assert_eq!((pool.allocated.allocations + pool.allocated.frees, pool.blocks().collect::<HashMap<_, _>>()), (count, live));
+        prop_assert_eq!((pool.allocated.allocations + pool.allocated.frees, pool.tensors.blocks().collect::<HashMap<_, _>>()), (count, live));
     }
 
     #[test]

@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::Accounts;
+use super::moment::Moment;
 use super::pool::SegmentChange;
-use crate::model::{Device, Nanos};
+use crate::model::Device;
 
 /// Our own name for physical memory: the driver may reuse a handle while its memory is mapped.
+/// Inverted, it is a key that no address can equal.
 type PhysicalId = u64;
 
 #[derive(Debug, Default)]
@@ -47,7 +49,7 @@ impl VirtualMemory {
     pub fn create(
         &mut self,
         accounts: &mut Accounts,
-        time: Nanos,
+        at: &Moment,
         device: Device,
         handle: u64,
         size: u64,
@@ -55,7 +57,7 @@ impl VirtualMemory {
         self.next_id += 1;
         self.physical.insert(self.next_id, Physical { device, size, handles: 1, mappings: 0 });
         self.handles.insert(handle, self.next_id);
-        accounts.entry(device).or_default().driver.allocate(time, size);
+        accounts.entry(device).or_default().take_from_driver(at, !self.next_id, size);
     }
 
     pub fn retain(&mut self, handle: u64, address: u64) {
@@ -70,7 +72,7 @@ impl VirtualMemory {
         }
     }
 
-    pub fn release(&mut self, accounts: &mut Accounts, time: Nanos, handle: u64) {
+    pub fn release(&mut self, accounts: &mut Accounts, at: &Moment, handle: u64) {
         let Some(&id) = self.handles.get(&handle) else { return };
         if let Some(physical) = self.physical.get_mut(&id) {
             physical.handles = physical.handles.saturating_sub(1);
@@ -79,35 +81,35 @@ impl VirtualMemory {
             }
         }
         self.handles.remove(&handle);
-        self.free_if_unused(accounts, time, id);
+        self.free_if_unused(accounts, at, id);
     }
 
     pub fn map(
         &mut self,
         accounts: &mut Accounts,
-        time: Nanos,
+        at: &Moment,
         handle: u64,
         address: u64,
         size: u64,
     ) {
         // A mapping that is still here had its unmap lost.
-        self.remove_mappings(accounts, time, address, size);
+        self.remove_mappings(accounts, at, address, size);
         let id = self.handles.get(&handle).copied();
         if let Some(physical) = id.and_then(|id| self.physical.get_mut(&id)) {
             physical.mappings += 1;
         }
         self.mappings.insert(address, Mapping { size, physical: id });
         if let Some(device) = self.range_at(address).and_then(|(_, range)| range.pool) {
-            accounts.entry(device).or_default().pool.resize(time, SegmentChange::Grown(size));
+            accounts.entry(device).or_default().pool.resize(at, SegmentChange::Grown(size));
         }
     }
 
     /// False if the range is not known, and so neither is whether it was a pool's.
-    pub fn unmap(&mut self, accounts: &mut Accounts, time: Nanos, address: u64, size: u64) -> bool {
-        self.remove_mappings(accounts, time, address, size);
+    pub fn unmap(&mut self, accounts: &mut Accounts, at: &Moment, address: u64, size: u64) -> bool {
+        self.remove_mappings(accounts, at, address, size);
         let Some((_, range)) = self.range_at(address) else { return false };
         if let Some(device) = range.pool {
-            accounts.entry(device).or_default().pool.resize(time, SegmentChange::Released(size));
+            accounts.entry(device).or_default().pool.resize(at, SegmentChange::Released(size));
         }
         true
     }
@@ -121,7 +123,7 @@ impl VirtualMemory {
     }
 
     /// Notes that a pool on `device` has a block at `address`.
-    pub fn claim(&mut self, accounts: &mut Accounts, time: Nanos, device: Device, address: u64) {
+    pub fn claim(&mut self, accounts: &mut Accounts, at: &Moment, device: Device, address: u64) {
         let Some((start, range @ Range { pool: None, .. })) = self.range_at(address) else {
             return;
         };
@@ -131,7 +133,7 @@ impl VirtualMemory {
             .mappings
             .range(start..end)
             .fold(0, |sum, (_, mapping)| mapping.size.saturating_add(sum));
-        accounts.entry(device).or_default().pool.resize(time, SegmentChange::Found(mapped));
+        accounts.entry(device).or_default().pool.resize(at, SegmentChange::Found(mapped));
     }
 
     fn range_at(&mut self, address: u64) -> Option<(u64, &mut Range)> {
@@ -140,21 +142,21 @@ impl VirtualMemory {
     }
 
     /// One call may span many mappings.
-    fn remove_mappings(&mut self, accounts: &mut Accounts, time: Nanos, address: u64, size: u64) {
+    fn remove_mappings(&mut self, accounts: &mut Accounts, at: &Moment, address: u64, size: u64) {
         let removed: Vec<_> =
             self.mappings.extract_if(address..address.saturating_add(size), |_, _| true).collect();
         for id in removed.into_iter().filter_map(|(_, mapping)| mapping.physical) {
             if let Some(physical) = self.physical.get_mut(&id) {
                 physical.mappings = physical.mappings.saturating_sub(1);
             }
-            self.free_if_unused(accounts, time, id);
+            self.free_if_unused(accounts, at, id);
         }
     }
 
-    fn free_if_unused(&mut self, accounts: &mut Accounts, time: Nanos, id: PhysicalId) {
+    fn free_if_unused(&mut self, accounts: &mut Accounts, at: &Moment, id: PhysicalId) {
         if let Some(&Physical { device, size, handles: 0, mappings: 0 }) = self.physical.get(&id) {
             self.physical.remove(&id);
-            accounts.entry(device).or_default().driver.free(time, size);
+            accounts.entry(device).or_default().return_to_driver(at, !id, size);
         }
     }
 }

@@ -17,7 +17,7 @@ fn kind() -> impl Strategy<Value = EventKind> {
     let memory = prop::sample::select(
         &[MemoryKind::Plain, MemoryKind::Managed, MemoryKind::StreamOrdered, MemoryKind::Pinned][..],
     );
-    (0..22, device, memory, [number(), number(), number()], any::<bool>()).prop_map(
+    (0..28, device, memory, [number(), number(), number()], any::<bool>()).prop_map(
         |(choice, device, kind, [address, size, other], flag)| {
             let totals = flag.then_some(PoolTotals { allocated: other, reserved: address });
             let (handle, context, maybe) = (other, other, flag.then_some(other));
@@ -53,6 +53,37 @@ fn kind() -> impl Strategy<Value = EventKind> {
                     parent: Some(other as u32),
                     command: vec![format!("\0'{size}")],
                 }),
+                22 => EventKind::Mark(if flag {
+                    Mark::RangeEntered(other as u32)
+                } else {
+                    Mark::RangeLeft
+                }),
+                23 => EventKind::Mark(if flag { Mark::BackwardBegan } else { Mark::BackwardEnded }),
+                24 => fact(Fact::Range {
+                    id: other as u32,
+                    name: if flag { "Optimizer.step#" } else { "mine" }.into(),
+                }),
+                25 => fact(Fact::Stack {
+                    id: other as u32,
+                    stack: Stack {
+                        frames: vec![address as u32, size as u32],
+                        is_cut: flag,
+                        in_backward: size == 0,
+                    },
+                }),
+                26 | 27 => {
+                    let (function, library) =
+                        (Some(format!("f{size}")), flag.then(|| "libc10_cuda.so".into()));
+                    fact(Fact::Frame {
+                        id: other as u32,
+                        frame: Frame {
+                            function,
+                            library,
+                            file: Some("a.py".into()),
+                            ..Frame::default()
+                        },
+                    })
+                }
                 _ => EventKind::Driver(match choice {
                     11 => Allocated { device, context, kind, address, size },
                     12 => Freed { kind, address },
@@ -72,8 +103,14 @@ fn kind() -> impl Strategy<Value = EventKind> {
 }
 
 pub fn events(most: usize) -> impl Strategy<Value = Vec<Event>> {
-    let event = (number(), 0..3_u64, 0..3_u32, kind()).prop_map(|(time, process, thread, kind)| {
-        Event { time, process: ProcessId(process), thread, kind }
-    });
+    let event = (number(), 0..3_u64, 0..3_u32, 0..12_u32, kind()).prop_map(
+        |(time, process, thread, stack, kind)| Event {
+            time,
+            process: ProcessId(process),
+            thread,
+            stack: if kind.has_stack() { stack } else { 0 },
+            kind,
+        },
+    );
     prop::collection::vec(event, 1..most)
 }

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Fact, GpuIndex, ProcessId};
+use super::{Device, Fact, GpuIndex, ProcessId, RangeId, StackId};
 
 /// Nanoseconds since the recording began, on the node's monotonic clock.
 pub type Nanos = u64;
@@ -14,6 +14,8 @@ pub struct Event {
     pub process: ProcessId,
     /// 0 for what no thread did, such as a sample.
     pub thread: u32,
+    /// Of an allocation or a failure.
+    pub stack: StackId,
     pub kind: EventKind,
 }
 
@@ -48,6 +50,7 @@ pub enum EventKind {
         status: u32,
         latency: Nanos,
     },
+    Mark(Mark),
     Sample(Sample),
     Fact(Box<Fact>),
 }
@@ -125,6 +128,16 @@ pub enum DriverChange {
     },
 }
 
+/// A point in a thread's training loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Mark {
+    /// Of `record_function`, which PyTorch's optimizers and data loaders use too.
+    RangeEntered(RangeId),
+    RangeLeft,
+    BackwardBegan,
+    BackwardEnded,
+}
+
 /// A counter's reading. It holds until the next one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Sample {
@@ -137,11 +150,11 @@ pub enum Sample {
 
 impl Event {
     pub fn fact(time: Nanos, process: ProcessId, fact: Fact) -> Self {
-        Self { time, process, thread: 0, kind: EventKind::Fact(Box::new(fact)) }
+        Self { time, process, thread: 0, stack: 0, kind: EventKind::Fact(Box::new(fact)) }
     }
 
     pub fn sample(time: Nanos, process: ProcessId, sample: Sample) -> Self {
-        Self { time, process, thread: 0, kind: EventKind::Sample(sample) }
+        Self { time, process, thread: 0, stack: 0, kind: EventKind::Sample(sample) }
     }
 
     pub fn as_fact(&self) -> Option<&Fact> {
@@ -153,6 +166,11 @@ impl Event {
 }
 
 impl EventKind {
+    pub fn has_stack(&self) -> bool {
+        self.takes_memory()
+            || matches!(self, Self::OutOfMemory { .. } | Self::Call { status: 1.., .. })
+    }
+
     pub fn takes_memory(&self) -> bool {
         use DriverChange::{Allocated, Created};
         matches!(self, Self::Alloc { .. } | Self::Driver(Allocated { .. } | Created { .. }))

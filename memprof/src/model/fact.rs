@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{FunctionId, Gpu, Visibility};
+use super::{Frame, FrameId, FunctionId, Gpu, RangeId, Stack, StackId, Visibility};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -15,6 +15,18 @@ pub enum Fact {
     Closed,
     Function {
         id: FunctionId,
+        name: String,
+    },
+    Frame {
+        id: FrameId,
+        frame: Frame,
+    },
+    Stack {
+        id: StackId,
+        stack: Stack,
+    },
+    Range {
+        id: RangeId,
         name: String,
     },
     Lost {
@@ -90,6 +102,8 @@ pub enum Library {
     CudaRuntime,
     Hip,
     Torch,
+    /// Its ranges and its autograd engine.
+    TorchOperators,
     /// Whatever holds the BFC allocator of TensorFlow or JAX.
     Xla,
     Python,

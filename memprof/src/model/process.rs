@@ -16,6 +16,10 @@ impl ProcessId {
         Self(start << Self::PID_BITS | u64::from(pid))
     }
 
+    pub fn start(self) -> u64 {
+        self.0 >> Self::PID_BITS
+    }
+
     pub fn pid(self) -> u32 {
         (self.0 & ((1 << Self::PID_BITS) - 1)) as u32
     }

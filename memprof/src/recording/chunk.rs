@@ -9,8 +9,8 @@ use crate::model::{Event, ProcessId};
 
 pub const MOST_EVENTS: usize = 1 << 16;
 
-/// Tag, time, process and thread.
-const SHARED_COLUMNS: usize = 4;
+/// Tag, time, process, thread and stack.
+const SHARED_COLUMNS: usize = 5;
 const COLUMNS: usize = SHARED_COLUMNS + TAGS * MOST_FIELDS;
 const LONGEST_VARINT: usize = 10;
 /// What a chunk can hold before compression; more is damage.
@@ -25,7 +25,8 @@ pub fn encode(events: &[Event]) -> io::Result<Vec<u8>> {
     let mut columns = vec![ColumnWriter::default(); COLUMNS];
     for event in events {
         let Some((tag, fields)) = fields::flatten(&event.kind) else { continue };
-        let shared = [tag.into(), event.time, event.process.0, event.thread.into()];
+        let shared =
+            [tag.into(), event.time, event.process.0, event.thread.into(), event.stack.into()];
         columns.iter_mut().zip(shared).for_each(|(column, value)| column.push(value));
         let own = &mut columns[first_column(tag)..][..FIELD_COUNTS[usize::from(tag)]];
         own.iter_mut().zip(fields).for_each(|(column, value)| column.push(value));
@@ -65,7 +66,8 @@ pub fn decode(chunk: &[u8]) -> Option<Vec<Event>> {
     while !columns[0].bytes.is_empty() && events.len() < MOST_EVENTS {
         let tag = u8::try_from(columns[0].next()?).ok()?;
         let (time, process) = (columns[1].next()?, ProcessId(columns[2].next()?));
-        let thread = columns[3].next()?.try_into().ok()?;
+        let (thread, stack) =
+            (columns[3].next()?.try_into().ok()?, columns[4].next()?.try_into().ok()?);
         let mut values = [0; MOST_FIELDS];
         let own = columns
             .get_mut(first_column(tag)..)?
@@ -73,7 +75,7 @@ pub fn decode(chunk: &[u8]) -> Option<Vec<Event>> {
         for (value, column) in values.iter_mut().zip(own) {
             *value = column.next()?;
         }
-        events.push(Event { time, process, thread, kind: fields::rebuild(tag, values)? });
+        events.push(Event { time, process, thread, stack, kind: fields::rebuild(tag, values)? });
     }
     columns.iter().all(|column| column.bytes.is_empty()).then_some(events)
 }

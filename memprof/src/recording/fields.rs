@@ -1,16 +1,16 @@
 //! Each frequent event as a tag and a few integers. The numbers here are the file format.
 
 use crate::model::DriverChange::{self, *};
-use crate::model::{Device, EventKind, MemoryKind, PoolTotals, Sample};
+use crate::model::{Device, EventKind, Mark, MemoryKind, PoolTotals, Sample};
 
 pub const MOST_FIELDS: usize = 5;
-pub const TAGS: usize = 20;
+pub const TAGS: usize = 24;
 
 pub type Fields = [u64; MOST_FIELDS];
 
 /// How many fields each tag has.
 pub const FIELD_COUNTS: [usize; TAGS] =
-    [3, 5, 3, 5, 2, 4, 5, 2, 3, 5, 2, 3, 2, 1, 3, 2, 2, 1, 1, 2];
+    [3, 5, 3, 5, 2, 4, 5, 2, 3, 5, 2, 3, 2, 1, 3, 2, 2, 1, 1, 2, 1, 0, 0, 0];
 
 const KINDS: [MemoryKind; 4] =
     [MemoryKind::Plain, MemoryKind::Managed, MemoryKind::StreamOrdered, MemoryKind::Pinned];
@@ -41,6 +41,10 @@ pub fn flatten(kind: &EventKind) -> Option<(u8, Fields)> {
             (8, pad([resident, nullable(private), nullable(peak)]))
         }
         EventKind::Driver(change) => flatten_change(change),
+        EventKind::Mark(Mark::RangeEntered(name)) => (20, pad([name.into()])),
+        EventKind::Mark(Mark::RangeLeft) => (21, pad([])),
+        EventKind::Mark(Mark::BackwardBegan) => (22, pad([])),
+        EventKind::Mark(Mark::BackwardEnded) => (23, pad([])),
         EventKind::Fact(_) => return None,
     })
 }
@@ -84,6 +88,10 @@ pub fn rebuild(tag: u8, [a, b, c, d, e]: Fields) -> Option<EventKind> {
         8 => {
             EventKind::Sample(Sample::Host { resident: a, private: optional(b), peak: optional(c) })
         }
+        20 => EventKind::Mark(Mark::RangeEntered(a.try_into().ok()?)),
+        21 => EventKind::Mark(Mark::RangeLeft),
+        22 => EventKind::Mark(Mark::BackwardBegan),
+        23 => EventKind::Mark(Mark::BackwardEnded),
         _ => EventKind::Driver(match tag {
             9 => Allocated { device: device(a)?, context: b, kind: kind(c)?, address: d, size: e },
             10 => Freed { kind: kind(a)?, address: b },

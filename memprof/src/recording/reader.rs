@@ -144,6 +144,7 @@ fn read_fact(rows: &mut Rows) -> Result<Option<(i64, Event)>> {
         time: row.get::<_, i64>(1)? as u64,
         process: ProcessId(row.get::<_, i64>(2)? as u64),
         thread: row.get(3)?,
+        stack: 0,
         kind: EventKind::Fact(serde_json::from_str(row.get_ref(4)?.as_str()?)?),
     };
     Ok(Some((row.get(0)?, event)))

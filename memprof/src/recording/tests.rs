@@ -26,7 +26,7 @@ fn noisy_batch(number: u64) -> Vec<Event> {
             (number << 32 | index).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(index as u32);
         let kind =
             EventKind::Alloc { device: Device::Cpu, address: noise, size: index, totals: None };
-        Event { time: number, process: ProcessId(1), thread: 1, kind }
+        Event { time: number, process: ProcessId(1), thread: 1, stack: 0, kind }
     };
     [Event::fact(number, ProcessId(1), Fact::Note { text: "x".repeat(500) })]
         .into_iter()

@@ -1,6 +1,7 @@
 //! Text for people.
 
 pub mod format;
+mod holders;
 mod info;
 mod report;
 mod status;

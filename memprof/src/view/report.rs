@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
 use super::format::{self, UNKNOWN, bytes, count, counted, duration, plain};
+use super::holders::{place, write_holders};
 use crate::analysis::{
     CallSummary, DeviceName, DeviceSummary, Point, ProcessSummary, RecordingSummary, Summary,
 };
-use crate::model::LossReason;
+use crate::model::{Frame, LossReason};
 
 /// The points that a summary needs for its sparklines.
 pub const TIMELINE_COLUMNS: usize = 48;
@@ -134,6 +135,7 @@ fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
     if !sparklines.is_empty() {
         writeln!(out, "\n{}", sparklines.join("\n"))?;
     }
+    write_holders(out, process)?;
     if !process.calls.is_empty() {
         let latency = |nanos: u64| duration(nanos as f64 / 1e9);
         let row = |call: &CallSummary| {
@@ -206,8 +208,10 @@ fn sparkline(device: &DeviceSummary) -> Option<String> {
 }
 
 fn remarks(process: &ProcessSummary) -> Vec<String> {
-    let asked = |size: Option<u64>| {
-        size.map(|size| format!("; the last asked for {}", bytes(Some(size)))).unwrap_or_default()
+    let asked = |size: Option<u64>, site: &Option<Frame>| {
+        let site = site.as_ref().map(|site| format!(" at {}", place(site))).unwrap_or_default();
+        size.map(|size| format!("; the last asked for {}{site}", bytes(Some(size))))
+            .unwrap_or_default()
     };
     let mut remarks = Vec::new();
     for device in &process.devices {
@@ -216,7 +220,7 @@ fn remarks(process: &ProcessSummary) -> Vec<String> {
                 "Out of memory on {}: {}{}.",
                 device.device,
                 counted(times, "request", "requests"),
-                asked(device.last_refused_bytes)
+                asked(device.last_refused_bytes, &device.last_refused_site)
             ));
         }
         if device.device == DeviceName::Cpu && device.peak_driver_bytes > Some(0) {
@@ -243,8 +247,16 @@ fn remarks(process: &ProcessSummary) -> Vec<String> {
                 "{} failed {times} with error {}{meaning}{}.",
                 plain(&call.function),
                 failure.code,
-                asked(failure.last_bytes)
+                asked(failure.last_bytes, &failure.last_site)
             ));
+        }
+    }
+    for (number, lack) in [
+        (process.cut_stacks, "a stack that lacks its outer frames"),
+        (process.missing_stacks, "no stack"),
+    ] {
+        if number > 0 {
+            remarks.push(format!("{} had {lack}.", counted(number, "allocation", "allocations")));
         }
     }
     remarks.extend(process.notes.iter().map(|note| plain(note)));

@@ -1,9 +1,9 @@
 //! Which files have probes on them, and for whom.
 
 use std::fs::File;
-use std::io;
+
 use std::num::NonZeroU32;
-use std::os::unix::fs::MetadataExt as _;
+
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -12,25 +12,8 @@ use rustc_hash::FxHashMap;
 
 use crate::capture::kernel::{Closer, Link, Program, Programs};
 use crate::capture::probes::{Plan, Policy};
+use crate::host::FileVersion;
 use crate::model::Library;
-
-/// A file is its device and inode. The rest tells when it was rewritten in place, after which
-/// the old offsets would put breakpoints inside instructions.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FileVersion {
-    device: u64,
-    inode: u64,
-    size: u64,
-    modified: (i64, i64),
-}
-
-impl FileVersion {
-    pub fn of(file: &File) -> io::Result<Self> {
-        let metadata = file.metadata()?;
-        let modified = (metadata.mtime(), metadata.mtime_nsec());
-        Ok(Self { device: metadata.dev(), inode: metadata.ino(), size: metadata.size(), modified })
-    }
-}
 
 /// Held open, so that its inode is not reused.
 struct PlannedFile {
@@ -46,7 +29,7 @@ struct Attachment {
 }
 
 pub struct Attachments {
-    programs: Programs,
+    pub programs: Programs,
     closer: Closer,
     policy: Policy,
     files: FxHashMap<FileVersion, Rc<PlannedFile>>,
@@ -60,22 +43,23 @@ impl Attachments {
         Ok(Self { programs, closer: Closer::start()?, policy, files, by_id, last_id: 0 })
     }
 
-    /// Probes `file` for `pid`, or for every process, unless that has been done. The result is
-    /// the file's plan, and whether the probes are new.
+    /// Probes `file` for `pid`, or for every process, unless that has been done.
     pub fn attach(
         &mut self,
         file: File,
         version: FileVersion,
         library: Library,
         pid: Option<u32>,
-    ) -> Result<(&Plan, bool)> {
+    ) -> Result<&Plan> {
         if !self.files.contains_key(&version) {
             let plan = Plan::new(&file, library, self.policy)?;
             self.files.insert(version, Rc::new(PlannedFile { file, plan }));
         }
         let is_new = !self.by_id.values().any(|known| (known.version, known.pid) == (version, pid));
         if is_new {
-            self.last_id += 1;
+            let mut later_ids = (1..=Cookie::MOST_ATTACHMENTS)
+                .map(|step| (self.last_id + step) % Cookie::MOST_ATTACHMENTS);
+            self.last_id = later_ids.find(|id| !self.by_id.contains_key(id)).unwrap_or(0);
             let mut links = Vec::new();
             if let Err(error) = self.link(&Rc::clone(&self.files[&version]), pid, &mut links) {
                 self.closer.close(links);
@@ -83,7 +67,7 @@ impl Attachments {
             }
             self.by_id.insert(self.last_id, Attachment { version, pid, links });
         }
-        Ok((&self.files[&version].plan, is_new))
+        Ok(&self.files[&version].plan)
     }
 
     fn link(

@@ -2,6 +2,7 @@
 //! socket, and touches none of the user's files. It ends when that socket closes.
 
 mod attachments;
+mod herald;
 mod holder;
 mod inbox;
 mod traced;

@@ -6,14 +6,15 @@ use rustc_hash::FxHashMap;
 use super::attachments::Attachments;
 use super::holder;
 use super::inbox::Inbox;
-use super::traced::{Coverage, Traced};
+use super::traced::{Coverage, Program, Traced};
 use crate::capture::clock::monotonic;
 use crate::capture::kernel::{self, Change, Lifecycle, Record, Ring, Watcher};
 use crate::capture::probes::{PROBES, Policy, library_at};
 use crate::capture::protocol::Request;
+use crate::capture::stacks::Shared;
 use crate::capture::{Clock, Target};
 use crate::host::{self, process};
-use crate::model::{Event, EventKind, Fact, Library, Nanos, ProcessId};
+use crate::model::{Event, Fact, Library, Nanos, ProcessId};
 
 const EVENTS_A_BATCH: usize = 8192;
 const FILE_CHECK_NANOS: u64 = 100_000_000;
@@ -29,6 +30,7 @@ pub struct Tracer {
     watcher: Watcher,
     attachments: Attachments,
     processes: FxHashMap<u32, Traced>,
+    stacks: Shared,
     events: Vec<Event>,
     /// Those whose interpreters have begun to tear down, and have yet to be sampled.
     endings: Vec<ProcessId>,
@@ -61,6 +63,7 @@ impl Tracer {
             coverage: Coverage { whole_node: matches!(target, Target::Node), hold },
             attachments: Attachments::new(programs, Policy { level, hold, return_probes })?,
             processes: FxHashMap::default(),
+            stacks: Shared::default(),
             endings: Vec::new(),
             is_function_named: [false; PROBES.len()],
             files_checked: 0,
@@ -71,7 +74,7 @@ impl Tracer {
             events,
         };
         for root in tracer.target.roots().to_vec() {
-            tracer.adopt(root.pid(), None, 0).introduced_elsewhere();
+            tracer.adopt(root.pid(), None, 0).herald.announced_elsewhere();
         }
         tracer.survey();
         Ok(tracer)
@@ -97,10 +100,12 @@ impl Tracer {
         let time = self.clock.since_origin(now);
         for (reason, count) in self.ring.new_losses() {
             self.events.push(Event::fact(time, ProcessId::NODE, Fact::Lost { reason, count }));
-            self.processes.values_mut().for_each(|traced| traced.decoder.forget_open_calls());
+            self.processes
+                .values_mut()
+                .for_each(|traced| traced.program.decoder.forget_open_calls());
         }
         for traced in self.processes.values_mut() {
-            traced.read_command(time, &mut self.events);
+            traced.herald.read_command(time, &mut self.events);
         }
         for id in gone {
             if self.processes.get(&id.pid()).is_some_and(|traced| traced.id == id) {
@@ -119,7 +124,7 @@ impl Tracer {
         let exiting = exiting
             .iter()
             .filter_map(|pid| self.processes.get(pid))
-            .filter(|traced| traced.is_announced());
+            .filter(|traced| traced.herald.is_announced());
         self.endings
             .drain(..)
             .map(|id| (id, false))
@@ -175,9 +180,11 @@ impl Tracer {
             ));
         }
         let start = self.events.len();
-        traced.hear(time, record, &mut self.events);
+        traced.hear(time, record, probe, &mut self.stacks, &mut self.events);
         if probe.library == Library::Python
-            && self.events[start..].iter().any(|event| matches!(event.kind, EventKind::Fact(_)))
+            && self.events[start..]
+                .iter()
+                .any(|event| matches!(event.as_fact(), Some(Fact::Ending(_))))
         {
             self.endings.push(traced.id);
         }
@@ -208,25 +215,29 @@ impl Tracer {
                 if traced.is_leaving {
                     self.attachments.detach_process(pid);
                 }
-                traced.restart(time, name, &mut self.events);
+                self.attachments.programs.forget_interpreter(pid);
+                (traced.is_leaving, traced.program) = (false, Program::new(traced.id));
+                traced.herald.exec(time, name, &mut self.events);
                 self.scan(pid, time, false);
             }
-            Change::MappedCode { path } => {
-                let Some(library) = library_at(&path) else { return };
-                if self.coverage.whole_node
-                    && library.allocates()
-                    && pid != 0
-                    && !self.processes.contains_key(&pid)
+            Change::MappedCode(mapping) => {
+                let library = library_at(&mapping.path);
+                let is_newcomer =
+                    self.coverage.whole_node && pid != 0 && !self.processes.contains_key(&pid);
+                if let Some(library) = library.filter(|library| is_newcomer && library.allocates())
                 {
-                    self.adopt(pid, None, raw_time).decoder.library_probed(library, false);
+                    self.adopt(pid, None, raw_time).program.decoder.library_probed(library, false);
                 }
-                if self.processes.get(&pid).is_some_and(|traced| traced.scanned <= raw_time) {
+                let Some(traced) = self.processes.get_mut(&pid) else { return };
+                traced.program.stacks.map_code(mapping);
+                if library.is_some() && traced.program.scanned <= raw_time {
                     self.scan(pid, time, false);
                 }
             }
             Change::ThreadExited { thread } => {
                 if let Some(traced) = self.processes.get_mut(&pid) {
-                    traced.decoder.forget_thread(thread);
+                    traced.program.decoder.forget_thread(thread);
+                    traced.program.stacks.forget_thread(thread);
                     traced.is_leaving |= thread == pid;
                 }
             }
@@ -240,7 +251,7 @@ impl Tracer {
             process::all_pids().into_iter().filter(|pid| !self.processes.contains_key(pid));
         let found: Vec<u32> = if self.coverage.whole_node {
             let allocates = |path: &str| library_at(path).is_some_and(Library::allocates);
-            others.filter(|&pid| !host::mapped_files(pid, allocates).is_empty()).collect()
+            others.filter(|&pid| !host::mappings(pid, allocates).is_empty()).collect()
         } else if self.target.includes_children() {
             let family = process::descendants(
                 |pid| self.processes.contains_key(&pid),
@@ -270,7 +281,7 @@ impl Tracer {
         );
         let inherited = parent
             .and_then(|parent| self.processes.get(&parent))
-            .map(|parent| parent.command().to_vec());
+            .map(|parent| parent.herald.command().to_vec());
         let command = inherited.unwrap_or_else(|| process::command(pid));
         let traced = Traced::new(id, parent.or(identity.map(|identity| identity.parent)), command);
         self.processes.entry(pid).insert_entry(traced).into_mut()
@@ -278,14 +289,14 @@ impl Tracer {
 
     fn scan(&mut self, pid: u32, time: Nanos, late: bool) {
         if let Some(traced) = self.processes.get_mut(&pid) {
-            traced.forget_addresses();
             traced.scan(time, late, self.coverage, &mut self.attachments, &mut self.events);
         }
     }
 
     fn retire(&mut self, pid: u32, time: Nanos) {
         if let Some(mut traced) = self.processes.remove(&pid) {
-            traced.tell(time, Fact::Exited, &mut self.events);
+            traced.herald.tell(time, Fact::Exited, &mut self.events);
+            self.attachments.programs.forget_interpreter(pid);
             self.attachments.detach_process(pid);
         }
     }

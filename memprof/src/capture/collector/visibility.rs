@@ -1,11 +1,10 @@
 //! Reads what decides a process's device numbering.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt as _;
+use std::fs;
 
 use crate::binary::Elf;
-use crate::host::{self, process};
+use crate::host::{self, ProcessMemory, process};
 use crate::model::{VISIBILITY_VARIABLES, Vendor, Visibility};
 
 const MOST_VARIABLES: u64 = 8192;
@@ -33,39 +32,28 @@ fn initial_environment(pid: u32) -> Option<Vec<Vec<u8>>> {
 
 /// Scripts often set the variables from Python, which `/proc/PID/environ` does not show.
 fn live_environment(pid: u32) -> Option<Vec<Vec<u8>>> {
-    let memory = File::open(format!("/proc/{pid}/mem")).ok()?;
-    let word = |address: u64| {
-        let mut bytes = [0; 8];
-        memory.read_exact_at(&mut bytes, address).ok().map(|()| u64::from_le_bytes(bytes))
-    };
-    let table = word(environ_address(pid)?)?;
-    let mut entries = Vec::new();
-    for index in 0..MOST_VARIABLES {
-        let entry = word(table.checked_add(index * 8)?)?;
-        if entry == 0 {
-            break;
-        }
-        let mut text = vec![0; LONGEST_VARIABLE];
-        let length = memory.read_at(&mut text, entry).ok()?;
-        text.truncate(text[..length].iter().position(|&byte| byte == 0).unwrap_or(length));
-        entries.push(text);
-    }
-    Some(entries)
+    let memory = ProcessMemory::open(pid).ok()?;
+    let table = memory.word(environ_address(pid)?)?;
+    let entries = (0..MOST_VARIABLES).map(|index| memory.word(table.wrapping_add(index * 8)));
+    entries
+        .take_while(|&entry| entry != Some(0))
+        .map(|entry| memory.text(entry?, LONGEST_VARIABLE))
+        .collect()
 }
 
 /// An executable that names the variable holds it; otherwise the C library does.
 fn environ_address(pid: u32) -> Option<u64> {
-    let executable = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
-    let executable = executable.to_string_lossy();
-    let executable = executable.trim_end_matches(" (deleted)");
+    const SYMBOL: &str = "__environ";
+    let executable = process::executable(pid)?;
     let is_libc =
         |path: &str| ["/libc.so", "/libc-2.", "/ld-musl"].iter().any(|name| path.contains(name));
-    let mut files = host::mapped_files(pid, |path| path == executable || is_libc(path));
+    let mut files = host::mappings(pid, |path| path == executable || is_libc(path));
+    host::keep_first_of_each_file(&mut files);
     files.sort_by_key(|file| file.path != executable);
     files.iter().find_map(|mapped| {
-        let file = mapped.open().ok()?;
+        let file = mapped.open(None).ok()?;
         let elf = Elf::read(&file).ok()?;
-        let symbol = elf.symbols(|name| name.starts_with(b"__environ\0")).pop()?;
+        let symbol = elf.symbols(&[SYMBOL]).into_iter().find(|symbol| symbol.name == SYMBOL)?;
         Some(mapped.load_address().wrapping_sub(elf.base_address()?).wrapping_add(symbol.address))
     })
 }

@@ -47,7 +47,9 @@ impl Decoder {
                 self.contexts.uses_runtime |= probe.library == Library::CudaRuntime;
                 self.calls.leave(call, record, &mut self.contexts, emit);
             }
-            (Record::Name(name), _) => self.frameworks.name_allocator(name),
+            (Record::Name(name), _) if probe.library == Library::Xla => {
+                self.frameworks.name_allocator(name)
+            }
             (Record::Hit(hit), Action::Hook(hook)) => match hook {
                 Hook::SetContext => self.contexts.set_current(header, hit.arguments[0]),
                 Hook::PushContext => self.contexts.push(header, hit.arguments[0]),
@@ -55,7 +57,7 @@ impl Decoder {
                 Hook::Ending(ending) => emit(EventKind::Fact(Box::new(Fact::Ending(ending)))),
                 _ => self.frameworks.decode(hook, hit).into_iter().for_each(emit),
             },
-            (Record::Return(_), Action::Hook(_)) => {}
+            _ => {}
         }
     }
 }

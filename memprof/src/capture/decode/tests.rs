@@ -22,7 +22,7 @@ impl Job {
             thread,
             ..bytemuck::Zeroable::zeroed()
         };
-        let hit = Hit { header, arguments };
+        let hit = Hit { header, arguments, python_stack: 0 };
         self.feed(Record::Hit(hit));
         hit
     }
@@ -108,7 +108,7 @@ fn where_bfcs_hook_is_inlined_a_request_and_its_grant_make_an_allocation() {
     let request = job.hit(1, "AllocationAttributesE", [0xf0, 64, 1000, 0, 0, 0]);
     let mut name = Name { header: request.header, object: 0xf0, ..bytemuck::Zeroable::zeroed() };
     name.behind_first_word[..9].copy_from_slice(b"GPU_2_bfc");
-    job.feed(Record::Name(name));
+    job.feed(Record::Name(Box::new(name)));
     job.hit(1, "*PKv", [0xf0, 0, 0, 0xa0, 0, 0]);
     assert_eq!(
         job.events,

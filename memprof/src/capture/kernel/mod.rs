@@ -4,6 +4,7 @@ mod links;
 mod multi;
 mod ring;
 mod seccomp;
+mod task_layout;
 mod watcher;
 
 use std::fs::File;
@@ -12,12 +13,12 @@ use std::os::fd::AsRawFd as _;
 use std::os::unix::fs::MetadataExt as _;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
-use aya::maps::Array;
+use aya::maps::{Array, HashMap, MapData};
 use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachPoint, UProbeScope};
 use aya::util::KernelVersion;
 use aya::{Ebpf, EbpfLoader};
-use memprof_common::{Cookie, PidNamespace};
+use memprof_common::{Cookie, Interpreter, Settings, python};
 
 pub use self::links::{Closer, Link};
 pub use self::ring::{Record, Ring};
@@ -55,6 +56,9 @@ pub struct Programs {
     ebpf: Ebpf,
     /// `None` where each probe needs a perf event of its own.
     multi: Option<multi::Programs>,
+    /// By PID, or why Python stacks cannot be had here.
+    interpreters: Result<HashMap<MapData, u32, [u64; 4]>, String>,
+    last_seed: u64,
 }
 
 /// Whether probes work here; if not, why not and what to do.
@@ -105,25 +109,33 @@ impl Programs {
         let mut ebpf =
             EbpfLoader::new().btf(None).map_max_entries("RING", ring_bytes).load(OBJECT)?;
 
+        let thread_pointer = task_layout::thread_pointer_offset();
+        let mut settings = Settings {
+            thread_pointer_offset: *thread_pointer.as_ref().unwrap_or(&0),
+            ..Settings::default()
+        };
         let namespace = std::fs::metadata("/proc/self/ns/pid")?;
         if namespace.ino() != FIRST_PID_NAMESPACE {
-            let mut map: Array<_, [u64; 2]> =
-                ebpf.map_mut("PID_NAMESPACE").context("no map")?.try_into()?;
-            map.set(
-                0,
-                bytemuck::cast::<_, [u64; 2]>(PidNamespace {
-                    device: namespace.dev(),
-                    inode: namespace.ino(),
-                }),
-                0,
-            )?;
+            (settings.namespace_device, settings.namespace_inode) =
+                (namespace.dev(), namespace.ino());
         }
+        Array::<_, [u64; 3]>::try_from(ebpf.map_mut("SETTINGS").context("no map")?)?.set(
+            0,
+            bytemuck::cast::<_, [u64; 3]>(settings),
+            0,
+        )?;
 
         let multi = allow_multi.then(|| multi::Programs::load(OBJECT, &ebpf));
         let multi = multi.and_then(|loaded| {
             loaded.inspect_err(|error| log::debug!("no uprobe_multi: {error:#}")).ok()
         });
-        let mut programs = Self { ebpf, multi };
+        let interpreters = match thread_pointer {
+            Ok(_) => Ok(ebpf.take_map("INTERPRETERS").context("no map")?.try_into()?),
+            Err(error) => Err(format!(
+                "they need the kernel's type information, CONFIG_DEBUG_INFO_BTF ({error})"
+            )),
+        };
+        let mut programs = Self { ebpf, multi, interpreters, last_seed: 0 };
         if programs.multi.is_none() {
             for program in Program::ALL {
                 programs.uprobe(program)?.load()?;
@@ -135,6 +147,23 @@ impl Programs {
 
     fn uprobe(&mut self, program: Program) -> Result<&mut UProbe> {
         Ok(self.ebpf.program_mut(program.name()).context("no program")?.try_into()?)
+    }
+
+    /// From now on, hits in this process get their Python stacks. The error says why not.
+    pub fn describe_interpreter(&mut self, pid: u32, layout: python::Layout) -> Result<(), String> {
+        self.last_seed += 1;
+        let interpreter = Interpreter { layout, seed: python::mix(0, self.last_seed), epoch: 0 };
+        let interpreters = self.interpreters.as_mut().map_err(|reason| reason.clone())?;
+        interpreters
+            .insert(pid, bytemuck::cast::<_, [u64; 4]>(interpreter), 0)
+            .map_err(|error| error.to_string())
+    }
+
+    pub fn forget_interpreter(&mut self, pid: u32) {
+        if let Ok(interpreters) = &mut self.interpreters {
+            // Most processes have none.
+            let _ = interpreters.remove(&pid);
+        }
     }
 
     /// Puts `program` on offsets of `file`, for one process or for all, and adds to `links`.

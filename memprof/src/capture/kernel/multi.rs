@@ -33,7 +33,11 @@ impl Programs {
         let mut maps = Vec::new();
         for (name, definition) in &definitions {
             let Some(
-                Map::Array(map) | Map::HashMap(map) | Map::LruHashMap(map) | Map::RingBuf(map),
+                Map::Array(map)
+                | Map::HashMap(map)
+                | Map::LruHashMap(map)
+                | Map::PerCpuArray(map)
+                | Map::RingBuf(map),
             ) = ebpf.map(name)
             else {
                 anyhow::bail!("map {name} is of an unexpected kind");

@@ -6,25 +6,42 @@ use anyhow::{Context as _, Result};
 use aya::Ebpf;
 use aya::maps::{Array, MapData, RingBuf};
 use aya_log::EbpfLogger;
-use memprof_common::{Header, Hit, Loss, Name, Return};
+use memprof_common::{
+    Header, Hit, Loss, Name, NativePage, PythonCode, PythonLineTable, PythonStack, Return,
+};
 
 use crate::model::LossReason;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Record {
     Hit(Hit),
     Return(Return),
-    Name(Name),
+    Name(Box<Name>),
+    PythonStack(Box<PythonStack>),
+    PythonCode(Box<PythonCode>),
+    PythonLineTable { header: Header, code: u64, bytes: Vec<u8> },
+    NativePage(Box<NativePage>),
 }
 
 impl Record {
     fn parse(bytes: &[u8]) -> Option<Self> {
-        use bytemuck::try_pod_read_unaligned as read;
-        read(bytes)
-            .map(Self::Hit)
-            .or_else(|_| read(bytes).map(Self::Return))
-            .or_else(|_| read(bytes).map(Self::Name))
-            .ok()
+        fn view<T: bytemuck::Pod>(bytes: &[u8]) -> Option<&T> {
+            bytemuck::try_from_bytes(bytes).ok()
+        }
+        None.or_else(|| view(bytes).copied().map(Self::Hit))
+            .or_else(|| view(bytes).copied().map(Self::Return))
+            .or_else(|| view(bytes).map(|&name| Self::Name(Box::new(name))))
+            .or_else(|| view(bytes).map(|&stack| Self::PythonStack(Box::new(stack))))
+            .or_else(|| view(bytes).map(|&code| Self::PythonCode(Box::new(code))))
+            .or_else(|| view(bytes).map(|&page| Self::NativePage(Box::new(page))))
+            .or_else(|| {
+                let table: &PythonLineTable = view(bytes)?;
+                Some(Self::PythonLineTable {
+                    header: table.header,
+                    code: table.code,
+                    bytes: table.bytes.get(..table.size as usize)?.to_vec(),
+                })
+            })
     }
 
     /// For a return, the header of the call's entry.
@@ -32,6 +49,10 @@ impl Record {
         match self {
             Self::Hit(hit) | Self::Return(Return { entry: hit, .. }) => &hit.header,
             Self::Name(name) => &name.header,
+            Self::PythonStack(stack) => &stack.header,
+            Self::PythonCode(code) => &code.header,
+            Self::PythonLineTable { header, .. } => header,
+            Self::NativePage(page) => &page.header,
         }
     }
 

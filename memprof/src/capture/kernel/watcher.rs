@@ -7,6 +7,8 @@ use perf_event::data::Record;
 use perf_event::events::Software;
 use perf_event::{Builder, Clock, SampleFlag, Sampler};
 
+use crate::host::Mapping;
+
 const RING_BYTES: usize = 128 << 10;
 /// `PERF_RECORD_MISC_COMM_EXEC`.
 const NAMED_BY_EXEC: u16 = 1 << 13;
@@ -27,9 +29,7 @@ pub enum Change {
     Executed {
         name: String,
     },
-    MappedCode {
-        path: String,
-    },
+    MappedCode(Mapping),
     ThreadExited {
         thread: u32,
     },
@@ -50,7 +50,7 @@ impl Watcher {
         let open = |cpu: u32| {
             let mut builder = Builder::new(Software::DUMMY);
             builder.any_pid().one_cpu(cpu as usize).enabled(true).wakeup_watermark(1);
-            builder.mmap(true).comm(true).comm_exec(true).task(true);
+            builder.mmap(true).mmap2(true).comm(true).comm_exec(true).task(true);
             builder.sample(SampleFlag::TIME).sample_id_all(true).clockid(Clock::MONOTONIC);
             builder.build()?.sampled(RING_BYTES)
         };
@@ -89,7 +89,23 @@ fn parse(raw: &perf_event::Record) -> Option<Lifecycle> {
         Record::Comm(comm) if raw.misc() & NAMED_BY_EXEC != 0 => {
             (comm.pid, Change::Executed { name: text(&comm.comm) })
         }
-        Record::Mmap(mmap) => (mmap.pid, Change::MappedCode { path: text(&mmap.filename) }),
+        Record::Mmap2(mmap) => {
+            let (pid, path, inode) =
+                (mmap.pid, text(&mmap.filename), mmap.ino().filter(|&inode| inode != 0)?);
+            let (start, end) = (mmap.addr, mmap.addr.saturating_add(mmap.len));
+            (
+                pid,
+                Change::MappedCode(Mapping {
+                    pid,
+                    path,
+                    inode,
+                    start,
+                    end,
+                    offset: mmap.pgoff,
+                    is_code: true,
+                }),
+            )
+        }
         Record::Exit(exit) => (exit.pid, Change::ThreadExited { thread: exit.tid }),
         Record::Lost(_) => (0, Change::Missed),
         _ => return None,

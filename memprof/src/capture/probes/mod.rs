@@ -105,6 +105,14 @@ pub enum Hook {
     BfcFree,
     /// this, size
     BfcOutOfMemory,
+    /// result, &name
+    RangeEnter,
+    RangeExit,
+    BackwardEnter,
+    /// On each `ret` of that function, which an exception passes by unharmed.
+    BackwardLeave,
+    /// code. The row's symbol is the type whose `tp_dealloc` it is.
+    CodeFreed,
     Ending(Ending),
     /// The loader has mapped libraries, and has yet to run their code.
     LibrariesChanged,
@@ -117,14 +125,46 @@ impl Action {
         match self {
             Self::Hook(
                 TorchReport | TorchHostAlloc | TorchHostFree | BfcTrace | BfcRequest | BfcGrant
-                | BfcFree,
+                | BfcFree | RangeEnter | RangeExit | BackwardEnter | BackwardLeave,
             ) => Level::Tensor,
             _ => Level::Driver,
         }
     }
 }
 
+const BOTH_STACKS: Flags = Flags::PYTHON_STACK.with(Flags::NATIVE_STACK);
+
+impl Hook {
+    fn stacks(self) -> Flags {
+        match self {
+            Self::TorchReport
+            | Self::TorchHostAlloc
+            | Self::BfcTrace
+            | Self::BfcGrant
+            | Self::BackwardEnter => Flags::PYTHON_STACK,
+            Self::TorchOutOfMemory | Self::TorchHostOutOfMemory | Self::BfcOutOfMemory => {
+                BOTH_STACKS
+            }
+            _ => Flags::NONE,
+        }
+    }
+}
+
 impl Call {
+    fn stacks(self) -> Flags {
+        match self {
+            Self::Alloc(MemoryKind::StreamOrdered) | Self::AllocFromPool => {
+                BOTH_STACKS.with(Flags::FREQUENT)
+            }
+            Self::Alloc(_) | Self::AllocPitched | Self::Alloc3d | Self::Register | Self::Create => {
+                BOTH_STACKS
+            }
+            // These can fail for want of memory too.
+            Self::RetainPrimaryContext | Self::CreateContext { .. } => BOTH_STACKS,
+            _ => Flags::NONE,
+        }
+    }
+
     /// What the kernel must read for this call, as a cookie's flags and parameter.
     fn reads(self) -> (Flags, u16) {
         let extra = |argument, offset| {

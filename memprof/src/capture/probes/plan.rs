@@ -8,6 +8,7 @@ use memprof_common::Flags;
 use super::{Action, Hook, PROBES, Probe};
 use crate::binary::{Elf, Symbol, x86_64};
 use crate::capture::kernel::Program;
+use crate::cpython::Build;
 use crate::model::{Level, Library};
 
 const BFC_NAME_GETTER: &str = "_ZN3tsl12BFCAllocator4Name*Ev";
@@ -36,6 +37,8 @@ pub struct Plan {
     pub sites: Vec<Site>,
     /// Functions whose returns cannot be seen without return probes.
     pub skipped: Vec<&'static str>,
+    /// The Python in this file, or why it is not understood.
+    pub interpreter: Option<Result<Build, String>>,
 }
 
 impl Plan {
@@ -47,10 +50,12 @@ impl Plan {
                 probe.library == library && probe.action.level() <= policy.level
             })
         };
+        if rows().next().is_none() {
+            return Ok(Self::default());
+        }
         let prefixes: Vec<_> =
             rows().map(|(_, probe)| probe.symbol).chain([BFC_NAME_GETTER]).map(prefix).collect();
-        let symbols =
-            elf.symbols(|name| prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())));
+        let symbols = elf.symbols(&prefixes);
         let functions = |pattern| {
             symbols
                 .iter()
@@ -75,9 +80,14 @@ impl Plan {
             {
                 continue;
             }
+            if probe.action == Action::Hook(Hook::CodeFreed) {
+                planner.add_interpreter(row);
+            }
             for function in functions(probe.symbol) {
                 // Two names for one function get one probe.
-                if !planned.contains(&function.address) {
+                if !planned.contains(&function.address)
+                    || probe.action == Action::Hook(Hook::BackwardLeave)
+                {
                     planned.push(function.address);
                     planner.add(row, probe, function);
                 }
@@ -99,7 +109,10 @@ impl Planner<'_> {
     fn add(&mut self, row: u8, probe: &Probe, function: &Symbol) {
         let code = self.elf.code(function).unwrap_or_default();
         let (flags, parameter) = match probe.action {
-            Action::Call(call) => call.reads(),
+            Action::Call(call) => {
+                let (reads, parameter) = call.reads();
+                (reads.with(call.stacks()), parameter)
+            }
             Action::Hook(hook) => self.hook_flags(probe.library, hook),
         };
         let mut places = Vec::new();
@@ -107,14 +120,22 @@ impl Planner<'_> {
             Action::Call(_) if self.policy.return_probes => {
                 places.extend([(Program::Call, 0), (Program::Return, 0)])
             }
-            Action::Call(_) => match x86_64::return_sites(&code) {
-                Some(returns) => {
+            Action::Call(_) => match x86_64::exits(&code) {
+                x86_64::Exits { returns, has_others: false } if !returns.is_empty() => {
                     places.push((Program::Call, 0));
                     places
                         .extend(returns.into_iter().map(|site| (Program::RetOpcode, site as i64)));
                 }
-                None => self.plan.skipped.push(probe.symbol),
+                _ => self.plan.skipped.push(probe.symbol),
             },
+            Action::Hook(Hook::BackwardLeave) => {
+                places.extend(
+                    x86_64::exits(&code)
+                        .returns
+                        .into_iter()
+                        .map(|site| (Program::Hook, site as i64)),
+                );
+            }
             Action::Hook(hook) => {
                 places.push((Program::Hook, x86_64::cheap_site(&code) as i64));
                 if matches!(hook, Hook::Ending(_)) && probe.symbol == "Py_FinalizeEx" {
@@ -134,14 +155,32 @@ impl Planner<'_> {
         }
     }
 
+    fn add_interpreter(&mut self, row: u8) {
+        self.plan.interpreter = Build::detect(self.elf);
+        if let Some(Ok(build)) = &self.plan.interpreter
+            && let Some(offset) = self.elf.code_offset(build.code_dealloc)
+        {
+            self.plan.sites.push(Site {
+                program: Program::Hook,
+                offset,
+                probe: row,
+                flags: Flags::CODE_FREED,
+                parameter: 0,
+            });
+        }
+    }
+
     fn hook_flags(&self, library: Library, hook: Hook) -> (Flags, u16) {
         let hold = if self.policy.hold { Flags::HOLD } else { Flags::NONE };
         match (hook, self.name_offset) {
             (Hook::Init, _) => (hold.with(Flags::WAKE).with(Flags::ONCE), 0),
             (Hook::Ending(_), _) => (hold.with(Flags::WAKE), 0),
             (Hook::LibrariesChanged, _) => (hold, 0),
-            (_, Some(offset)) if library == Library::Xla => (Flags::NAMED_OBJECT, offset),
-            _ => (Flags::NONE, 0),
+            (_, Some(offset)) if library == Library::Xla => {
+                (hook.stacks().with(Flags::NAMED_OBJECT), offset)
+            }
+            (Hook::RangeEnter, _) => (Flags::TEXT_ARGUMENT, 0),
+            _ => (hook.stacks(), 0),
         }
     }
 }

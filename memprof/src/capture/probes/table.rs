@@ -3,6 +3,7 @@
 use super::Call::*;
 use super::Hook::*;
 use super::{Action, Call, Hook, Probe};
+use crate::cpython;
 use crate::model::Ending::{Finalizing, UncaughtException};
 use crate::model::Library::{self, *};
 use crate::model::MemoryKind::*;
@@ -19,9 +20,10 @@ pub fn library_at(path: &str) -> Option<Library> {
         "libamdhip64" if is_shared => Hip,
         "libc10" if is_shared => Torch,
         "libtensorflow_framework" | "xla_cuda_plugin" | "xla_rocm_plugin" if is_shared => Xla,
-        "libpython3" if is_shared => Python,
-        "python" | "python3" if !is_shared => Python,
-        "ld" if is_shared => Loader,
+        "libtorch_cpu" if is_shared => TorchOperators,
+        "libpython2" | "libpython3" if is_shared => Python,
+        "python" | "python2" | "python3" if !is_shared => Python,
+        "ld" if is_shared && name.starts_with("ld-") => Loader,
         _ => return None,
     })
 }
@@ -131,6 +133,11 @@ pub const PROBES: &[Probe] = &[
     hook(Torch, "_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", TorchHostFree),
     hook(Torch, "_ZN3c1025ProfiledCPUMemoryReporter11OutOfMemoryEm", TorchHostOutOfMemory),
 
+    hook(TorchOperators, "_ZN5torch8autograd8profiler25record_function_enter_newE*", RangeEnter),
+    hook(TorchOperators, "_ZN5torch8autograd8profilerL24record_function_exit_newE*", RangeExit),
+    hook(TorchOperators, "_ZN5torch8autograd6Engine7executeE*", BackwardEnter),
+    hook(TorchOperators, "_ZN5torch8autograd6Engine7executeE*", BackwardLeave),
+
     // The `*` is a string view, which libstdc++ and libc++ spell differently.
     hook(Xla, "_ZN3tsl12BFCAllocator10AddTraceMeE*PKvll", BfcTrace),
     hook(Xla, "_ZN3tsl12BFCAllocator11AllocateRawEmmRKNS_20AllocationAttributesE", BfcRequest),
@@ -138,6 +145,7 @@ pub const PROBES: &[Probe] = &[
     hook(Xla, "_ZN3tsl12BFCAllocator13DeallocateRawEPv", BfcFree),
     hook(Xla, "_ZN3tsl12BFCAllocator13DumpMemoryLogEm*", BfcOutOfMemory),
 
+    hook(Python, cpython::TYPE_SYMBOL, CodeFreed),
     // Each build inlines some of these into the others.
     hook(Python, "Py_FinalizeEx", Ending(Finalizing)),
     hook(Python, "Py_Exit", Ending(Finalizing)),

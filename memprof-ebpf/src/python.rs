@@ -1,0 +1,153 @@
+//! Takes the calling thread's Python stack. A stack and the names in it are sent once; after that
+//! it is only an id.
+
+use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
+use aya_ebpf::helpers::bpf_probe_read_kernel;
+use aya_ebpf::helpers::generated::bpf_get_current_task;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray};
+use memprof_common::python::{self, Buffer, MOST_FRAMES, Memory as _};
+use memprof_common::{Header, Interpreter, PythonCode, PythonLineTable, PythonStack};
+
+use crate::ring;
+use crate::user::UserMemory;
+
+/// How many programs on one CPU can be preempted in mid-walk before a stack is skipped.
+const WORKSPACES: u32 = 4;
+
+/// By PID. The collector fills it.
+#[map]
+static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(16384, 0);
+
+#[map]
+static SENT_STACKS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 16, 0);
+
+/// By the interpreter's seed and the code's address.
+#[map]
+static SENT_CODE: LruHashMap<[u64; 2], u8> = LruHashMap::with_max_entries(1 << 15, 0);
+
+#[map]
+static WORKSPACE: PerCpuArray<Workspace> = PerCpuArray::with_max_entries(WORKSPACES, 0);
+
+#[repr(C)]
+struct Workspace {
+    claims: u64,
+    stack: PythonStack,
+    buffer: Buffer,
+}
+
+#[inline(always)]
+pub fn is_in(pid: u32) -> bool {
+    INTERPRETERS.get_ptr(pid).is_some()
+}
+
+#[inline(always)]
+pub fn forget_code(pid: u32, code: u64) {
+    let Some(interpreter) = INTERPRETERS.get_ptr_mut(pid) else { return };
+    // SAFETY: a map's value outlives the program.
+    unsafe {
+        let _ = SENT_CODE.remove([(*interpreter).seed, code]);
+        ring::add(&raw mut (*interpreter).epoch, 1);
+    }
+}
+
+/// The stack's id, or 0 if there is none.
+#[inline(never)]
+pub fn stack(header: &Header) -> u64 {
+    // SAFETY: at worst the collector replaces it meanwhile, and rejects what is then read.
+    let Some(interpreter) = (unsafe { INTERPRETERS.get(header.pid) }) else { return 0 };
+    let Some(workspace) = claim_workspace() else { return 0 };
+    // SAFETY: the claim makes it ours.
+    let id = take(header, interpreter, unsafe { &mut *workspace }).unwrap_or(0);
+    // SAFETY: it is a map's value.
+    unsafe { ring::add(&raw mut (*workspace).claims, -1) };
+    id
+}
+
+#[inline(always)]
+fn claim_workspace() -> Option<*mut Workspace> {
+    let mut index = 0;
+    while index < WORKSPACES {
+        let workspace = WORKSPACE.get_ptr_mut(index)?;
+        // SAFETY: it is a map's value, and a program stays on its CPU.
+        unsafe {
+            let claims = &raw mut (*workspace).claims;
+            ring::add(claims, 1);
+            if claims.read_volatile() == 1 {
+                return Some(workspace);
+            }
+            ring::add(claims, -1);
+        }
+        index += 1;
+    }
+    None
+}
+
+#[inline(always)]
+fn take(header: &Header, interpreter: &Interpreter, workspace: &mut Workspace) -> Option<u64> {
+    let Workspace { stack, buffer, .. } = workspace;
+    let offset = ring::SETTINGS.get(0)?.thread_pointer_offset;
+    // SAFETY: the helper checks the address.
+    let thread =
+        unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.ok()?;
+    let state = python::thread_state(&UserMemory, &interpreter.layout, thread, buffer)?;
+
+    stack.epoch = interpreter.epoch;
+    let seed = python::mix(interpreter.seed, stack.epoch);
+    stack.id =
+        python::walk(&UserMemory, &interpreter.layout, state, seed, buffer, &mut stack.frames) | 1;
+    if stack.frames.volatile_count() == 0 {
+        return None;
+    }
+    (SENT_STACKS.get_ptr(stack.id).is_some() || send_stack(header, interpreter, stack))
+        .then_some(stack.id)
+}
+
+#[inline(never)]
+fn send_stack(header: &Header, interpreter: &Interpreter, stack: &mut PythonStack) -> bool {
+    let Some(wakeup) = ring::wakeup_for_stack() else { return false };
+    for index in 0..MOST_FRAMES {
+        if index >= stack.frames.volatile_count() {
+            break;
+        }
+        if !send_code(header, interpreter, stack.frames.frames[index].code) {
+            return false;
+        }
+    }
+    stack.header = *header;
+    // Only what is in the ring may count as sent.
+    ring::RING.output::<PythonStack>(&*stack, wakeup).is_ok()
+        && SENT_STACKS.insert(stack.id, 1, 0).is_ok()
+}
+
+#[inline(never)]
+fn send_code(header: &Header, interpreter: &Interpreter, address: u64) -> bool {
+    let key = [interpreter.seed, address];
+    if SENT_CODE.get_ptr(key).is_some() {
+        return true;
+    }
+    let Some(mut entry) = ring::RING.reserve::<PythonCode>(0) else { return false };
+    // SAFETY: the record is ours until it is submitted, and any bytes make a valid one.
+    let record = unsafe { entry.assume_init_mut() };
+    record.header = *header;
+    record.code.read(&UserMemory, &interpreter.layout, address);
+    let (table, size) = (record.code.line_table_address, record.code.line_table_size);
+    entry.submit(BPF_RB_NO_WAKEUP.into());
+    let _ = SENT_CODE.insert(key, 1, 0);
+    if size > python::SHORT_LINE_TABLE as u64 {
+        send_line_table(header, address, table, size);
+    }
+    true
+}
+
+#[inline(always)]
+fn send_line_table(header: &Header, code: u64, table: u64, size: u64) {
+    let Some(mut entry) = ring::RING.reserve::<PythonLineTable>(0) else { return };
+    // SAFETY: the record is ours until it is submitted, and any bytes make a valid one.
+    let record = unsafe { entry.assume_init_mut() };
+    let bytes = python::prefix(&mut record.bytes, size);
+    // A fault leaves zeros, which the collector sees are not the table.
+    UserMemory.read(table, bytes);
+    (record.header, record.code, record.size) = (*header, code, bytes.len() as u64);
+    entry.submit(BPF_RB_NO_WAKEUP.into());
+}

@@ -1,0 +1,169 @@
+//! Who holds one process's memory: by site, by function and by range.
+
+use serde::Serialize;
+
+use super::{DeviceName, seconds};
+use crate::ledger::{Attribution, Holder, Holding, Site, Stacks, Training};
+use crate::model::{Frame, FrameId, StackId};
+
+/// A set of blocks whose holders are known.
+#[derive(Clone, Copy)]
+pub(super) struct Table<'a> {
+    pub device: DeviceName,
+    /// These are what "allocated" counts, and not other driver allocations beside them.
+    pub is_allocated: bool,
+    pub attribution: &'a Attribution,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SiteSummary {
+    pub device: DeviceName,
+    /// All null for allocations that have no stack.
+    #[serde(flatten)]
+    pub frame: Frame,
+    pub user_frame: Option<Frame>,
+    /// For a driver allocation, who made the call.
+    pub owner: Option<String>,
+    /// False for a driver allocation beside a framework's tensors.
+    pub in_allocated: bool,
+    pub peak_bytes: u64,
+    pub live_bytes: u64,
+    pub bytes_at_peak: u64,
+    pub allocations: u64,
+    /// That of its first allocation.
+    pub stack: Vec<Frame>,
+}
+
+/// Of the memory that was allocated inside a function or a range.
+#[derive(Debug, Serialize)]
+pub struct Turnover {
+    pub allocations: u64,
+    pub allocated_bytes: u64,
+    pub freed_bytes: u64,
+    pub peak_bytes: u64,
+    pub live_bytes: u64,
+    /// The highest that the device's allocated bytes were just after one of these allocations.
+    pub peak_total_bytes: u64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FunctionSummary {
+    pub device: DeviceName,
+    pub function: Option<String>,
+    pub file: Option<String>,
+    #[serde(flatten)]
+    pub memory: Turnover,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RangeSummary {
+    pub name: String,
+    pub calls: u64,
+    pub seconds: f64,
+    pub devices: Vec<RangeDevice>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RangeDevice {
+    pub device: DeviceName,
+    #[serde(flatten)]
+    pub memory: Turnover,
+}
+
+impl From<Holding> for Turnover {
+    fn from(holding: Holding) -> Self {
+        Self {
+            allocations: holding.allocations,
+            allocated_bytes: holding.allocated,
+            freed_bytes: holding.allocated.saturating_sub(holding.live),
+            peak_bytes: holding.peak,
+            live_bytes: holding.live,
+            peak_total_bytes: holding.highest_total,
+        }
+    }
+}
+
+pub(super) fn frames(stacks: &Stacks, stack: StackId) -> Vec<Frame> {
+    stacks.frames(stack).cloned().collect()
+}
+
+pub(super) fn site(stacks: &Stacks, stack: StackId) -> Option<Frame> {
+    stacks.frame(stacks.stack(stack).site.frame?).cloned()
+}
+
+/// By device, and then those that hold the most at the end first.
+pub(super) fn sites(stacks: &Stacks, tables: &[Table]) -> Vec<SiteSummary> {
+    let frame = |id: Option<FrameId>| stacks.frame(id?).cloned();
+    let summarize = |table: &Table, site: &Site, holding: Holding| {
+        let mut place = frame(site.frame).unwrap_or_default();
+        place.file = place.file.or(place.library.clone());
+        SiteSummary {
+            device: table.device,
+            frame: place,
+            user_frame: frame(site.user_frame),
+            owner: site.owner.as_ref().map(|owner| owner.name().to_owned()),
+            in_allocated: table.is_allocated,
+            peak_bytes: holding.peak,
+            live_bytes: holding.live,
+            bytes_at_peak: holding.at_peak,
+            allocations: holding.allocations,
+            stack: frames(stacks, holding.stack),
+        }
+    };
+    let mut sites = Vec::new();
+    for table in tables {
+        for (holder, holding) in table.attribution.holdings() {
+            if let Holder::Site(site) = holder
+                && holding.allocations > 0
+            {
+                sites.push(summarize(table, site, holding));
+            }
+        }
+    }
+    sites.sort_by_key(|site| (site.device, std::cmp::Reverse((site.live_bytes, site.peak_bytes))));
+    sites
+}
+
+/// Each includes what it calls. The framework's own are left out.
+pub(super) fn functions(stacks: &Stacks, tables: &[Table]) -> Vec<FunctionSummary> {
+    let mut functions = Vec::new();
+    for table in tables.iter().filter(|table| table.is_allocated) {
+        for (holder, holding) in table.attribution.holdings() {
+            if let &Holder::Function(id) = holder
+                && let Some(frame) = stacks.frame(id)
+            {
+                let file = frame.file.clone().or(frame.library.clone());
+                functions.push(FunctionSummary {
+                    device: table.device,
+                    function: frame.function.clone(),
+                    file,
+                    memory: holding.into(),
+                });
+            }
+        }
+    }
+    functions
+        .sort_by_key(|function| (function.device, std::cmp::Reverse(function.memory.peak_bytes)));
+    functions
+}
+
+/// In the order of their first calls.
+pub(super) fn ranges(stacks: &Stacks, training: &Training, tables: &[Table]) -> Vec<RangeSummary> {
+    let summarize = |(&id, times): (_, &crate::ledger::RangeTimes)| {
+        let on_device = |table: &Table| {
+            Some(RangeDevice {
+                device: table.device,
+                memory: table.attribution.holding(&Holder::Range(id))?.into(),
+            })
+        };
+        let devices =
+            tables.iter().filter(|table| table.is_allocated).filter_map(on_device).collect();
+        RangeSummary {
+            name: stacks.range_name(id).to_owned(),
+            calls: times.calls,
+            seconds: seconds(times.time),
+            devices,
+        }
+    };
+    training.ranges.iter().map(summarize).collect()
+}

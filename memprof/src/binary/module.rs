@@ -1,0 +1,109 @@
+//! Unwinds through one file's functions and names them. Addresses here are the file's own, before
+//! relocation, so one module serves every process that maps the file.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::fd::AsRawFd as _;
+
+use anyhow::Result;
+use blazesym::symbolize::source::{self, Source};
+use blazesym::symbolize::{CodeInfo, Input, Symbolizer};
+use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
+use framehop::{ExplicitModuleSectionInfo, FrameAddress, Unwinder as _};
+
+use super::Elf;
+use crate::model::Frame;
+
+/// C++ templates can make a name of any length.
+const LONGEST_NAME: usize = 300;
+
+pub type Registers = UnwindRegsX86_64;
+
+pub struct Module {
+    file: File,
+    code_segments: Vec<(Range<u64>, u64)>,
+    unwinder: UnwinderX86_64<Vec<u8>>,
+}
+
+/// What all modules share.
+pub struct Workbench {
+    rules: CacheX86_64,
+    symbolizer: Symbolizer,
+}
+
+impl Default for Workbench {
+    fn default() -> Self {
+        // The job's files must not send root to look for others.
+        let symbolizer =
+            Symbolizer::builder().set_debug_dirs(Some([""; 0])).enable_auto_reload(false).build();
+        Self { rules: CacheX86_64::new(), symbolizer }
+    }
+}
+
+impl Module {
+    pub fn read(file: File) -> Result<Self> {
+        let elf = Elf::read(&file)?;
+        let (eh_frame_svma, eh_frame) = elf.section(".eh_frame").unzip();
+        let (eh_frame_hdr_svma, eh_frame_hdr) = elf.section(".eh_frame_hdr").unzip();
+        let sections = ExplicitModuleSectionInfo {
+            eh_frame_svma,
+            eh_frame,
+            eh_frame_hdr_svma,
+            eh_frame_hdr,
+            ..Default::default()
+        };
+        let mut unwinder = UnwinderX86_64::new();
+        unwinder.add_module(framehop::Module::new(
+            String::new(),
+            0..u64::from(u32::MAX),
+            0,
+            sections,
+        ));
+        Ok(Self { code_segments: elf.code_segments(), file, unwinder })
+    }
+
+    /// The address of the instruction at this offset in the file.
+    pub fn address(&self, offset: u64) -> Option<u64> {
+        let (offsets, address) =
+            self.code_segments.iter().find(|(offsets, _)| offsets.contains(&offset))?;
+        address.checked_add(offset - offsets.start)
+    }
+
+    /// Steps `registers` out of the function that is at `address`, and gives its return address
+    /// in the process: `None` in the outermost frame.
+    pub fn caller(
+        &self,
+        bench: &mut Workbench,
+        address: u64,
+        registers: &mut Registers,
+        stack: impl Fn(u64) -> Option<u64>,
+    ) -> Result<Option<u64>> {
+        let address = FrameAddress::from_instruction_pointer(address);
+        Ok(self.unwinder.unwind_frame(address, registers, &mut bench.rules, &mut |address| {
+            stack(address).ok_or(())
+        })?)
+    }
+
+    /// The function at `address`, after those inlined into it. It has at least one frame.
+    pub fn frames(&self, bench: &Workbench, address: u64, path: &str) -> Vec<Frame> {
+        let frame = |function: Option<&str>, place: Option<&CodeInfo>| Frame {
+            function: function.map(|name| name.chars().take(LONGEST_NAME).collect()),
+            file: place.map(|place| place.to_path().to_string_lossy().into_owned()),
+            line: place.and_then(|place| place.line),
+            library: Some(path.to_owned()),
+            source: None,
+        };
+        let source =
+            Source::Elf(source::Elf::new(format!("/proc/self/fd/{}", self.file.as_raw_fd())));
+        let symbolized = bench.symbolizer.symbolize_single(&source, Input::VirtOffset(address));
+        let Some(symbol) = symbolized.ok().and_then(|symbolized| symbolized.into_sym()) else {
+            return vec![frame(None, None)];
+        };
+        let inlined = symbol
+            .inlined
+            .iter()
+            .rev()
+            .map(|inlined| frame(Some(&inlined.name), inlined.code_info.as_ref()));
+        inlined.chain([frame(Some(&symbol.name), symbol.code_info.as_deref())]).collect()
+    }
+}

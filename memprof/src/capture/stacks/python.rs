@@ -1,0 +1,116 @@
+//! Turns the Python stacks that the kernel sends into named frames.
+
+use memprof_common::PythonStack;
+use memprof_common::python::{self, Code};
+use rustc_hash::FxHashMap;
+
+use super::{Catalog, Sources};
+use crate::cpython::{Build, Function};
+use crate::host::ProcessMemory;
+use crate::model::{Frame, FrameId, Origin, Stack, StackId};
+
+/// Past this many, those that can never come again are dropped.
+const TIDY_ABOVE: usize = 1 << 16;
+
+pub struct PythonStacks {
+    pid: u32,
+    build: Build,
+    load_address: u64,
+    /// By address. `None` is one that could not be read.
+    functions: FxHashMap<u64, Option<KnownFunction>>,
+    /// By the kernel's id.
+    stacks: FxHashMap<u64, KnownStack>,
+}
+
+struct KnownFunction {
+    function: Function,
+    frames: FxHashMap<u64, FrameId>,
+}
+
+pub struct KnownStack {
+    pub id: StackId,
+    pub stack: Stack,
+    /// Its outermost frame is the framework's, so its thread is not one that Python started.
+    pub starts_in_framework: bool,
+    epoch: u64,
+}
+
+impl PythonStacks {
+    pub fn new(pid: u32, build: Build, load_address: u64) -> Self {
+        let (functions, stacks) = Default::default();
+        Self { pid, build, load_address, functions, stacks }
+    }
+
+    pub fn define_code(&mut self, code: &Code) {
+        let function = Function::new(
+            code,
+            self.build,
+            self.load_address,
+            &ProcessMemory::open_or_empty(self.pid),
+        );
+        self.functions.insert(
+            code.address,
+            function.map(|function| KnownFunction { function, frames: FxHashMap::default() }),
+        );
+    }
+
+    pub fn extend_line_table(&mut self, code: u64, table: &[u8]) {
+        if let Some(Some(known)) = self.functions.get_mut(&code) {
+            known.function.extend_line_table(table);
+        }
+    }
+
+    /// The kernel has sent the code of all its frames by now.
+    pub fn define_stack(
+        &mut self,
+        sent: &PythonStack,
+        sources: &mut Sources,
+        catalog: &mut Catalog,
+    ) {
+        let mut stack = Stack { is_cut: sent.frames.is_cut != 0, ..Stack::default() };
+        let mut outermost = None;
+        for &python::Frame { code, instruction } in
+            sent.frames.frames.iter().take(sent.frames.count as usize)
+        {
+            let Some(Some(KnownFunction { function, frames })) = self.functions.get_mut(&code)
+            else {
+                // What lies beyond a frame that makes no sense is not to be trusted.
+                stack.is_cut = true;
+                break;
+            };
+            if function.has_begun(instruction) {
+                outermost = Some(code);
+                stack.frames.push(*frames.entry(instruction).or_insert_with(|| {
+                    let (file, name) = (Some(function.file.clone()), Some(function.name.clone()));
+                    catalog.frame(sources.quote(Frame {
+                        function: name,
+                        file,
+                        line: function.line(instruction),
+                        ..Frame::default()
+                    }))
+                }));
+            }
+        }
+        if self.stacks.len() >= TIDY_ABOVE && self.stacks.len() == self.stacks.capacity() {
+            self.stacks.retain(|_, known| known.epoch.saturating_add(1) >= sent.epoch);
+        }
+        let file = outermost
+            .and_then(|code| self.functions.get(&code)?.as_ref())
+            .map(|known| known.function.file.clone());
+        let starts_in_framework =
+            !stack.is_cut && Frame { file, ..Frame::default() }.origin() == Origin::Framework;
+        self.stacks.insert(
+            sent.id,
+            KnownStack {
+                starts_in_framework,
+                id: catalog.stack(stack.clone()),
+                stack,
+                epoch: sent.epoch,
+            },
+        );
+    }
+
+    pub fn get(&self, id: u64) -> Option<&KnownStack> {
+        self.stacks.get(&id)
+    }
+}

@@ -1,0 +1,53 @@
+//! Adds the text of its line to a frame, while the job's files are there to be read.
+
+use rustc_hash::FxHashMap;
+
+use crate::host::JobFiles;
+use crate::model::{Frame, Origin, ProcessId};
+
+const LONGEST_LINE: usize = 200;
+const MOST_FILES: usize = 64;
+
+pub struct Sources {
+    process: ProcessId,
+    files: Option<JobFiles>,
+    texts: FxHashMap<String, Option<String>>,
+}
+
+impl Sources {
+    pub fn new(process: ProcessId) -> Self {
+        Self { process, files: None, texts: FxHashMap::default() }
+    }
+
+    pub fn files(&self) -> Option<&JobFiles> {
+        self.files.as_ref()
+    }
+
+    /// A job can change its root and its user. Once it has gone, the last that were seen stand.
+    pub fn refresh(&mut self) {
+        self.files = JobFiles::of(self.process).or(self.files.take());
+    }
+
+    /// Only for frames that can be a site.
+    pub fn quote(&mut self, mut frame: Frame) -> Frame {
+        let Some((path, line)) =
+            frame.file.as_ref().zip(frame.line).filter(|_| frame.origin() >= Origin::Package)
+        else {
+            return frame;
+        };
+        if !self.texts.contains_key(path) {
+            if self.texts.len() == MOST_FILES {
+                self.texts.clear();
+            }
+            self.refresh();
+            self.texts.insert(path.clone(), self.files().and_then(|files| files.source(path)));
+        }
+        let text = self.texts[path]
+            .as_deref()
+            .and_then(|text| text.lines().nth((line as usize).checked_sub(1)?));
+        frame.source = text.map(|text| {
+            text.trim_start_matches('\u{feff}').trim().chars().take(LONGEST_LINE).collect()
+        });
+        frame
+    }
+}

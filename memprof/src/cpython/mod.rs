@@ -1,0 +1,9 @@
+//! CPython 3.9 to 3.14 from outside: which build a file is, and what a frame's numbers mean.
+//! The walk itself is in `memprof_common::python`, where the kernel programs share it.
+
+mod build;
+mod code;
+mod line_table;
+
+pub use build::{Build, TYPE_SYMBOL};
+pub use code::Function;

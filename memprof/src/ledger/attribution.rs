@@ -1,0 +1,217 @@
+//! Who holds a set of blocks: now, at their joint peak, and each at its own most.
+
+use rustc_hash::FxHashMap;
+
+use super::moment::Moment;
+use super::roles::{Birth, Roles};
+use super::stacks::Site;
+use super::steps::{StepRow, Steps};
+use super::training::{Nest, Phase, Sequence, Training};
+use crate::model::{FrameId, RangeId, StackId};
+
+/// A block is held at once by its site, its phase, and each function and range around it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Holder {
+    Site(Site),
+    Phase(Phase),
+    /// By any one frame in it.
+    Function(FrameId),
+    Range(RangeId),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Holding {
+    pub allocations: u64,
+    pub allocated: u64,
+    pub live: u64,
+    /// The most that it held at once.
+    pub peak: u64,
+    /// What it held when the total was at its peak.
+    pub at_peak: u64,
+    /// The highest that the total was just after one of its allocations.
+    pub highest_total: u64,
+    /// The stack of its first allocation.
+    pub stack: StackId,
+    /// The peak that `at_peak` is of. For a later one, it has not changed since, and `live` stands.
+    peak_seen: Sequence,
+}
+
+#[derive(Debug, Default)]
+pub struct Attribution {
+    /// How many allocations had a stack that was cut, or none.
+    pub cut_stacks: u64,
+    pub missing_stacks: u64,
+    /// By address, or any other key.
+    blocks: FxHashMap<u64, Block>,
+    live: u64,
+    peak: u64,
+    peak_sequence: Sequence,
+    holdings: Vec<(Holder, Holding)>,
+    holding_numbers: FxHashMap<Holder, u32>,
+    /// Blocks made in the same circumstances have the same holders, which are looked up once.
+    circumstances: Vec<Circumstances>,
+    circumstance_numbers: FxHashMap<(StackId, Phase, Nest), u32>,
+    /// Of the blocks that were live at the peak, and have been freed since.
+    freed_since_peak: Roles,
+    renews_gradients: bool,
+    steps: Steps,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Block {
+    size: u64,
+    sequence: Sequence,
+    circumstances: u32,
+    step: u32,
+}
+
+#[derive(Debug)]
+struct Circumstances {
+    phase: Phase,
+    is_cut: bool,
+    is_missing: bool,
+    holdings: Vec<u32>,
+}
+
+impl Attribution {
+    /// The keys and sizes of the live blocks.
+    pub fn blocks(&self) -> impl ExactSizeIterator<Item = (u64, u64)> {
+        self.blocks.iter().map(|(&key, block)| (key, block.size))
+    }
+
+    pub fn holdings(&self) -> impl Iterator<Item = (&Holder, Holding)> {
+        self.holdings
+            .iter()
+            .map(|(holder, holding)| (holder, *holding.clone().settle(self.peak_sequence)))
+    }
+
+    pub fn holding(&self, holder: &Holder) -> Option<Holding> {
+        let mut holding = self.holdings[*self.holding_numbers.get(holder)? as usize].1;
+        Some(*holding.settle(self.peak_sequence))
+    }
+
+    pub fn steps(&self) -> &[StepRow] {
+        &self.steps.rows
+    }
+
+    /// The peak by role. Blocks that are older than the trace are in none.
+    pub fn roles_at_peak(&self, training: &Training) -> Roles {
+        let mut roles = self.freed_since_peak;
+        for block in self.blocks.values().filter(|block| block.sequence <= self.peak_sequence) {
+            roles.add(block.size, self.birth(block), true, self.renews_gradients, training);
+        }
+        roles
+    }
+
+    /// `total` is the framework's own figure afterwards, which includes blocks older than the trace.
+    pub(super) fn take(&mut self, at: &Moment, key: u64, size: u64, total: Option<u64>) {
+        let number = self.circumstances(at);
+        self.blocks.insert(
+            key,
+            Block { size, sequence: at.sequence, circumstances: number, step: at.training.step },
+        );
+        self.live = self.live.saturating_add(size);
+        let total = total.unwrap_or(self.live);
+
+        let circumstances = &self.circumstances[number as usize];
+        self.cut_stacks += u64::from(circumstances.is_cut);
+        self.missing_stacks += u64::from(circumstances.is_missing);
+        for &holding in &circumstances.holdings {
+            let holding = self.holdings[holding as usize].1.settle(self.peak_sequence);
+            holding.allocations += 1;
+            holding.allocated = holding.allocated.saturating_add(size);
+            holding.live = holding.live.saturating_add(size);
+            holding.peak = holding.peak.max(holding.live);
+            holding.highest_total = holding.highest_total.max(total);
+        }
+        self.observe(at, total);
+        self.steps.record(at.training.step, at.time, size, total);
+    }
+
+    /// The block's size, if it is known.
+    pub(super) fn give_back(&mut self, at: &Moment, key: u64, total: Option<u64>) -> Option<u64> {
+        let block = self.blocks.remove(&key)?;
+        self.live = self.live.saturating_sub(block.size);
+        for &holding in &self.circumstances[block.circumstances as usize].holdings {
+            let holding = self.holdings[holding as usize].1.settle(self.peak_sequence);
+            holding.live = holding.live.saturating_sub(block.size);
+        }
+        let birth = self.birth(&block);
+        self.renews_gradients |= birth.outlived_its_backward_pass(at.training);
+        if block.sequence <= self.peak_sequence {
+            self.freed_since_peak.add(block.size, birth, false, self.renews_gradients, at.training);
+        }
+        self.steps.record(at.training.step, at.time, 0, total.unwrap_or(self.live));
+        Some(block.size)
+    }
+
+    /// Takes back a block that should never have been counted here.
+    pub(super) fn retract(&mut self, at: &Moment, key: u64) {
+        let Some(&Block { circumstances, size, .. }) = self.blocks.get(&key) else { return };
+        self.give_back(at, key, None);
+        for &holding in &self.circumstances[circumstances as usize].holdings {
+            let holding = &mut self.holdings[holding as usize].1;
+            (holding.allocations, holding.allocated) =
+                (holding.allocations - 1, holding.allocated.saturating_sub(size));
+        }
+    }
+
+    pub(super) fn give_back_all(&mut self, at: &Moment) {
+        for key in self.blocks.keys().copied().collect::<Vec<_>>() {
+            self.give_back(at, key, None);
+        }
+    }
+
+    /// Notes the total as it is now.
+    pub(super) fn observe(&mut self, at: &Moment, total: u64) {
+        if total > self.peak {
+            (self.peak, self.peak_sequence, self.freed_since_peak) =
+                (total, at.sequence, Roles::default());
+        }
+    }
+
+    fn birth(&self, block: &Block) -> Birth {
+        Birth {
+            phase: self.circumstances[block.circumstances as usize].phase,
+            step: block.step,
+            sequence: block.sequence,
+        }
+    }
+
+    fn circumstances(&mut self, at: &Moment) -> u32 {
+        *self.circumstance_numbers.entry((at.stack, at.phase, at.nest)).or_insert_with(|| {
+            let known = at.stacks.stack(at.stack);
+            let holders = [Holder::Site(known.site.clone()), Holder::Phase(at.phase)].into_iter();
+            let holders = holders
+                .chain(known.functions.iter().copied().map(Holder::Function))
+                .chain(at.training.ranges_in(at.nest).map(Holder::Range));
+            let number = |holder: Holder| {
+                *self.holding_numbers.entry(holder).or_insert_with_key(|holder| {
+                    self.holdings
+                        .push((holder.clone(), Holding { stack: at.stack, ..Holding::default() }));
+                    self.holdings.len() as u32 - 1
+                })
+            };
+            let mut holdings: Vec<_> = holders.map(number).collect();
+            holdings.sort_unstable();
+            holdings.dedup();
+            self.circumstances.push(Circumstances {
+                phase: at.phase,
+                is_cut: known.stack.is_cut,
+                is_missing: known.site.frame.is_none(),
+                holdings,
+            });
+            self.circumstances.len() as u32 - 1
+        })
+    }
+}
+
+impl Holding {
+    /// Brings `at_peak` up to date. Done before each change, this saves copying all at each peak.
+    fn settle(&mut self, peak: Sequence) -> &mut Self {
+        if self.peak_seen != peak {
+            (self.at_peak, self.peak_seen) = (self.live, peak);
+        }
+        self
+    }
+}

@@ -1,0 +1,102 @@
+//! A recording's frames and stacks, each with what the ledger needs to know of it.
+
+use rustc_hash::FxHashMap;
+
+use crate::model::{Frame, FrameId, Origin, Owner, RangeId, Stack, StackId};
+
+#[derive(Debug, Default)]
+pub struct Stacks {
+    frames: FxHashMap<FrameId, Frame>,
+    /// By file and name, the first frame that was seen in each function.
+    functions: FxHashMap<(Option<String>, Option<String>), FrameId>,
+    stacks: FxHashMap<StackId, KnownStack>,
+    range_names: FxHashMap<RangeId, String>,
+    none: KnownStack,
+}
+
+#[derive(Debug, Default)]
+pub struct KnownStack {
+    pub stack: Stack,
+    pub site: Site,
+    /// The user's and the packages' functions on it, once each.
+    pub(super) functions: Vec<FrameId>,
+    /// It is inside a call of a `torch.nn.Module`.
+    pub(super) in_module: bool,
+}
+
+/// Where an allocation is charged.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Site {
+    /// The innermost frame outside the standard library and the framework or, failing that, the
+    /// innermost of all.
+    pub frame: Option<FrameId>,
+    /// The innermost frame outside any installed package.
+    pub user_frame: Option<FrameId>,
+    pub owner: Option<Owner>,
+}
+
+impl Stacks {
+    pub fn frame(&self, id: FrameId) -> Option<&Frame> {
+        self.frames.get(&id)
+    }
+
+    /// An empty one for 0, or if its definition was lost.
+    pub fn stack(&self, id: StackId) -> &KnownStack {
+        self.stacks.get(&id).unwrap_or(&self.none)
+    }
+
+    /// Innermost first.
+    pub fn frames(&self, id: StackId) -> impl Iterator<Item = &Frame> {
+        self.stack(id).stack.frames.iter().filter_map(|&id| self.frame(id))
+    }
+
+    pub fn range_name(&self, id: RangeId) -> &str {
+        self.range_names.get(&id).map_or("(unnamed)", String::as_str)
+    }
+
+    pub(super) fn define_frame(&mut self, id: FrameId, frame: &Frame) {
+        self.frames.insert(id, frame.clone());
+    }
+
+    pub(super) fn define_range(&mut self, id: RangeId, name: &str) {
+        self.range_names.insert(id, name.to_owned());
+    }
+
+    pub(super) fn define_stack(&mut self, id: StackId, stack: &Stack) {
+        let all: Vec<_> =
+            stack.frames.iter().filter_map(|id| Some((*id, self.frames.get(id)?))).collect();
+        // Where there is Python, that is the code which its user can change.
+        let has_python = all.iter().any(|(_, frame)| frame.is_python());
+        let frames: Vec<_> = all
+            .iter()
+            .filter(|(_, frame)| frame.is_python() == has_python)
+            .map(|&(id, frame)| (id, frame, frame.origin()))
+            .collect();
+        let innermost = |least: Origin| {
+            frames.iter().find(|&&(.., origin)| origin >= least).map(|&(id, ..)| id)
+        };
+        let site = Site {
+            frame: [Origin::Package, Origin::Framework, Origin::Runtime]
+                .into_iter()
+                .find_map(innermost),
+            user_frame: innermost(Origin::User),
+            owner: Owner::of(&all.iter().map(|&(_, frame)| frame).collect::<Vec<_>>()),
+        };
+        let mut functions: Vec<_> = frames
+            .iter()
+            .filter(|&&(_, frame, origin)| origin >= Origin::Package && frame.function.is_some())
+            .map(|&(id, frame, _)| {
+                *self
+                    .functions
+                    .entry((frame.file.clone().or(frame.library.clone()), frame.function.clone()))
+                    .or_insert(id)
+            })
+            .collect();
+        functions.sort_unstable();
+        functions.dedup();
+        let in_module = frames.iter().any(|&(_, frame, origin)| {
+            origin == Origin::Framework && frame.function.as_deref() == Some("_call_impl")
+        });
+        self.stacks.insert(id, KnownStack { stack: stack.clone(), site, functions, in_module });
+    }
+}

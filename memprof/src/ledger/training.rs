@@ -1,0 +1,162 @@
+//! Follows a process's training loop by PyTorch's ranges and backward passes: its step, the phase
+//! of each allocation, and the ranges around it.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use super::stacks::{KnownStack, Stacks};
+use crate::model::{Event, Mark, Nanos, RangeId};
+
+const DEEPEST_RANGE: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// Before the first sign of a training or inference loop.
+    Setup,
+    DataLoading,
+    Forward,
+    Backward,
+    Optimizer,
+    /// Between a backward pass and the optimizer, as when gradients are clipped.
+    Other,
+}
+
+/// Names a nest of ranges; 0 is none.
+pub(super) type Nest = u32;
+
+/// Events are numbered within their process, so that any two have an order.
+pub(super) type Sequence = u64;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RangeTimes {
+    pub calls: u64,
+    /// Of the calls that have ended.
+    pub time: Nanos,
+}
+
+#[derive(Debug, Default)]
+pub struct Training {
+    /// 0 during setup. A step ends with its optimizer's.
+    pub step: u32,
+    /// There has been a sign of a training or inference loop.
+    pub has_loop: bool,
+    pub ranges: BTreeMap<RangeId, RangeTimes>,
+    /// When the last of each ended; 0 if none has.
+    pub(super) backward_ended: Sequence,
+    pub(super) optimizer_ended: Sequence,
+    is_after_backward: bool,
+    backward_thread: u32,
+    /// By thread, outermost first.
+    open: FxHashMap<u32, Vec<OpenRange>>,
+    /// Each nest's innermost range, and the nest around that.
+    nests: Vec<(RangeId, Nest)>,
+    nest_numbers: FxHashMap<(RangeId, Nest), Nest>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct OpenRange {
+    name: RangeId,
+    began: Nanos,
+    nest: Nest,
+    /// Its own, or that of a range around it.
+    phase: Option<Phase>,
+    in_optimizer_step: bool,
+}
+
+impl Training {
+    /// A job that is joined late is past its setup.
+    pub(super) fn skip_setup(&mut self) {
+        self.step = self.step.max(1);
+    }
+
+    fn end_setup(&mut self) {
+        self.has_loop = true;
+        self.skip_setup();
+    }
+
+    pub(super) fn mark(&mut self, mark: Mark, event: &Event, sequence: Sequence, stacks: &Stacks) {
+        match mark {
+            Mark::RangeEntered(name) => self.enter(name, event, stacks.range_name(name)),
+            Mark::RangeLeft => self.leave(event, sequence),
+            Mark::BackwardBegan => {
+                self.end_setup();
+                self.backward_thread = event.thread;
+            }
+            Mark::BackwardEnded => (self.backward_ended, self.is_after_backward) = (sequence, true),
+        }
+    }
+
+    /// The phase and the ranges of an allocation.
+    pub(super) fn place(&mut self, thread: u32, stack: &KnownStack) -> (Phase, Nest) {
+        let thread = if stack.stack.in_backward { self.backward_thread } else { thread };
+        let range = self.open.get(&thread).and_then(|open| open.last()).copied();
+        let phase = match range.and_then(|range| range.phase) {
+            _ if stack.stack.in_backward => Phase::Backward,
+            Some(Phase::DataLoading) => Phase::DataLoading,
+            // Even inside the optimizer's step, which can take the forward pass as a closure.
+            _ if stack.in_module => {
+                self.end_setup();
+                Phase::Forward
+            }
+            Some(phase) => phase,
+            None if self.step == 0 => Phase::Setup,
+            None if self.is_after_backward => Phase::Other,
+            None => Phase::Forward,
+        };
+        (phase, range.map_or(0, |range| range.nest))
+    }
+
+    pub(super) fn ranges_in(&self, nest: Nest) -> impl Iterator<Item = RangeId> {
+        let get = |nest: Nest| self.nests.get((nest as usize).checked_sub(1)?);
+        std::iter::successors(get(nest), move |&&(_, outer)| get(outer)).map(|&(name, _)| name)
+    }
+
+    fn enter(&mut self, name: RangeId, event: &Event, text: &str) {
+        let own_phase =
+            [("Optimizer.", Phase::Optimizer), ("enumerate(DataLoader)", Phase::DataLoading)]
+                .into_iter()
+                .find_map(|(prefix, phase)| text.starts_with(prefix).then_some(phase));
+        if own_phase.is_some() {
+            self.end_setup();
+        }
+        self.ranges.entry(name).or_default().calls += 1;
+
+        let open = self.open.entry(event.thread).or_default();
+        if open.len() == DEEPEST_RANGE {
+            // Their ends must have been lost.
+            open.clear();
+        }
+        let outer = open.last();
+        let key = (name, outer.map_or(0, |outer| outer.nest));
+        let nest = *self.nest_numbers.entry(key).or_insert_with(|| {
+            self.nests.push(key);
+            self.nests.len() as Nest
+        });
+        let phase = own_phase.or(outer.and_then(|outer| outer.phase));
+        let in_optimizer_step = text.starts_with("Optimizer.step")
+            || outer.is_some_and(|outer| outer.in_optimizer_step);
+        open.push(OpenRange { name, began: event.time, nest, phase, in_optimizer_step });
+    }
+
+    fn leave(&mut self, event: &Event, sequence: Sequence) {
+        let Some(open) = self.open.get_mut(&event.thread) else { return };
+        let Some(range) = open.pop() else { return };
+        if !open.iter().any(|outer| outer.name == range.name) {
+            let times = self.ranges.entry(range.name).or_default();
+            times.time = times.time.saturating_add(event.time.saturating_sub(range.began));
+        }
+        if range.in_optimizer_step && !open.last().is_some_and(|outer| outer.in_optimizer_step) {
+            self.optimizer_ended = sequence;
+            // Several optimizers after one backward pass make one step.
+            if std::mem::take(&mut self.is_after_backward) || self.backward_ended == 0 {
+                self.step = self.step.saturating_add(1);
+            }
+        }
+        if open.is_empty() {
+            self.open.remove(&event.thread);
+        }
+    }
+}

@@ -1,0 +1,303 @@
+//! The parts of the report that say who holds a process's memory.
+
+use std::fmt::{self, Formatter};
+
+use super::format::{self, bytes, count, counted, duration, plain, shortened};
+use crate::analysis::{
+    DeviceName, DeviceSummary, ProcessSummary, SiteSummary, StepSummary, TrainingSummary, Turnover,
+};
+use crate::ledger::Phase;
+use crate::model::Frame;
+
+/// Of each ranking: at the end, at the peak, and by a site's own most.
+const TOP_SITES: usize = 4;
+const MOST_ROWS: usize = 8;
+const TEXT_WIDTH: usize = 64;
+
+pub fn write_holders(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
+    // Beside a GPU's, the host's tensors get a report only if they could matter.
+    let peak = |device: &DeviceSummary| device.peak_allocated_bytes.unwrap_or(0);
+    let largest = process.devices.iter().map(peak).max().unwrap_or(0);
+    for device in &process.devices {
+        let sites = |in_allocated| {
+            process.sites.iter().filter(move |site| {
+                (site.device, site.in_allocated) == (device.device, in_allocated)
+            })
+        };
+        if device.device != DeviceName::Cpu || peak(device) >= largest / 4 {
+            write_sites(
+                out,
+                &format!("Who holds {}", device.device),
+                sites(true).collect(),
+                Some(device),
+            )?;
+            process
+                .training
+                .iter()
+                .filter(|training| training.device == device.device)
+                .try_for_each(|training| write_training(out, training))?;
+            write_functions(out, process, device.device)?;
+        }
+        if device.device != DeviceName::Cpu {
+            write_sites(
+                out,
+                &format!("Outside the pool on {}", device.device),
+                sites(false).collect(),
+                None,
+            )?;
+        } else if device.peak_driver_bytes >= Some(1 << 20) {
+            write_sites(out, "Pinned host memory", sites(false).collect(), None)?;
+        }
+    }
+    Ok(())
+}
+
+/// Such as `train.py:12 in step`.
+pub fn place(frame: &Frame) -> String {
+    let Some(path) = frame.file.as_ref().or(frame.library.as_ref()) else {
+        return "(no stack)".into();
+    };
+    let line = frame.line.map(|line| format!(":{line}")).unwrap_or_default();
+    let function = frame
+        .function
+        .as_deref()
+        .map(|name| format!(" in {}", shortened(name, 40)))
+        .unwrap_or_default();
+    plain(&format!("{}{line}{function}", short_path(path)))
+}
+
+/// A package's file from the package's name on, and any other by its own name.
+fn short_path(path: &str) -> &str {
+    path.rsplit_once("-packages/").or(path.rsplit_once('/')).map_or(path, |(_, rest)| rest)
+}
+
+/// `totals` are what the sites would add up to, had all been seen.
+fn write_sites(
+    out: &mut Formatter,
+    title: &str,
+    sites: Vec<&SiteSummary>,
+    totals: Option<&DeviceSummary>,
+) -> fmt::Result {
+    if sites.is_empty() {
+        return Ok(());
+    }
+    let measures: [fn(&SiteSummary) -> u64; 3] =
+        [|site| site.live_bytes, |site| site.bytes_at_peak, |site| site.peak_bytes];
+    let is_among_top = |site: &SiteSummary, measure: fn(&SiteSummary) -> u64| {
+        measure(site) > 0
+            && sites
+                .iter()
+                .filter(|other| measure(other) > measure(site))
+                .nth(TOP_SITES - 1)
+                .is_none()
+    };
+    let mut shown: Vec<_> = sites
+        .iter()
+        .copied()
+        .filter(|site| measures.iter().any(|&measure| is_among_top(site, measure)))
+        .collect();
+    shown.truncate(3 * TOP_SITES);
+    let sum = |sites: &[&SiteSummary], measure: fn(&SiteSummary) -> u64| {
+        sites.iter().map(|site| measure(site)).fold(0, u64::saturating_add)
+    };
+    let leftover = |live, at_peak, label| {
+        vec![bytes(Some(live)), bytes(Some(at_peak)), String::new(), String::new(), label]
+    };
+
+    let mut rows: Vec<_> = shown.iter().map(|site| site_row(site)).collect();
+    if shown.len() < sites.len() {
+        let [live, at_peak, _] =
+            measures.map(|measure| sum(&sites, measure) - sum(&shown, measure));
+        rows.push(leftover(
+            live,
+            at_peak,
+            counted((sites.len() - shown.len()) as u64, "other site", "other sites"),
+        ));
+    }
+    let unseen =
+        |total: Option<u64>, measure| total.unwrap_or(0).saturating_sub(sum(&sites, measure));
+    if let Some(older @ ((1.., _) | (_, 1..))) = totals.map(|totals| {
+        (
+            unseen(totals.allocated_bytes, measures[0]),
+            unseen(totals.peak_allocated_bytes, measures[1]),
+        )
+    }) {
+        rows.push(leftover(older.0, older.1, "allocated before tracing".into()));
+    }
+    write!(
+        out,
+        "\n  {title}\n{}",
+        format::table(&["At the end", "At the peak", "Own peak", "Allocs", "Site"], &[4], rows)
+    )
+}
+
+fn site_row(site: &SiteSummary) -> Vec<String> {
+    let quoted = |prefix: &str, frame: &Frame| {
+        let source = frame
+            .source
+            .as_deref()
+            .map(|source| format!("\n    {}", shortened(&plain(source), TEXT_WIDTH)));
+        (format!("{prefix}{}", place(frame)), source.unwrap_or_default())
+    };
+    let owner = site
+        .owner
+        .as_deref()
+        .filter(|_| !site.in_allocated)
+        .map(|owner| format!(", by {}", plain(owner)))
+        .unwrap_or_default();
+    let (heading, source) = quoted("", &site.frame);
+    let mut text = heading + &owner + &source;
+    if let Some(user_frame) =
+        site.user_frame.as_ref().filter(|frame| place(frame) != place(&site.frame))
+    {
+        let (heading, source) = quoted("\n  from ", user_frame);
+        text += &(heading + &source);
+    }
+    let [live, at_peak, peak] =
+        [site.live_bytes, site.bytes_at_peak, site.peak_bytes].map(|value| bytes(Some(value)));
+    vec![live, at_peak, peak, count(site.allocations), text]
+}
+
+fn write_training(out: &mut Formatter, training: &TrainingSummary) -> fmt::Result {
+    let roles = training.inferred_peak_bytes;
+    let header = ["Parameters", "Gradients", "Optimizer state", "Activations", "Other"];
+    let row =
+        [roles.parameters, roles.gradients, roles.optimizer_state, roles.activations, roles.other]
+            .map(|value| bytes(Some(value)));
+    write!(
+        out,
+        "\n  The peak by role, inferred from phase and lifetime\n{}",
+        format::table(&header, &[], [row.into()])
+    )?;
+
+    let rows = training.phases.iter().map(|summary| {
+        let name = match summary.phase {
+            Phase::Setup => "setup",
+            Phase::DataLoading => "data loading",
+            Phase::Forward => "forward",
+            Phase::Backward => "backward",
+            Phase::Optimizer => "optimizer",
+            Phase::Other => "other",
+        };
+        let figures = [
+            summary.memory.allocated_bytes,
+            summary.memory.live_bytes,
+            summary.bytes_at_peak,
+            summary.memory.peak_total_bytes,
+        ];
+        [name.to_owned()].into_iter().chain(figures.map(|value| bytes(Some(value)))).collect()
+    });
+    write!(
+        out,
+        "\n{}",
+        format::table(
+            &["Phase", "Allocated", "At the end", "At the peak", "Highest total"],
+            &[0],
+            rows
+        )
+    )?;
+    write_steps(out, &training.steps)
+}
+
+/// The first few, the one with the peak, and the last few.
+fn write_steps(out: &mut Formatter, steps: &[StepSummary]) -> fmt::Result {
+    let highest = (0..steps.len()).rev().max_by_key(|&index| steps[index].peak_total_bytes);
+    let mut rows = Vec::new();
+    for (index, row) in steps.iter().enumerate() {
+        if index < 3 || index + 2 >= steps.len() || Some(index) == highest {
+            let name = match (row.step, row.last_step) {
+                (0, _) => "setup".into(),
+                (first, last) if first == last => first.to_string(),
+                (first, last) => format!("{first}-{last}"),
+            };
+            rows.push(
+                [name]
+                    .into_iter()
+                    .chain(
+                        [row.allocated_bytes, row.peak_total_bytes, row.end_total_bytes]
+                            .map(|value| bytes(Some(value))),
+                    )
+                    .collect(),
+            );
+        } else if rows.last().is_some_and(|last: &Vec<String>| last.len() > 1) {
+            rows.push(vec!["…".into()]);
+        }
+    }
+    write!(
+        out,
+        "\n{}",
+        format::table(&["Step", "Allocated", "Highest total", "Total after"], &[0], rows)
+    )
+}
+
+fn write_functions(
+    out: &mut Formatter,
+    process: &ProcessSummary,
+    device: DeviceName,
+) -> fmt::Result {
+    let figures = |memory: Option<&Turnover>| {
+        memory
+            .map_or([0; 3], |memory| {
+                [memory.allocated_bytes, memory.freed_bytes, memory.peak_bytes]
+            })
+            .map(|value| bytes(Some(value)))
+    };
+    let functions =
+        process.functions.iter().filter(|function| function.device == device).take(MOST_ROWS).map(
+            |function| {
+                let name = place(&Frame {
+                    function: function.function.clone(),
+                    file: function.file.clone(),
+                    ..Frame::default()
+                });
+                figures(Some(&function.memory))
+                    .into_iter()
+                    .chain([count(function.memory.allocations), name])
+                    .collect()
+            },
+        );
+    let functions: Vec<_> = functions.collect();
+    if functions.len() > 1 {
+        write!(
+            out,
+            "\n{}",
+            format::table(
+                &["Allocated", "Freed", "Own peak", "Allocs", "Function, with all that it calls"],
+                &[4],
+                functions
+            )
+        )?;
+    }
+
+    let memory_on = |range: &'_ crate::analysis::RangeSummary| {
+        range.devices.iter().position(|part| part.device == device)
+    };
+    let mut ranges: Vec<_> = process
+        .ranges
+        .iter()
+        .map(|range| (range, memory_on(range).map(|index| &range.devices[index].memory)))
+        .collect();
+    ranges.sort_by_key(|(_, memory)| std::cmp::Reverse(memory.map(|memory| memory.peak_bytes)));
+    if ranges.first().is_some_and(|(_, memory)| memory.is_some()) {
+        let rows = ranges.iter().take(MOST_ROWS).map(|&(range, memory)| {
+            figures(memory)
+                .into_iter()
+                .chain([
+                    count(range.calls),
+                    duration(range.seconds),
+                    shortened(&plain(&range.name), TEXT_WIDTH),
+                ])
+                .collect()
+        });
+        write!(
+            out,
+            "\n{}",
+            format::table(
+                &["Allocated", "Freed", "Own peak", "Calls", "Time", "Range"],
+                &[5],
+                rows
+            )
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,114 @@
+"""A real training run: its stacks against PyTorch's own history, and its steps and phases."""
+
+import pytest
+
+from support import JOBS, MIB, TORCH, TORCH_PYTHON
+from support.events import allocations, line_of, python_frames
+from support.lab import Lab, pick
+
+SCRIPT = JOBS / "recorded_training.py"
+STEPS, BATCH_BYTES = 6, 2 * MIB
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("training"))
+    trace = lab.run(*TORCH, SCRIPT)
+    trace.tensors = [
+        a for a in allocations(lab) if a["layer"] == "framework" and a["device"] != "Cpu"
+    ]
+    (trace.training,) = [part for part in trace.process()["training"] if part["device"] == "gpu:0"]
+    trace.sites = [site for site in trace.process()["sites"] if site["device"] == "gpu:0"]
+    return trace
+
+
+def test_every_allocations_frames_equal_pytorchs_history(run):
+    history = run.result["history"]
+    assert [tensor["address"] for tensor in run.tensors] == [address for address, _ in history]
+
+    compared = 0
+    for tensor, (_, expected) in zip(run.tensors, history):
+        frames = python_frames(tensor["stack"])
+        if expected and expected[-1][1] in ["<module>", "_bootstrap"]:
+            compared += 1
+            assert frames == expected
+        else:
+            # On the autograd thread, the frames that called backward() lie beneath its own.
+            assert frames[: len(expected)] == expected
+            assert [str(SCRIPT), "train", line_of(SCRIPT, "# backward call")] in frames[
+                len(expected) :
+            ]
+    assert 100 < compared < len(history) - 50
+
+
+def test_sites_add_up_at_the_end_and_at_the_peak(run):
+    assert sum(site["live_bytes"] for site in run.sites) == run.device()["allocated_bytes"]
+    assert sum(site["bytes_at_peak"] for site in run.sites) == run.device()["peak_allocated_bytes"]
+    assert line_of(SCRIPT, "# custom backward") in [site["line"] for site in run.sites]
+
+
+def test_steps_and_phases_come_with_no_change_to_the_job(run):
+    steps = run.training["steps"]
+    phases = {phase["phase"]: phase for phase in run.training["phases"]}
+
+    # What follows the last optimizer step begins another.
+    assert [step["step"] for step in steps] == list(range(STEPS + 2))
+    assert steps[4]["end_total_bytes"] - steps[3]["end_total_bytes"] == 4096
+    assert max(step["peak_total_bytes"] for step in steps) == run.device()["peak_allocated_bytes"]
+    assert phases["setup"]["allocated_bytes"] == run.result["parameters"]
+    assert phases["data_loading"]["allocated_bytes"] == STEPS * BATCH_BYTES
+    assert phases["optimizer"]["live_bytes"] == run.result["optimizer_state"]
+    assert phases["backward"]["allocated_bytes"] > STEPS * run.result["gradients"]
+
+
+def test_the_peak_splits_into_roles(run):
+    roles = run.training["inferred_peak_bytes"]
+
+    # This model peaks in the optimizer's step, when all its gradients exist.
+    expected = pick(run.result, ["parameters", "gradients", "optimizer_state"])
+    assert pick(roles, expected) == expected
+    assert sum(roles.values()) == run.device()["peak_allocated_bytes"]
+    assert "inferred" in run.finished.stdout
+
+
+def test_functions_and_ranges_have_their_turnover(run):
+    ranges = {entry["name"]: entry for entry in run.process()["ranges"]}
+    functions = {f["function"]: f for f in run.process()["functions"] if f["device"] == "gpu:0"}
+
+    expected = {
+        "allocations": 2 * STEPS,
+        "allocated_bytes": STEPS * 5120,
+        "freed_bytes": STEPS * 1024,
+        "peak_bytes": STEPS * 4096 + 1024,
+    }
+    assert pick(ranges["logging é"]["devices"][0], expected) == expected
+    assert ranges["logging é"]["calls"] == ranges["Optimizer.step#Adam.step"]["calls"] == STEPS
+    assert 0 < ranges["logging é"]["seconds"] < run.process()["end_seconds"]
+    expected = {
+        "allocations": STEPS,
+        "freed_bytes": STEPS * BATCH_BYTES,
+        "peak_bytes": 2 * BATCH_BYTES,
+    }
+    assert pick(functions["to_gpu"], expected) == expected
+
+
+def test_on_the_cpu_with_checkpointing_and_a_backward_that_raises(lab):
+    source = """
+        import torch
+        from torch.utils.checkpoint import checkpoint
+        weight = torch.ones(1000, requires_grad=True)
+        def block(tensor):
+            return tensor.repeat(100).relu()  # block
+        checkpoint(block, weight, use_reentrant=True).sum().backward()
+        broken = weight * 2
+        broken.register_hook(lambda _: 1 / 0)
+        try:
+            broken.sum().backward()
+        except ZeroDivisionError:
+            kept = torch.ones(12345, dtype=torch.uint8)
+        """
+    trace = lab.run(*lab.python(source, TORCH_PYTHON))
+
+    phases = {phase["phase"]: phase for phase in trace.process()["training"][0]["phases"]}
+    assert phases["backward"]["allocated_bytes"] > 2 * 400_000, "the block runs again in backward"
+    assert phases["other"]["live_bytes"] >= 12345 > phases["backward"]["live_bytes"] >= 4000
