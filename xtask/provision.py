@@ -6,6 +6,7 @@ Each item is a folder with a stamp of what it was made from, so it is made once.
 import argparse
 import asyncio
 import fnmatch
+import os
 import re
 import shutil
 import subprocess
@@ -138,3 +139,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # rattler's threads can crash an interpreter that is shutting down.
+    sys.stdout.flush()
+    os._exit(0)

@@ -1,7 +1,8 @@
 //! The kernel programs. They copy registers into the ring and leave the meaning to the collector.
 //!
 //! Nothing here is newer than Linux 5.15. A program can be preempted, so per-CPU scratch
-//! space must be claimed before use.
+//! space must be claimed before use. Before Linux 6.13, all the functions in a chain of calls share
+//! 512 bytes of stack, so those with large frames do not call each other.
 
 #![no_std]
 #![no_main]

@@ -52,13 +52,16 @@ pub fn forget_code(pid: u32, code: u64) {
 }
 
 /// The stack's id, or 0 if there is none.
-#[inline(never)]
+#[inline(always)]
 pub fn stack(header: &Header) -> u64 {
     // SAFETY: at worst the collector replaces it meanwhile, and rejects what is then read.
     let Some(interpreter) = (unsafe { INTERPRETERS.get(header.pid) }) else { return 0 };
     let Some(workspace) = claim_workspace() else { return 0 };
     // SAFETY: the claim makes it ours.
-    let id = take(header, interpreter, unsafe { &mut *workspace }).unwrap_or(0);
+    let Workspace { stack, buffer, .. } = unsafe { &mut *workspace };
+    let is_known = walk(interpreter, stack, buffer)
+        && (SENT_STACKS.get_ptr(stack.id).is_some() || send_stack(header, interpreter, stack));
+    let id = if is_known { stack.id } else { 0 };
     // SAFETY: it is a map's value.
     unsafe { ring::add(&raw mut (*workspace).claims, -1) };
     id
@@ -83,24 +86,24 @@ fn claim_workspace() -> Option<*mut Workspace> {
     None
 }
 
-#[inline(always)]
-fn take(header: &Header, interpreter: &Interpreter, workspace: &mut Workspace) -> Option<u64> {
-    let Workspace { stack, buffer, .. } = workspace;
-    let offset = ring::SETTINGS.get(0)?.thread_pointer_offset;
-    // SAFETY: the helper checks the address.
-    let thread =
-        unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.ok()?;
-    let state = python::thread_state(&UserMemory, &interpreter.layout, thread, buffer)?;
-
+/// False if the thread is in no Python code.
+#[inline(never)]
+fn walk(interpreter: &Interpreter, stack: &mut PythonStack, buffer: &mut Buffer) -> bool {
+    let Some(state) = thread_state(interpreter, buffer) else { return false };
     stack.epoch = interpreter.epoch;
     let seed = python::mix(interpreter.seed, stack.epoch);
     stack.id =
         python::walk(&UserMemory, &interpreter.layout, state, seed, buffer, &mut stack.frames) | 1;
-    if stack.frames.volatile_count() == 0 {
-        return None;
-    }
-    (SENT_STACKS.get_ptr(stack.id).is_some() || send_stack(header, interpreter, stack))
-        .then_some(stack.id)
+    stack.frames.volatile_count() != 0
+}
+
+#[inline(always)]
+fn thread_state(interpreter: &Interpreter, buffer: &mut Buffer) -> Option<u64> {
+    let offset = ring::SETTINGS.get(0)?.thread_pointer_offset;
+    // SAFETY: the helper checks the address.
+    let thread =
+        unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.ok()?;
+    python::thread_state(&UserMemory, &interpreter.layout, thread, buffer)
 }
 
 #[inline(never)]

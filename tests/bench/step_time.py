@@ -57,9 +57,8 @@ def measure(lab, job, depth):
     print(f"\n{depth} more Python frames; a plain step takes {min(seconds['plain']) * 1e3:.2f} ms")
     for name, times in list(seconds.items())[1:]:
         ratios = [time / plain for time, plain in zip(times, seconds["plain"])]
-        print(
-            f"  {name:38} {statistics.median(ratios):.2f}x  ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"  {name:38} {statistics.median(ratios):.2f}x  ({spread})")
 
 
 with tempfile.TemporaryDirectory() as folder:

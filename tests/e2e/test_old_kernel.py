@@ -38,7 +38,8 @@ def install(root, file, place=None):
 
 def install_python(lab, root):
     """Debian's interpreter, with the modules that the demo imports."""
-    listing = "import ctypes, os, sys; print(*[vars(m).get('__file__', '') for m in sys.modules.values()])"
+    listing = """import ctypes, os, sys
+print(*[vars(module).get("__file__", "") for module in sys.modules.values()])"""
     for file in [PYTHON, *lab.call(PYTHON, "-S", "-c", listing).stdout.split()]:
         install(root, file)
 

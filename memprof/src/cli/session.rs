@@ -152,7 +152,7 @@ impl Session {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async {
             let mut capture = Capture::start(target, gpus, interval, clock, collector).await?;
- referee.begin();
+            referee.begin();
             let status = StatusLine::new().filter(|_| !quiet);
             let followed = follow(&mut capture, &mut book, &Signals::new(signals)?, status, referee, duration).await;
 

@@ -184,6 +184,9 @@ impl Traced {
         if let Some(build) = plan.interpreter.clone().filter(|_| !program.stacks.has_interpreter())
         {
             match build.and_then(|build| {
+                if !host::mappings(pid, |path| path.contains("/ld-musl")).is_empty() {
+                    return Err("a thread's state is found through glibc, and this is musl".into());
+                }
                 attachments.programs.describe_interpreter(pid, build.layout).map(|()| build)
             }) {
                 Ok(build) => program.stacks.set_interpreter(build, mapping),

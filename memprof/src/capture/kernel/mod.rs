@@ -17,7 +17,7 @@ use aya::maps::{Array, HashMap, MapData};
 use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachPoint, UProbeScope};
 use aya::util::KernelVersion;
-use aya::{Ebpf, EbpfLoader};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use memprof_common::{Cookie, Interpreter, Settings, python};
 
 pub use self::links::{Closer, Link};
@@ -106,8 +106,12 @@ fn explain(error: &anyhow::Error) -> anyhow::Error {
 
 impl Programs {
     fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Self, Ring)> {
-        let mut ebpf =
-            EbpfLoader::new().btf(None).map_max_entries("RING", ring_bytes).load(OBJECT)?;
+        // A log of every instruction takes minutes to make.
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .verifier_log_level(VerifierLogLevel::STATS)
+            .map_max_entries("RING", ring_bytes)
+            .load(OBJECT)?;
 
         let thread_pointer = task_layout::thread_pointer_offset();
         let mut settings = Settings {

@@ -48,20 +48,22 @@ impl Programs {
         object.relocate_maps(maps.into_iter(), &text_sections)?;
         object.relocate_calls(&text_sections)?;
 
-        let programs =
-            Program::ALL.into_iter().map(|program| load_program(&object, program.name()));
-        let programs = Self(programs.collect::<Result<_>>()?);
+        // Verifying the others takes long, so the smallest tries the kernel first.
+        let mut programs = Self(vec![load_program(&object, Program::Return.name())?]);
 
         // A kernel with such links rejects the folder. One whose PID filter covers whole processes,
         // and not a single thread, rejects the negative PID first.
         let errno = |pid| {
             programs
-                .link(Program::Hook, c"/", &[0], &[0], pid)
+                .link(Program::Return, c"/", &[0], &[0], pid)
                 .err()
                 .and_then(|error| error.raw_os_error())
         };
         ensure!(errno(0) == Some(libc::EBADF), "the kernel lacks it");
         ensure!(errno(u32::MAX) == Some(libc::EINVAL), "its PID filter would miss threads");
+        for program in &Program::ALL[1..] {
+            programs.0.push(load_program(&object, program.name())?);
+        }
         Ok(programs)
     }
 
