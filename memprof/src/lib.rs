@@ -1,9 +1,10 @@
 //! memprof traces GPU memory from outside the job.
 //!
 //! Imports point down this list only: [`cli`]; [`view`]; [`analysis`]; [`ledger`], [`recording`]
-//! and [`capture`]; [`cpython`]; [`host`] and [`binary`]; [`model`]. Probes, samplers and recordings all
+//! and [`capture`]; [`cpython`] and [`allocator`]; [`host`] and [`binary`]; [`model`]. Probes, samplers and recordings all
 //! produce [`model::Event`]s, and one ledger folds them.
 
+pub mod allocator;
 pub mod analysis;
 pub mod binary;
 pub mod capture;

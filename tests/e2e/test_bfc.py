@@ -1,5 +1,6 @@
 """The BFC allocator of TensorFlow and JAX."""
 
+import signal
 import subprocess
 
 import pytest
@@ -26,6 +27,32 @@ def test_tensorflows_pool_equals_get_memory_info(lab):
 
     assert trace.result["expected"]["peak_allocated_bytes"] > 20 * MIB
     assert pick(trace.device("cpu"), trace.result["expected"]) == trace.result["expected"]
+
+
+def test_a_running_tensorflows_totals_are_read_from_outside(lab):
+    source = """
+        import tensorflow as tf
+        kept = []
+        while True:
+            kept.append(tf.ones(3_000_000) + 1)
+            tf.ones(5_000_000 + 999_000 * len(kept)) + 1
+            info = tf.config.experimental.get_memory_info("CPU:0")
+            report(allocated_bytes=info["current"], peak_allocated_bytes=info["peak"])
+            pause()
+        """
+    job = lab.start(*lab.python(source, TENSORFLOW_PYTHON), env=BFC_ON_CPU)
+    figures = ["allocated_bytes", "peak_allocated_bytes"]
+    expected = pick(job.result(), figures)
+    dumped = lab.dump("--pid", job.pid).device("cpu")
+    assert pick(dumped, figures) == expected
+    assert expected["peak_allocated_bytes"] <= dumped["reserved_bytes"] <= 256 * MIB
+
+    for level in ["counters", "driver", "tensor"]:
+        tracker = lab.track("--pid", job.pid, "--level", level)
+        job.resume()
+        expected = pick(job.result(), figures)
+        tracker.finish(signal.SIGINT)
+        assert pick(lab.analyze().device("cpu"), figures) == expected, level
 
 
 @pytest.mark.full

@@ -10,10 +10,6 @@ TORCH_FOLDER = next(CACHE.glob("venvs/torch/lib/*/site-packages/torch"))
 REPORT = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 
 
-def torch_job(lab, source):
-    return [TORCH[0], *lab.python(source, TORCH_PYTHON)]
-
-
 @pytest.mark.parametrize("settings", ["", "expandable_segments:True"])
 def test_every_figure_equals_memory_stats(lab, settings):
     env = TWO_SMALL_GPUS | {"PYTORCH_CUDA_ALLOC_CONF": settings}
@@ -30,51 +26,6 @@ def test_every_figure_equals_memory_stats(lab, settings):
     assert ("cuMemCreate" in trace.calls()) == bool(settings)
 
 
-def test_track_is_exact_from_a_late_attach(lab):
-    source = """
-        import models, torch
-        step = models.mlp()
-        step()
-        old = torch_bytes(50 * MIB)
-        before = torch_counters()
-        torch.cuda.reset_peak_memory_stats()
-        pause()
-        del old
-        for _ in range(3):
-            step()
-        after = torch_counters()
-        counts = {name: after[name] - before[name] for name in ["allocations", "frees"]}
-        report(expected=after | counts | {"used_bytes": nvml_used(0)})
-        """
-    job = lab.start_paused(*torch_job(lab, source))
-    tracker = lab.track("--pid", job.pid)
-    job.resume()
-    expected = job.result()["expected"]
-
-    assert tracker.finish() == 0, "it ends by itself when the job does"
-    device = lab.analyze().device()
-    assert pick(device, expected) == expected
-    assert not device["partial"]
-
-
-def test_releasing_a_segment_from_before_the_attach_makes_reserved_unknown(lab):
-    source = """
-        import torch
-        old = torch_bytes(50 * MIB)
-        pause()
-        del old
-        torch.cuda.empty_cache()
-        """
-    job = lab.start_paused(*torch_job(lab, source))
-    tracker = lab.track("--pid", job.pid)
-    job.resume()
-    tracker.finish()
-
-    device = lab.analyze().device()
-    assert (device["allocated_bytes"], device["reserved_bytes"]) == (0, None)
-    assert "before the trace" in device["unknown"]["reserved"]
-
-
 def test_the_async_backend_is_counted_from_driver_calls(lab):
     source = """
         import models, torch
@@ -87,7 +38,7 @@ def test_the_async_backend_is_counted_from_driver_calls(lab):
         })
         """
     env = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-    trace = lab.run(*torch_job(lab, source), env=env)
+    trace = lab.run(*lab.torch(source), env=env)
 
     assert pick(trace.device(), trace.result["expected"]) == trace.result["expected"]
     assert trace.device()["allocated_from"] == "driver"
@@ -101,7 +52,7 @@ def test_devices_chosen_from_python_get_the_nodes_numbers(lab):
         os.environ["CUDA_VISIBLE_DEVICES"] = "1"
         report(uuid=f"GPU-{torch.cuda.get_device_properties(0).uuid}")
         """
-    trace = lab.run(*torch_job(lab, source), env={"GPUSIM_DEVICES": 3})
+    trace = lab.run(*lab.torch(source), env={"GPUSIM_DEVICES": 3})
 
     sizes = {name: device["allocated_bytes"] for name, device in trace.devices().items()}
     assert sizes == {"gpu:0": 3 * MIB, "gpu:2": MIB, "cpu": 0}
@@ -157,7 +108,7 @@ def test_a_job_that_catches_gpu_and_host_ooms_lives_on(lab, level):
         kept = torch_bytes(MIB)
         report(caught=caught)
         """
-    trace = lab.run(*torch_job(lab, source), flags=["--level", level])
+    trace = lab.run(*lab.torch(source), flags=["--level", level])
 
     assert len(trace.result["caught"]) == 2
     assert [trace.device(name)["last_refused_bytes"] for name in ["gpu:0", "cpu"]] == [
@@ -165,7 +116,7 @@ def test_a_job_that_catches_gpu_and_host_ooms_lives_on(lab, level):
         1 << 60,
     ]
     assert trace.calls()["cudaMalloc"]["failures"][0]["meaning"] == "out of memory"
-    assert trace.device()["allocated_bytes"] == {"driver": None, "tensor": MIB}[level]
+    assert trace.device()["allocated_bytes"] == MIB
 
 
 def test_level_driver_has_no_probe_in_a_steady_step(lab):
@@ -179,7 +130,7 @@ def test_level_driver_has_no_probe_in_a_steady_step(lab):
             step()
         pause()
         """
-    job = lab.start_paused(*torch_job(lab, source))
+    job = lab.start_paused(*lab.torch(source))
     # A ring this small would overflow at a single hit in each of the step's operators.
     tracker = lab.track("--pid", job.pid, "--level", "driver", "--ring-size", "4KiB")
     job.resume()

@@ -43,10 +43,13 @@ def test_a_command_that_cannot_start_leaves_no_recording(lab, command, code, fix
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_reaches_the_command_and_tracing_goes_on(lab, number):
     source = f"""
-        import signal
+        import signal, time
         cuda = Cuda()
         signal.signal({int(number)}, lambda *_: (cuda.allocate(MIB), sys.exit(7)))
-        pause()
+        os.write(1, b"PAUSED\\n")
+        # Python would not notice a signal that came just before a blocking read.
+        while True:
+            time.sleep(0.01)
         """
     memprof = lab.start_run(*lab.python(source))
     memprof.wait_for_pause()

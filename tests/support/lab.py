@@ -6,7 +6,7 @@ import subprocess
 import textwrap
 import time
 
-from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS
+from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS, TORCH, TORCH_PYTHON
 
 
 def wait_until(condition, what, seconds=60):
@@ -112,6 +112,10 @@ class Lab:
         name = f"job{len(list(self.folder.glob('job*.py')))}.py"
         return [interpreter, self.script("from kit import *\n" + textwrap.dedent(source), name)]
 
+    def torch(self, source):
+        """The same, with PyTorch on the simulated GPU."""
+        return [TORCH[0], *self.python(source, TORCH_PYTHON)]
+
     def compile(self, source, *flags):
         program = self.folder / source.split(".")[0]
         compiler = "c++" if source.endswith(".cc") else "cc"
@@ -149,6 +153,10 @@ class Lab:
     def analyze(self, recording=None, finished=None, flags=()):
         analyzed = self.memprof("analyze", recording or self.recording, "--format", "json", *flags)
         return Trace(json.loads(analyzed.stdout), finished)
+
+    def dump(self, *flags, **options):
+        dumped = self.memprof("dump", "--format", "json", *flags, **options)
+        return Trace(json.loads(dumped.stdout))
 
     def run(self, *command, flags=(), **options):
         """Traces `command` with `memprof run`, which must lose nothing."""

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::LazyLock;
 
 use serde::{Serialize, Serializer};
 
-use super::holders::{Table, frames, site};
+use super::blocks::{self, BlockSummary, CacheSummary, SegmentSummary};
+use super::breakdown::{Breakdown, break_down};
+use super::holders::{frames, site};
+use super::rows::{Reading, Row, rows};
 use super::{Detail, seconds};
 use crate::ledger::{Account, Gauge, Ledger, Process, Tally};
-use crate::model::{Device, Frame, GpuIndex, Level, Library, Nanos};
+use crate::model::{Frame, GpuIndex, Library, Nanos, Obstacle};
 
 /// A device in the node's numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,22 +63,21 @@ pub struct DeviceSummary {
     pub private_bytes: Option<u64>,
     pub peak_private_bytes: Option<u64>,
     pub out_of_memory: Option<u64>,
+    /// How often the allocator emptied its cache to get memory.
+    pub retries: Option<u64>,
+    pub cache: Option<CacheSummary>,
+    pub breakdown: Option<Breakdown>,
     pub last_refused_bytes: Option<u64>,
     pub last_refused_site: Option<Frame>,
     pub last_refused_stack: Option<Vec<Frame>>,
     /// For each of the three numbers that is null, the reason.
     pub unknown: BTreeMap<&'static str, &'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub blocks: Option<Vec<Block>>,
+    pub blocks: Option<Vec<BlockSummary>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub segments: Option<Vec<SegmentSummary>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeline: Option<Vec<Point>>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Block {
-    pub address: u64,
-    pub size: u64,
-    pub state: &'static str,
 }
 
 /// The highest values from `seconds` to the next point.
@@ -93,95 +94,14 @@ pub fn summarize_devices(ledger: &Ledger, process: &Process, detail: Detail) -> 
     rows(ledger, process).map(|row| row.summarize(detail)).collect()
 }
 
-/// The sets of blocks whose holders are of interest. A pool's own segments are not.
-pub(super) fn tables<'a>(ledger: &'a Ledger, process: &'a Process) -> Vec<Table<'a>> {
-    rows(ledger, process)
-        .flat_map(|row| row.tables())
-        .filter(|table| table.attribution.holdings().next().is_some())
-        .collect()
-}
-
-fn rows<'a>(ledger: &'a Ledger, process: &'a Process) -> impl Iterator<Item = Row<'a>> {
-    let gpus = process.gpus(ledger.gpus());
-    static NOTHING: LazyLock<Account> = LazyLock::new(Account::default);
-    let nothing = &*NOTHING;
-    let mut rows =
-        vec![(DeviceName::Cpu, None, process.accounts().get(&Device::Cpu).unwrap_or(nothing))];
-    for (&device, account) in process.accounts() {
-        match device {
-            Device::Gpu(ordinal) => {
-                rows.push((
-                    gpus.get(&ordinal).map_or(DeviceName::UnknownGpu, |&gpu| DeviceName::Gpu(gpu)),
-                    Some(ordinal),
-                    account,
-                ));
-            }
-            Device::UnknownGpu if account.driver.is_used() || account.pool.allocated.is_used() => {
-                rows.push((DeviceName::UnknownGpu, None, account));
-            }
-            _ => {}
-        }
-    }
-    let only_sampled =
-        process.usage.gpus.keys().filter(|gpu| !gpus.values().any(|known| known == *gpu));
-    rows.extend(only_sampled.map(|&gpu| (DeviceName::Gpu(gpu), None, nothing)));
-    rows.sort_by_key(|&(name, ..)| name);
-
-    let level = ledger.session.as_ref().map_or(Level::Counters, |session| session.level);
-    rows.into_iter().map(move |(name, ordinal, account)| Row {
-        ledger,
-        process,
-        level,
-        name,
-        ordinal,
-        account,
-    })
-}
-
-/// A number that may have been followed, be known to have stayed zero, or be unknown for a reason.
-enum Reading<'a, T> {
-    Followed(&'a T),
-    Zero,
-    Unknown(&'static str),
-}
-
-impl<'a> Reading<'a, Gauge> {
-    fn gauge(&self) -> Option<&'a Gauge> {
-        if let Self::Followed(gauge) = self { Some(gauge) } else { None }
-    }
-
-    fn value(&self, read: fn(&Gauge) -> Option<u64>) -> Option<u64> {
-        if matches!(self, Self::Zero) { Some(0) } else { self.gauge().and_then(read) }
-    }
-
-    /// `lapse` is the reason if it was followed, but is unknown at the end.
-    fn reason(&self, lapse: &'static str) -> Option<&'static str> {
-        match self {
-            Self::Unknown(reason) => Some(reason),
-            _ => self.value(Gauge::current).is_none().then_some(lapse),
-        }
-    }
-}
-
-struct Row<'a> {
-    ledger: &'a Ledger,
-    process: &'a Process,
-    level: Level,
-    name: DeviceName,
-    ordinal: Option<u8>,
-    account: &'a Account,
-}
-
-impl<'a> Row<'a> {
+impl Row<'_> {
     fn summarize(&self, detail: Detail) -> DeviceSummary {
         let Account { pool, driver, .. } = self.account;
         let is_host = self.name == DeviceName::Cpu;
         let (allocated, counts) = match self.allocated() {
-            Reading::Followed(tally) => {
-                (Reading::Followed(&tally.bytes), Some((tally.allocations, tally.frees)))
-            }
-            Reading::Zero => (Reading::Zero, Some((0, 0))),
-            Reading::Unknown(reason) => (Reading::Unknown(reason), None),
+            Reading::Followed(tally) => (Reading::Followed(&tally.bytes), self.counts(tally)),
+            Reading::Zero => (Reading::Zero, (Some(0), Some(0))),
+            Reading::Unknown(reason) => (Reading::Unknown(reason), (None, None)),
         };
         let (reserved, used) = (self.reserved(&allocated), self.used());
         let driver = match driver.bytes.current() {
@@ -189,6 +109,9 @@ impl<'a> Row<'a> {
             None if self.saw_all(Library::is_gpu_api) => Reading::Zero,
             None => Reading::Unknown(""),
         };
+        let own = pool.counts.unwrap_or_default();
+        let lacks_table =
+            own.frees.is_some() && pool.table.is_none() && self.process.end().is_none();
         let reasons = [
             ("allocated", allocated.reason("its total is not known")),
             (
@@ -198,36 +121,50 @@ impl<'a> Row<'a> {
                 ),
             ),
             ("used", used.reason("the driver does not tell this process's share")),
+            ("blocks", lacks_table.then_some(Obstacle::Inconsistent.reason())),
         ];
-        let from_pool = pool.allocated.is_used();
+        let from_pool = pool.is_known();
         let is_late =
             self.is_late(if from_pool { Library::is_framework } else { Library::is_gpu_api });
         // A spike can fall between two samples, but the device held the whole pool at its peak.
-        let peak_used =
-            used.value(Gauge::peak).map(|peak| peak.max(reserved.value(Gauge::peak).unwrap_or(0)));
+        let peak_used = used
+            .value(Gauge::peak)
+            .map(|peak| peak.max(reserved.value(Gauge::peak).filter(|_| !is_host).unwrap_or(0)));
+        let [allocated_bytes, reserved_bytes, used_bytes] =
+            [&allocated, &reserved, &used].map(|reading| reading.value(Gauge::current));
+        let hooked_failures = (pool.out_of_memory > 0 || self.has(Library::is_framework))
+            .then_some(pool.out_of_memory);
+        let table = pool.table.as_ref();
         DeviceSummary {
             device: self.name,
             uuid: self.gpu().and_then(|gpu| self.ledger.gpus().get(usize::from(gpu))?.uuid.clone()),
             ordinal: self.ordinal,
-            allocated_bytes: allocated.value(Gauge::current),
+            allocated_bytes,
             peak_allocated_bytes: allocated.value(Gauge::peak),
             peak_allocated_seconds: allocated.gauge().and_then(Gauge::peak_time).map(seconds),
-            reserved_bytes: reserved.value(Gauge::current),
+            reserved_bytes,
             peak_reserved_bytes: reserved.value(Gauge::peak),
-            used_bytes: used.value(Gauge::current),
+            used_bytes,
             peak_used_bytes: peak_used,
-            allocations: counts.map(|(allocations, _)| allocations),
-            frees: counts.map(|(_, frees)| frees),
+            allocations: counts.0,
+            frees: counts.1,
             allocated_from: allocated
                 .gauge()
                 .map(|_| if from_pool { "framework" } else { "driver" }),
-            partial: counts.is_some() && is_late && !pool.states_totals,
+            partial: allocated.gauge().is_some()
+                && is_late
+                && !pool.states_totals
+                && !pool.is_polled,
             driver_bytes: driver.value(Gauge::current),
             peak_driver_bytes: driver.value(Gauge::peak),
             private_bytes: self.process.usage.private.current().filter(|_| is_host),
             peak_private_bytes: self.process.usage.private.peak().filter(|_| is_host),
-            out_of_memory: (pool.out_of_memory > 0 || self.has(Library::is_framework))
-                .then_some(pool.out_of_memory),
+            out_of_memory: hooked_failures.max(own.out_of_memory),
+            retries: own.retries,
+            cache: table.map(|(time, table)| blocks::summarize_cache(*time, table)),
+            breakdown: used_bytes
+                .filter(|_| !is_host)
+                .map(|used| break_down(self, allocated_bytes, reserved_bytes, used)),
             last_refused_bytes: pool.refused.map(|(size, _)| size),
             last_refused_site: pool.refused.and_then(|(_, stack)| site(&self.ledger.stacks, stack)),
             last_refused_stack: pool.refused.map(|(_, stack)| frames(&self.ledger.stacks, stack)),
@@ -235,110 +172,24 @@ impl<'a> Row<'a> {
                 .into_iter()
                 .filter_map(|(number, reason)| Some((number, reason?)))
                 .collect(),
-            blocks: (detail.blocks && from_pool).then(|| self.blocks()),
+            blocks: detail.blocks.then(|| blocks::list(pool, self.level)).flatten(),
+            segments: table.filter(|_| detail.blocks).map(|(_, table)| blocks::segments(table)),
             timeline: detail
                 .timeline_points
                 .map(|count| self.timeline([&allocated, &reserved, &used], count)),
         }
     }
 
-    fn tables(&self) -> Vec<Table<'a>> {
-        let Account { pool, framework_calls, library_calls, driver, .. } = self.account;
-        let table =
-            |attribution, is_allocated| Table { device: self.name, is_allocated, attribution };
-        match self.allocated() {
-            Reading::Followed(_) if pool.allocated.is_used() => {
-                vec![table(&pool.tensors, true), table(library_calls, false)]
+    /// Of allocations and of frees. The hooks count them, unless they were off or some were lost.
+    fn counts(&self, tally: &Tally) -> (Option<u64>, Option<u64>) {
+        let hooked = (Some(tally.allocations), Some(tally.frees));
+        match self.account.pool.counts.filter(|_| self.account.pool.is_known()) {
+            Some(own) if !tally.is_used() => (Some(own.allocations), own.frees),
+            Some(own) if self.ledger.lost_events() > 0 => {
+                (hooked.0.max(Some(own.allocations)), hooked.1.max(own.frees))
             }
-            Reading::Followed(tally) => {
-                let counts_libraries =
-                    std::ptr::eq(tally, driver) || framework_calls.holdings().next().is_none();
-                vec![table(framework_calls, true), table(library_calls, counts_libraries)]
-            }
-            _ => vec![table(library_calls, false)],
+            _ => hooked,
         }
-    }
-
-    /// A framework's pool if it spoke; otherwise the driver's calls, where they are the tensors.
-    fn allocated(&self) -> Reading<'a, Tally> {
-        let Account { pool, driver, stream_ordered, .. } = self.account;
-        let has_framework = self.has(Library::is_framework);
-        if pool.allocated.is_used() {
-            return Reading::Followed(&pool.allocated);
-        }
-        if self.level == Level::Counters {
-            return Reading::Unknown("level counters does not see allocations");
-        }
-        let needs_tensor_level =
-            Reading::Unknown("level driver does not see inside a framework's pool");
-        if self.name == DeviceName::Cpu {
-            return match self.level {
-                Level::Driver if has_framework => needs_tensor_level,
-                _ if self.saw_all(|library| library == Library::Torch) => Reading::Zero,
-                _ => Reading::Unknown("no framework reported a host tensor"),
-            };
-        }
-        // Had the framework a pool, its hook would have fired.
-        let has_no_pool = self.level == Level::Tensor && self.saw_all(Library::is_framework);
-        if has_framework
-            && stream_ordered.is_used()
-            && (has_no_pool || stream_ordered.allocations == driver.allocations)
-        {
-            Reading::Followed(stream_ordered)
-        } else if driver.is_used() && (!has_framework || has_no_pool) {
-            Reading::Followed(driver)
-        } else if !driver.is_used() && self.saw_all(Library::is_gpu_api) && self.ordinal.is_some() {
-            Reading::Zero
-        } else if has_framework && self.level == Level::Driver {
-            needs_tensor_level
-        } else {
-            Reading::Unknown("no allocation was seen during the trace")
-        }
-    }
-
-    fn reserved(&self, allocated: &Reading<Gauge>) -> Reading<'a, Gauge> {
-        let pool = &self.account.pool;
-        match allocated {
-            _ if self.name == DeviceName::Cpu => {
-                Reading::Unknown("host memory has no pool that memprof sees")
-            }
-            Reading::Unknown(reason) => Reading::Unknown(reason),
-            Reading::Zero if self.has(Library::is_framework) => Reading::Zero,
-            _ if !pool.allocated.is_used() => Reading::Unknown("no framework keeps a pool here"),
-            _ if pool.reserved.peak().is_none() => {
-                Reading::Unknown("the pool took its memory before the trace")
-            }
-            _ => Reading::Followed(&pool.reserved),
-        }
-    }
-
-    fn used(&self) -> Reading<'a, Gauge> {
-        let usage = &self.process.usage;
-        match self.name {
-            DeviceName::Cpu if usage.resident.current().is_some() => {
-                Reading::Followed(&usage.resident)
-            }
-            DeviceName::Cpu => Reading::Unknown("the process ended before it was sampled"),
-            _ if self.ledger.gpus().is_empty() => {
-                Reading::Unknown("this node has no GPU counters; `memprof info` says why")
-            }
-            _ => self.gpu().and_then(|gpu| usage.gpus.get(&gpu)).map_or(
-                Reading::Unknown("the driver never listed the process here"),
-                Reading::Followed,
-            ),
-        }
-    }
-
-    fn blocks(&self) -> Vec<Block> {
-        let mut blocks: Vec<_> = self
-            .account
-            .pool
-            .tensors
-            .blocks()
-            .map(|(address, size)| Block { address, size, state: "active_allocated" })
-            .collect();
-        blocks.sort_by_key(|block| block.address);
-        blocks
     }
 
     fn timeline(&self, readings: [&Reading<Gauge>; 3], count: usize) -> Vec<Point> {
@@ -359,22 +210,5 @@ impl<'a> Row<'a> {
                 used_bytes: used[index],
             })
             .collect()
-    }
-
-    fn gpu(&self) -> Option<GpuIndex> {
-        if let DeviceName::Gpu(gpu) = self.name { Some(gpu) } else { None }
-    }
-
-    fn has(&self, kind: fn(Library) -> bool) -> bool {
-        self.process.libraries.iter().any(|probed| kind(probed.library))
-    }
-
-    fn is_late(&self, kind: fn(Library) -> bool) -> bool {
-        self.process.libraries.iter().any(|probed| kind(probed.library) && probed.late)
-    }
-
-    /// Probes were on such a library from the moment it was loaded.
-    fn saw_all(&self, kind: fn(Library) -> bool) -> bool {
-        self.has(kind) && !self.is_late(kind)
     }
 }

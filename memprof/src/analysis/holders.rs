@@ -26,6 +26,8 @@ pub struct SiteSummary {
     pub owner: Option<String>,
     /// False for a driver allocation beside a framework's tensors.
     pub in_allocated: bool,
+    /// These are the blocks that were there when memprof attached.
+    pub before_tracing: bool,
     pub peak_bytes: u64,
     pub live_bytes: u64,
     pub bytes_at_peak: u64,
@@ -103,6 +105,7 @@ pub(super) fn sites(stacks: &Stacks, tables: &[Table]) -> Vec<SiteSummary> {
             user_frame: frame(site.user_frame),
             owner: site.owner.as_ref().map(|owner| owner.name().to_owned()),
             in_allocated: table.is_allocated,
+            before_tracing: site.is_before_tracing,
             peak_bytes: holding.peak,
             live_bytes: holding.live,
             bytes_at_peak: holding.at_peak,

@@ -2,9 +2,11 @@
 
 use serde::Serialize;
 
-use super::DeviceName;
+use super::breakdown::add_up;
+use super::{Breakdown, CardLedger, Detail, DeviceName, summarize_devices};
 use crate::host::{Gpus, HostMemory, Source, System, process};
-use crate::model::{Level, Vendor};
+use crate::ledger::Ledger;
+use crate::model::{Card, Level, Vendor};
 
 #[derive(Debug, Serialize)]
 pub struct NodeInfo {
@@ -30,6 +32,7 @@ pub struct DeviceInfo {
     pub driver_reserved_bytes: Option<u64>,
     /// Null for the host, and where the driver has no list.
     pub processes: Option<Vec<Tenant>>,
+    pub ledger: Option<CardLedger>,
 }
 
 #[derive(Debug, Serialize)]
@@ -37,7 +40,12 @@ pub struct Tenant {
     pub pid: u32,
     pub user: Option<String>,
     pub command: Option<String>,
+    pub allocated_bytes: Option<u64>,
+    pub reserved_bytes: Option<u64>,
     pub used_bytes: Option<u64>,
+    pub breakdown: Option<Breakdown>,
+    /// Why allocated is null.
+    pub unknown: Option<&'static str>,
 }
 
 #[derive(Debug, Serialize)]
@@ -48,16 +56,11 @@ pub struct LevelInfo {
 }
 
 impl NodeInfo {
-    /// `probes` says whether they work here, and if not, why.
-    pub fn gather(mut gpus: Gpus, probes: &anyhow::Result<()>) -> Self {
-        let mut notes = Vec::new();
+    /// `now` is a snapshot of the node. `probes` says whether they work here, and if not, why.
+    pub fn gather(gpus: Gpus, now: &Ledger, probes: &anyhow::Result<()>) -> Self {
         let mut devices = Vec::new();
         for (index, gpu) in gpus.indices().zip(gpus.list.clone()) {
-            let memory = gpus.memory(index);
-            let charges = gpus
-                .charges(index)
-                .map_err(|reason| notes.push(format!("gpu:{index}: {reason}.")))
-                .ok();
+            let (memory, card) = (gpus.memory(index), now.cards.latest(index));
             devices.push(DeviceInfo {
                 device: DeviceName::Gpu(index),
                 vendor: Some(gpu.vendor),
@@ -68,7 +71,8 @@ impl NodeInfo {
                 used_bytes: memory.used,
                 free_bytes: memory.free,
                 driver_reserved_bytes: memory.reserved,
-                processes: charges.map(tenants),
+                processes: card.map(|card| tenants(now, card)),
+                ledger: card.and_then(|card| add_up(now, 0, card)),
             });
         }
         let memory = HostMemory::read();
@@ -83,6 +87,7 @@ impl NodeInfo {
             free_bytes: memory.map(|memory| memory.total.saturating_sub(memory.used)),
             driver_reserved_bytes: None,
             processes: None,
+            ledger: None,
         });
         let levels = Level::ALL.map(|level| {
             let reason =
@@ -97,21 +102,33 @@ impl NodeInfo {
             counters: gpus.sources,
             devices,
             levels: levels.into(),
-            notes,
+            notes: now.notes.clone(),
         }
     }
 }
 
 /// Largest first.
-fn tenants(charges: crate::host::Charges) -> Vec<Tenant> {
-    let mut tenants: Vec<_> = charges
-        .into_iter()
-        .map(|(pid, used_bytes)| {
-            let command =
-                Some(process::command(pid).join(" ")).filter(|command| !command.is_empty());
-            Tenant { pid, user: process::user_name(pid), command, used_bytes }
-        })
-        .collect();
+fn tenants(now: &Ledger, card: &Card) -> Vec<Tenant> {
+    let describe = |tenant: &crate::model::Tenant| {
+        let found = now.process_with_pid(tenant.pid);
+        let devices =
+            found.into_iter().flat_map(|it| summarize_devices(now, it, Detail::default()));
+        let device = devices.into_iter().find(|device| device.device == DeviceName::Gpu(card.gpu));
+        let device = device.as_ref();
+        Tenant {
+            pid: tenant.pid,
+            user: process::user_name(tenant.pid),
+            command: found.map(|it| it.command.join(" ")).filter(|command| !command.is_empty()),
+            allocated_bytes: device.and_then(|device| device.allocated_bytes),
+            reserved_bytes: device.and_then(|device| device.reserved_bytes),
+            used_bytes: tenant.used,
+            breakdown: device.and_then(|device| device.breakdown.clone()),
+            unknown: device.map_or(Some("the process is not in memprof's PID namespace"), |it| {
+                it.unknown.get("allocated").copied()
+            }),
+        }
+    };
+    let mut tenants: Vec<_> = card.tenants.iter().map(describe).collect();
     tenants.sort_by_key(|tenant| std::cmp::Reverse(tenant.used_bytes));
     tenants
 }

@@ -6,14 +6,15 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Serialize;
 
+use super::breakdown::add_up;
 use super::calls::summarize_calls;
 use super::training::summarize_training;
 use super::{
-    CallSummary, DeviceName, DeviceSummary, FunctionSummary, RangeSummary, SiteSummary,
-    TrainingSummary, devices, holders, seconds, summarize_devices,
+    CallSummary, CardLedger, DeviceName, DeviceSummary, FunctionSummary, RangeSummary, SiteSummary,
+    TrainingSummary, holders, rows, seconds, summarize_devices,
 };
 use crate::ledger::{Gauge, Ledger, Process};
-use crate::model::{Level, Library, LossReason};
+use crate::model::{Frame, Level, Library, LossReason};
 
 const SCHEMA_VERSION: u32 = 1;
 
@@ -36,7 +37,8 @@ pub struct Summary {
 
 #[derive(Debug, Serialize)]
 pub struct RecordingSummary {
-    pub path: String,
+    /// Null in a dump.
+    pub path: Option<String>,
     pub hostname: Option<String>,
     pub level: Option<Level>,
     pub started_at: Option<String>,
@@ -58,6 +60,8 @@ pub struct NodeDevice {
     pub total_bytes: Option<u64>,
     pub used_bytes: Option<u64>,
     pub peak_used_bytes: Option<u64>,
+    /// When the traced processes were last on it.
+    pub ledger: Option<CardLedger>,
 }
 
 #[derive(Debug, Serialize)]
@@ -81,6 +85,16 @@ pub struct ProcessSummary {
     pub functions: Vec<FunctionSummary>,
     pub ranges: Vec<RangeSummary>,
     pub training: Vec<TrainingSummary>,
+    /// In a dump, those that are in Python code.
+    pub threads: Vec<ThreadSummary>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ThreadSummary {
+    pub thread_id: Option<u32>,
+    pub name: Option<String>,
+    pub stack: Vec<Frame>,
+    pub is_cut: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -103,7 +117,13 @@ impl Default for Summary {
 }
 
 impl Summary {
-    pub fn add(&mut self, path: &Path, ledger: &Ledger, detail: Detail) {
+    pub fn of(path: Option<&Path>, ledger: &Ledger, detail: Detail) -> Self {
+        let mut summary = Self::default();
+        summary.add(path, ledger, detail);
+        summary
+    }
+
+    pub fn add(&mut self, path: Option<&Path>, ledger: &Ledger, detail: Detail) {
         let recording = self.recordings.len();
         self.lost_events = self.lost_events.saturating_add(ledger.lost_events());
         self.recordings.push(summarize_recording(path, ledger));
@@ -116,7 +136,7 @@ impl Summary {
     }
 }
 
-fn summarize_recording(path: &Path, ledger: &Ledger) -> RecordingSummary {
+fn summarize_recording(path: Option<&Path>, ledger: &Ledger) -> RecordingSummary {
     let session = ledger.session.as_ref();
     let device = |device, uuid, name, total_bytes, used: Option<&Gauge>| NodeDevice {
         device,
@@ -125,6 +145,12 @@ fn summarize_recording(path: &Path, ledger: &Ledger) -> RecordingSummary {
         total_bytes,
         used_bytes: used.and_then(Gauge::current),
         peak_used_bytes: used.and_then(Gauge::peak),
+        ledger: match device {
+            DeviceName::Gpu(gpu) => {
+                ledger.cards.at_the_end(gpu).and_then(|(time, card)| add_up(ledger, time, card))
+            }
+            _ => None,
+        },
     };
     let gpus = (0..=u16::MAX).zip(ledger.gpus()).map(|(index, gpu)| {
         device(
@@ -143,7 +169,7 @@ fn summarize_recording(path: &Path, ledger: &Ledger) -> RecordingSummary {
         Some(&ledger.node.resident),
     );
     RecordingSummary {
-        path: path.display().to_string(),
+        path: path.map(|path| path.display().to_string()),
         hostname: session.and_then(|session| session.hostname.clone()),
         level: session.map(|session| session.level),
         started_at: session.map(|session| {
@@ -170,7 +196,7 @@ fn summarize_process(
         path: probed.path.clone(),
         attached_late: probed.late,
     });
-    let tables = devices::tables(ledger, process);
+    let tables = rows::tables(ledger, process);
     ProcessSummary {
         pid: process.id.pid(),
         command: process.command.join(" "),
@@ -187,6 +213,14 @@ fn summarize_process(
         sites: holders::sites(&ledger.stacks, &tables),
         functions: holders::functions(&ledger.stacks, &tables),
         ranges: holders::ranges(&ledger.stacks, &process.training, &tables),
+        threads: (process.threads.iter())
+            .map(|thread| ThreadSummary {
+                thread_id: thread.id,
+                name: thread.name.clone(),
+                stack: holders::frames(&ledger.stacks, thread.stack),
+                is_cut: ledger.stacks.stack(thread.stack).stack.is_cut,
+            })
+            .collect(),
         training: tables
             .iter()
             .filter_map(|table| summarize_training(&process.training, table))

@@ -12,10 +12,8 @@ proptest! {
     /// A recording may hold anything, and events may be missing from any.
     #[test]
     fn any_events_give_a_summary_in_which_every_null_has_a_reason(events in arbitrary::events(300)) {
-        let mut ledger = Ledger::default();
-        events.iter().for_each(|event| ledger.apply(event));
-        let mut summary = Summary::default();
-        summary.add(Path::new("x"), &ledger, Detail { blocks: true, timeline_points: Some(7) });
+        let ledger = Ledger::from_iter(&events);
+        let summary = Summary::of(Some(Path::new("x")), &ledger, Detail { blocks: true, timeline_points: Some(7) });
 
         for device in summary.processes.iter().flat_map(|process| &process.devices) {
             for (name, last, peak) in [

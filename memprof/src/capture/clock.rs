@@ -3,17 +3,25 @@ use std::time::Duration;
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
-use crate::model::Nanos;
+use crate::model::{Nanos, ProcessId};
 
 /// The one clock of probes, perf records and samples: `CLOCK_MONOTONIC`, from a common origin.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Clock {
     origin: u64,
+    /// The origin as a process's start time is given.
+    ticks: u64,
 }
 
 impl Clock {
     pub fn start() -> Self {
-        Self { origin: monotonic() }
+        let since_boot = ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default();
+        let ticks = since_boot.as_millis() as u64 * procfs::ticks_per_second() / 1000;
+        Self { origin: monotonic(), ticks }
+    }
+
+    pub fn is_younger_than(self, process: ProcessId) -> bool {
+        process.start() <= self.ticks
     }
 
     pub fn now(self) -> Nanos {

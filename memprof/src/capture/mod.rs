@@ -7,13 +7,17 @@ mod counters;
 mod decode;
 mod kernel;
 mod launch;
+mod pools;
 mod probes;
 mod protocol;
 mod remote;
+mod snapshot;
 mod stacks;
+mod symbols;
+mod visibility;
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -27,8 +31,9 @@ pub use self::launch::GatedCommand;
 pub use self::protocol::{Features, Request};
 use self::remote::{Batch, Listening};
 pub use self::remote::{Collector, connect_to_memprof};
-use crate::host::Gpus;
-use crate::model::{Event, Fact, Nanos, ProcessId};
+pub use self::snapshot::snapshot;
+use crate::host::{Gpus, HostMemory, System};
+use crate::model::{Event, Fact, Level, Nanos, ProcessId, Session};
 
 /// How long a driver that hangs may delay the start or the end.
 const SAMPLER_PATIENCE: Duration = Duration::from_secs(2);
@@ -62,6 +67,19 @@ impl Target {
     }
 }
 
+pub fn describe_session(level: Level, started: SystemTime, gpus: &Gpus) -> Session {
+    let system = System::describe();
+    Session {
+        started: started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
+        level,
+        memprof_version: env!("CARGO_PKG_VERSION").into(),
+        hostname: system.hostname,
+        kernel: system.kernel,
+        host_total_bytes: HostMemory::read().map(|memory| memory.total),
+        gpus: gpus.list.clone(),
+    }
+}
+
 pub struct Capture {
     clock: Clock,
     sampler: Sampler,
@@ -82,7 +100,7 @@ impl Capture {
         collector: Option<Collector>,
     ) -> Result<Self> {
         let (sender, mut samples) = mpsc::unbounded_channel();
-        let sampler = Sampler::start(target, gpus, interval, clock, sender)?;
+        let sampler = Sampler::start(target, gpus, interval, clock, collector.is_none(), sender)?;
         // The baseline goes before every probed event: it tells which GPU a running job is on.
         let baseline = tokio::time::timeout(SAMPLER_PATIENCE, samples.recv()).await.ok().flatten();
         let waiting =

@@ -2,6 +2,7 @@
 //! A message is its length and then its postcard encoding. Both ends are the same binary.
 
 use std::io::{self, Read};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,8 @@ pub struct Request {
     pub target: Target,
     pub level: Level,
     pub clock: Clock,
+    /// Between readings of the allocators.
+    pub interval: Duration,
     pub ring_bytes: u32,
     pub features: Features,
 }

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use super::options::Format;
-use super::output;
+use super::options::{Format, Report};
 use crate::analysis::{Detail, Summary};
 use crate::ledger::Ledger;
 use crate::{recording, view};
@@ -16,12 +15,8 @@ pub struct Arguments {
     /// Recordings made by run, track or monitor
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// [default: json if the output ends in .json, else txt]
-    #[arg(long)]
-    format: Option<Format>,
-    /// Write to this file, not to standard output
-    #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    #[command(flatten)]
+    report: Report,
     /// In JSON, list the blocks that are live at the end
     #[arg(long)]
     blocks: bool,
@@ -32,10 +27,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let extension = arguments.output.as_ref().and_then(|path| path.extension());
-    let implies_json = extension.is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-    let format = arguments.format.unwrap_or(if implies_json { Format::Json } else { Format::Txt });
-    let detail = match format {
+    let detail = match arguments.report.format() {
         Format::Json => Detail {
             blocks: arguments.blocks,
             timeline_points: arguments.timeline.map(usize::from),
@@ -50,14 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     for path in &arguments.files {
         let mut ledger = Ledger::default();
         recording::read(path, |event| ledger.apply(event))?;
-        summary.add(path, &ledger, detail);
+        summary.add(Some(path), &ledger, detail);
     }
-    let text = match format {
-        Format::Json => output::json(&summary)?,
-        Format::Txt => view::report(&summary).to_string(),
-    };
-    match &arguments.output {
-        Some(path) => output::write_report(path, &text),
-        None => output::print(text),
-    }
+    arguments.report.write(&summary, view::report(&summary))
 }

@@ -6,7 +6,7 @@ use clap::Args;
 use super::options::Format;
 use super::output;
 use crate::analysis::{DeviceInfo, NodeInfo};
-use crate::host::Gpus;
+use crate::ledger::Ledger;
 use crate::{capture, view};
 
 #[derive(Args)]
@@ -24,7 +24,8 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<()> {
     let probes = capture::check_probes();
     let lacks_return_probes = probes.is_ok() && !capture::return_probes_are_safe();
-    let mut node = NodeInfo::gather(Gpus::discover(), &probes);
+    let (events, gpus) = capture::snapshot(&[]);
+    let mut node = NodeInfo::gather(gpus, &Ledger::from_iter(&events), &probes);
     if lacks_return_probes {
         node.notes.push(
             "This kernel's return probes can kill a process under seccomp, so memprof does without them and may skip \

@@ -1,6 +1,7 @@
 //! The commands, one file each: the only place that wires the parts together.
 
 mod analyze;
+mod dump;
 mod info;
 mod options;
 mod output;
@@ -45,6 +46,8 @@ enum Command {
     },
     /// Record counters alone, which needs no root and costs the job nothing
     Monitor(track::Arguments),
+    /// Show what running processes hold now, and where their threads are. It needs no eBPF and pauses nothing
+    Dump(dump::Arguments),
     /// Summarize recordings
     Analyze(analyze::Arguments),
     /// The privileged half of `run` and `track`
@@ -79,6 +82,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Monitor(arguments) => {
             track::run(arguments, &options::ProbeOptions::at(Level::Counters))
         }
+        Command::Dump(arguments) => dump::run(&arguments),
         Command::Analyze(arguments) => analyze::run(&arguments),
         Command::Collect { connect } => {
             capture::serve(capture::connect_to_memprof(connect.as_deref())?)

@@ -1,13 +1,16 @@
 //! The flags that several commands share.
 
-use std::path::PathBuf;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
+use serde::Serialize;
 
+use super::output;
 use crate::capture::Features;
 use crate::model::Level;
 
@@ -19,6 +22,45 @@ pub enum Format {
     #[value(alias = "text")]
     Txt,
     Json,
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// [default: json if the output ends in .json, else txt]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Write to this file, not to standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+impl Report {
+    pub fn format(&self) -> Format {
+        self.format.unwrap_or_else(|| self.output.as_deref().map_or(Format::Txt, Format::of))
+    }
+
+    pub fn write(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
+        let text = self.format().render(json, text)?;
+        match &self.output {
+            Some(path) => output::write_report(path, &text),
+            None => output::print(text),
+        }
+    }
+}
+
+impl Format {
+    pub fn of(path: &Path) -> Self {
+        let is_json =
+            path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+        if is_json { Self::Json } else { Self::Txt }
+    }
+
+    pub fn render(self, json: &impl Serialize, text: impl Display) -> Result<String> {
+        match self {
+            Self::Json => output::json(json),
+            Self::Txt => Ok(text.to_string()),
+        }
+    }
 }
 
 #[derive(Args)]
@@ -75,7 +117,9 @@ pub fn features() -> Result<Features> {
 fn level() -> impl TypedValueParser<Value = Level> {
     let values = Level::ALL.map(|level| {
         PossibleValue::new(level.name()).help(match level {
-            Level::Counters => "GPU and host counters; needs no root",
+            Level::Counters => {
+                "the GPU's, the host's and the allocators' own counters; needs no eBPF"
+            }
             Level::Driver => "also CUDA and HIP calls, and out-of-memory errors",
             Level::Tensor => "also every allocation of PyTorch, TensorFlow and JAX",
         })

@@ -1,7 +1,7 @@
 //! What `run`, `track` and `monitor` share: attach, record until told to stop, and sum up.
 
 use std::path::PathBuf;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, anyhow};
 use nix::sys::signal::Signal;
@@ -12,10 +12,10 @@ use super::options::{self, ProbeOptions, RecordingOptions};
 use super::output;
 use super::signals::{self, Received, Signals};
 use crate::analysis::{Detail, Summary};
-use crate::capture::{Capture, Clock, Collector, Request, Target};
-use crate::host::{Gpus, HostMemory, System};
+use crate::capture::{self, Capture, Clock, Collector, Request, Target};
+use crate::host::Gpus;
 use crate::ledger::Ledger;
-use crate::model::{self, Event, Fact, Level, ProcessId};
+use crate::model::{Event, Fact, Level, ProcessId};
 use crate::recording::Recorder;
 use crate::view::{self, StatusLine};
 
@@ -78,6 +78,7 @@ impl Session {
             target: target.clone(),
             level: wanted,
             clock,
+            interval: recording.interval,
             ring_bytes: probes.ring_size,
             features: options::features()?,
         };
@@ -91,9 +92,8 @@ impl Session {
                 return Err(error.context(format!("cannot trace at level {wanted}")));
             }
             Err(error) => {
-                let text = format!(
-                    "Only counters are recorded, so allocated and reserved are unknown: {error:#}."
-                );
+                let text =
+                    format!("Only counters are recorded, so no line can be named: {error:#}.");
                 log::warn!("{text}");
                 facts.push((ProcessId::NODE, Fact::Note { text }));
                 None
@@ -102,16 +102,8 @@ impl Session {
         let level = if collector.is_some() { wanted } else { Level::Counters };
 
         let signals = signals::block()?;
-        let (gpus, system) = (Gpus::discover(), System::describe());
-        let session = model::Session {
-            started: started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
-            level,
-            memprof_version: env!("CARGO_PKG_VERSION").into(),
-            hostname: system.hostname,
-            kernel: system.kernel,
-            host_total_bytes: HostMemory::read().map(|memory| memory.total),
-            gpus: gpus.list.clone(),
-        };
+        let gpus = Gpus::discover();
+        let session = capture::describe_session(level, started, &gpus);
         facts.insert(0, (ProcessId::NODE, Fact::Session(session)));
         facts.extend(
             target
@@ -132,8 +124,7 @@ impl Session {
                 path.display()
             )
         })?;
-        let mut ledger = Ledger::default();
-        first.iter().for_each(|event| ledger.apply(event));
+        let ledger = Ledger::from_iter(&first);
         let (book, interval, quiet) =
             (Book { ledger, recorder }, recording.interval, recording.quiet);
         Ok(Self { level, path, target, clock, gpus, collector, signals, book, interval, quiet })
@@ -166,8 +157,8 @@ impl Session {
             });
 
             if !quiet {
-                let mut summary = Summary::default();
-                summary.add(&path, &book.ledger, Detail { blocks: false, timeline_points: Some(view::TIMELINE_COLUMNS) });
+                let detail = Detail { blocks: false, timeline_points: Some(view::TIMELINE_COLUMNS) };
+                let summary = Summary::of(Some(&path), &book.ledger, detail);
                 output::print(format_args!("\n{}", view::report(&summary)))?;
             }
             capture.wait_for_detach().await;

@@ -30,21 +30,18 @@ pub struct Arguments {
     recording: RecordingOptions,
 }
 
-pub fn run(mut arguments: Arguments, probes: &ProbeOptions) -> Result<()> {
-    arguments.pid.sort_unstable();
-    arguments.pid.dedup();
-    let roots: Vec<_> =
-        arguments.pid.iter().map(|&pid| process::find(pid)).collect::<Result<_>>()?;
+pub fn run(arguments: Arguments, probes: &ProbeOptions) -> Result<()> {
+    let roots = process::find_all(&arguments.pid)?;
     output::check_recording(&arguments.recording)?;
 
-    let pids: Vec<_> = arguments.pid.iter().map(u32::to_string).collect();
+    let pids: Vec<_> = roots.iter().map(|root| root.pid().to_string()).collect();
     let target = Target::Processes { roots: roots.clone(), children: !arguments.no_children };
     let (target, subject, whom) = match pids.as_slice() {
         [] => (Target::Node, "node".to_owned(), "the whole node".to_owned()),
         [pid] => (target, pid.clone(), format!("process {pid}")),
         _ => (target, pids.join("-"), format!("processes {}", pids.join(", "))),
     };
-    let commands = arguments.pid.iter().map(|&pid| process::command(pid)).collect();
+    let commands = roots.iter().map(|root| process::command(root.pid())).collect();
     let session = Session::attach(target, commands, &subject, probes, &arguments.recording)?;
     let greeting = format!(
         "Tracking {whom} at level {}, into {}. Ctrl-C stops.",

@@ -4,6 +4,8 @@
 mod build;
 mod code;
 mod line_table;
+mod runtime;
 
 pub use build::{Build, TYPE_SYMBOL};
 pub use code::Function;
+pub use runtime::{RUNTIME_SYMBOL, Runtime, Thread};

@@ -2,6 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd as _;
 use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _};
 
@@ -46,6 +47,24 @@ pub fn mappings(pid: u32, wanted: impl Fn(&str) -> bool) -> Vec<Mapping> {
         })
     };
     String::from_utf8_lossy(&maps).lines().filter_map(parse).collect()
+}
+
+/// The memory that `malloc` may use, with the main heap last.
+pub fn heaps(pid: u32) -> Vec<Range<u64>> {
+    let maps = process::read(pid, "maps", LONGEST_MAPS).unwrap_or_default();
+    let parse = |line: &str| {
+        let mut fields = line.split_whitespace();
+        let (start, end) = fields.next()?.split_once('-')?;
+        let range = u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?;
+        match (fields.next()?, fields.nth(3).unwrap_or_default()) {
+            ("rw-p", "[heap]") => Some((true, range)),
+            ("rw-p", name) if name.is_empty() || name.starts_with("[anon") => Some((false, range)),
+            _ => None,
+        }
+    };
+    let mut heaps: Vec<_> = String::from_utf8_lossy(&maps).lines().filter_map(parse).collect();
+    heaps.sort_by_key(|&(is_main, _)| is_main);
+    heaps.into_iter().map(|(_, range)| range).collect()
 }
 
 pub fn keep_first_of_each_file(mappings: &mut Vec<Mapping>) {

@@ -1,21 +1,39 @@
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSliceMut};
+use std::ops::Range;
 use std::os::unix::fs::FileExt as _;
 
 use memprof_common::python::Memory;
+use nix::errno::Errno;
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
+
+const PAGE: u64 = 4096;
+/// `IOV_MAX`.
+const SPANS_A_CALL: usize = 1024;
 
 /// Another process's memory, for reading only. The process is never paused.
-pub struct ProcessMemory(Option<File>);
+pub struct ProcessMemory {
+    pid: u32,
+    /// It stays with the program that was running when it was opened.
+    file: Option<File>,
+}
 
 impl ProcessMemory {
     /// It needs the permission to ptrace the process.
     pub fn open(pid: u32) -> io::Result<Self> {
-        File::open(format!("/proc/{pid}/mem")).map(|file| Self(Some(file)))
+        File::open(format!("/proc/{pid}/mem")).map(|file| Self { pid, file: Some(file) })
     }
 
     /// If that fails, so does every read.
     pub fn open_or_empty(pid: u32) -> Self {
-        Self::open(pid).unwrap_or(Self(None))
+        Self::open(pid).unwrap_or(Self { pid, file: None })
+    }
+
+    /// False once the process has exited or become another program.
+    pub fn is_current(&self) -> bool {
+        // Where nothing is mapped a read fails, but memory that has gone is an empty file.
+        self.file.as_ref().is_some_and(|file| !matches!(file.read_at(&mut [0], 0), Ok(0)))
     }
 
     pub fn bytes(&self, address: u64, size: usize) -> Option<Vec<u8>> {
@@ -31,18 +49,76 @@ impl ProcessMemory {
     /// Up to `longest` bytes of a C string.
     pub fn text(&self, address: u64, longest: usize) -> Option<Vec<u8>> {
         let mut text = vec![0; longest];
-        let length = self.0.as_ref()?.read_at(&mut text, address).ok()?;
+        let length = self.file.as_ref()?.read_at(&mut text, address).ok()?;
         text.truncate(text[..length].iter().position(|&byte| byte == 0).unwrap_or(length));
         Some(text)
+    }
+
+    /// Reads spans, each an address and a size, end to end into `into`, in as few calls as can be.
+    /// From where a span stops being mapped, its part is left as it was.
+    pub fn read_spans(&self, spans: impl Iterator<Item = (u64, usize)>, mut into: &mut [u8]) {
+        let Some(file) = &self.file else { return };
+        let spans: Vec<_> = spans.map(|(at, len)| RemoteIoVec { base: at as usize, len }).collect();
+        let mut rest = spans.as_slice();
+        while let Some(first) = rest.first() {
+            let batch = &rest[..rest.len().min(SPANS_A_CALL)];
+            let pid = Pid::from_raw(self.pid as i32);
+            let mut count = match process_vm_readv(pid, &mut [IoSliceMut::new(into)], batch) {
+                Ok(count) => count,
+                Err(Errno::EFAULT | Errno::ESRCH) => 0,
+                // A container's seccomp filter can forbid that call and allow this one.
+                Err(_) => file.read_at(&mut into[..first.len], first.base as u64).unwrap_or(0),
+            };
+            // It stops at the first fault, and that span is then done with too.
+            for span in batch {
+                (rest, into) = (&rest[1..], &mut into[span.len..]);
+                match count.checked_sub(span.len) {
+                    Some(left @ 1..) => count = left,
+                    _ => break,
+                }
+            }
+        }
+    }
+
+    /// The parts of `range` that are in RAM. Reading the rest would make the job's kernel fill it.
+    pub fn resident(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        let mut entries = vec![0_u64; ((range.end - range.start) / PAGE) as usize];
+        let _ = File::open(format!("/proc/{}/pagemap", self.pid)).and_then(|pagemap| {
+            pagemap.read_exact_at(bytemuck::cast_slice_mut(&mut entries), range.start / PAGE * 8)
+        });
+        let mut parts: Vec<Range<u64>> = Vec::new();
+        let pages = range.step_by(PAGE as usize).zip(entries);
+        for (page, _) in pages.filter(|(_, entry)| entry >> 63 == 1) {
+            match parts.last_mut() {
+                Some(part) if part.end == page => part.end += PAGE,
+                _ => parts.push(page..page + PAGE),
+            }
+        }
+        parts
     }
 }
 
 impl Memory for ProcessMemory {
     fn read(&self, address: u64, into: &mut [u8]) -> i64 {
-        if self.0.as_ref().is_some_and(|file| file.read_exact_at(into, address).is_ok()) {
+        if self.file.as_ref().is_some_and(|file| file.read_exact_at(into, address).is_ok()) {
             return 0;
         }
         into.fill(0);
         -i64::from(libc::EFAULT)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_span_that_is_not_mapped_spoils_no_other() {
+        let (first, second) = (*b"abc", *b"de");
+        let memory = ProcessMemory::open(std::process::id()).unwrap();
+        let spans = [(8, 1), (first.as_ptr() as u64, 3), (16, 2), (second.as_ptr() as u64, 2)];
+        let mut bytes = *b"........";
+        memory.read_spans(spans.into_iter(), &mut bytes);
+        assert_eq!((&bytes, memory.is_current()), (b".abc..de", true));
     }
 }

@@ -14,7 +14,7 @@ mod user;
 pub use file_version::FileVersion;
 pub use gpus::{Charges, GpuMemory, Gpus, Source};
 pub use job_files::JobFiles;
-pub use mappings::{Mapping, keep_first_of_each_file, mappings};
+pub use mappings::{Mapping, heaps, keep_first_of_each_file, mappings};
 pub use memory::ProcessMemory;
 pub use system::{HostMemory, System};
 pub use user::SudoUser;

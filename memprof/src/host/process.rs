@@ -1,5 +1,6 @@
 //! Other processes, through `/proc`. Any of them can vanish at any moment, hence the options.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read as _;
 
@@ -12,6 +13,9 @@ use crate::model::ProcessId;
 const LONGEST_COMMAND: u64 = 16 << 10;
 /// `PF_KTHREAD`.
 const KERNEL_THREAD: u32 = 0x0020_0000;
+/// `PF_FORKNOEXEC`.
+const FORKED: u32 = 0x40;
+const MOST_THREADS: usize = 4096;
 
 /// The start of one of a process's files.
 pub fn read(pid: u32, name: &str, limit: u64) -> Option<Vec<u8>> {
@@ -31,6 +35,8 @@ pub struct Identity {
     pub parent: u32,
     /// False once its last thread has exited, though its parent may not have noticed.
     pub is_running: bool,
+    /// It has not become another program since it was forked.
+    pub is_fork: bool,
 }
 
 pub fn identify(pid: u32) -> Option<Identity> {
@@ -40,6 +46,7 @@ pub fn identify(pid: u32) -> Option<Identity> {
         id: ProcessId::new(pid, stat.starttime),
         parent: stat.ppid as u32,
         is_running: !has_exited,
+        is_fork: stat.flags & FORKED != 0,
     })
 }
 
@@ -48,7 +55,7 @@ pub fn is_running(id: ProcessId) -> bool {
 }
 
 /// The process that a user means by `pid`.
-pub fn find(pid: u32) -> Result<ProcessId> {
+fn find(pid: u32) -> Result<ProcessId> {
     const FIX: &str = "`memprof info` lists the processes on each GPU, and `ps -e` all of them";
     let Some(identity) = identify(pid) else {
         bail!(
@@ -62,6 +69,11 @@ pub fn find(pid: u32) -> Result<ProcessId> {
         bail!("process {pid} has already exited. {FIX}");
     }
     Ok(identity.id)
+}
+
+/// Each once, in order of PID.
+pub fn find_all(pids: &[u32]) -> Result<Vec<ProcessId>> {
+    BTreeSet::from_iter(pids).into_iter().map(|&pid| find(pid)).collect()
 }
 
 pub fn all_pids() -> Vec<u32> {
@@ -96,6 +108,17 @@ pub fn command(pid: u32) -> Vec<String> {
     let text = String::from_utf8_lossy(&bytes);
     let text = text.trim_end_matches('\0');
     text.split('\0').filter(|_| !text.is_empty()).map(str::to_owned).collect()
+}
+
+/// Its threads' ids and names, by the ids that they have in its own PID namespace.
+pub fn threads(pid: u32) -> BTreeMap<u32, (u32, String)> {
+    let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let describe = |entry: fs::DirEntry| {
+        let status: Status = parse(pid, &format!("task/{}/status", entry.file_name().to_str()?))?;
+        let own = status.nspid.and_then(|ids| ids.last().copied()).unwrap_or(status.pid);
+        Some((own as u32, (status.pid as u32, status.name)))
+    };
+    entries.take(MOST_THREADS).filter_map(describe).collect()
 }
 
 /// Resident bytes, and the most that they have been.

@@ -16,6 +16,8 @@ pub struct Account {
     pub driver: Tally,
     /// The part of `driver` that came from the driver's own pools.
     pub stream_ordered: Tally,
+    /// The part that is managed memory, which a GPU does not charge.
+    pub managed: u64,
     /// The framework's own driver allocations: its segments or, if it keeps no pool, its tensors.
     pub framework_calls: Attribution,
     /// All others.
@@ -39,6 +41,7 @@ impl Account {
     }
 
     pub(super) fn clear(&mut self, at: &Moment) {
+        self.managed = 0;
         self.pool.clear(at);
         self.framework_calls.give_back_all(at);
         self.library_calls.give_back_all(at);

@@ -20,6 +20,8 @@ pub(super) struct Allocation {
     pub context: u64,
     /// A framework hands out blocks from it.
     pub is_segment: bool,
+    /// Only a block table told of it, so it is in none of the driver's tallies.
+    pub is_inherited: bool,
 }
 
 impl Allocation {
@@ -40,8 +42,12 @@ impl Allocations {
         self.free(accounts, at, address);
         let account = accounts.entry(allocation.location()).or_default();
         account.take_from_driver(at, address, allocation.size);
-        if allocation.kind == MemoryKind::StreamOrdered {
-            account.stream_ordered.allocate(at.time, allocation.size);
+        match allocation.kind {
+            MemoryKind::StreamOrdered => account.stream_ordered.allocate(at.time, allocation.size),
+            MemoryKind::Managed => {
+                account.managed = account.managed.saturating_add(allocation.size)
+            }
+            _ => {}
         }
         self.by_address.insert(address, allocation);
     }
@@ -50,9 +56,15 @@ impl Allocations {
     pub fn free(&mut self, accounts: &mut Accounts, at: &Moment, address: u64) -> bool {
         let Some(allocation) = self.by_address.remove(&address) else { return false };
         let account = accounts.entry(allocation.location()).or_default();
-        account.return_to_driver(at, address, allocation.size);
-        if allocation.kind == MemoryKind::StreamOrdered {
-            account.stream_ordered.free(at.time, allocation.size);
+        if !allocation.is_inherited {
+            account.return_to_driver(at, address, allocation.size);
+        }
+        match allocation.kind {
+            MemoryKind::StreamOrdered => account.stream_ordered.free(at.time, allocation.size),
+            MemoryKind::Managed => {
+                account.managed = account.managed.saturating_sub(allocation.size)
+            }
+            _ => {}
         }
         if allocation.is_segment {
             account.pool.resize(at, SegmentChange::Released(allocation.size));
@@ -121,6 +133,31 @@ impl Allocations {
         }
         accounts.entry(device).or_default().pool.resize(at, SegmentChange::Found(allocation.size));
         true
+    }
+
+    /// Makes the segments of the pool on `device` these, each an address and a size.
+    pub fn reconcile(
+        &mut self,
+        accounts: &mut Accounts,
+        at: &Moment,
+        device: Device,
+        segments: BTreeMap<u64, u64>,
+    ) {
+        let is_gone = |(address, known): &(&u64, &Allocation)| {
+            known.is_segment && known.owner == device && segments.get(address) != Some(&known.size)
+        };
+        let gone: Vec<_> = self.by_address.iter().filter(is_gone).map(|(&at, _)| at).collect();
+        for address in gone {
+            self.free(accounts, at, address);
+        }
+        for (address, size) in segments {
+            if !self.claim(accounts, at, device, address) {
+                let (kind, owner, context) = (MemoryKind::Plain, device, 0);
+                let segment =
+                    Allocation { size, kind, owner, context, is_segment: true, is_inherited: true };
+                self.by_address.insert(address, segment);
+            }
+        }
     }
 
     pub fn len(&self) -> usize {

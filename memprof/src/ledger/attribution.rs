@@ -94,7 +94,7 @@ impl Attribution {
         &self.steps.rows
     }
 
-    /// The peak by role. Blocks that are older than the trace are in none.
+    /// The peak by role.
     pub fn roles_at_peak(&self, training: &Training) -> Roles {
         let mut roles = self.freed_since_peak;
         for block in self.blocks.values().filter(|block| block.sequence <= self.peak_sequence) {
@@ -105,13 +105,30 @@ impl Attribution {
 
     /// `total` is the framework's own figure afterwards, which includes blocks older than the trace.
     pub(super) fn take(&mut self, at: &Moment, key: u64, size: u64, total: Option<u64>) {
+        let total = total.unwrap_or(self.live.saturating_add(size));
+        self.add(at, key, size, total);
+        self.observe(at, total);
+        self.steps.record(at.training.step, at.time, size, total);
+    }
+
+    /// Takes blocks, by key and size, that were allocated unseen.
+    pub(super) fn inherit(
+        &mut self,
+        at: &Moment,
+        blocks: impl IntoIterator<Item = (u64, u64)>,
+        total: u64,
+    ) {
+        blocks.into_iter().for_each(|(key, size)| self.add(at, key, size, total));
+        self.observe(at, total);
+    }
+
+    fn add(&mut self, at: &Moment, key: u64, size: u64, total: u64) {
         let number = self.circumstances(at);
         self.blocks.insert(
             key,
             Block { size, sequence: at.sequence, circumstances: number, step: at.training.step },
         );
         self.live = self.live.saturating_add(size);
-        let total = total.unwrap_or(self.live);
 
         let circumstances = &self.circumstances[number as usize];
         self.cut_stacks += u64::from(circumstances.is_cut);
@@ -124,8 +141,6 @@ impl Attribution {
             holding.peak = holding.peak.max(holding.live);
             holding.highest_total = holding.highest_total.max(total);
         }
-        self.observe(at, total);
-        self.steps.record(at.training.step, at.time, size, total);
     }
 
     /// The block's size, if it is known.
@@ -198,7 +213,7 @@ impl Attribution {
             self.circumstances.push(Circumstances {
                 phase: at.phase,
                 is_cut: known.stack.is_cut,
-                is_missing: known.site.frame.is_none(),
+                is_missing: known.site.frame.is_none() && !known.site.is_before_tracing,
                 holdings,
             });
             self.circumstances.len() as u32 - 1

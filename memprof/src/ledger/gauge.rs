@@ -11,6 +11,8 @@ const FINEST_SHIFT: u32 = 20;
 pub struct Gauge {
     current: Option<u64>,
     peak: Option<(u64, Nanos)>,
+    /// A peak from before the trace.
+    earlier_peak: Option<u64>,
     /// Only those in which the value was set.
     spans: Vec<Span>,
     /// How often the spans' width has doubled.
@@ -30,18 +32,26 @@ impl Gauge {
     }
 
     pub fn peak(&self) -> Option<u64> {
+        self.traced_peak().max(self.earlier_peak)
+    }
+
+    pub fn traced_peak(&self) -> Option<u64> {
         self.peak.map(|(value, _)| value)
     }
 
-    /// When the peak was first reached.
+    pub fn recall_peak(&mut self, peak: Option<u64>) {
+        self.earlier_peak = self.earlier_peak.max(peak);
+    }
+
+    /// When the peak was first reached, unless that was before the trace.
     pub fn peak_time(&self) -> Option<Nanos> {
-        self.peak.map(|(_, time)| time)
+        self.peak.filter(|&(value, _)| Some(value) >= self.earlier_peak).map(|(_, time)| time)
     }
 
     /// `None` says that the value is unknown from now on.
     pub fn set(&mut self, time: Nanos, value: Option<u64>) {
         self.current = value;
-        if value > self.peak() {
+        if value > self.traced_peak() {
             self.peak = value.map(|value| (value, time));
         }
         push(

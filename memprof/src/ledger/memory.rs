@@ -4,7 +4,7 @@ use super::allocations::{Allocation, Allocations};
 use super::moment::Moment;
 use super::virtual_memory::VirtualMemory;
 use super::{Accounts, Pool};
-use crate::model::{Device, DriverChange, MemoryKind, PoolTotals};
+use crate::model::{BlockTable, Device, DriverChange, MemoryKind, PoolTotals, Purpose};
 
 #[derive(Debug, Default)]
 pub(super) struct Memory {
@@ -46,12 +46,32 @@ impl Memory {
         &mut self.accounts.entry(device).or_default().pool
     }
 
+    pub fn see_table(&mut self, at: &Moment, device: Device, purpose: Purpose, table: &BlockTable) {
+        if purpose != Purpose::Look {
+            self.pool(device).states_totals = true;
+            let plain = table.segments.iter().filter(|segment| segment.reservation.is_none());
+            let plain = plain.map(|segment| (segment.address, segment.size())).collect();
+            self.allocations.reconcile(&mut self.accounts, at, device, plain);
+            for [address, size] in table.segments.iter().filter_map(|segment| segment.reservation) {
+                self.virtual_memory.adopt_range(device, address, size);
+            }
+            self.pool(device).reconcile(at, purpose, table);
+        }
+        self.pool(device).table = Some((at.time, table.clone()));
+    }
+
     pub fn change(&mut self, at: &Moment, change: DriverChange) {
         let Self { accounts, allocations, virtual_memory } = self;
         match change {
             DriverChange::Allocated { device, context, kind, address, size } => {
-                let allocation =
-                    Allocation { size, kind, owner: device, context, is_segment: false };
+                let allocation = Allocation {
+                    size,
+                    kind,
+                    owner: device,
+                    context,
+                    is_segment: false,
+                    is_inherited: false,
+                };
                 allocations.allocate(accounts, at, address, allocation);
             }
             DriverChange::Freed { kind, address } => {
@@ -117,8 +137,10 @@ impl Memory {
     /// Memory from before the trace was released. It may have been any pool's segment, and only
     /// the framework's next report will tell.
     fn doubt_reserved(&mut self, at: &Moment) {
-        for account in self.accounts.values_mut().filter(|account| account.pool.states_totals) {
-            account.pool.reserved.set(at.time, None);
+        for pool in self.accounts.values_mut().map(|account| &mut account.pool) {
+            if pool.states_totals && !pool.is_reconciled && !pool.is_polled {
+                pool.reserved.set(at.time, None);
+            }
         }
     }
 }

@@ -4,6 +4,8 @@ mod account;
 mod allocations;
 mod attribution;
 mod calls;
+mod cards;
+mod copies;
 mod gauge;
 mod memory;
 mod moment;
@@ -24,9 +26,10 @@ use rustc_hash::FxHashMap;
 pub use self::account::{Account, Accounts};
 pub use self::attribution::{Attribution, Holder, Holding};
 pub use self::calls::{Calls, Failures};
+pub use self::cards::Cards;
 pub use self::gauge::{Gauge, Tally};
 pub use self::pool::Pool;
-pub use self::process::{ProbedLibrary, Process};
+pub use self::process::{ProbedLibrary, Process, Thread};
 pub use self::roles::Roles;
 pub use self::stacks::{Site, Stacks};
 pub use self::training::{Phase, RangeTimes, Training};
@@ -45,11 +48,22 @@ pub struct Ledger {
     pub losses: BTreeMap<LossReason, u64>,
     pub notes: Vec<String>,
     pub node: Usage,
+    pub cards: Cards,
     pub stacks: Stacks,
     pub functions: BTreeMap<FunctionId, String>,
     /// In the order in which they were first seen.
     processes: Vec<Process>,
     positions: FxHashMap<ProcessId, usize>,
+    /// The last to have each PID.
+    pids: FxHashMap<u32, usize>,
+}
+
+impl<'a> FromIterator<&'a Event> for Ledger {
+    fn from_iter<I: IntoIterator<Item = &'a Event>>(events: I) -> Self {
+        let mut ledger = Self::default();
+        events.into_iter().for_each(|event| ledger.apply(event));
+        ledger
+    }
 }
 
 impl Ledger {
@@ -59,6 +73,10 @@ impl Ledger {
 
     pub fn process(&self, id: ProcessId) -> Option<&Process> {
         self.positions.get(&id).map(|&position| &self.processes[position])
+    }
+
+    pub fn process_with_pid(&self, pid: u32) -> Option<&Process> {
+        self.pids.get(&pid).map(|&position| &self.processes[position])
     }
 
     pub fn gpus(&self) -> &[Gpu] {
@@ -76,6 +94,7 @@ impl Ledger {
             return self.apply_to_node(event);
         }
         let position = *self.positions.entry(event.process).or_insert_with(|| {
+            self.pids.insert(event.process.pid(), self.processes.len());
             self.processes.push(Process::new(event.process, event.time));
             self.processes.len() - 1
         });
@@ -92,6 +111,15 @@ impl Ledger {
             Some(Fact::Frame { id, frame }) => self.stacks.define_frame(*id, frame),
             Some(Fact::Stack { id, stack }) => self.stacks.define_stack(*id, stack),
             Some(Fact::Range { id, name }) => self.stacks.define_range(*id, name),
+            Some(Fact::Card(card)) => {
+                let traced = card.tenants.iter().filter(|tenant| {
+                    let usage = self
+                        .process_with_pid(tenant.pid)
+                        .and_then(|it| it.usage.gpus.get(&card.gpu));
+                    usage.is_some_and(|used| used.current() == tenant.used)
+                });
+                self.cards.record(event.time, card, traced.count());
+            }
             Some(Fact::Closed) => self.closed = true,
             Some(Fact::Function { id, name }) => drop(self.functions.insert(*id, name.clone())),
             Some(Fact::Lost { reason, count }) => {

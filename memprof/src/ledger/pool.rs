@@ -1,8 +1,12 @@
 //! A framework's blocks on one device.
 
+use rustc_hash::FxHashMap;
+
 use super::moment::Moment;
-use super::{Attribution, Gauge, Tally};
-use crate::model::{PoolTotals, StackId};
+use super::{Attribution, Gauge, Phase, Tally};
+use crate::model::{
+    BEFORE_TRACING, BlockState, BlockTable, Counts, Nanos, Peaked, PoolTotals, Purpose, StackId,
+};
 
 #[derive(Debug, Default)]
 pub struct Pool {
@@ -10,14 +14,27 @@ pub struct Pool {
     pub reserved: Gauge,
     /// The framework states its totals, so they are right even after a late attach or a loss.
     pub states_totals: bool,
+    /// Its totals have been read from outside.
+    pub is_polled: bool,
+    /// Its blocks have been put right from a table, so its segments are all known.
+    pub is_reconciled: bool,
+    /// The allocator's own counts, which need no probe.
+    pub counts: Option<Counts>,
+    /// The last table that was read, and when.
+    pub table: Option<(Nanos, BlockTable)>,
     pub out_of_memory: u64,
     /// The size and stack of the last request that the framework gave up on.
     pub refused: Option<(u64, StackId)>,
-    /// The live blocks that were seen being allocated, by address.
+    /// The live blocks, by address.
     pub tensors: Attribution,
 }
 
 impl Pool {
+    /// The framework has spoken of it, by a hook or in its own totals.
+    pub fn is_known(&self) -> bool {
+        self.allocated.is_used() || self.is_polled
+    }
+
     pub(super) fn allocate(
         &mut self,
         at: &Moment,
@@ -31,6 +48,9 @@ impl Pool {
         if let Some(totals) = totals {
             self.allocated.allocations += 1;
             return self.adopt(at, totals);
+        }
+        if self.is_polled {
+            return self.allocated.allocations += 1;
         }
         if let Some(replaced) = replaced {
             self.allocated.bytes.subtract(at.time, replaced);
@@ -55,6 +75,8 @@ impl Pool {
             }
             self.allocated.frees += 1;
             self.adopt(at, totals);
+        } else if self.is_polled {
+            self.allocated.frees += 1;
         } else if let Some(size) = known_size {
             self.allocated.free(at.time, size);
         }
@@ -68,10 +90,47 @@ impl Pool {
         }
     }
 
+    pub(super) fn poll(&mut self, time: Nanos, allocated: Peaked, reserved: Option<Peaked>) {
+        self.is_polled = true;
+        let gauges = [(&mut self.allocated.bytes, Some(allocated)), (&mut self.reserved, reserved)];
+        for (gauge, Peaked { current, peak }) in
+            gauges.into_iter().filter_map(|(it, to)| Some((it, to?)))
+        {
+            // A spike between two readings, unless the hooks have shown when it was.
+            if peak > current && (!self.states_totals || Some(peak) > gauge.traced_peak()) {
+                gauge.set(time, Some(peak));
+            }
+            gauge.set(time, Some(current));
+        }
+    }
+
+    /// Makes the live blocks those of `table`. One that was already known keeps its stack.
+    pub(super) fn reconcile(&mut self, at: &Moment, purpose: Purpose, table: &BlockTable) {
+        let live = table.blocks().filter(|(.., block)| block.state == BlockState::ActiveAllocated);
+        let mut missing: FxHashMap<_, _> =
+            live.map(|(_, address, it)| (address, it.size)).collect();
+        let allocated = table.bytes_in(BlockState::ActiveAllocated);
+        for (address, size) in self.tensors.blocks().collect::<Vec<_>>() {
+            if missing.get(&address) == Some(&size) {
+                missing.remove(&address);
+            } else {
+                self.tensors.give_back(at, address, Some(allocated));
+            }
+        }
+        let at = match purpose {
+            Purpose::Attach => Moment { stack: BEFORE_TRACING, phase: Phase::BeforeTracing, ..*at },
+            _ => *at,
+        };
+        self.tensors.inherit(&at, missing, allocated);
+        self.is_reconciled = true;
+        self.adopt(&at, PoolTotals { allocated, reserved: table.reserved() });
+    }
+
     /// A framework reports no change of its segments by itself, so the driver's calls stand in.
     pub(super) fn resize(&mut self, at: &Moment, change: SegmentChange) {
         let known = self.reserved.current().is_some();
         match change {
+            _ if self.is_polled && !self.states_totals => {}
             // The report that follows an allocation includes its new segment.
             SegmentChange::Found(_) if self.states_totals => {}
             SegmentChange::Found(size) => self.reserved.add(at.time, size),
@@ -84,6 +143,7 @@ impl Pool {
     }
 
     pub(super) fn clear(&mut self, at: &Moment) {
+        self.table = None;
         self.tensors.give_back_all(at);
         self.allocated.bytes.subtract(at.time, u64::MAX);
         self.reserved.subtract(at.time, u64::MAX);

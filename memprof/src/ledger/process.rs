@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::copies::Doubt;
 use super::memory::Memory;
 use super::moment::Moment;
 use super::teardown::{Teardown, Verdict};
@@ -9,7 +10,7 @@ use super::training::Sequence;
 use super::{Accounts, Calls, Phase, Stacks, Training, Usage};
 use crate::model::{
     Device, DriverChange, Event, EventKind, Fact, FunctionId, Gpu, GpuIndex, Library, Nanos,
-    ProcessId, Vendor, Visibility,
+    Obstacle, Polled, ProcessId, StackId, Vendor, Visibility,
 };
 
 #[derive(Debug)]
@@ -24,10 +25,22 @@ pub struct Process {
     pub calls: BTreeMap<FunctionId, Calls>,
     pub notes: Vec<String>,
     pub training: Training,
+    /// The framework whose allocator is looked for from outside, and what is in the way.
+    pub framework: Option<Library>,
+    pub obstacle: Option<Obstacle>,
+    pub threads: Vec<Thread>,
+    doubt: Option<Doubt>,
     sequence: Sequence,
     visibility: Option<Visibility>,
     memory: Memory,
     teardown: Teardown,
+}
+
+#[derive(Debug)]
+pub struct Thread {
+    pub id: Option<u32>,
+    pub name: Option<String>,
+    pub stack: StackId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +64,10 @@ impl Process {
             calls: BTreeMap::new(),
             notes: Vec::new(),
             training: Training::default(),
+            framework: None,
+            obstacle: None,
+            threads: Vec::new(),
+            doubt: None,
             sequence: 0,
             visibility: None,
             memory: Memory::default(),
@@ -77,6 +94,12 @@ impl Process {
     }
 
     pub(super) fn apply(&mut self, event: &Event, node: &[Gpu], stacks: &Stacks) {
+        if let Some(doubt) = self.doubt.take_if(|_| Doubt::is_ended_by(event)) {
+            doubt.end().iter().for_each(|event| self.apply(event, node, stacks));
+        }
+        if self.doubt.as_mut().is_some_and(|doubt| doubt.holds_back(event)) {
+            return;
+        }
         if let Some(fact) = event.as_fact() {
             return self.learn(event, fact, stacks);
         }
@@ -91,6 +114,15 @@ impl Process {
     }
 
     fn learn(&mut self, event: &Event, fact: &Fact, stacks: &Stacks) {
+        let at = &Moment {
+            time: event.time,
+            sequence: self.sequence + 1,
+            stack: 0,
+            phase: Phase::Other,
+            nest: 0,
+            stacks,
+            training: &self.training,
+        };
         match fact {
             Fact::Process { parent, command } => {
                 self.parent = self.parent.or(*parent);
@@ -99,16 +131,8 @@ impl Process {
                 }
             }
             Fact::Exec => {
-                let (time, sequence, training) = (event.time, self.sequence, &self.training);
-                self.memory.clear(&Moment {
-                    time,
-                    sequence,
-                    stack: 0,
-                    phase: Phase::Other,
-                    nest: 0,
-                    stacks,
-                    training,
-                });
+                self.memory.clear(at);
+                (self.framework, self.obstacle, self.doubt) = (None, None, None);
                 self.teardown = Teardown::default();
                 self.visibility = None;
                 self.libraries.iter_mut().for_each(|library| library.late = false);
@@ -125,7 +149,27 @@ impl Process {
                     });
                 }
             }
-            Fact::Visibility(visibility) => self.visibility = Some(visibility.clone()),
+            // The driver reads it once, so the earliest sight of it is the best.
+            Fact::Visibility(visibility) => drop(self.visibility.get_or_insert(visibility.clone())),
+            Fact::Allocator { framework, obstacle, may_be_copy } => {
+                (self.framework, self.obstacle) = (*framework, *obstacle);
+                let is_on_gpu = !self.usage.gpus.is_empty()
+                    || self.accounts().keys().any(|&it| it != Device::Cpu);
+                self.doubt =
+                    (*may_be_copy && !is_on_gpu).then(|| self.doubt.take().unwrap_or_default());
+            }
+            Fact::EarlierPeaks { device, allocated, reserved } => {
+                let pool = self.memory.pool(*device);
+                pool.allocated.bytes.recall_peak(Some(*allocated));
+                pool.reserved.recall_peak(*reserved);
+            }
+            Fact::Blocks { device, purpose, table } => {
+                self.memory.see_table(at, *device, *purpose, table);
+                self.sequence += 1;
+            }
+            Fact::Thread { id, name, stack } => {
+                self.threads.push(Thread { id: *id, name: name.clone(), stack: *stack });
+            }
             Fact::Ending(ending) => {
                 self.teardown.begin(event.time, event.thread, *ending, self.memory.live_count())
             }
@@ -173,6 +217,12 @@ impl Process {
             }
             EventKind::Mark(mark) => self.training.mark(mark, event, sequence, stacks),
             EventKind::Sample(sample) => self.usage.record(time, sample),
+            EventKind::Polled(Polled::Bytes { device, allocated, reserved }) => {
+                self.memory.pool(device).poll(time, allocated, reserved);
+            }
+            EventKind::Polled(Polled::Counts { device, counts }) => {
+                self.memory.pool(device).counts = Some(counts);
+            }
             EventKind::Fact(_) => {}
         }
     }

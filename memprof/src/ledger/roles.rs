@@ -11,6 +11,8 @@ pub struct Roles {
     pub optimizer_state: u64,
     pub activations: u64,
     pub other: u64,
+    /// Nothing tells what these are for.
+    pub before_tracing: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +42,7 @@ impl Roles {
         // Such as a leak, or cuBLAS's workspace.
         let is_long_lived = training.step.saturating_sub(birth.step) >= 2;
         let role = match birth.phase {
+            Phase::BeforeTracing => &mut self.before_tracing,
             Phase::Setup if is_live || training.backward_ended > 0 => &mut self.parameters,
             Phase::Forward if !is_long_lived => &mut self.activations,
             Phase::Optimizer if birth.sequence < training.optimizer_ended => {

@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::model::{Frame, FrameId, Origin, Owner, RangeId, Stack, StackId};
+use crate::model::{BEFORE_TRACING, Frame, FrameId, Origin, Owner, RangeId, Stack, StackId};
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Stacks {
     frames: FxHashMap<FrameId, Frame>,
     /// By file and name, the first frame that was seen in each function.
@@ -33,6 +33,16 @@ pub struct Site {
     /// The innermost frame outside any installed package.
     pub user_frame: Option<FrameId>,
     pub owner: Option<Owner>,
+    pub is_before_tracing: bool,
+}
+
+impl Default for Stacks {
+    fn default() -> Self {
+        let site = Site { is_before_tracing: true, ..Site::default() };
+        let stacks = [(BEFORE_TRACING, KnownStack { site, ..KnownStack::default() })];
+        let (frames, functions, range_names, none) = Default::default();
+        Self { frames, functions, stacks: stacks.into_iter().collect(), range_names, none }
+    }
 }
 
 impl Stacks {
@@ -80,6 +90,7 @@ impl Stacks {
                 .into_iter()
                 .find_map(innermost),
             user_frame: innermost(Origin::User),
+            is_before_tracing: false,
             owner: Owner::of(&all.iter().map(|&(_, frame)| frame).collect::<Vec<_>>()),
         };
         let mut functions: Vec<_> = frames

@@ -8,6 +8,8 @@ use crate::model::{Ending, Event, EventKind, GpuIndex, Nanos, Sample};
 
 /// Beyond one free for each live block, this many events are no teardown but a program at work.
 const MOST_OTHER_EVENTS: usize = 1 << 18;
+/// A pool that still changes this long after the sign, and before any teardown, is at work.
+const LAST_POLL: Nanos = 1_000_000_000;
 
 #[derive(Debug, Default)]
 pub(super) enum Teardown {
@@ -86,9 +88,14 @@ impl Teardown {
                 return Verdict::Count;
             }
         }
+        // A pool is not polled once the interpreter has really begun to free things.
+        let is_polled = matches!(event.kind, EventKind::Polled(_));
+        if is_polled && event.time <= begun.time.saturating_add(LAST_POLL) {
+            return Verdict::Count;
+        }
         let is_finalizing = begun.ending == Ending::Finalizing;
-        let works_on =
-            event.kind.takes_memory() && !(is_finalizing && event.thread == begun.thread);
+        let works_on = is_polled
+            || event.kind.takes_memory() && !(is_finalizing && event.thread == begun.thread);
         if works_on || begun.held_back.len() >= begun.room {
             let held_back = std::mem::take(&mut begun.held_back);
             *self = if is_finalizing { Self::Waiting(begun.thread) } else { Self::NotBegun };

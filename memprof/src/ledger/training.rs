@@ -14,6 +14,7 @@ const DEEPEST_RANGE: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
+    BeforeTracing,
     /// Before the first sign of a training or inference loop.
     Setup,
     DataLoading,

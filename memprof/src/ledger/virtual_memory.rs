@@ -136,6 +136,11 @@ impl VirtualMemory {
         accounts.entry(device).or_default().pool.resize(at, SegmentChange::Found(mapped));
     }
 
+    /// Notes a range that a block table shows to be that of the pool on `device`.
+    pub fn adopt_range(&mut self, device: Device, address: u64, size: u64) {
+        self.ranges.insert(address, Range { size, pool: Some(device) });
+    }
+
     fn range_at(&mut self, address: u64) -> Option<(u64, &mut Range)> {
         let (&start, range) = self.ranges.range_mut(..=address).next_back()?;
         (address - start < range.size).then_some((start, range))

@@ -17,7 +17,7 @@ fn kind() -> impl Strategy<Value = EventKind> {
     let memory = prop::sample::select(
         &[MemoryKind::Plain, MemoryKind::Managed, MemoryKind::StreamOrdered, MemoryKind::Pinned][..],
     );
-    (0..28, device, memory, [number(), number(), number()], any::<bool>()).prop_map(
+    (0..34, device, memory, [number(), number(), number()], any::<bool>()).prop_map(
         |(choice, device, kind, [address, size, other], flag)| {
             let totals = flag.then_some(PoolTotals { allocated: other, reserved: address });
             let (handle, context, maybe) = (other, other, flag.then_some(other));
@@ -82,6 +82,50 @@ fn kind() -> impl Strategy<Value = EventKind> {
                             file: Some("a.py".into()),
                             ..Frame::default()
                         },
+                    })
+                }
+                28 => EventKind::Polled(Polled::Bytes {
+                    device,
+                    allocated: Peaked { current: size, peak: address },
+                    reserved: flag.then_some(Peaked { current: other, peak: size }),
+                }),
+                29 => EventKind::Polled(Polled::Counts {
+                    device,
+                    counts: Counts {
+                        allocations: size,
+                        frees: maybe,
+                        out_of_memory: maybe,
+                        retries: maybe,
+                    },
+                }),
+                30 => fact(Fact::Allocator {
+                    framework: Some(Library::Torch),
+                    obstacle: flag.then_some(Obstacle::NotFound),
+                    may_be_copy: size == 0,
+                }),
+                31 => fact(Fact::EarlierPeaks { device, allocated: size, reserved: maybe }),
+                32 => fact(Fact::Card(Card {
+                    gpu: address as u16,
+                    used: maybe,
+                    reserved: Some(size),
+                    tenants: vec![Tenant { pid: size as u32, title: "a".into(), used: maybe }],
+                })),
+                33 => {
+                    let states = [BlockState::ActiveAllocated, BlockState::Inactive];
+                    let segment = Segment {
+                        address,
+                        stream: other,
+                        is_small: false,
+                        private_pool: None,
+                        reservation: maybe.map(|size| [address, size]),
+                        blocks: states.map(|state| Block { size, requested: other, state }).into(),
+                    };
+                    let purpose =
+                        [Purpose::Attach, Purpose::Loss, Purpose::Look][other as usize % 3];
+                    fact(Fact::Blocks {
+                        device,
+                        purpose,
+                        table: BlockTable { segments: vec![segment] },
                     })
                 }
                 _ => EventKind::Driver(match choice {

@@ -30,3 +30,21 @@ pub struct Gpu {
     pub minor: Option<u32>,
     pub total_bytes: Option<u64>,
 }
+
+/// Everyone on one GPU at one moment, traced or not.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Card {
+    pub gpu: GpuIndex,
+    pub used: Option<u64>,
+    /// What the driver keeps for itself; not part of `used`.
+    pub reserved: Option<u64>,
+    pub tenants: Vec<Tenant>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tenant {
+    pub pid: u32,
+    /// Its program and script, without arguments.
+    pub title: String,
+    pub used: Option<u64>,
+}

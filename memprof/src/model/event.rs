@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Fact, GpuIndex, ProcessId, RangeId, StackId};
+use super::{Device, Fact, GpuIndex, Polled, ProcessId, RangeId, StackId};
 
 /// Nanoseconds since the recording began, on the node's monotonic clock.
 pub type Nanos = u64;
@@ -52,6 +52,7 @@ pub enum EventKind {
     },
     Mark(Mark),
     Sample(Sample),
+    Polled(Polled),
     Fact(Box<Fact>),
 }
 
@@ -149,12 +150,17 @@ pub enum Sample {
 }
 
 impl Event {
+    /// One that no thread caused.
+    pub fn new(time: Nanos, process: ProcessId, kind: impl Into<EventKind>) -> Self {
+        Self { time, process, thread: 0, stack: 0, kind: kind.into() }
+    }
+
     pub fn fact(time: Nanos, process: ProcessId, fact: Fact) -> Self {
-        Self { time, process, thread: 0, stack: 0, kind: EventKind::Fact(Box::new(fact)) }
+        Self::new(time, process, fact)
     }
 
     pub fn sample(time: Nanos, process: ProcessId, sample: Sample) -> Self {
-        Self { time, process, thread: 0, stack: 0, kind: EventKind::Sample(sample) }
+        Self::new(time, process, EventKind::Sample(sample))
     }
 
     pub fn as_fact(&self) -> Option<&Fact> {
@@ -162,6 +168,12 @@ impl Event {
             EventKind::Fact(fact) => Some(fact),
             _ => None,
         }
+    }
+}
+
+impl From<Fact> for EventKind {
+    fn from(fact: Fact) -> Self {
+        Self::Fact(Box::new(fact))
     }
 }
 

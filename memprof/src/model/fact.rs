@@ -4,7 +4,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Frame, FrameId, FunctionId, Gpu, RangeId, Stack, StackId, Visibility};
+use super::{
+    BlockTable, Card, Device, Frame, FrameId, FunctionId, Gpu, Obstacle, Purpose, RangeId, Stack,
+    StackId, Visibility,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -37,6 +40,7 @@ pub enum Fact {
     Note {
         text: String,
     },
+    Card(Card),
     /// Says who a process is. It may come again, and then replaces what it said.
     Process {
         parent: Option<u32>,
@@ -51,6 +55,32 @@ pub enum Fact {
         late: bool,
     },
     Visibility(Visibility),
+    /// Whether a framework's allocator can be read from outside.
+    Allocator {
+        /// `None` if even that cannot be told.
+        framework: Option<Library>,
+        obstacle: Option<Obstacle>,
+        /// It may be no more than a forked child's copy of its parent's.
+        may_be_copy: bool,
+    },
+    /// The allocator's own peaks when it was first read.
+    EarlierPeaks {
+        device: Device,
+        allocated: u64,
+        reserved: Option<u64>,
+    },
+    /// It was read just after its time, so the events that follow may already be in it.
+    Blocks {
+        device: Device,
+        purpose: Purpose,
+        table: BlockTable,
+    },
+    /// Where one of its Python threads is.
+    Thread {
+        id: Option<u32>,
+        name: Option<String>,
+        stack: StackId,
+    },
     Ending(Ending),
     Exited,
 }

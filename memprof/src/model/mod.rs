@@ -6,14 +6,21 @@ mod device;
 mod event;
 mod fact;
 mod numbering;
+mod pool;
 mod process;
 mod stack;
 
-pub use device::{Device, Gpu, GpuIndex, Vendor};
+pub use device::{Card, Device, Gpu, GpuIndex, Tenant, Vendor};
 pub use event::{
     DriverChange, Event, EventKind, FunctionId, Mark, MemoryKind, Nanos, PoolTotals, Sample,
 };
 pub use fact::{Ending, Fact, Level, Library, LossReason, Session};
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};
-pub use process::ProcessId;
-pub use stack::{Frame, FrameId, Origin, Owner, RangeId, Stack, StackId};
+pub use pool::{Block, BlockState, BlockTable, Counts, Obstacle, Peaked, Polled, Purpose, Segment};
+pub use process::{ProcessId, title};
+pub use stack::{BEFORE_TRACING, Frame, FrameId, Origin, Owner, RangeId, Stack, StackId};
+
+/// A sum of bytes. A recording may hold any numbers, so it saturates.
+pub fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
+    sizes.into_iter().fold(0, u64::saturating_add)
+}

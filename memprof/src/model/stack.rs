@@ -8,6 +8,9 @@ pub type FrameId = u32;
 pub type StackId = u32;
 pub type RangeId = u32;
 
+/// Stands for the stack of a block that is older than the trace.
+pub const BEFORE_TRACING: StackId = StackId::MAX;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Frame {
     pub function: Option<String>,

@@ -1,16 +1,18 @@
 //! Each frequent event as a tag and a few integers. The numbers here are the file format.
 
 use crate::model::DriverChange::{self, *};
-use crate::model::{Device, EventKind, Mark, MemoryKind, PoolTotals, Sample};
+use crate::model::{
+    Counts, Device, EventKind, Mark, MemoryKind, Peaked, Polled, PoolTotals, Sample,
+};
 
 pub const MOST_FIELDS: usize = 5;
-pub const TAGS: usize = 24;
+pub const TAGS: usize = 27;
 
 pub type Fields = [u64; MOST_FIELDS];
 
 /// How many fields each tag has.
 pub const FIELD_COUNTS: [usize; TAGS] =
-    [3, 5, 3, 5, 2, 4, 5, 2, 3, 5, 2, 3, 2, 1, 3, 2, 2, 1, 1, 2, 1, 0, 0, 0];
+    [3, 5, 3, 5, 2, 4, 5, 2, 3, 5, 2, 3, 2, 1, 3, 2, 2, 1, 1, 2, 1, 0, 0, 0, 3, 5, 5];
 
 const KINDS: [MemoryKind; 4] =
     [MemoryKind::Plain, MemoryKind::Managed, MemoryKind::StreamOrdered, MemoryKind::Pinned];
@@ -45,6 +47,21 @@ pub fn flatten(kind: &EventKind) -> Option<(u8, Fields)> {
         EventKind::Mark(Mark::RangeLeft) => (21, pad([])),
         EventKind::Mark(Mark::BackwardBegan) => (22, pad([])),
         EventKind::Mark(Mark::BackwardEnded) => (23, pad([])),
+        EventKind::Polled(Polled::Bytes {
+            device,
+            allocated: Peaked { current, peak },
+            reserved,
+        }) => match reserved {
+            None => (24, pad([number(device), current, peak])),
+            Some(reserved) => {
+                (25, [number(device), current, peak, reserved.current, reserved.peak])
+            }
+        },
+        EventKind::Polled(Polled::Counts { device, counts }) => {
+            let [frees, failures, retries] =
+                [counts.frees, counts.out_of_memory, counts.retries].map(nullable);
+            (26, [number(device), counts.allocations, frees, failures, retries])
+        }
         EventKind::Fact(_) => return None,
     })
 }
@@ -92,6 +109,16 @@ pub fn rebuild(tag: u8, [a, b, c, d, e]: Fields) -> Option<EventKind> {
         21 => EventKind::Mark(Mark::RangeLeft),
         22 => EventKind::Mark(Mark::BackwardBegan),
         23 => EventKind::Mark(Mark::BackwardEnded),
+        24 | 25 => EventKind::Polled(Polled::Bytes {
+            device: device(a)?,
+            allocated: Peaked { current: b, peak: c },
+            reserved: (tag == 25).then_some(Peaked { current: d, peak: e }),
+        }),
+        26 => {
+            let [frees, out_of_memory, retries] = [c, d, e].map(optional);
+            let counts = Counts { allocations: b, frees, out_of_memory, retries };
+            EventKind::Polled(Polled::Counts { device: device(a)?, counts })
+        }
         _ => EventKind::Driver(match tag {
             9 => Allocated { device: device(a)?, context: b, kind: kind(c)?, address: d, size: e },
             10 => Freed { kind: kind(a)?, address: b },

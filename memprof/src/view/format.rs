@@ -9,6 +9,20 @@ pub fn bytes(bytes: Option<u64>) -> String {
     bytes.map_or(UNKNOWN.into(), |bytes| ByteSize(bytes).display().iec().to_string())
 }
 
+pub fn signed_bytes(size: i64) -> String {
+    format!("{}{}", if size < 0 { "-" } else { "" }, bytes(Some(size.unsigned_abs())))
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
+/// Never empty for a share above zero.
+pub fn bar(share: f64, width: usize) -> String {
+    let eighths = (share.clamp(0.0, 1.0) * 8.0 * width as f64).ceil() as usize;
+    "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
+}
+
 pub fn count(count: u64) -> String {
     let digits = count.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();

@@ -119,10 +119,10 @@ fn write_sites(
     if let Some(older @ ((1.., _) | (_, 1..))) = totals.map(|totals| {
         (
             unseen(totals.allocated_bytes, measures[0]),
-            unseen(totals.peak_allocated_bytes, measures[1]),
+            unseen(totals.peak_allocated_seconds.and(totals.peak_allocated_bytes), measures[1]),
         )
     }) {
-        rows.push(leftover(older.0, older.1, "allocated before tracing".into()));
+        rows.push(leftover(older.0, older.1, "not seen being allocated".into()));
     }
     write!(
         out,
@@ -146,7 +146,11 @@ fn site_row(site: &SiteSummary) -> Vec<String> {
         .map(|owner| format!(", by {}", plain(owner)))
         .unwrap_or_default();
     let (heading, source) = quoted("", &site.frame);
-    let mut text = heading + &owner + &source;
+    let mut text = if site.before_tracing {
+        "allocated before tracing".into()
+    } else {
+        heading + &owner + &source
+    };
     if let Some(user_frame) =
         site.user_frame.as_ref().filter(|frame| place(frame) != place(&site.frame))
     {
@@ -160,18 +164,25 @@ fn site_row(site: &SiteSummary) -> Vec<String> {
 
 fn write_training(out: &mut Formatter, training: &TrainingSummary) -> fmt::Result {
     let roles = training.inferred_peak_bytes;
-    let header = ["Parameters", "Gradients", "Optimizer state", "Activations", "Other"];
-    let row =
-        [roles.parameters, roles.gradients, roles.optimizer_state, roles.activations, roles.other]
-            .map(|value| bytes(Some(value)));
+    let mut columns = vec![
+        ("Parameters", roles.parameters),
+        ("Gradients", roles.gradients),
+        ("Optimizer state", roles.optimizer_state),
+        ("Activations", roles.activations),
+        ("Other", roles.other),
+    ];
+    columns.extend((roles.before_tracing > 0).then_some(("Before tracing", roles.before_tracing)));
+    let (header, row): (Vec<_>, Vec<_>) =
+        columns.into_iter().map(|(name, size)| (name, bytes(Some(size)))).unzip();
     write!(
         out,
         "\n  The peak by role, inferred from phase and lifetime\n{}",
-        format::table(&header, &[], [row.into()])
+        format::table(&header, &[], [row])
     )?;
 
     let rows = training.phases.iter().map(|summary| {
         let name = match summary.phase {
+            Phase::BeforeTracing => "before tracing",
             Phase::Setup => "setup",
             Phase::DataLoading => "data loading",
             Phase::Forward => "forward",

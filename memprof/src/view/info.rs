@@ -1,7 +1,9 @@
 //! `memprof info` as text.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display, Formatter};
 
+use super::breakdown;
 use super::format::{self, UNKNOWN, bytes, plain};
 use crate::analysis::{DeviceInfo, NodeInfo};
 
@@ -22,6 +24,13 @@ pub fn info(node: &NodeInfo, detailed: bool) -> impl Display {
         writeln!(out, "\nDevices")?;
         write_devices(out, &node.devices, detailed)?;
         write_tenants(out, &node.devices, detailed)?;
+        for DeviceInfo { device, ledger, processes, .. } in &node.devices {
+            let inside =
+                |pid| processes.iter().flatten().find(|it| it.pid == pid)?.breakdown.as_ref();
+            if let Some(card) = ledger.as_ref().filter(|card| !card.processes.is_empty()) {
+                write!(out, "\n{}", breakdown::card(*device, card, inside))?;
+            }
+        }
 
         writeln!(out, "\nGPU counters")?;
         for source in &node.counters {
@@ -85,6 +94,8 @@ fn write_tenants(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) ->
                 device.device.to_string(),
                 tenant.pid.to_string(),
                 text(&tenant.user),
+                bytes(tenant.allocated_bytes),
+                bytes(tenant.reserved_bytes),
                 bytes(tenant.used_bytes),
                 command,
             ]);
@@ -94,8 +105,15 @@ fn write_tenants(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) ->
         write!(
             out,
             "\nProcesses\n{}",
-            format::table(&["Device", "PID", "User", "Used", "Command"], &[0, 2, 4], rows)
-        )
+            format::table(
+                &["Device", "PID", "User", "Allocated", "Reserved", "Used", "Command"],
+                &[0, 2, 6],
+                rows
+            )
+        )?;
+        let tenants = devices.iter().flat_map(|device| device.processes.iter().flatten());
+        let reasons: BTreeSet<_> = tenants.filter_map(|tenant| tenant.unknown).collect();
+        reasons.iter().try_for_each(|reason| writeln!(out, "  Unknown ({UNKNOWN}), as {reason}."))
     } else if devices.iter().any(|device| device.processes.is_some()) {
         writeln!(out, "\nNo process is on a GPU.")
     } else {

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
+use super::breakdown;
 use super::format::{self, UNKNOWN, bytes, count, counted, duration, plain};
 use super::holders::{place, write_holders};
 use crate::analysis::{
-    CallSummary, DeviceName, DeviceSummary, Point, ProcessSummary, RecordingSummary, Summary,
+    CallSummary, DeviceName, DeviceSummary, NodeDevice, Point, ProcessSummary, RecordingSummary,
+    Summary,
 };
 use crate::model::{Frame, LossReason};
 
@@ -66,7 +68,32 @@ fn write_recording(
         ]
     });
     write!(out, "{}", format::table(&["Device", "Used", "peak", "Total", ""], &[0, 4], rows))?;
+    write_cards(out, recording, &processes)?;
     write_unknowns(out, &processes)
+}
+
+/// Of the GPUs that one of `processes` is on.
+pub(super) fn write_cards(
+    out: &mut Formatter,
+    recording: &RecordingSummary,
+    processes: &[&ProcessSummary],
+) -> fmt::Result {
+    for NodeDevice { device, ledger, .. } in &recording.devices {
+        let on_device = |pid| {
+            let process = processes.iter().find(|process| process.pid == pid)?;
+            process.devices.iter().find(|own| own.device == *device)
+        };
+        if let Some(card) =
+            ledger.as_ref().filter(|it| it.processes.iter().any(|it| on_device(it.pid).is_some()))
+        {
+            write!(
+                out,
+                "\n{}",
+                breakdown::card(*device, card, |pid| on_device(pid)?.breakdown.as_ref())
+            )?;
+        }
+    }
+    Ok(())
 }
 
 fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Result {
@@ -75,7 +102,11 @@ fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Resu
     let (time, events) =
         (duration(recording.duration_seconds), counted(recording.events, "event", "events"));
     let lost = if recording.lost_events.is_empty() { ", none lost" } else { "" };
-    writeln!(out, "{}\n{time} on {host} at level {level}: {events}{lost}", plain(&recording.path))?;
+    writeln!(
+        out,
+        "{}\n{time} on {host} at level {level}: {events}{lost}",
+        plain(recording.path.as_deref().unwrap_or_default())
+    )?;
 
     for (reason, &number) in &recording.lost_events {
         let cause = match reason {
@@ -120,16 +151,16 @@ fn weight(process: &ProcessSummary) -> (u128, u128) {
     (peak(false), peak(true))
 }
 
-fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
-    writeln!(
-        out,
-        "\nProcess {}: {}",
-        process.pid,
-        format::command(&process.command, COMMAND_WIDTH)
-    )?;
+pub(super) fn write_totals(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
+    writeln!(out, "Process {}: {}", process.pid, format::command(&process.command, COMMAND_WIDTH))?;
     let header =
         ["Device", "Allocated", "peak", "Reserved", "peak", "Used", "peak", "Allocs", "Frees"];
-    write!(out, "{}", format::table(&header, &[0], process.devices.iter().map(device_row)))?;
+    write!(out, "{}", format::table(&header, &[0], process.devices.iter().map(device_row)))
+}
+
+fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
+    writeln!(out)?;
+    write_totals(out, process)?;
 
     let sparklines: Vec<_> = process.devices.iter().filter_map(sparkline).collect();
     if !sparklines.is_empty() {
@@ -264,7 +295,7 @@ fn remarks(process: &ProcessSummary) -> Vec<String> {
 }
 
 /// The key to the tables' dashes.
-fn write_unknowns(out: &mut Formatter, processes: &[&ProcessSummary]) -> fmt::Result {
+pub(super) fn write_unknowns(out: &mut Formatter, processes: &[&ProcessSummary]) -> fmt::Result {
     let devices = || processes.iter().flat_map(|process| &process.devices);
     let mut reasons: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for device in devices() {

@@ -7,7 +7,6 @@ mod holder;
 mod inbox;
 mod traced;
 mod tracer;
-mod visibility;
 
 use std::io::Write as _;
 use std::os::unix::net::UnixStream;
@@ -84,6 +83,7 @@ impl Session {
                     Message::HoldTimedOut => self.tracer.note_missed_hold(),
                 }
             }
+            self.tracer.look_at_pools(|pid| is_last || exiting.contains(&pid));
             // All that a held thread did is in the rings by now.
             self.catch_up()?;
             for (process, is_exiting) in self.tracer.take_endings(&exiting) {

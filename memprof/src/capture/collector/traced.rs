@@ -1,26 +1,31 @@
 //! One traced process: probes its libraries, and turns their records into events.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::attachments::Attachments;
 use super::herald::Herald;
-use super::visibility;
 use crate::capture::clock::monotonic;
 use crate::capture::decode::Decoder;
 use crate::capture::kernel::Record;
+use crate::capture::pools::{Past, PoolWatch};
 use crate::capture::probes::{Action, Hook, Probe, library_at};
 use crate::capture::stacks::{Shared, Stacks};
+use crate::capture::visibility;
 use crate::host::{self, FileVersion, Mapping, process};
-use crate::model::{Device, Event, EventKind, Fact, Library, Nanos, ProcessId, Vendor};
+use crate::model::{
+    Device, DriverChange, Event, EventKind, Fact, Level, Library, Nanos, ProcessId, Vendor,
+};
 
 /// Which libraries to probe, and for whom.
 #[derive(Clone, Copy)]
 pub struct Coverage {
     pub whole_node: bool,
     pub hold: bool,
+    pub level: Level,
 }
 
 pub struct Traced {
@@ -35,6 +40,8 @@ pub struct Traced {
 pub struct Program {
     pub decoder: Decoder,
     pub stacks: Stacks,
+    /// From when it has a framework.
+    pub pools: Option<PoolWatch>,
     /// When its mappings were last read.
     pub scanned: u64,
     files: Vec<FileVersion>,
@@ -51,6 +58,7 @@ impl Program {
             Default::default();
         Self {
             stacks: Stacks::new(id),
+            pools: None,
             decoder,
             scanned,
             files,
@@ -88,6 +96,8 @@ impl Traced {
         // Many a program links to CUDA and never calls it.
         if libraries.iter().any(|(library, _)| library.is_framework()) {
             self.herald.announce(time, events);
+            let past = if late { Past::Untraced } else { Past::Traced };
+            self.program.pools.get_or_insert_with(|| PoolWatch::new(self.id, coverage.level, past));
         }
         let allocates = libraries.iter().any(|(library, _)| library.allocates());
         for (library, mapping) in libraries {
@@ -239,10 +249,28 @@ impl Traced {
             program.knows_visibility = true;
             let is_amd = probe.library == Library::Hip
                 || (probe.library.is_framework() && program.libraries.contains(&Library::Hip));
-            if let Some(visibility) =
-                visibility::read(process.pid(), if is_amd { Vendor::Amd } else { Vendor::Nvidia })
-            {
+            if let Some(visibility) = visibility::read(
+                process.pid(),
+                program.stacks.files(),
+                if is_amd { Vendor::Amd } else { Vendor::Nvidia },
+            ) {
                 events.insert(start, Event::fact(time, process, Fact::Visibility(visibility)));
+            }
+        }
+        if let Some(pools) = &mut program.pools {
+            for event in &events[start..] {
+                match &event.kind {
+                    EventKind::Driver(
+                        DriverChange::Freed { .. } | DriverChange::Unmapped { .. },
+                    ) => {
+                        pools.note_release(Duration::from_nanos(
+                            monotonic().saturating_sub(record.time()),
+                        ));
+                    }
+                    EventKind::OutOfMemory { .. } => pools.look_now(),
+                    EventKind::Fact(fact) if matches!(**fact, Fact::Ending(_)) => pools.look_now(),
+                    _ => {}
+                }
             }
         }
         if !shared.catalog.definitions.is_empty() {

@@ -9,6 +9,7 @@ use super::inbox::Inbox;
 use super::traced::{Coverage, Program, Traced};
 use crate::capture::clock::monotonic;
 use crate::capture::kernel::{self, Change, Lifecycle, Record, Ring, Watcher};
+use crate::capture::pools::PoolWatch;
 use crate::capture::probes::{PROBES, Policy, library_at};
 use crate::capture::protocol::Request;
 use crate::capture::stacks::Shared;
@@ -36,11 +37,13 @@ pub struct Tracer {
     endings: Vec<ProcessId>,
     is_function_named: [bool; PROBES.len()],
     files_checked: u64,
+    interval: Nanos,
+    next_poll: Nanos,
 }
 
 impl Tracer {
     pub fn start(request: Request, inbox: &Inbox) -> Result<Self> {
-        let Request { target, level, clock, ring_bytes, features } = request;
+        let Request { target, level, clock, interval, ring_bytes, features } = request;
         let (programs, ring, watcher) = kernel::load(ring_bytes, features.multi_links)?;
         let return_probes = features.return_probes && kernel::return_probes_are_safe();
         inbox.wake_for(&ring)?;
@@ -60,13 +63,15 @@ impl Tracer {
             }
         }
         let mut tracer = Self {
-            coverage: Coverage { whole_node: matches!(target, Target::Node), hold },
+            coverage: Coverage { whole_node: matches!(target, Target::Node), hold, level },
             attachments: Attachments::new(programs, Policy { level, hold, return_probes })?,
             processes: FxHashMap::default(),
             stacks: Shared::default(),
             endings: Vec::new(),
             is_function_named: [false; PROBES.len()],
             files_checked: 0,
+            interval: interval.as_nanos() as Nanos,
+            next_poll: 0,
             target,
             clock,
             ring,
@@ -77,6 +82,7 @@ impl Tracer {
             tracer.adopt(root.pid(), None, 0).herald.announced_elsewhere();
         }
         tracer.survey();
+        tracer.poll_pools(clock.now());
         Ok(tracer)
     }
 
@@ -100,13 +106,15 @@ impl Tracer {
         let time = self.clock.since_origin(now);
         for (reason, count) in self.ring.new_losses() {
             self.events.push(Event::fact(time, ProcessId::NODE, Fact::Lost { reason, count }));
-            self.processes
-                .values_mut()
-                .for_each(|traced| traced.program.decoder.forget_open_calls());
+            for Traced { program, .. } in self.processes.values_mut() {
+                program.decoder.forget_open_calls();
+                program.pools.iter_mut().for_each(PoolWatch::note_loss);
+            }
         }
         for traced in self.processes.values_mut() {
             traced.herald.read_command(time, &mut self.events);
         }
+        self.poll_pools(time);
         for id in gone {
             if self.processes.get(&id.pid()).is_some_and(|traced| traced.id == id) {
                 self.retire(id.pid(), time);
@@ -117,6 +125,14 @@ impl Tracer {
             self.attachments.detach_rewritten_files();
         }
         sink(std::mem::take(&mut self.events), time)
+    }
+
+    /// Has the next round read the pools of those for which `is_ending` holds.
+    pub fn look_at_pools(&mut self, is_ending: impl Fn(u32) -> bool) {
+        let ending = self.processes.iter_mut().filter(|&(&pid, _)| is_ending(pid));
+        ending
+            .filter_map(|(_, traced)| traced.program.pools.as_mut())
+            .for_each(PoolWatch::look_now);
     }
 
     /// The processes to sample now, each with whether it is among `exiting`.
@@ -139,6 +155,21 @@ impl Tracer {
 
     pub fn detach(self) {
         self.attachments.detach_all();
+    }
+
+    /// Every event up to `time` has been handled, and all later ones will follow these readings.
+    fn poll_pools(&mut self, time: Nanos) {
+        let is_due = time >= self.next_poll;
+        if is_due {
+            self.next_poll = time + self.interval;
+        }
+        for Traced { id, program, .. } in self.processes.values_mut() {
+            if let Some(pools) = program.pools.as_mut().filter(|pools| is_due || pools.is_urgent())
+            {
+                self.events
+                    .extend(pools.poll().into_iter().map(|kind| Event::new(time, *id, kind)));
+            }
+        }
     }
 
     fn read_ring(&mut self, limit: u64, sink: &mut Sink) -> Result<()> {

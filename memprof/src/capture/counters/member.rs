@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use crate::capture::Clock;
+use crate::capture::pools::{Past, PoolWatch};
 use crate::host::{Charges, process};
-use crate::model::{Event, Fact, GpuIndex, ProcessId, Sample};
+use crate::model::{Event, Fact, GpuIndex, Level, ProcessId, Sample};
 
 /// An exiting process leaves the GPU's list first. Taking that for zero would erase what it held.
 const ABSENCE_BEFORE_ZERO: Duration = Duration::from_secs(2);
@@ -33,11 +35,20 @@ pub struct Member {
     host: Option<Sample>,
     /// The value, when it was read, and how long that took.
     private: Option<(Option<u64>, Instant, Duration)>,
+    pools: Option<PoolWatch>,
 }
 
 impl Member {
     pub fn new(id: ProcessId, command: Vec<String>, is_seen_whole: bool) -> Self {
-        Self { id, command, is_seen_whole, gpus: BTreeMap::new(), host: None, private: None }
+        Self {
+            id,
+            command,
+            is_seen_whole,
+            gpus: BTreeMap::new(),
+            host: None,
+            private: None,
+            pools: None,
+        }
     }
 
     pub fn is_introduced(&self) -> bool {
@@ -82,6 +93,22 @@ impl Member {
         if self.host.replace(sample) != Some(sample) || !is_routine {
             events.push(Event::sample(0, self.id, sample));
         }
+    }
+
+    pub fn poll_pools(&mut self, clock: Clock, is_last: bool, events: &mut Vec<Event>) {
+        let is_late = !self.is_seen_whole && clock.is_younger_than(self.id);
+        let mut past = if is_late { Past::Untraced } else { Past::Traced };
+        let has_memory = || process::resident_bytes(self.id.pid()).is_some();
+        if let Some(old) = self.pools.take_if(|pools| pools.is_outdated() && has_memory()) {
+            events.extend(old.has_pools().then(|| Event::fact(0, self.id, Fact::Exec)));
+            past = Past::Traced;
+        }
+        let pools =
+            self.pools.get_or_insert_with(|| PoolWatch::new(self.id, Level::Counters, past));
+        if is_last {
+            pools.look_now();
+        }
+        events.extend(pools.poll().into_iter().map(|kind| Event::new(0, self.id, kind)));
     }
 
     fn private_bytes(&mut self, is_routine: bool) -> Option<u64> {

@@ -1,5 +1,6 @@
 //! Polls the counters that need no eBPF, on a thread of its own: NVML's calls share a lock, and can hang.
 
+mod cards;
 mod member;
 mod roster;
 
@@ -11,11 +12,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::sync::mpsc::UnboundedSender;
 
-use self::member::Occasion;
+use self::cards::Cards;
+use self::member::{AllCharges, Occasion};
 use self::roster::Roster;
 use super::{Clock, Target};
 use crate::host::{Gpus, HostMemory};
-use crate::model::{Event, Fact, GpuIndex, ProcessId, Sample};
+use crate::model::{Card, Event, Fact, GpuIndex, ProcessId, Sample};
 
 /// Polling NVML much faster holds the driver's lock against the job.
 const SHORTEST_HURRIED_INTERVAL: Duration = Duration::from_millis(50);
@@ -33,11 +35,13 @@ enum Wish {
 pub struct Sampler(Sender<Wish>);
 
 impl Sampler {
+    /// It `reads_pools` if no collector does.
     pub fn start(
         target: Target,
         gpus: Gpus,
         interval: Duration,
         clock: Clock,
+        reads_pools: bool,
         output: UnboundedSender<Vec<Event>>,
     ) -> Result<Self> {
         let (sender, wishes) = mpsc::channel();
@@ -46,6 +50,8 @@ impl Sampler {
             gpus,
             clock,
             output,
+            reads_pools,
+            cards: Cards::default(),
             node: BTreeMap::new(),
             noted: Vec::new(),
         };
@@ -92,23 +98,29 @@ struct Poller {
     gpus: Gpus,
     clock: Clock,
     output: UnboundedSender<Vec<Event>>,
+    reads_pools: bool,
+    cards: Cards,
     /// The last sample of each GPU and, as `None`, of the host.
     node: BTreeMap<Option<GpuIndex>, Sample>,
-    noted: Vec<String>,
+    noted: Vec<Event>,
 }
 
 impl Poller {
     fn run(&mut self, interval: Duration, wishes: &Receiver<Wish>) {
         loop {
-            self.poll(None);
+            self.poll(None, false);
             let last = Instant::now();
             let mut due = last + interval;
             while let Some(wait) = due.checked_duration_since(Instant::now()) {
                 match wishes.recv_timeout(wait) {
                     Ok(Wish::Adopt(process, command)) => self.roster.adopt(process, command),
                     Ok(Wish::Hurry) => due = due.min(last + SHORTEST_HURRIED_INTERVAL),
-                    Ok(Wish::Now(process, occasion, _done)) => self.poll(Some((process, occasion))),
-                    Ok(Wish::Stop) | Err(RecvTimeoutError::Disconnected) => return self.poll(None),
+                    Ok(Wish::Now(process, occasion, _done)) => {
+                        self.poll(Some((process, occasion)), true)
+                    }
+                    Ok(Wish::Stop) | Err(RecvTimeoutError::Disconnected) => {
+                        return self.poll(None, true);
+                    }
                     Err(RecvTimeoutError::Timeout) => {}
                 }
             }
@@ -116,15 +128,11 @@ impl Poller {
     }
 
     /// Sends what has changed, for one process or for all.
-    fn poll(&mut self, only: Option<(ProcessId, Occasion)>) {
+    fn poll(&mut self, only: Option<(ProcessId, Occasion)>, is_urgent: bool) {
         let mut events = Vec::new();
-        let mut charges = BTreeMap::new();
-        for gpu in self.gpus.indices() {
-            match self.gpus.charges(gpu) {
-                Ok(list) => drop(charges.insert(gpu, list)),
-                Err(reason) => self.note(format!("gpu:{gpu}: {reason}."), &mut events),
-            }
-        }
+        let charges = read_charges(&mut self.gpus, &mut events);
+        events.retain(|note| !self.noted.contains(note));
+        self.noted.extend(events.iter().cloned());
         if only.is_none() {
             self.poll_node(&mut events);
             self.roster.update(&charges, &mut events);
@@ -137,6 +145,12 @@ impl Poller {
                 }
                 Some(_) => {}
             }
+            if self.reads_pools {
+                member.poll_pools(self.clock, is_urgent, &mut events);
+            }
+        }
+        for card in self.cards.read(&self.gpus, &charges) {
+            self.cards.record(card, is_urgent, &mut events);
         }
         // Stamped after the readings, so that nothing they include comes later.
         let time = self.clock.now();
@@ -145,24 +159,41 @@ impl Poller {
     }
 
     fn poll_node(&mut self, events: &mut Vec<Event>) {
-        let gpus = self
-            .gpus
-            .indices()
-            .map(|gpu| (Some(gpu), Sample::Gpu { gpu, used: self.gpus.memory(gpu).used }));
-        let host = HostMemory::read().map(|memory| {
-            (None, Sample::Host { resident: memory.used, private: None, peak: None })
-        });
-        for (device, sample) in gpus.chain(host) {
+        for sample in read_node(&self.gpus) {
+            let device = if let Sample::Gpu { gpu, .. } = sample { Some(gpu) } else { None };
             if self.node.insert(device, sample) != Some(sample) {
                 events.push(Event::sample(0, ProcessId::NODE, sample));
             }
         }
     }
+}
 
-    fn note(&mut self, text: String, events: &mut Vec<Event>) {
-        if !self.noted.contains(&text) {
-            self.noted.push(text.clone());
-            events.push(Event::fact(0, ProcessId::NODE, Fact::Note { text }));
+/// What is in use on each device, by anyone.
+pub fn read_node(gpus: &Gpus) -> Vec<Sample> {
+    let on_gpus = gpus.indices().map(|gpu| Sample::Gpu { gpu, used: gpus.memory(gpu).used });
+    let on_host = HostMemory::read().map(|memory| Sample::Host {
+        resident: memory.used,
+        private: None,
+        peak: None,
+    });
+    on_gpus.chain(on_host).collect()
+}
+
+pub fn read_cards(gpus: &mut Gpus, notes: &mut Vec<Event>) -> Vec<Card> {
+    let charges = read_charges(gpus, notes);
+    Cards::default().read(gpus, &charges)
+}
+
+fn read_charges(gpus: &mut Gpus, notes: &mut Vec<Event>) -> AllCharges {
+    let mut charges = AllCharges::new();
+    for gpu in gpus.indices() {
+        match gpus.charges(gpu) {
+            Ok(list) => drop(charges.insert(gpu, list)),
+            Err(reason) => {
+                let text = format!("gpu:{gpu}: {reason}.");
+                notes.push(Event::fact(0, ProcessId::NODE, Fact::Note { text }));
+            }
         }
     }
+    charges
 }

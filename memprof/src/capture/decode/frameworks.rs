@@ -3,11 +3,9 @@
 use memprof_common::{Hit, Name};
 use rustc_hash::FxHashMap;
 
+use crate::allocator::bfc;
 use crate::capture::probes::Hook;
 use crate::model::{Device, EventKind, PoolTotals};
-
-/// BFC's chunks are multiples of this.
-const BFC_GRANULE: u64 = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Frameworks {
@@ -84,7 +82,7 @@ impl Frameworks {
             }
             (Hook::BfcGrant, [this, _, _, address, ..]) => {
                 let size =
-                    self.bfc_requests.remove(&thread)?.checked_next_multiple_of(BFC_GRANULE)?;
+                    self.bfc_requests.remove(&thread)?.checked_next_multiple_of(bfc::GRANULE)?;
                 alloc(self.bfc_device(this), address, size)
             }
             (Hook::BfcFree, [this, address, ..]) => free(self.bfc_device(this), address, 0),
@@ -98,7 +96,9 @@ impl Frameworks {
     pub fn name_allocator(&mut self, name: &Name) {
         let inline: [u8; 24] = bytemuck::cast(name.inline);
         let candidates = [&name.behind_first_word[..], &name.behind_third_word, &inline[1..]];
-        if let Some(device) = candidates.into_iter().find_map(named_device) {
+        if let Some(device) = candidates.into_iter().find_map(|text| {
+            bfc::named_device(std::str::from_utf8(text.split(|&byte| byte == 0).next()?).ok()?)
+        }) {
             self.bfc_devices.insert(name.object, device);
         }
     }
@@ -125,14 +125,4 @@ fn torch_device(word: u64) -> Option<Device> {
         [CUDA | HIP, ..] => Some(Device::UnknownGpu),
         _ => None,
     }
-}
-
-/// Names are like `GPU_1_bfc`, `gpu_host_bfc` and `bfc_cpu_allocator_for_gpu`.
-fn named_device(text: &[u8]) -> Option<Device> {
-    let name =
-        std::str::from_utf8(text.split(|&byte| byte == 0).next()?).ok()?.to_ascii_lowercase();
-    if ["host", "cpu", "pinned"].iter().any(|word| name.contains(word)) {
-        return Some(Device::Cpu);
-    }
-    name.strip_prefix("gpu_")?.split('_').find_map(|part| part.parse().ok()).map(Device::Gpu)
 }

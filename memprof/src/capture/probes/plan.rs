@@ -176,6 +176,8 @@ impl Planner<'_> {
             (Hook::Init, _) => (hold.with(Flags::WAKE).with(Flags::ONCE), 0),
             (Hook::Ending(_), _) => (hold.with(Flags::WAKE), 0),
             (Hook::LibrariesChanged, _) => (hold, 0),
+            // So that the pool is read as it was when the request failed.
+            (Hook::TorchOutOfMemory, _) => (hook.stacks().with(hold).with(Flags::WAKE), 0),
             (_, Some(offset)) if library == Library::Xla => {
                 (hook.stacks().with(Flags::NAMED_OBJECT), offset)
             }

@@ -1,7 +1,8 @@
 //! Turns the Python stacks that the kernel sends into named frames.
 
+use bytemuck::Zeroable as _;
 use memprof_common::PythonStack;
-use memprof_common::python::{self, Code};
+use memprof_common::python::{self, Buffer, Code, Frames};
 use rustc_hash::FxHashMap;
 
 use super::{Catalog, Sources};
@@ -11,6 +12,8 @@ use crate::model::{Frame, FrameId, Origin, Stack, StackId};
 
 /// Past this many, those that can never come again are dropped.
 const TIDY_ABOVE: usize = 1 << 16;
+const LONGEST_LINE_TABLE: u64 = 1 << 20;
+const MOST_WALKS: usize = 100;
 
 pub struct PythonStacks {
     pid: u32,
@@ -108,6 +111,39 @@ impl PythonStacks {
                 epoch: sent.epoch,
             },
         );
+    }
+
+    /// The stack of a thread that may be running. It is cut, and empty, if it never held still.
+    pub fn read_thread(
+        &mut self,
+        memory: &ProcessMemory,
+        state: u64,
+        sources: &mut Sources,
+        catalog: &mut Catalog,
+    ) -> StackId {
+        let (layout, mut buffer) = (self.build.layout, Buffer::zeroed());
+        let mut walk = || {
+            let mut frames = Frames::zeroed();
+            python::walk(memory, &layout, state, 0, &mut buffer, &mut frames);
+            frames
+        };
+        let codes = |frames: &Frames| frames.frames.map(|frame| frame.code);
+        let pairs = std::iter::repeat_with(|| (walk(), walk()));
+        let Some((frames, _)) = pairs.take(MOST_WALKS).find(|(a, b)| codes(a) == codes(b)) else {
+            return catalog.stack(Stack { is_cut: true, ..Stack::default() });
+        };
+        let mut code = Code::zeroed();
+        for frame in &frames.frames[..frames.count as usize] {
+            if !self.functions.contains_key(&frame.code) {
+                code.read(memory, &layout, frame.code);
+                self.define_code(&code);
+                let size = code.line_table_size.min(LONGEST_LINE_TABLE) as usize;
+                let table = memory.bytes(code.line_table_address, size).unwrap_or_default();
+                self.extend_line_table(frame.code, &table);
+            }
+        }
+        self.define_stack(&PythonStack { frames, ..PythonStack::zeroed() }, sources, catalog);
+        self.get(0).map_or(0, |known| known.id)
     }
 
     pub fn get(&self, id: u64) -> Option<&KnownStack> {

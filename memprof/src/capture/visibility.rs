@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use crate::binary::Elf;
-use crate::host::{self, ProcessMemory, process};
+use super::symbols;
+use crate::host::{self, JobFiles, ProcessMemory, process};
 use crate::model::{VISIBILITY_VARIABLES, Vendor, Visibility};
 
 const MOST_VARIABLES: u64 = 8192;
 const LONGEST_VARIABLE: usize = 2048;
 
 /// `None` if the process has gone.
-pub fn read(pid: u32, vendor: Vendor) -> Option<Visibility> {
-    let entries = live_environment(pid).or_else(|| initial_environment(pid))?;
+pub fn read(pid: u32, files: Option<&JobFiles>, vendor: Vendor) -> Option<Visibility> {
+    let entries = live_environment(pid, files).or_else(|| initial_environment(pid))?;
     let mut variables = BTreeMap::new();
     for entry in &entries {
         if let Some((name, value)) = String::from_utf8_lossy(entry).split_once('=')
@@ -31,9 +31,9 @@ fn initial_environment(pid: u32) -> Option<Vec<Vec<u8>>> {
 }
 
 /// Scripts often set the variables from Python, which `/proc/PID/environ` does not show.
-fn live_environment(pid: u32) -> Option<Vec<Vec<u8>>> {
+fn live_environment(pid: u32, files: Option<&JobFiles>) -> Option<Vec<Vec<u8>>> {
     let memory = ProcessMemory::open(pid).ok()?;
-    let table = memory.word(environ_address(pid)?)?;
+    let table = memory.word(environ_address(pid, files)?)?;
     let entries = (0..MOST_VARIABLES).map(|index| memory.word(table.wrapping_add(index * 8)));
     entries
         .take_while(|&entry| entry != Some(0))
@@ -42,20 +42,14 @@ fn live_environment(pid: u32) -> Option<Vec<Vec<u8>>> {
 }
 
 /// An executable that names the variable holds it; otherwise the C library does.
-fn environ_address(pid: u32) -> Option<u64> {
-    const SYMBOL: &str = "__environ";
+fn environ_address(pid: u32, files: Option<&JobFiles>) -> Option<u64> {
     let executable = process::executable(pid)?;
     let is_libc =
         |path: &str| ["/libc.so", "/libc-2.", "/ld-musl"].iter().any(|name| path.contains(name));
-    let mut files = host::mappings(pid, |path| path == executable || is_libc(path));
-    host::keep_first_of_each_file(&mut files);
-    files.sort_by_key(|file| file.path != executable);
-    files.iter().find_map(|mapped| {
-        let file = mapped.open(None).ok()?;
-        let elf = Elf::read(&file).ok()?;
-        let symbol = elf.symbols(&[SYMBOL]).into_iter().find(|symbol| symbol.name == SYMBOL)?;
-        Some(mapped.load_address().wrapping_sub(elf.base_address()?).wrapping_add(symbol.address))
-    })
+    let mut mapped = host::mappings(pid, |path| path == executable || is_libc(path));
+    host::keep_first_of_each_file(&mut mapped);
+    mapped.sort_by_key(|file| file.path != executable);
+    mapped.iter().find_map(|file| symbols::addresses(file, files, &["__environ"]).pop())
 }
 
 /// A container numbers only the GPUs whose files it was given.

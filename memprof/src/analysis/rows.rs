@@ -1,0 +1,213 @@
+//! One process on one device: where each of its three numbers comes from, or why it is unknown.
+
+use std::sync::LazyLock;
+
+use super::DeviceName;
+use super::holders::Table;
+use crate::ledger::{Account, Gauge, Ledger, Process, Tally};
+use crate::model::{Device, GpuIndex, Level, Library};
+
+/// The sets of blocks whose holders are of interest. A pool's own segments are not.
+pub(super) fn tables<'a>(ledger: &'a Ledger, process: &'a Process) -> Vec<Table<'a>> {
+    rows(ledger, process)
+        .flat_map(|row| row.tables())
+        .filter(|table| table.attribution.holdings().next().is_some())
+        .collect()
+}
+
+/// GPUs first, and the host always.
+pub(super) fn rows<'a>(ledger: &'a Ledger, process: &'a Process) -> impl Iterator<Item = Row<'a>> {
+    let gpus = process.gpus(ledger.gpus());
+    static NOTHING: LazyLock<Account> = LazyLock::new(Account::default);
+    let nothing = &*NOTHING;
+    let mut rows =
+        vec![(DeviceName::Cpu, None, process.accounts().get(&Device::Cpu).unwrap_or(nothing))];
+    for (&device, account) in process.accounts() {
+        match device {
+            Device::Gpu(ordinal) => {
+                rows.push((
+                    gpus.get(&ordinal).map_or(DeviceName::UnknownGpu, |&gpu| DeviceName::Gpu(gpu)),
+                    Some(ordinal),
+                    account,
+                ));
+            }
+            Device::UnknownGpu if account.driver.is_used() || account.pool.allocated.is_used() => {
+                rows.push((DeviceName::UnknownGpu, None, account));
+            }
+            _ => {}
+        }
+    }
+    let only_sampled =
+        process.usage.gpus.keys().filter(|gpu| !gpus.values().any(|known| known == *gpu));
+    rows.extend(only_sampled.map(|&gpu| (DeviceName::Gpu(gpu), None, nothing)));
+    rows.sort_by_key(|&(name, ..)| name);
+
+    let level = ledger.session.as_ref().map_or(Level::Counters, |session| session.level);
+    rows.into_iter().map(move |(name, ordinal, account)| Row {
+        ledger,
+        process,
+        level,
+        name,
+        ordinal,
+        account,
+    })
+}
+
+/// A number that may have been followed, be known to have stayed zero, or be unknown for a reason.
+pub(super) enum Reading<'a, T> {
+    Followed(&'a T),
+    Zero,
+    Unknown(&'static str),
+}
+
+impl<'a> Reading<'a, Gauge> {
+    pub fn gauge(&self) -> Option<&'a Gauge> {
+        if let Self::Followed(gauge) = self { Some(gauge) } else { None }
+    }
+
+    pub fn value(&self, read: fn(&Gauge) -> Option<u64>) -> Option<u64> {
+        if matches!(self, Self::Zero) { Some(0) } else { self.gauge().and_then(read) }
+    }
+
+    /// `lapse` is the reason if it was followed, but is unknown at the end.
+    pub fn reason(&self, lapse: &'static str) -> Option<&'static str> {
+        match self {
+            Self::Unknown(reason) => Some(reason),
+            _ => self.value(Gauge::current).is_none().then_some(lapse),
+        }
+    }
+}
+
+pub(super) struct Row<'a> {
+    pub ledger: &'a Ledger,
+    pub process: &'a Process,
+    pub level: Level,
+    pub name: DeviceName,
+    pub ordinal: Option<u8>,
+    pub account: &'a Account,
+}
+
+impl<'a> Row<'a> {
+    pub fn tables(&self) -> Vec<Table<'a>> {
+        let Account { pool, framework_calls, library_calls, driver, .. } = self.account;
+        let table =
+            |attribution, is_allocated| Table { device: self.name, is_allocated, attribution };
+        match self.allocated() {
+            Reading::Followed(_) if pool.is_known() => {
+                vec![table(&pool.tensors, true), table(library_calls, false)]
+            }
+            Reading::Followed(tally) => {
+                let counts_libraries =
+                    std::ptr::eq(tally, driver) || framework_calls.holdings().next().is_none();
+                vec![table(framework_calls, true), table(library_calls, counts_libraries)]
+            }
+            _ => vec![table(library_calls, false)],
+        }
+    }
+
+    /// A framework's pool if it spoke; otherwise the driver's calls, where they are the tensors.
+    pub fn allocated(&self) -> Reading<'a, Tally> {
+        let Account { pool, driver, stream_ordered, .. } = self.account;
+        let has_framework = self.has(Library::is_framework);
+        if pool.is_known() {
+            return Reading::Followed(&pool.allocated);
+        }
+        let Process { framework, obstacle, .. } = *self.process;
+        let is_host = self.name == DeviceName::Cpu;
+        if !is_host && (framework, obstacle) == (Some(Library::Torch), None) {
+            return Reading::Zero;
+        }
+        let unread = |otherwise| {
+            let obstacle = obstacle.filter(|_| !is_host || framework != Some(Library::Torch));
+            Reading::Unknown(obstacle.map_or(otherwise, |obstacle| obstacle.reason()))
+        };
+        let needs_tensor_level = unread("only level tensor sees these tensors");
+        if self.level == Level::Counters {
+            return if is_host {
+                needs_tensor_level
+            } else {
+                unread("no framework keeps a pool here, and level counters sees no calls")
+            };
+        }
+        if is_host {
+            return match self.level {
+                Level::Driver if has_framework => needs_tensor_level,
+                _ if self.saw_all(|library| library == Library::Torch) => Reading::Zero,
+                _ => Reading::Unknown("no framework reported a host tensor"),
+            };
+        }
+        // Had the framework a pool, its hook would have fired.
+        let has_no_pool = self.level == Level::Tensor && self.saw_all(Library::is_framework);
+        if has_framework
+            && stream_ordered.is_used()
+            && (has_no_pool || stream_ordered.allocations == driver.allocations)
+        {
+            Reading::Followed(stream_ordered)
+        } else if driver.is_used() && (!has_framework || has_no_pool) {
+            Reading::Followed(driver)
+        } else if !driver.is_used() && self.saw_all(Library::is_gpu_api) && self.ordinal.is_some() {
+            Reading::Zero
+        } else if has_framework && self.level == Level::Driver {
+            needs_tensor_level
+        } else {
+            Reading::Unknown("no allocation was seen during the trace")
+        }
+    }
+
+    pub fn reserved(&self, allocated: &Reading<Gauge>) -> Reading<'a, Gauge> {
+        let pool = &self.account.pool;
+        match allocated {
+            _ if pool.is_polled && pool.reserved.current().is_some() => {
+                Reading::Followed(&pool.reserved)
+            }
+            _ if self.name == DeviceName::Cpu => {
+                Reading::Unknown("host memory has no pool that memprof sees")
+            }
+            Reading::Unknown(reason) => Reading::Unknown(reason),
+            Reading::Zero
+                if self.has(Library::is_framework) || self.process.framework.is_some() =>
+            {
+                Reading::Zero
+            }
+            _ if !pool.is_known() => Reading::Unknown("no framework keeps a pool here"),
+            _ if pool.reserved.peak().is_none() => {
+                Reading::Unknown("the pool took its memory before the trace")
+            }
+            _ => Reading::Followed(&pool.reserved),
+        }
+    }
+
+    pub fn used(&self) -> Reading<'a, Gauge> {
+        let usage = &self.process.usage;
+        match self.name {
+            DeviceName::Cpu if usage.resident.current().is_some() => {
+                Reading::Followed(&usage.resident)
+            }
+            DeviceName::Cpu => Reading::Unknown("the process ended before it was sampled"),
+            _ if self.ledger.gpus().is_empty() => {
+                Reading::Unknown("this node has no GPU counters; `memprof info` says why")
+            }
+            _ => self.gpu().and_then(|gpu| usage.gpus.get(&gpu)).map_or(
+                Reading::Unknown("the driver never listed the process here"),
+                Reading::Followed,
+            ),
+        }
+    }
+
+    pub fn gpu(&self) -> Option<GpuIndex> {
+        if let DeviceName::Gpu(gpu) = self.name { Some(gpu) } else { None }
+    }
+
+    pub fn has(&self, kind: fn(Library) -> bool) -> bool {
+        self.process.libraries.iter().any(|probed| kind(probed.library))
+    }
+
+    pub fn is_late(&self, kind: fn(Library) -> bool) -> bool {
+        self.process.libraries.iter().any(|probed| kind(probed.library) && probed.late)
+    }
+
+    /// Probes were on such a library from the moment it was loaded.
+    pub fn saw_all(&self, kind: fn(Library) -> bool) -> bool {
+        self.has(kind) && !self.is_late(kind)
+    }
+}

@@ -1,0 +1,61 @@
+//! Records everyone on each GPU, so that its memory can be seen to add up.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::member::AllCharges;
+use crate::host::{Gpus, process};
+use crate::model::{self, Card, Event, Fact, GpuIndex, ProcessId, Tenant};
+
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Cards {
+    latest: BTreeMap<GpuIndex, Latest>,
+}
+
+struct Latest {
+    card: Card,
+    is_sent: bool,
+    last_sent: Instant,
+}
+
+impl Cards {
+    pub fn read(&self, gpus: &Gpus, charges: &AllCharges) -> Vec<Card> {
+        let read = |(&gpu, charges): (_, &crate::host::Charges)| {
+            let known = self.latest.get(&gpu).map_or(&[][..], |latest| &latest.card.tenants);
+            let tenant = |(&pid, &used)| {
+                let known = known.iter().find(|tenant| tenant.pid == pid && tenant.used == used);
+                let title = known.map(|tenant| tenant.title.clone());
+                let title = title.unwrap_or_else(|| model::title(&process::command(pid)));
+                Tenant { pid, title, used }
+            };
+            let (memory, tenants) = (gpus.memory(gpu), charges.iter().map(tenant).collect());
+            Card { gpu, used: memory.used, reserved: memory.reserved, tenants }
+        };
+        charges.iter().map(read).collect()
+    }
+
+    /// Adds `card` after the samples in `events`, unless it is no news or too soon.
+    pub fn record(&mut self, card: Card, is_urgent: bool, events: &mut Vec<Event>) {
+        let event = |card: &Card| Event::fact(0, ProcessId::NODE, Fact::Card(card.clone()));
+        let pids = |card: &Card| card.tenants.iter().map(|tenant| tenant.pid).collect::<Vec<_>>();
+        let mut latest = Latest { card, is_sent: false, last_sent: Instant::now() };
+        let mut is_due = true;
+        if let Some(old) = self.latest.remove(&latest.card.gpu) {
+            if pids(&old.card) == pids(&latest.card) {
+                is_due = is_urgent || old.last_sent.elapsed() >= SHORTEST_INTERVAL;
+                latest.is_sent = old.is_sent && old.card == latest.card && !is_urgent;
+                latest.last_sent = old.last_sent;
+            } else if !old.is_sent {
+                // The last sight of whoever has left.
+                events.insert(0, event(&old.card));
+            }
+        }
+        if is_due && !latest.is_sent {
+            events.push(event(&latest.card));
+            (latest.is_sent, latest.last_sent) = (true, Instant::now());
+        }
+        self.latest.insert(latest.card.gpu, latest);
+    }
+}

@@ -1,0 +1,124 @@
+//! Turns one device's readings into events. An allocator's peaks and counts start before the
+//! trace, and the job can reset them at any time.
+
+use crate::allocator::Totals;
+use crate::model::{Counts, EventKind, Fact, Peaked, Polled};
+
+#[derive(Debug)]
+pub struct Series {
+    last: Totals,
+    counts: Counts,
+    /// What has been sent. Peaks wait here until they can be.
+    sent_bytes: Option<(u64, Option<u64>)>,
+    sent_counts: Option<Counts>,
+    peaks: (u64, u64),
+}
+
+/// What a first reading's peaks and counts are of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Past {
+    Traced,
+    Untraced,
+    /// Untraced, but its counts are wanted.
+    Counted,
+}
+
+impl Series {
+    pub fn new(first: Totals, past: Past, events: &mut Vec<EventKind>) -> Self {
+        let mut last = first;
+        if past == Past::Traced {
+            (last.allocated, last.reserved) = Default::default();
+        } else {
+            let (allocated, reserved) = (first.allocated.peak, first.reserved.map(|it| it.peak));
+            events.push(Fact::EarlierPeaks { device: first.device, allocated, reserved }.into());
+        }
+        if past != Past::Untraced {
+            last.counts = Counts::default();
+        }
+        Self { last, counts: Counts::default(), sent_bytes: None, sent_counts: None, peaks: (0, 0) }
+    }
+
+    pub fn last(&self) -> Totals {
+        self.last
+    }
+
+    pub fn advance(&mut self, now: Totals) {
+        self.advance_peaks(now);
+        let (old, new) = (self.last.counts, now.counts);
+        let was_reset = new.allocations < old.allocations || new.frees < old.frees;
+        let add = |sum: Option<u64>, old: Option<u64>, new: Option<u64>| {
+            let old = old.filter(|&old| !was_reset && Some(old) <= new).unwrap_or(0);
+            new.map(|new| sum.unwrap_or(0).saturating_add(new - old)).or(sum)
+        };
+        let sum = self.counts;
+        self.counts = Counts {
+            allocations: add(Some(sum.allocations), Some(old.allocations), Some(new.allocations))
+                .unwrap_or(0),
+            frees: add(sum.frees, old.frees, new.frees),
+            out_of_memory: add(sum.out_of_memory, old.out_of_memory, new.out_of_memory),
+            retries: add(sum.retries, old.retries, new.retries),
+        };
+        self.last = now;
+    }
+
+    /// A peak that has changed was reached since the last reading, whether or not it was reset.
+    pub fn advance_peaks(&mut self, now: Totals) {
+        let follow = |highest: &mut u64, old: &mut Peaked, new: Peaked| {
+            if std::mem::replace(&mut old.peak, new.peak) != new.peak {
+                *highest = new.peak.max(*highest);
+            }
+        };
+        follow(&mut self.peaks.0, &mut self.last.allocated, now.allocated);
+        if let Some(reserved) = now.reserved {
+            follow(&mut self.peaks.1, self.last.reserved.get_or_insert_default(), reserved);
+        }
+    }
+
+    pub fn send_bytes(&mut self, is_forced: bool, events: &mut Vec<EventKind>) {
+        let Totals { device, allocated, reserved, .. } = self.last;
+        let bytes = Some((allocated.current, reserved.map(|reserved| reserved.current)));
+        let peaks = std::mem::take(&mut self.peaks);
+        if std::mem::replace(&mut self.sent_bytes, bytes) != bytes || peaks != (0, 0) || is_forced {
+            let with =
+                |Peaked { current, .. }, peak: u64| Peaked { current, peak: peak.max(current) };
+            let (allocated, reserved) =
+                (with(allocated, peaks.0), reserved.map(|it| with(it, peaks.1)));
+            events.push(EventKind::Polled(Polled::Bytes { device, allocated, reserved }));
+        }
+    }
+
+    pub fn send_counts(&mut self, events: &mut Vec<EventKind>) {
+        let (device, counts) = (self.last.device, self.counts);
+        if self.sent_counts.replace(counts) != Some(counts) {
+            events.push(EventKind::Polled(Polled::Counts { device, counts }));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Device;
+
+    #[test]
+    fn resets_by_the_job_lose_no_peak_and_no_count() {
+        let reading = |(current, peak, allocations)| Totals {
+            device: Device::Gpu(0),
+            allocated: Peaked { current, peak },
+            reserved: None,
+            counts: Counts { allocations, ..Counts::default() },
+        };
+        let readings = [(5, 90, 100), (6, 90, 110), (7, 40, 3), (7, 40, 4)].map(reading);
+        let mut events = Vec::new();
+        let mut series = Series::new(readings[0], Past::Untraced, &mut events);
+        for reading in readings {
+            series.advance(reading);
+            series.send_bytes(false, &mut events);
+        }
+        let peaks = events.iter().filter_map(|event| match event {
+            EventKind::Polled(Polled::Bytes { allocated, .. }) => Some(allocated.peak),
+            _ => None,
+        });
+        assert_eq!((peaks.collect::<Vec<_>>(), series.counts.allocations), (vec![5, 6, 40], 14));
+    }
+}

@@ -1,0 +1,30 @@
+//! Everyone on each GPU: as last seen, and when the traced processes were at their ends.
+
+use std::collections::BTreeMap;
+
+use crate::model::{Card, GpuIndex, Nanos};
+
+#[derive(Debug, Default)]
+pub struct Cards {
+    latest: BTreeMap<GpuIndex, Card>,
+    /// With how many traced processes each shows as they ended.
+    at_the_end: BTreeMap<GpuIndex, (usize, Nanos, Card)>,
+}
+
+impl Cards {
+    pub fn latest(&self, gpu: GpuIndex) -> Option<&Card> {
+        self.latest.get(&gpu)
+    }
+
+    /// The last that shows the most of them: by the end of a recording, they have usually left.
+    pub fn at_the_end(&self, gpu: GpuIndex) -> Option<(Nanos, &Card)> {
+        self.at_the_end.get(&gpu).map(|(_, time, card)| (*time, card))
+    }
+
+    pub(super) fn record(&mut self, time: Nanos, card: &Card, traced: usize) {
+        self.latest.insert(card.gpu, card.clone());
+        if self.at_the_end.get(&card.gpu).is_none_or(|&(most, ..)| traced >= most) {
+            self.at_the_end.insert(card.gpu, (traced, time, card.clone()));
+        }
+    }
+}

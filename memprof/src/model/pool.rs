@@ -1,0 +1,146 @@
+//! What is read of a framework's allocator from outside its process.
+
+use serde::{Deserialize, Serialize};
+
+use super::Device;
+
+/// The allocator's own figures for one device. Each holds until the next. Peaks are since the one
+/// before, and counts since the trace began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Polled {
+    Bytes { device: Device, allocated: Peaked, reserved: Option<Peaked> },
+    Counts { device: Device, counts: Counts },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peaked {
+    pub current: u64,
+    pub peak: u64,
+}
+
+/// `None` is one that the allocator does not keep.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub allocations: u64,
+    pub frees: Option<u64>,
+    pub out_of_memory: Option<u64>,
+    /// How often it emptied its cache to get memory.
+    pub retries: Option<u64>,
+}
+
+/// Why an allocator could not be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Obstacle {
+    NoPermission,
+    AsyncBackend,
+    OtherBackend,
+    NotFound,
+    Inconsistent,
+}
+
+/// Why a block table was read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// For the blocks that are older than the trace.
+    Attach,
+    /// For those whose events were lost.
+    Loss,
+    /// Only to see the holes.
+    Look,
+}
+
+/// One device's pool, in order of address.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BlockTable {
+    pub segments: Vec<Segment>,
+}
+
+/// One driver allocation, or one mapped stretch of an expandable segment.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Segment {
+    pub address: u64,
+    pub stream: u64,
+    /// It serves only requests of up to 1 MiB.
+    pub is_small: bool,
+    /// The id of a CUDA graph's or a `MemPool`'s own pool.
+    pub private_pool: Option<[u64; 2]>,
+    /// For an expandable segment, the start and size of the address space that it grows in.
+    pub reservation: Option<[u64; 2]>,
+    /// They tile it.
+    pub blocks: Vec<Block>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Block {
+    pub size: u64,
+    pub requested: u64,
+    pub state: BlockState,
+}
+
+/// PyTorch's names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum BlockState {
+    ActiveAllocated,
+    /// Freed, but another stream may still be using it.
+    ActivePendingFree,
+    Inactive,
+}
+
+impl Polled {
+    pub fn device(self) -> Device {
+        let (Self::Bytes { device, .. } | Self::Counts { device, .. }) = self;
+        device
+    }
+}
+
+impl Obstacle {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::NoPermission => {
+                "memprof may not read the process's memory; run it with sudo, or set kernel.yama.ptrace_scope to 0"
+            }
+            Self::AsyncBackend => "the cudaMallocAsync backend keeps its totals in the driver",
+            Self::OtherBackend => "the job has plugged in an allocator of its own",
+            Self::NotFound => {
+                "the framework has not started its allocator, or lays it out in a new way"
+            }
+            Self::Inconsistent => "no reading of the allocator added up",
+        }
+    }
+}
+
+impl BlockTable {
+    /// Each with its segment and its address.
+    pub fn blocks(&self) -> impl Iterator<Item = (&Segment, u64, Block)> {
+        self.segments.iter().flat_map(|segment| {
+            segment.placed_blocks().map(move |(address, block)| (segment, address, block))
+        })
+    }
+
+    pub fn reserved(&self) -> u64 {
+        super::total(self.segments.iter().map(Segment::size))
+    }
+
+    pub fn bytes_in(&self, state: BlockState) -> u64 {
+        super::total(self.segments.iter().map(|segment| segment.bytes_in(state)))
+    }
+}
+
+impl Segment {
+    pub fn size(&self) -> u64 {
+        super::total(self.blocks.iter().map(|block| block.size))
+    }
+
+    pub fn bytes_in(&self, state: BlockState) -> u64 {
+        super::total(self.blocks.iter().filter(|b| b.state == state).map(|block| block.size))
+    }
+
+    pub fn placed_blocks(&self) -> impl Iterator<Item = (u64, Block)> {
+        self.blocks.iter().scan(self.address, |next, &block| {
+            Some((std::mem::replace(next, next.wrapping_add(block.size)), block))
+        })
+    }
+}

@@ -1,0 +1,26 @@
+/* As much of the CUDA runtime as PyTorch's allocator needs, for any version of either. */
+
+#include <stddef.h>
+#include <stdint.h>
+
+static uint64_t next_address = 0x7000ULL << 28;
+uint64_t bytes_handed_out;
+
+int cudaMalloc(uint64_t *pointer, size_t size)
+{
+    *pointer = next_address;
+    next_address += size;
+    bytes_handed_out += size;
+    return 0;
+}
+
+static int answer(int *result, int value)
+{
+    *result = value;
+    return 0;
+}
+
+int cudaGetDevice(int *device) { return answer(device, 0); }
+int cudaGetDeviceCount(int *count) { return answer(count, 1); }
+int cudaStreamIsCapturing(void *stream, int *status) { return answer(status, 0); }
+int cudaStreamGetCaptureInfo(void *stream, int *status) { return answer(status, 0); }
