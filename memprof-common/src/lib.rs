@@ -53,4 +53,7 @@ pub struct Interpreter {
     /// Counts the code objects that it has freed. Each may come back as another at the same
     /// address, so the count is part of every stack's id.
     pub epoch: u64,
+    /// The address of the pointer to the main interpreter, and where in that its garbage collector
+    /// says that it is running.
+    pub collecting_flag: [u64; 2],
 }

@@ -25,8 +25,13 @@ pub struct Hit {
     pub header: Header,
     /// For a call whose return is probed too, the last one is the stack pointer.
     pub arguments: [u64; 6],
-    /// The id of a [`PythonStack`] that was sent before, or 0.
+    /// The id of a [`PythonStack`] that was sent before, [`Hit::IN_COLLECTION`], or 0.
     pub python_stack: u64,
+}
+
+impl Hit {
+    /// Of a free while Python's garbage collector runs. The ids of stacks are odd.
+    pub const IN_COLLECTION: u64 = 2;
 }
 
 /// A call returned. It repeats the entry, so it is whole even if that record was lost.

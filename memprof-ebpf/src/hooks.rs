@@ -44,6 +44,8 @@ pub fn hit(registers: Registers) {
     }
     if cookie.wants_python_stack(&hit.arguments) {
         hit.python_stack = python::stack(&hit.header);
+    } else if cookie.has(Flags::PYTHON_STACK) && python::is_collecting(hit.header.pid) {
+        hit.python_stack = Hit::IN_COLLECTION;
     }
     if cookie.has(Flags::NATIVE_STACK) {
         native::send_stack(registers, &hit.header);

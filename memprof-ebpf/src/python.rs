@@ -10,7 +10,7 @@ use memprof_common::python::{self, Buffer, MOST_FRAMES, Memory as _};
 use memprof_common::{Header, Interpreter, PythonCode, PythonLineTable, PythonStack};
 
 use crate::ring;
-use crate::user::UserMemory;
+use crate::user::{self, UserMemory};
 
 /// How many programs on one CPU can be preempted in mid-walk before a stack is skipped.
 const WORKSPACES: u32 = 4;
@@ -49,6 +49,15 @@ pub fn forget_code(pid: u32, code: u64) {
         let _ = SENT_CODE.remove([(*interpreter).seed, code]);
         ring::add(&raw mut (*interpreter).epoch, 1);
     }
+}
+
+#[inline(never)]
+pub fn is_collecting(pid: u32) -> bool {
+    // SAFETY: at worst the collector replaces it meanwhile.
+    let Some(interpreter) = (unsafe { INTERPRETERS.get(pid) }) else { return false };
+    let [pointer, offset] = interpreter.collecting_flag;
+    user::read::<u64>(pointer).and_then(|main| user::read::<u32>(main.wrapping_add(offset)))
+        == Some(1)
 }
 
 /// The stack's id, or 0 if there is none.

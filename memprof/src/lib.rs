@@ -1,6 +1,6 @@
 //! memprof traces GPU memory from outside the job.
 //!
-//! Imports point down this list only: [`cli`]; [`view`]; [`analysis`]; [`ledger`], [`recording`]
+//! Imports point down this list only: [`cli`]; [`view`] and [`export`]; [`analysis`]; [`ledger`], [`recording`]
 //! and [`capture`]; [`cpython`] and [`allocator`]; [`host`] and [`binary`]; [`model`]. Probes, samplers and recordings all
 //! produce [`model::Event`]s, and one ledger folds them.
 
@@ -10,6 +10,7 @@ pub mod binary;
 pub mod capture;
 pub mod cli;
 pub mod cpython;
+pub mod export;
 pub mod host;
 pub mod ledger;
 pub mod model;

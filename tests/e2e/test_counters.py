@@ -32,7 +32,7 @@ def test_info_shows_who_is_on_each_device(lab):
     assert all(level["available"] for level in info(lab)["levels"])
     assert [device["device"] for device in info(lab, "--device", "1")["devices"]] == ["gpu:1"]
     text = lab.memprof("info", "--detailed").stdout
-    assert f"{job.pid}  root  305.0 MiB" in text and second["uuid"] in text
+    assert f"{job.pid} root - - 305.0 MiB" in " ".join(text.split()) and second["uuid"] in text
 
 
 def test_monitor_records_counters_and_leaves_the_rest_unknown(lab):

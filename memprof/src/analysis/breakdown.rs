@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::rows::Row;
 use super::seconds;
 use crate::ledger::{Holder, Ledger};
-use crate::model::{Card, Nanos, total};
+use crate::model::{Card, Nanos, Tenant, total};
 
 /// used = tensors + idle cache + libraries - managed + rest. What is unknown is in the rest.
 #[derive(Clone, Debug, Serialize)]
@@ -49,6 +49,12 @@ pub struct CardShare {
     pub used_bytes: Option<u64>,
 }
 
+impl From<&Tenant> for CardShare {
+    fn from(tenant: &Tenant) -> Self {
+        Self { pid: tenant.pid, title: tenant.title.clone(), used_bytes: tenant.used }
+    }
+}
+
 pub(super) fn break_down(
     row: &Row,
     allocated: Option<u64>,
@@ -83,12 +89,7 @@ pub(super) fn break_down(
 
 pub(super) fn add_up(ledger: &Ledger, time: Nanos, card: &Card) -> Option<CardLedger> {
     let (total_bytes, used) = (ledger.gpus().get(usize::from(card.gpu))?.total_bytes?, card.used?);
-    let share = |tenant: &crate::model::Tenant| CardShare {
-        pid: tenant.pid,
-        title: tenant.title.clone(),
-        used_bytes: tenant.used,
-    };
-    let mut processes: Vec<_> = card.tenants.iter().map(share).collect();
+    let mut processes: Vec<_> = card.tenants.iter().map(CardShare::from).collect();
     processes.sort_by_key(|process| std::cmp::Reverse(process.used_bytes));
     let unavailable = total([used, card.reserved.unwrap_or(0)]);
     let free_bytes = total_bytes.saturating_sub(unavailable);

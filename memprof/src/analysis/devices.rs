@@ -46,12 +46,18 @@ pub struct DeviceSummary {
     pub allocated_bytes: Option<u64>,
     pub peak_allocated_bytes: Option<u64>,
     pub peak_allocated_seconds: Option<f64>,
+    /// Weighted by time.
+    pub average_allocated_bytes: Option<u64>,
+    pub average_used_bytes: Option<u64>,
     pub reserved_bytes: Option<u64>,
     pub peak_reserved_bytes: Option<u64>,
     pub used_bytes: Option<u64>,
     pub peak_used_bytes: Option<u64>,
     pub allocations: Option<u64>,
     pub frees: Option<u64>,
+    /// Of the allocations that were seen, and of those the ones that were freed.
+    pub sizes_bytes: Option<Spread>,
+    pub lifetimes_ns: Option<Spread>,
     /// "framework" or "driver".
     pub allocated_from: Option<&'static str>,
     /// Allocated and reserved leave out what is older than the trace.
@@ -80,6 +86,44 @@ pub struct DeviceSummary {
     pub timeline: Option<Vec<Point>>,
 }
 
+/// Each figure is the power of two at or above it.
+#[derive(Debug, Serialize)]
+pub struct Spread {
+    pub median: u64,
+    pub p99: u64,
+    pub max: u64,
+    /// Each is an upper bound and a count.
+    pub histogram: Vec<(u64, u64)>,
+}
+
+impl Spread {
+    fn of(spread: &crate::ledger::Spread) -> Option<Self> {
+        let histogram: Vec<_> = spread.classes().collect();
+        let count: u64 = histogram.iter().map(|class| class.1).sum();
+        let at = |share: f64| {
+            let mut seen = 0;
+            histogram
+                .iter()
+                .find(|class| {
+                    seen += class.1;
+                    seen as f64 >= share * count as f64
+                })
+                .map(|class| class.0)
+        };
+        Some(Self { median: at(0.5)?, p99: at(0.99)?, max: at(1.0)?, histogram })
+    }
+}
+
+impl DeviceSummary {
+    /// Of allocated where that is known and not nothing, else of used.
+    pub fn peak(&self) -> Option<u64> {
+        self.peak_allocated_bytes
+            .filter(|&peak| peak > 0)
+            .or(self.peak_used_bytes)
+            .or(self.peak_allocated_bytes)
+    }
+}
+
 /// The highest values from `seconds` to the next point.
 #[derive(Debug, Serialize)]
 pub struct Point {
@@ -98,10 +142,11 @@ impl Row<'_> {
     fn summarize(&self, detail: Detail) -> DeviceSummary {
         let Account { pool, driver, .. } = self.account;
         let is_host = self.name == DeviceName::Cpu;
-        let (allocated, counts) = match self.allocated() {
-            Reading::Followed(tally) => (Reading::Followed(&tally.bytes), self.counts(tally)),
-            Reading::Zero => (Reading::Zero, (Some(0), Some(0))),
-            Reading::Unknown(reason) => (Reading::Unknown(reason), (None, None)),
+        let allocated = self.allocated_bytes();
+        let counts = match self.allocated() {
+            Reading::Followed(tally) => self.counts(tally),
+            Reading::Zero => (Some(0), Some(0)),
+            Reading::Unknown(_) => (None, None),
         };
         let (reserved, used) = (self.reserved(&allocated), self.used());
         let driver = match driver.bytes.current() {
@@ -135,6 +180,16 @@ impl Row<'_> {
         let hooked_failures = (pool.out_of_memory > 0 || self.has(Library::is_framework))
             .then_some(pool.out_of_memory);
         let table = pool.table.as_ref();
+        let blocks = self
+            .tables()
+            .into_iter()
+            .filter(|it| it.is_allocated)
+            .map(|it| it.attribution)
+            .max_by_key(|it| it.allocations);
+        let end = self.ledger.end_of(self.process);
+        let average = |reading: &Reading<Gauge>| {
+            reading.gauge().map_or(reading.value(Gauge::current), |it| it.average(end))
+        };
         DeviceSummary {
             device: self.name,
             uuid: self.gpu().and_then(|gpu| self.ledger.gpus().get(usize::from(gpu))?.uuid.clone()),
@@ -146,6 +201,10 @@ impl Row<'_> {
             peak_reserved_bytes: reserved.value(Gauge::peak),
             used_bytes,
             peak_used_bytes: peak_used,
+            average_allocated_bytes: average(&allocated),
+            average_used_bytes: average(&used),
+            sizes_bytes: blocks.and_then(|it| Spread::of(&it.sizes)),
+            lifetimes_ns: blocks.and_then(|it| Spread::of(&it.lifetimes)),
             allocations: counts.0,
             frees: counts.1,
             allocated_from: allocated
@@ -185,6 +244,7 @@ impl Row<'_> {
         let hooked = (Some(tally.allocations), Some(tally.frees));
         match self.account.pool.counts.filter(|_| self.account.pool.is_known()) {
             Some(own) if !tally.is_used() => (Some(own.allocations), own.frees),
+            None if !tally.is_used() => (None, None),
             Some(own) if self.ledger.lost_events() > 0 => {
                 (hooked.0.max(Some(own.allocations)), hooked.1.max(own.frees))
             }
@@ -194,7 +254,7 @@ impl Row<'_> {
 
     fn timeline(&self, readings: [&Reading<Gauge>; 3], count: usize) -> Vec<Point> {
         let start = self.process.first_seen;
-        let end = self.process.end().unwrap_or(self.ledger.duration).max(start);
+        let end = self.ledger.end_of(self.process);
         let [allocated, reserved, used] = readings.map(|reading| match reading.gauge() {
             Some(gauge) => gauge.history(start, end, count),
             None => vec![reading.value(Gauge::current); count],

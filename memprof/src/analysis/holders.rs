@@ -2,9 +2,10 @@
 
 use serde::Serialize;
 
+use super::rows::rows;
 use super::{DeviceName, seconds};
-use crate::ledger::{Attribution, Holder, Holding, Site, Stacks, Training};
-use crate::model::{Frame, FrameId, StackId};
+use crate::ledger::{Attribution, Holder, Holding, Ledger, Process, Site, Stacks, Training};
+use crate::model::{BlockState, Frame, FrameId, StackId};
 
 /// A set of blocks whose holders are known.
 #[derive(Clone, Copy)]
@@ -169,4 +170,50 @@ pub(super) fn ranges(stacks: &Stacks, training: &Training, tables: &[Table]) -> 
         }
     };
     training.ranges.iter().map(summarize).collect()
+}
+
+#[derive(Debug, Serialize)]
+pub struct LiveBlock {
+    pub device: DeviceName,
+    /// Null for memory that is known by its handle.
+    pub address: Option<u64>,
+    pub size: u64,
+    /// False for a driver allocation beside a framework's tensors.
+    pub in_allocated: bool,
+    pub site: Option<String>,
+}
+
+/// Largest first. Below level `tensor`, a pool's are those of its last table, and have no sites.
+pub fn live_blocks(ledger: &Ledger, process: &Process) -> Vec<LiveBlock> {
+    let mut blocks = Vec::new();
+    for row in rows(ledger, process) {
+        for Table { device, is_allocated, attribution } in row.tables() {
+            blocks.extend(attribution.blocks().map(|(key, size)| {
+                let site =
+                    attribution.site_of(key).and_then(|site| ledger.stacks.frame(site.frame?));
+                let address = Some(key).filter(|&key| key < 1 << 63);
+                LiveBlock {
+                    device,
+                    address,
+                    size,
+                    in_allocated: is_allocated,
+                    site: site.map(Frame::place),
+                }
+            }));
+        }
+        let pool = &row.account.pool;
+        let tabled =
+            pool.table.iter().filter(|_| !pool.allocated.is_used()).flat_map(|it| it.1.blocks());
+        blocks.extend(tabled.filter(|(.., block)| block.state == BlockState::ActiveAllocated).map(
+            |(_, address, block)| LiveBlock {
+                device: row.name,
+                address: Some(address),
+                size: block.size,
+                in_allocated: true,
+                site: None,
+            },
+        ));
+    }
+    blocks.sort_by_key(|block| std::cmp::Reverse(block.size));
+    blocks
 }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use super::DeviceName;
 use super::holders::Table;
 use crate::ledger::{Account, Gauge, Ledger, Process, Tally};
-use crate::model::{Device, GpuIndex, Level, Library};
+use crate::model::{Device, GpuIndex, Level, Library, total};
 
 /// The sets of blocks whose holders are of interest. A pool's own segments are not.
 pub(super) fn tables<'a>(ledger: &'a Ledger, process: &'a Process) -> Vec<Table<'a>> {
@@ -31,7 +31,11 @@ pub(super) fn rows<'a>(ledger: &'a Ledger, process: &'a Process) -> impl Iterato
                     account,
                 ));
             }
-            Device::UnknownGpu if account.driver.is_used() || account.pool.allocated.is_used() => {
+            Device::UnknownGpu
+                if account.driver.is_used()
+                    || account.pool.allocated.is_used()
+                    || process.incidents.kept.iter().any(|it| it.request.device == device) =>
+            {
                 rows.push((DeviceName::UnknownGpu, None, account));
             }
             _ => {}
@@ -42,7 +46,7 @@ pub(super) fn rows<'a>(ledger: &'a Ledger, process: &'a Process) -> impl Iterato
     rows.extend(only_sampled.map(|&gpu| (DeviceName::Gpu(gpu), None, nothing)));
     rows.sort_by_key(|&(name, ..)| name);
 
-    let level = ledger.session.as_ref().map_or(Level::Counters, |session| session.level);
+    let level = ledger.level();
     rows.into_iter().map(move |(name, ordinal, account)| Row {
         ledger,
         process,
@@ -196,6 +200,57 @@ impl<'a> Row<'a> {
 
     pub fn gpu(&self) -> Option<GpuIndex> {
         if let DeviceName::Gpu(gpu) = self.name { Some(gpu) } else { None }
+    }
+
+    /// All the memory that the device has.
+    pub fn capacity(&self) -> Option<u64> {
+        let gpus = self.ledger.gpus();
+        match self.name {
+            DeviceName::Gpu(gpu) => gpus.get(usize::from(gpu))?.total_bytes,
+            DeviceName::UnknownGpu => gpus.iter().filter_map(|gpu| gpu.total_bytes).max(),
+            DeviceName::Cpu => self.ledger.session.as_ref()?.host_total_bytes,
+        }
+        .filter(|&bytes| bytes > 0)
+    }
+
+    /// Of the device or, where its size is not known, of the most that the process held.
+    pub fn share(&self, bytes: u64) -> f64 {
+        let pool = &self.account.pool;
+        let held = pool
+            .reserved
+            .peak()
+            .max(pool.allocated.bytes.peak())
+            .max(self.account.driver.bytes.peak());
+        bytes as f64 / self.capacity().or(held).unwrap_or(0).max(1) as f64
+    }
+
+    pub fn allocated_bytes(&self) -> Reading<'a, Gauge> {
+        match self.allocated() {
+            Reading::Followed(tally) => Reading::Followed(&tally.bytes),
+            Reading::Zero => Reading::Zero,
+            Reading::Unknown(reason) => Reading::Unknown(reason),
+        }
+    }
+
+    /// What the pool holds and no tensor does.
+    pub fn idle(&self) -> Option<u64> {
+        let pool = &self.account.pool;
+        Some(pool.reserved.current()?.saturating_sub(pool.allocated.bytes.current()?))
+    }
+
+    /// How much more the process could get at its end, its own idle cache included.
+    pub fn room(&self) -> Option<u64> {
+        let node = &self.ledger.node;
+        let taken = match self.gpu().map(|gpu| (gpu, self.ledger.cards.at_the_end(gpu))) {
+            Some((_, Some((_, card)))) => total([card.used?, card.reserved.unwrap_or(0)]),
+            Some(_) => self
+                .used()
+                .value(Gauge::current)
+                .or(self.account.pool.reserved.current())
+                .or(self.allocated_bytes().value(Gauge::current))?,
+            None => node.resident.peak()?,
+        };
+        Some(self.capacity()?.saturating_sub(taken).saturating_add(self.idle().unwrap_or(0)))
     }
 
     pub fn has(&self, kind: fn(Library) -> bool) -> bool {

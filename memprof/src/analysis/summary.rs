@@ -10,11 +10,12 @@ use super::breakdown::add_up;
 use super::calls::summarize_calls;
 use super::training::summarize_training;
 use super::{
-    CallSummary, CardLedger, DeviceName, DeviceSummary, FunctionSummary, RangeSummary, SiteSummary,
-    TrainingSummary, holders, rows, seconds, summarize_devices,
+    AlertSummary, CallSummary, CardLedger, DeviceName, DeviceSummary, Finding, FunctionSummary,
+    Optimization, RangeSummary, SiteSummary, TrainingSummary, caveats, findings, holders, rows,
+    seconds, summarize_devices,
 };
 use crate::ledger::{Gauge, Ledger, Process};
-use crate::model::{Frame, Level, Library, LossReason};
+use crate::model::{Frame, Identity, Level, Library, LossReason, Thresholds};
 
 const SCHEMA_VERSION: u32 = 1;
 
@@ -23,6 +24,8 @@ const SCHEMA_VERSION: u32 = 1;
 pub struct Detail {
     pub blocks: bool,
     pub timeline_points: Option<usize>,
+    /// In place of the recording's own.
+    pub thresholds: Option<Thresholds>,
 }
 
 #[derive(Debug, Serialize)]
@@ -31,8 +34,10 @@ pub struct Summary {
     pub lost_events: u64,
     pub recordings: Vec<RecordingSummary>,
     pub processes: Vec<ProcessSummary>,
-    /// No detector fills it yet.
-    pub findings: [(); 0],
+    /// Worst first.
+    pub findings: Vec<Finding>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub optimization: Option<Optimization>,
 }
 
 #[derive(Debug, Serialize)]
@@ -48,7 +53,14 @@ pub struct RecordingSummary {
     pub closed: bool,
     pub lost_events: BTreeMap<LossReason, u64>,
     pub devices: Vec<NodeDevice>,
+    pub alerts: Vec<AlertSummary>,
     pub notes: Vec<String>,
+    /// What cannot be concluded from it.
+    pub caveats: Vec<&'static str>,
+    /// It is long enough to show growth.
+    pub has_history: bool,
+    /// Of the fullest GPU, idle caches aside.
+    pub peak_share_in_use: Option<f64>,
 }
 
 /// A device as a whole, whoever uses it.
@@ -69,6 +81,8 @@ pub struct ProcessSummary {
     pub pid: u32,
     pub command: String,
     pub parent_pid: Option<u32>,
+    #[serde(flatten)]
+    pub identity: Identity,
     /// An index into `recordings`.
     pub recording: usize,
     pub first_seen_seconds: f64,
@@ -111,7 +125,8 @@ impl Default for Summary {
             lost_events: 0,
             recordings: Vec::new(),
             processes: Vec::new(),
-            findings: [],
+            findings: Vec::new(),
+            optimization: None,
         }
     }
 }
@@ -120,13 +135,39 @@ impl Summary {
     pub fn of(path: Option<&Path>, ledger: &Ledger, detail: Detail) -> Self {
         let mut summary = Self::default();
         summary.add(path, ledger, detail);
+        summary.conclude();
         summary
+    }
+
+    /// Adds what only all the recordings together show.
+    pub fn conclude(&mut self) {
+        self.findings.extend(findings::imbalances(self));
+        findings::sort(&mut self.findings);
+    }
+
+    /// Each process on each GPU or, if none was on one, on the host.
+    pub fn main_devices(&self) -> impl Iterator<Item = (&ProcessSummary, &DeviceSummary)> {
+        let all = || {
+            self.processes
+                .iter()
+                .flat_map(|process| process.devices.iter().map(move |it| (process, it)))
+        };
+        let is_host = all().all(|(_, device)| device.device == DeviceName::Cpu);
+        let has_tensors = all().any(|(_, device)| device.peak_allocated_bytes > Some(0));
+        let counts = move |device: &DeviceSummary| {
+            !is_host || !has_tensors || device.peak_allocated_bytes > Some(0)
+        };
+        all().filter(move |(_, device)| {
+            (device.device == DeviceName::Cpu) == is_host && counts(device)
+        })
     }
 
     pub fn add(&mut self, path: Option<&Path>, ledger: &Ledger, detail: Detail) {
         let recording = self.recordings.len();
         self.lost_events = self.lost_events.saturating_add(ledger.lost_events());
         self.recordings.push(summarize_recording(path, ledger));
+        let findings = findings::find(ledger, detail.thresholds.unwrap_or(ledger.thresholds));
+        self.findings.extend(findings.into_iter().map(|finding| Finding { recording, ..finding }));
         self.processes.extend(
             ledger
                 .processes()
@@ -138,6 +179,7 @@ impl Summary {
 
 fn summarize_recording(path: Option<&Path>, ledger: &Ledger) -> RecordingSummary {
     let session = ledger.session.as_ref();
+    let rows: Vec<_> = ledger.processes().iter().flat_map(|it| rows::rows(ledger, it)).collect();
     let device = |device, uuid, name, total_bytes, used: Option<&Gauge>| NodeDevice {
         device,
         uuid,
@@ -181,7 +223,15 @@ fn summarize_recording(path: Option<&Path>, ledger: &Ledger) -> RecordingSummary
         closed: ledger.closed,
         lost_events: ledger.losses.clone(),
         devices: gpus.chain([host]).collect(),
+        alerts: ledger
+            .alerts
+            .iter()
+            .map(|(time, alert)| AlertSummary::of(ledger, *time, alert))
+            .collect(),
         notes: ledger.notes.clone(),
+        caveats: caveats::list(ledger, &rows),
+        has_history: caveats::has_history(&rows),
+        peak_share_in_use: findings::peak_in_use(&rows),
     }
 }
 
@@ -201,6 +251,7 @@ fn summarize_process(
         pid: process.id.pid(),
         command: process.command.join(" "),
         parent_pid: process.parent,
+        identity: process.identity.clone(),
         recording,
         first_seen_seconds: seconds(process.first_seen),
         end_seconds: process.end().map(seconds),

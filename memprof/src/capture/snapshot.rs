@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::SystemTime;
 
-use super::counters;
+use super::counters::{self, Life};
 use super::pools::{Past, PoolWatch};
 use super::stacks::{Catalog, PythonStacks, Sources};
 use crate::host::{Gpus, process};
@@ -41,9 +41,12 @@ pub fn snapshot(processes: &[ProcessId]) -> (Vec<Event>, Gpus) {
     let mut catalog = Catalog::default();
     for (id, watch, pools) in found {
         let (pid, threads) = (id.pid(), threads(id, &watch, &mut catalog));
-        let parent = process::identify(pid).map(|identity| identity.parent);
+        let (now, mut life) = (process::identify(pid), Life::default());
+        let parent = now.map(|now| now.parent);
         events.extend(catalog.definitions.drain(..).map(|it| Event::fact(0, ProcessId::NODE, it)));
         events.push(Event::fact(0, id, Fact::Process { parent, command: process::command(pid) }));
+        let facts = [life.identify(id, true), now.and_then(|now| life.observe(&now))];
+        events.extend(facts.into_iter().flatten().map(|fact| Event::fact(0, id, fact)));
         let on_gpus = cards.iter().filter_map(|card| {
             let tenant = card.tenants.iter().find(|tenant| tenant.pid == pid)?;
             Some(Sample::Gpu { gpu: card.gpu, used: tenant.used })

@@ -1,48 +1,71 @@
 //! `memprof analyze`.
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::options::{Format, Report};
-use crate::analysis::{Detail, Summary};
-use crate::ledger::Ledger;
-use crate::{recording, view};
+use super::budget::BudgetOptions;
+use super::options::{Format, Report, ThresholdOptions};
+use super::{input, output};
+use crate::analysis::{self, Detail};
+use crate::view;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Recordings made by run, track or monitor
+    /// Recordings, or bundles that hold one
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
-    report: Report,
-    /// In JSON, list the blocks that are live at the end
+    result: Report,
+    /// Add scores, and recommendations with what each would save
+    #[arg(long)]
+    optimize: bool,
+    /// End with a verdict on leaks
+    #[arg(long)]
+    detect_leaks: bool,
+    /// Also write the whole report, scores included, to this file
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// In JSON, list each pool's blocks
     #[arg(long)]
     blocks: bool,
     /// In JSON, give each device's timeline in this many points
     #[arg(long, value_name = "POINTS", num_args = 0..=1, require_equals = true, default_missing_value = "200")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
     timeline: Option<u16>,
+    #[command(flatten)]
+    thresholds: ThresholdOptions,
+    #[command(flatten)]
+    budget: BudgetOptions,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let detail = match arguments.report.format() {
-        Format::Json => Detail {
-            blocks: arguments.blocks,
-            timeline_points: arguments.timeline.map(usize::from),
-        },
-        Format::Txt if arguments.blocks || arguments.timeline.is_some() => {
-            anyhow::bail!("--blocks and --timeline need --format json")
-        }
-        Format::Txt => Detail { blocks: false, timeline_points: Some(view::TIMELINE_COLUMNS) },
+pub fn run(arguments: &Arguments) -> Result<ExitCode> {
+    let is_json = arguments.result.format() == Format::Json;
+    ensure!(
+        is_json || !arguments.blocks && arguments.timeline.is_none(),
+        "--blocks and --timeline need --format json"
+    );
+    let detail = Detail {
+        blocks: arguments.blocks,
+        timeline_points: arguments
+            .timeline
+            .map(usize::from)
+            .or((!is_json).then_some(view::TIMELINE_COLUMNS)),
+        thresholds: arguments.thresholds.if_given()?,
     };
-
-    let mut summary = Summary::default();
-    for path in &arguments.files {
-        let mut ledger = Ledger::default();
-        recording::read(path, |event| ledger.apply(event))?;
-        summary.add(Some(path), &ledger, detail);
+    let mut summary = input::summary(&arguments.files, detail)?;
+    summary.optimization =
+        (arguments.optimize || arguments.report.is_some()).then(|| analysis::optimize(&summary));
+    let verdict = format!("\n{}\n", view::leak_verdict(&summary));
+    if let Some(path) = &arguments.report {
+        let text = Format::of(path)
+            .render(&summary, format_args!("{}{verdict}", view::report(&summary)))?;
+        output::write_report(path, text)?;
     }
-    arguments.report.write(&summary, view::report(&summary))
+    summary.optimization.take_if(|_| !arguments.optimize);
+    let verdict = if arguments.detect_leaks { &*verdict } else { "" };
+    arguments.result.write(&summary, format_args!("{}{verdict}", view::report(&summary)))?;
+    arguments.budget.judge(&summary)
 }

@@ -5,8 +5,9 @@ use clap::Args;
 
 use super::options::Format;
 use super::output;
-use crate::analysis::{DeviceInfo, NodeInfo};
+use crate::analysis::{DeviceInfo, DeviceName, NodeInfo};
 use crate::ledger::Ledger;
+use crate::model::Event;
 use crate::{capture, view};
 
 #[derive(Args)]
@@ -22,9 +23,21 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
+    let mut node = gather(false);
+    if let Some(wanted) = &arguments.device {
+        select(&mut node, wanted)?;
+    }
+    output::print(arguments.format.render(&node, view::info(&node, arguments.detailed))?)
+}
+
+/// If `is_redacted`, commands are given without their arguments.
+pub fn gather(is_redacted: bool) -> NodeInfo {
     let probes = capture::check_probes();
     let lacks_return_probes = probes.is_ok() && !capture::return_probes_are_safe();
-    let (events, gpus) = capture::snapshot(&[]);
+    let (mut events, gpus) = capture::snapshot(&[]);
+    if is_redacted {
+        events = events.into_iter().map(Event::redacted).collect();
+    }
     let mut node = NodeInfo::gather(gpus, &Ledger::from_iter(&events), &probes);
     if lacks_return_probes {
         node.notes.push(
@@ -33,23 +46,29 @@ pub fn run(arguments: &Arguments) -> Result<()> {
                 .into(),
         );
     }
-    if let Some(wanted) = &arguments.device {
-        let names: Vec<_> = node.devices.iter().map(|device| device.device.to_string()).collect();
-        node.devices.retain(|device| is_called(device, wanted));
-        if node.devices.is_empty() {
-            bail!("there is no device '{wanted}'. This node has {}", names.join(", "));
-        }
-    }
-    match arguments.format {
-        Format::Txt => output::print(view::info(&node, arguments.detailed)),
-        Format::Json => output::print(output::json(&node)?),
+    node
+}
+
+/// Leaves only the device that the user named.
+pub fn select(node: &mut NodeInfo, wanted: &str) -> Result<DeviceName> {
+    let names: Vec<_> = node.devices.iter().map(|device| device.device.to_string()).collect();
+    node.devices.retain(|device| is_called(device, wanted));
+    match node.devices.first() {
+        Some(device) => Ok(device.device),
+        None => bail!("there is no device '{wanted}'. This node has {}", names.join(", ")),
     }
 }
 
 fn is_called(device: &DeviceInfo, wanted: &str) -> bool {
     let (name, wanted) = (device.device.to_string(), wanted.to_ascii_lowercase());
     let uuid = device.uuid.as_deref().unwrap_or_default().to_ascii_lowercase();
+    // PyTorch and TensorFlow have spellings of their own.
+    let wanted = wanted
+        .trim_start_matches('/')
+        .trim_start_matches("device:")
+        .replace("cuda:", "gpu:")
+        .replace("cpu:0", "cpu");
     name == wanted
-        || name.strip_prefix("gpu:") == Some(&wanted)
+        || name.strip_prefix("gpu:") == Some(wanted.as_str())
         || (wanted.starts_with("gpu-") && uuid.starts_with(&wanted))
 }

@@ -1,14 +1,23 @@
 //! The commands, one file each: the only place that wires the parts together.
 
+mod alarm;
 mod analyze;
+mod book;
+mod budget;
+mod bundle;
+mod compare;
+mod diagnose;
 mod dump;
+mod flight;
 mod info;
+mod input;
 mod options;
 mod output;
 mod run;
 mod session;
 mod signals;
 mod track;
+mod whom;
 
 use std::io::Write as _;
 use std::process::ExitCode;
@@ -48,8 +57,12 @@ enum Command {
     Monitor(track::Arguments),
     /// Show what running processes hold now, and where their threads are. It needs no eBPF and pauses nothing
     Dump(dump::Arguments),
-    /// Summarize recordings
+    /// Say who held the memory in a recording, what is wrong and what to change
     Analyze(analyze::Arguments),
+    /// Show how two recordings differ, in their peaks and by line
+    Compare(compare::Arguments),
+    /// Watch for a moment, write a bundle to pass on, and exit with 2 at a risk
+    Diagnose(diagnose::Arguments),
     /// The privileged half of `run` and `track`
     #[command(hide = true)]
     Collect {
@@ -78,12 +91,14 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Run(arguments) => return run::run(arguments),
         Command::Info(arguments) => info::run(&arguments),
-        Command::Track { arguments, probes } => track::run(arguments, &probes),
+        Command::Track { arguments, probes } => track::run(&arguments, &probes),
         Command::Monitor(arguments) => {
-            track::run(arguments, &options::ProbeOptions::at(Level::Counters))
+            track::run(&arguments, &options::ProbeOptions::at(Level::Counters))
         }
         Command::Dump(arguments) => dump::run(&arguments),
-        Command::Analyze(arguments) => analyze::run(&arguments),
+        Command::Analyze(arguments) => return analyze::run(&arguments),
+        Command::Compare(arguments) => return compare::run(&arguments),
+        Command::Diagnose(arguments) => return diagnose::run(&arguments, "memprof"),
         Command::Collect { connect } => {
             capture::serve(capture::connect_to_memprof(connect.as_deref())?)
         }

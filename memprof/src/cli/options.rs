@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use super::output;
 use crate::capture::Features;
-use crate::model::Level;
+use crate::model::{Level, Thresholds};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_TIME: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -42,7 +42,7 @@ impl Report {
     pub fn write(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
         let text = self.format().render(json, text)?;
         match &self.output {
-            Some(path) => output::write_report(path, &text),
+            Some(path) => output::write_report(path, text),
             None => output::print(text),
         }
     }
@@ -77,6 +77,66 @@ pub struct RecordingOptions {
     /// Show no status line and no summary
     #[arg(short, long)]
     pub quiet: bool,
+}
+
+#[derive(Args, Clone)]
+pub struct ThresholdOptions {
+    /// The share of a GPU, idle caches aside, that is a warning [default: 80]
+    #[arg(long, value_name = "PERCENT", value_parser = thousandths)]
+    warning_threshold: Option<u16>,
+    /// And that is critical [default: 95]
+    #[arg(long, value_name = "PERCENT", value_parser = thousandths)]
+    critical_threshold: Option<u16>,
+    /// What one process may hold on one device, in MiB or with a unit
+    #[arg(long, value_name = "MIB", value_parser = mebibytes)]
+    pub threshold: Option<u64>,
+}
+
+impl ThresholdOptions {
+    pub fn if_given(&self) -> Result<Option<Thresholds>> {
+        let usual = Thresholds::default();
+        let (warning, critical) = match (self.warning_threshold, self.critical_threshold) {
+            (None, None) if self.threshold.is_none() => return Ok(None),
+            (Some(warning), Some(critical)) if warning > critical => {
+                bail!("--warning-threshold is above --critical-threshold. Swap them")
+            }
+            (Some(warning), critical) => (warning, critical.unwrap_or(usual.critical.max(warning))),
+            (None, critical) => (
+                usual.warning.min(critical.unwrap_or(usual.critical)),
+                critical.unwrap_or(usual.critical),
+            ),
+        };
+        Ok(Some(Thresholds { warning, critical, bytes: self.threshold }))
+    }
+}
+
+fn thousandths(text: &str) -> Result<u16, &'static str> {
+    let percent =
+        text.trim_end_matches('%').parse::<f64>().ok().filter(|it| (0.1..=100.0).contains(it));
+    percent
+        .map(|it| (it * 10.0).round() as u16)
+        .ok_or("give a percentage from 0.1 to 100, such as 80")
+}
+
+pub fn mebibytes(text: &str) -> Result<u64, &'static str> {
+    match text.parse::<f64>() {
+        Ok(number @ 0.0..1e12) => Ok((number * f64::from(1 << 20)) as u64),
+        Ok(_) => Err("give a number of MiB that is not negative"),
+        Err(_) => size(text),
+    }
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    text.parse::<ByteSize>()
+        .map(|size| size.as_u64())
+        .map_err(|_| "give a size, such as 500MiB or 10GiB")
+}
+
+/// The defaults of a set of flags.
+pub fn defaults<T: Args>() -> T {
+    let command = T::augment_args(clap::Command::new("memprof").no_binary_name(true));
+    T::from_arg_matches(&command.get_matches_from([""; 0]))
+        .expect("none of these flags is required")
 }
 
 #[derive(Args)]
@@ -139,7 +199,11 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a positive time, such as 0.5, 200ms or 10m")
 }
 
-fn interval(text: &str) -> Result<Duration, &'static str> {
+pub fn duration_or_zero(text: &str) -> Result<Duration, &'static str> {
+    if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { duration(text) }
+}
+
+pub fn interval(text: &str) -> Result<Duration, &'static str> {
     Some(duration(text)?)
         .filter(|&time| time >= SHORTEST_INTERVAL)
         .ok_or("polling faster than every 10ms would stall the job")

@@ -28,28 +28,45 @@ pub fn json(value: &impl serde::Serialize) -> Result<String> {
 }
 
 /// Replaces `path` in one step, so a failure leaves the old file and a planted link is not followed.
-pub fn write_report(path: &Path, text: &str) -> Result<()> {
+pub fn write_report(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    write_with(path, |file| Ok(file.write_all(contents.as_ref())?))
+}
+
+/// The same, for what is made as it is written.
+pub fn write_with(path: &Path, fill: impl FnOnce(&mut fs::File) -> Result<()>) -> Result<()> {
     if recording::is_recording(path) {
         bail!(
             "{} is a recording, and the report would replace it. Give --output another name",
             path.display()
         );
     }
-    let write = || {
-        // /dev/stdout and the like are written to, not replaced.
-        if fs::metadata(path).is_ok_and(|existing| !existing.is_file())
-            || path.starts_with("/dev") && path.is_symlink()
-        {
-            return fs::write(path, text);
-        }
-        let folder =
-            path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let mut file = tempfile::NamedTempFile::new_in(folder)?;
-        file.write_all(text.as_bytes())?;
-        give_to_sudo_user(file.as_file());
-        file.persist(path).map(drop).map_err(|error| error.error)
+    let failed = |error: io::Error| cannot_write(path, &error);
+    let fill = |file: &mut fs::File| {
+        fill(file).map_err(|error| error.downcast().map_or_else(|other| other, failed))
     };
-    write().map_err(|error| cannot_write(path, &error))
+    // /dev/stdout and the like are written to, not replaced.
+    if fs::metadata(path).is_ok_and(|existing| !existing.is_file())
+        || path.starts_with("/dev") && path.is_symlink()
+    {
+        return fill(&mut fs::File::create(path).map_err(failed)?);
+    }
+    let mut file = tempfile::NamedTempFile::new_in(folder_of(path)).map_err(failed)?;
+    fill(file.as_file_mut())?;
+    give_to_sudo_user(file.as_file());
+    file.persist(path).map(drop).map_err(|error| failed(error.error))
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// With its parents, unless it is there.
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    if !path.is_dir() {
+        fs::create_dir_all(path)?;
+        give_to_sudo_user(&fs::File::open(path)?);
+    }
+    Ok(())
 }
 
 /// Fails early, before a password is asked for or a probe attached.
@@ -90,12 +107,11 @@ pub fn create_recording(options: &RecordingOptions, subject: &str) -> Result<Wri
 fn default_stem(subject: &str, time: SystemTime) -> String {
     let subject: String =
         subject.chars().filter(|&c| c.is_alphanumeric() || "-_.".contains(c)).take(40).collect();
-    let time = humantime::format_rfc3339_seconds(time).to_string().replace(['-', ':'], "");
-    format!("memprof-{subject}-{time}")
+    format!("memprof-{subject}-{}", super::bundle::compact_time(time))
 }
 
 /// Files are private, so one that stayed root's would need sudo to read.
-fn give_to_sudo_user(file: &fs::File) {
+pub fn give_to_sudo_user(file: &fs::File) {
     if let Some(user) = SudoUser::current()
         && let Err(error) = nix::unistd::fchown(file, Some(user.uid), Some(user.gid))
     {

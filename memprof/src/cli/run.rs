@@ -10,13 +10,15 @@ use clap::Args;
 use nix::sys::signal::{self, Signal};
 use nix::unistd::Pid;
 
+use super::book::{Book, WatchOptions};
+use super::budget::BudgetOptions;
 use super::options::{ProbeOptions, RecordingOptions};
 use super::output;
-use super::session::{Referee, Session};
+use super::session::{Plan, Referee, Session};
 use super::signals::Received;
 use crate::capture::{GatedCommand, Target};
 use crate::host::SudoUser;
-use crate::ledger::Ledger;
+use crate::model::Level;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -30,6 +32,10 @@ pub struct Arguments {
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    watch: WatchOptions,
+    #[command(flatten)]
+    budget: BudgetOptions,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
@@ -49,13 +55,18 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let words: Vec<String> =
         arguments.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let target = Target::Command { process: command.id, hold: !arguments.no_hold };
-    let session = Session::attach(
+    let Arguments { probes, recording, watch, budget, .. } = &arguments;
+    let (commands, interval) = (vec![words.clone()], recording.interval);
+    let mut session = Session::attach(Plan {
         target,
-        vec![words.clone()],
-        &subject(&words),
-        &arguments.probes,
-        &arguments.recording,
-    )?;
+        commands,
+        default_level: Level::Tensor,
+        probes,
+        watch,
+        interval,
+    })?;
+    session.record_to(output::create_recording(recording, &subject(&words))?)?;
+    session.shows_status = !recording.quiet;
     if let Err(error) = command.open() {
         session.discard();
         let (fix, code) = match error.kind() {
@@ -67,15 +78,18 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
 
     let mut job = Job { pid: command.pid(), code: None };
-    let recorded = session.record(&mut job, None);
+    let recorded = session.follow(&mut job, None).and_then(|ended| {
+        let verdict = budget.judge(&ended.summary(recording.quiet)?);
+        ended.finish().and(verdict)
+    });
     if let Err(error) = &recorded {
         log::error!("{error:#}");
     }
     // Whatever went wrong here, the command runs to its end.
     Ok(match job.code.or_else(|| job.wait(0)) {
-        Some(0) if recorded.is_ok() => ExitCode::SUCCESS,
+        Some(0) => recorded.unwrap_or(ExitCode::FAILURE),
         Some(code @ 1..) => ExitCode::from(code),
-        _ => ExitCode::FAILURE,
+        None => ExitCode::FAILURE,
     })
 }
 
@@ -114,7 +128,7 @@ impl Referee for Job {
         self.code.is_some()
     }
 
-    fn is_over_after_events(&self, _: &Ledger) -> bool {
+    fn is_over(&mut self, _: &mut Book) -> bool {
         false
     }
 }

@@ -1,4 +1,4 @@
-//! What `run`, `track` and `monitor` share: attach, record until told to stop, and sum up.
+//! What every live trace shares: attach, and record until told to stop.
 
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -8,7 +8,8 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use super::options::{self, ProbeOptions, RecordingOptions};
+use super::book::{Book, WatchOptions};
+use super::options::{self, ProbeOptions};
 use super::output;
 use super::signals::{self, Received, Signals};
 use crate::analysis::{Detail, Summary};
@@ -16,71 +17,84 @@ use crate::capture::{self, Capture, Clock, Collector, Request, Target};
 use crate::host::Gpus;
 use crate::ledger::Ledger;
 use crate::model::{Event, Fact, Level, ProcessId};
-use crate::recording::Recorder;
+use crate::recording::{Recorder, Writer};
 use crate::view::{self, StatusLine};
 
-const STATUS_INTERVAL: Duration = Duration::from_millis(250);
+const TICK: Duration = Duration::from_millis(250);
 /// How long to wait for the last events from a collector that has stopped answering.
 const LONGEST_DRAIN: Duration = Duration::from_secs(10);
 
 /// Decides when a session is over.
 pub trait Referee {
     /// From now on nothing is missed.
-    fn begin(&self) {}
-    fn is_over_after_signal(&mut self, received: &Received) -> bool;
-    fn is_over_after_events(&self, ledger: &Ledger) -> bool;
+    fn begin(&mut self) {}
+
+    fn is_over_after_signal(&mut self, received: &Received) -> bool {
+        matches!(
+            received.signal,
+            Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT
+        )
+    }
+
+    /// Called after each batch of events, and at least once a tick.
+    fn is_over(&mut self, book: &mut Book) -> bool;
+
+    /// Takes a batch of events.
+    fn enter(&mut self, book: &mut Book, events: Vec<Event>) {
+        book.enter(events);
+    }
 }
 
-/// The probes are on and the recording is open.
+pub struct Plan<'a> {
+    pub target: Target,
+    /// Those of the target's roots.
+    pub commands: Vec<Vec<String>>,
+    pub default_level: Level,
+    pub probes: &'a ProbeOptions,
+    pub watch: &'a WatchOptions,
+    pub interval: Duration,
+}
+
+/// The probes are on.
 pub struct Session {
     pub level: Level,
-    pub path: PathBuf,
+    pub book: Book,
+    pub path: Option<PathBuf>,
+    pub shows_status: bool,
     target: Target,
     clock: Clock,
     gpus: Gpus,
     collector: Option<Collector>,
     signals: SignalFd,
-    book: Book,
     interval: Duration,
-    quiet: bool,
+    /// What the recording opens with.
+    first: Vec<Event>,
 }
 
-/// Where each event goes.
-struct Book {
-    ledger: Ledger,
-    recorder: Recorder,
-}
-
-impl Book {
-    fn enter(&mut self, events: Vec<Event>) {
-        events.iter().for_each(|event| self.ledger.apply(event));
-        self.recorder.record(events);
-    }
+/// A trace that is over, though its probes may still be coming off.
+pub struct Ended {
+    pub ledger: Ledger,
+    pub path: Option<PathBuf>,
+    /// An error if it ended early, or the recording lacks events.
+    pub outcome: Result<()>,
+    detach: Box<dyn FnOnce()>,
 }
 
 impl Session {
-    /// `commands` are those of the target's roots, and `subject` goes into the default file name.
-    pub fn attach(
-        target: Target,
-        commands: Vec<Vec<String>>,
-        subject: &str,
-        probes: &ProbeOptions,
-        recording: &RecordingOptions,
-    ) -> Result<Self> {
+    pub fn attach(plan: Plan) -> Result<Self> {
+        let Plan { target, commands, default_level, probes, watch, interval } = plan;
+        let book = Book::new(watch, interval)?;
         let (clock, started) = (Clock::start(), SystemTime::now());
-        let mut facts = Vec::new();
-        let wanted = probes.level.unwrap_or(if matches!(target, Target::Node) {
-            Level::Driver
-        } else {
-            Level::Tensor
-        });
+        let mut facts = vec![(ProcessId::NODE, Fact::Thresholds(book.ledger.thresholds))];
+        let wanted = probes.level.unwrap_or(default_level);
+        let features = options::features()?;
         let request = Request {
             target: target.clone(),
             level: wanted,
             clock,
-            interval: recording.interval,
+            interval,
             ring_bytes: probes.ring_size,
-            features: options::features()?,
+            features,
         };
         let through_sudo = probes.sudo && !nix::unistd::geteuid().is_root();
         let collector = match (wanted > Level::Counters)
@@ -101,69 +115,103 @@ impl Session {
         };
         let level = if collector.is_some() { wanted } else { Level::Counters };
 
-        let signals = signals::block()?;
-        let gpus = Gpus::discover();
-        let session = capture::describe_session(level, started, &gpus);
-        facts.insert(0, (ProcessId::NODE, Fact::Session(session)));
-        facts.extend(
-            target
-                .roots()
-                .iter()
-                .zip(commands)
-                .map(|(&root, command)| (root, Fact::Process { parent: None, command })),
+        let (signals, gpus) = (signals::block()?, Gpus::discover());
+        facts.insert(
+            0,
+            (ProcessId::NODE, Fact::Session(capture::describe_session(level, started, &gpus))),
         );
-        let first: Vec<_> =
+        let roots = target.roots().iter().zip(commands);
+        facts.extend(roots.map(|(&root, command)| (root, Fact::Process { parent: None, command })));
+        let first =
             facts.into_iter().map(|(process, fact)| Event::fact(0, process, fact)).collect();
+        Ok(Self {
+            level,
+            book,
+            path: None,
+            shows_status: false,
+            target,
+            clock,
+            gpus,
+            collector,
+            signals,
+            interval,
+            first,
+        })
+    }
 
-        let writer = output::create_recording(recording, subject)?;
+    pub fn record_to(&mut self, writer: Writer) -> Result<()> {
         let path = writer.path().to_owned();
-        let recorder = Recorder::start(writer, &first).map_err(|error| {
+        let first = self.book.fold(std::mem::take(&mut self.first));
+        self.book.recorder = Some(Recorder::start(writer, &first).map_err(|error| {
             let _ = std::fs::remove_file(&path);
             anyhow!(
                 "cannot write {}: {error}. Give --output a path on a disk with room",
                 path.display()
             )
-        })?;
-        let ledger = Ledger::from_iter(&first);
-        let (book, interval, quiet) =
-            (Book { ledger, recorder }, recording.interval, recording.quiet);
-        Ok(Self { level, path, target, clock, gpus, collector, signals, book, interval, quiet })
+        })?);
+        self.path = Some(path);
+        Ok(())
     }
 
     /// For a command that did not start.
-    pub fn discard(self) {
-        let _ = self.book.recorder.close();
-        let _ = std::fs::remove_file(self.path);
+    pub fn discard(mut self) {
+        let _ = self.book.close(0);
+        self.path.map(std::fs::remove_file);
     }
 
-    pub fn record(self, referee: &mut impl Referee, duration: Option<Duration>) -> Result<()> {
+    pub fn follow(self, referee: &mut impl Referee, duration: Option<Duration>) -> Result<Ended> {
         let Self {
-            path, target, clock, gpus, collector, signals, mut book, interval, quiet, ..
+            mut book,
+            path,
+            shows_status,
+            target,
+            clock,
+            gpus,
+            collector,
+            signals,
+            interval,
+            first,
+            ..
         } = self;
+        referee.enter(&mut book, first);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async {
+        let (capture, followed) = runtime.block_on(async {
             let mut capture = Capture::start(target, gpus, interval, clock, collector).await?;
             referee.begin();
-            let status = StatusLine::new().filter(|_| !quiet);
-            let followed = follow(&mut capture, &mut book, &Signals::new(signals)?, status, referee, duration).await;
-
+            let status = StatusLine::new().filter(|_| shows_status);
+            let followed =
+                follow(&mut capture, &mut book, &Signals::new(signals)?, status, referee, duration)
+                    .await;
             capture.stop();
             while let Ok(Some(events)) = tokio::time::timeout(LONGEST_DRAIN, capture.next()).await {
-                book.enter(events);
+                referee.enter(&mut book, events);
             }
-            book.enter(vec![Event::fact(clock.now(), ProcessId::NODE, Fact::Closed)]);
-            let closed = book.recorder.close().map_err(|error| {
-                anyhow!("{} is incomplete: {error}. It opens as far as it goes; next time, give --output a disk with room", path.display())
-            });
+            anyhow::Ok((capture, followed))
+        })?;
+        let closed = book.close(clock.now()).map_err(|error| {
+            let name = path.as_ref().map_or("the recording".into(), |path| path.display().to_string());
+            anyhow!("{name} is incomplete: {error}. It opens as far as it goes; next time, give --output a disk with room")
+        });
+        let detach = Box::new(move || runtime.block_on(capture.wait_for_detach()));
+        Ok(Ended { ledger: book.ledger, path, outcome: followed.and(closed), detach })
+    }
+}
 
-            if !quiet {
-                let detail = Detail { blocks: false, timeline_points: Some(view::TIMELINE_COLUMNS) };
-                let summary = Summary::of(Some(&path), &book.ledger, detail);
-                output::print(format_args!("\n{}", view::report(&summary)))?;
-            }
-            capture.wait_for_detach().await;
-            followed.and(closed)
-        })
+impl Ended {
+    /// Prints it too, unless `quiet`.
+    pub fn summary(&self, quiet: bool) -> Result<Summary> {
+        let detail = Detail { timeline_points: Some(view::TIMELINE_COLUMNS), ..Detail::default() };
+        let summary = Summary::of(self.path.as_deref(), &self.ledger, detail);
+        if !quiet {
+            output::print(format_args!("\n{}", view::report(&summary)))?;
+        }
+        Ok(summary)
+    }
+
+    /// Call it once the results are out.
+    pub fn finish(self) -> Result<()> {
+        (self.detach)();
+        self.outcome
     }
 }
 
@@ -177,30 +225,24 @@ async fn follow(
 ) -> Result<()> {
     let deadline = tokio::time::sleep_until(Instant::now() + duration.unwrap_or_default());
     tokio::pin!(deadline);
-    let mut redraw = tokio::time::interval(STATUS_INTERVAL);
-    redraw.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
+    let mut tick = tokio::time::interval(TICK);
+    tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    while !referee.is_over(book) {
         tokio::select! {
-            events = capture.next() => {
-                book.enter(events.context("the sampler died")?);
-                if referee.is_over_after_events(&book.ledger) {
-                    return Ok(());
-                }
-            }
+            events = capture.next() => referee.enter(book, events.context("the sampler died")?),
             received = signals.next() => {
                 let received = received?;
                 if referee.is_over_after_signal(&received) {
-                    return Ok(());
+                    break;
                 }
                 if received.signal == Signal::SIGTSTP {
                     status.iter_mut().for_each(StatusLine::clear);
                     signals::suspend();
                 }
             }
-            _ = redraw.tick(), if status.is_some() => {
-                status.iter_mut().for_each(|status| status.draw(&view::status_text(&book.ledger)));
-            }
-            () = &mut deadline, if duration.is_some() => return Ok(()),
+            _ = tick.tick() => status.iter_mut().for_each(|it| it.draw(&view::status_text(&book.ledger))),
+            () = &mut deadline, if duration.is_some() => break,
         }
     }
+    Ok(())
 }

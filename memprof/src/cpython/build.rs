@@ -5,6 +5,7 @@ use memprof_common::python::Layout;
 use crate::binary::Elf;
 
 pub const TYPE_SYMBOL: &str = "PyCode_Type";
+const RUNTIME_SYMBOL: &str = "_PyRuntime";
 /// From 3.11 this holds the version. Before, the others tell it by being there.
 const VERSION_SYMBOLS: [&str; 3] = ["Py_Version", "PyAIter_Check", "PyFrame_GetBack"];
 const TYPE_BASIC_SIZE: u64 = 32;
@@ -15,8 +16,9 @@ pub struct Build {
     pub layout: Layout,
     /// The size of a code object, which from 3.11 its instructions follow.
     pub code_size: u64,
-    /// How far `PyCode_Type` lies from where the file is loaded.
+    /// How far `PyCode_Type` and `_PyRuntime` lie from where the file is loaded.
     pub code_type: u64,
+    pub runtime: u64,
     /// The address, before relocation, of the function that frees a code object.
     pub code_dealloc: u64,
 }
@@ -24,7 +26,7 @@ pub struct Build {
 impl Build {
     /// `None` if the file holds no interpreter, and the reason if it is one that is not understood.
     pub fn detect(elf: &Elf) -> Option<Result<Self, String>> {
-        let symbols = elf.symbols(&[&VERSION_SYMBOLS[..], &[TYPE_SYMBOL]].concat());
+        let symbols = elf.symbols(&[&VERSION_SYMBOLS[..], &[TYPE_SYMBOL, RUNTIME_SYMBOL]].concat());
         let find =
             |name| symbols.iter().find(|symbol| symbol.name == name).map(|symbol| symbol.address);
         let code_type = find(TYPE_SYMBOL)?;
@@ -46,6 +48,7 @@ impl Build {
                 layout,
                 code_size,
                 code_type: code_type.checked_sub(elf.base_address()?)?,
+                runtime: find(RUNTIME_SYMBOL)?.checked_sub(elf.base_address()?)?,
                 code_dealloc,
             })
         };

@@ -125,7 +125,7 @@ mod tests {
         #[test]
         fn memory_that_is_no_interpreter_gives_no_names(words in prop::collection::vec(prop_oneof![(1..64_u64).prop_map(|n| n * 8), any::<u64>()], 64), minor in 9..=14_u8) {
             let (layout, code_size) = crate::cpython::build::layout(minor).unwrap();
-            let build = Build { layout, code_size, code_type: 1 << 40, code_dealloc: 0 };
+            let build = Build { layout, code_size, code_type: 1 << 40, runtime: 0, code_dealloc: 0 };
             let (memory, mut stack, mut code) = (Maze(words), Frames::zeroed(), Code::zeroed());
             python::walk(&memory, &layout, 8, 0, &mut Buffer::zeroed(), &mut stack);
 

@@ -8,4 +8,4 @@ mod runtime;
 
 pub use build::{Build, TYPE_SYMBOL};
 pub use code::Function;
-pub use runtime::{RUNTIME_SYMBOL, Runtime, Thread};
+pub use runtime::{Runtime, Thread};

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read as _;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use procfs::FromRead as _;
@@ -37,6 +38,11 @@ pub struct Identity {
     pub is_running: bool,
     /// It has not become another program since it was forked.
     pub is_fork: bool,
+    pub is_on_cpu: bool,
+    pub cpu_time: Duration,
+    group: u32,
+    session: u32,
+    stack: u64,
 }
 
 pub fn identify(pid: u32) -> Option<Identity> {
@@ -47,6 +53,13 @@ pub fn identify(pid: u32) -> Option<Identity> {
         parent: stat.ppid as u32,
         is_running: !has_exited,
         is_fork: stat.flags & FORKED != 0,
+        is_on_cpu: stat.state == 'R',
+        cpu_time: Duration::from_millis(
+            (stat.utime + stat.stime) * 1000 / procfs::ticks_per_second(),
+        ),
+        group: stat.pgrp as u32,
+        session: stat.session as u32,
+        stack: stat.startstack,
     })
 }
 
@@ -152,6 +165,24 @@ pub fn user_name(pid: u32) -> Option<String> {
             .flatten()
             .map_or_else(|| uid.to_string(), |user| user.name),
     )
+}
+
+pub fn cgroups(pid: u32) -> String {
+    String::from_utf8_lossy(&read(pid, "cgroup", 1 << 16).unwrap_or_default()).into_owned()
+}
+
+/// Whether its parent has adopted it, for a process whose first parent was never seen.
+pub fn is_adopted(child: &Identity) -> bool {
+    let Some(parent) = identify(child.parent) else { return false };
+    // A fork has its stack where its parent does. Without permission both read as 0.
+    let is_strangers_fork =
+        child.is_fork && parent.stack != 0 && child.stack != 0 && child.stack != parent.stack;
+    let has_lost_leader = child.group != parent.group
+        && child.group != 0
+        && !identify(child.group).is_some_and(|it| it.is_running);
+    // A shell's pipeline also outlives its first member, but stays in the shell's session.
+    is_strangers_fork
+        || has_lost_leader && (child.session != parent.session || child.session == child.group)
 }
 
 pub fn status(pid: u32) -> Option<Status> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::moment::Moment;
 use super::{Attribution, Pool, Tally};
-use crate::model::{Device, Owner};
+use crate::model::{Device, Owner, StackId};
 
 pub type Accounts = BTreeMap<Device, Account>;
 
@@ -22,9 +22,25 @@ pub struct Account {
     pub framework_calls: Attribution,
     /// All others.
     pub library_calls: Attribution,
+    /// The stack of the call that opened its context.
+    pub opened_by: Option<StackId>,
+    /// What the GPU charged beyond all these, when it was last asked.
+    pub unattributed: u64,
 }
 
 impl Account {
+    pub(super) fn note_used(&mut self, used: u64) {
+        let pool = self.pool.reserved.current().unwrap_or(0).max(self.framework_calls.live());
+        self.unattributed = used.saturating_sub(pool).saturating_sub(self.library_calls.live());
+    }
+
+    pub(super) fn forget_histories(&mut self) {
+        self.pool.trend = super::Trend::default();
+        for table in [&mut self.pool.tensors, &mut self.framework_calls, &mut self.library_calls] {
+            table.forget_histories();
+        }
+    }
+
     /// `key` tells it from the device's other driver allocations.
     pub(super) fn take_from_driver(&mut self, at: &Moment, key: u64, size: u64) {
         self.driver.allocate(at.time, size);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Accounts;
 use super::moment::Moment;
-use super::pool::SegmentChange;
+use super::pool::{SegmentChange, SegmentUse};
 use crate::model::{Device, MemoryKind};
 
 #[derive(Debug, Default)]
@@ -22,6 +22,7 @@ pub(super) struct Allocation {
     pub is_segment: bool,
     /// Only a block table told of it, so it is in none of the driver's tallies.
     pub is_inherited: bool,
+    pub usage: Option<SegmentUse>,
 }
 
 impl Allocation {
@@ -99,19 +100,23 @@ impl Allocations {
         (address - start < allocation.size && matches!(device, Device::Gpu(_))).then_some(device)
     }
 
-    /// Notes that a pool on `device` has a block at `address`. False if no allocation holds it.
+    /// Notes that a pool on `device` has a block at `address`, new at `clock`. False if no allocation holds it.
     pub fn claim(
         &mut self,
         accounts: &mut Accounts,
         at: &Moment,
         device: Device,
         address: u64,
+        clock: Option<u64>,
     ) -> bool {
         let Some((&start, allocation)) = self.by_address.range_mut(..=address).next_back() else {
             return false;
         };
         if address - start >= allocation.size {
             return false;
+        }
+        if let Some(clock) = clock {
+            SegmentUse::note(&mut allocation.usage, clock, at.stack);
         }
         if allocation.is_segment || allocation.kind == MemoryKind::Pinned {
             return true;
@@ -143,21 +148,37 @@ impl Allocations {
         device: Device,
         segments: BTreeMap<u64, u64>,
     ) {
-        let is_gone = |(address, known): &(&u64, &Allocation)| {
-            known.is_segment && known.owner == device && segments.get(address) != Some(&known.size)
-        };
-        let gone: Vec<_> = self.by_address.iter().filter(is_gone).map(|(&at, _)| at).collect();
+        let is_gone = |(address, size): &(u64, u64)| segments.get(address) != Some(size);
+        let gone: Vec<_> = self.segments(device).filter(is_gone).map(|(at, _)| at).collect();
         for address in gone {
             self.free(accounts, at, address);
         }
         for (address, size) in segments {
-            if !self.claim(accounts, at, device, address) {
+            if !self.claim(accounts, at, device, address, None) {
                 let (kind, owner, context) = (MemoryKind::Plain, device, 0);
-                let segment =
-                    Allocation { size, kind, owner, context, is_segment: true, is_inherited: true };
+                let segment = Allocation {
+                    size,
+                    kind,
+                    owner,
+                    context,
+                    is_segment: true,
+                    is_inherited: true,
+                    usage: None,
+                };
                 self.by_address.insert(address, segment);
             }
         }
+    }
+
+    pub fn usage(&self, address: u64) -> Option<SegmentUse> {
+        self.by_address.get(&address)?.usage
+    }
+
+    /// The address and size of each known segment of the pool on `device`.
+    pub fn segments(&self, device: Device) -> impl Iterator<Item = (u64, u64)> {
+        let segments =
+            self.by_address.iter().filter(move |(_, it)| it.is_segment && it.owner == device);
+        segments.map(|(&address, segment)| (address, segment.size))
     }
 
     pub fn len(&self) -> usize {

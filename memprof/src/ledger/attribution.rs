@@ -2,12 +2,13 @@
 
 use rustc_hash::FxHashMap;
 
+use super::history::{SiteHistory, Spread};
 use super::moment::Moment;
 use super::roles::{Birth, Roles};
 use super::stacks::Site;
 use super::steps::{StepRow, Steps};
 use super::training::{Nest, Phase, Sequence, Training};
-use crate::model::{FrameId, RangeId, StackId};
+use crate::model::{FrameId, IN_COLLECTION, Nanos, RangeId, StackId};
 
 /// A block is held at once by its site, its phase, and each function and range around it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +42,12 @@ pub struct Attribution {
     /// How many allocations had a stack that was cut, or none.
     pub cut_stacks: u64,
     pub missing_stacks: u64,
+    /// Of the blocks that were seen being allocated, and of those the ones that were freed.
+    pub allocations: u64,
+    pub sizes: Spread,
+    pub lifetimes: Spread,
+    /// By the number of the site's holding.
+    histories: FxHashMap<u32, SiteHistory>,
     /// By address, or any other key.
     blocks: FxHashMap<u64, Block>,
     live: u64,
@@ -63,6 +70,8 @@ struct Block {
     sequence: Sequence,
     circumstances: u32,
     step: u32,
+    passes: u32,
+    born: Nanos,
 }
 
 #[derive(Debug)]
@@ -70,6 +79,8 @@ struct Circumstances {
     phase: Phase,
     is_cut: bool,
     is_missing: bool,
+    is_in_pass: bool,
+    site: u32,
     holdings: Vec<u32>,
 }
 
@@ -90,6 +101,37 @@ impl Attribution {
         Some(*holding.settle(self.peak_sequence))
     }
 
+    pub fn live(&self) -> u64 {
+        self.live
+    }
+
+    pub fn sites(&self) -> impl Iterator<Item = (&Site, Holding)> {
+        self.holdings().filter_map(|(holder, holding)| Some((holder.as_site()?, holding)))
+    }
+
+    /// Those that hold anything now, largest first.
+    pub fn live_sites(&self) -> Vec<(Site, u64)> {
+        let live = self.sites().filter(|(_, holding)| holding.live > 0);
+        let mut sites: Vec<_> = live.map(|(site, holding)| (site.clone(), holding.live)).collect();
+        sites.sort_by_key(|&(_, live)| std::cmp::Reverse(live));
+        sites
+    }
+
+    pub fn histories(&self) -> impl Iterator<Item = (&Site, Holding, &SiteHistory)> {
+        (0..).zip(self.holdings()).filter_map(|(number, (holder, holding))| {
+            Some((holder.as_site()?, holding, self.histories.get(&number)?))
+        })
+    }
+
+    pub fn site_of(&self, key: u64) -> Option<&Site> {
+        let site = self.circumstances[self.blocks.get(&key)?.circumstances as usize].site;
+        self.holdings[site as usize].0.as_site()
+    }
+
+    pub(super) fn forget_histories(&mut self) {
+        self.histories.clear();
+    }
+
     pub fn steps(&self) -> &[StepRow] {
         &self.steps.rows
     }
@@ -106,7 +148,17 @@ impl Attribution {
     /// `total` is the framework's own figure afterwards, which includes blocks older than the trace.
     pub(super) fn take(&mut self, at: &Moment, key: u64, size: u64, total: Option<u64>) {
         let total = total.unwrap_or(self.live.saturating_add(size));
-        self.add(at, key, size, total);
+        let circumstances = self.add(at, key, size, total);
+        let Circumstances { site, is_in_pass, phase, .. } =
+            self.circumstances[circumstances as usize];
+        let (history, live) =
+            (self.histories.entry(site).or_default(), self.holdings[site as usize].1.live);
+        history.trend.record(at.progress(self.allocations), live.saturating_sub(size), live);
+        history.garbage.end_burst();
+        history.is_in_pass |= is_in_pass;
+        history.is_setup = phase == Phase::Setup;
+        self.allocations += 1;
+        self.sizes.record(size);
         self.observe(at, total);
         self.steps.record(at.training.step, at.time, size, total);
     }
@@ -118,15 +170,25 @@ impl Attribution {
         blocks: impl IntoIterator<Item = (u64, u64)>,
         total: u64,
     ) {
-        blocks.into_iter().for_each(|(key, size)| self.add(at, key, size, total));
+        for (key, size) in blocks {
+            self.add(at, key, size, total);
+        }
         self.observe(at, total);
     }
 
-    fn add(&mut self, at: &Moment, key: u64, size: u64, total: u64) {
+    /// Returns the number of its circumstances.
+    fn add(&mut self, at: &Moment, key: u64, size: u64, total: u64) -> u32 {
         let number = self.circumstances(at);
         self.blocks.insert(
             key,
-            Block { size, sequence: at.sequence, circumstances: number, step: at.training.step },
+            Block {
+                size,
+                sequence: at.sequence,
+                circumstances: number,
+                step: at.training.step,
+                passes: at.training.passes,
+                born: at.time,
+            },
         );
         self.live = self.live.saturating_add(size);
 
@@ -141,6 +203,7 @@ impl Attribution {
             holding.peak = holding.peak.max(holding.live);
             holding.highest_total = holding.highest_total.max(total);
         }
+        number
     }
 
     /// The block's size, if it is known.
@@ -150,6 +213,15 @@ impl Attribution {
         for &holding in &self.circumstances[block.circumstances as usize].holdings {
             let holding = self.holdings[holding as usize].1.settle(self.peak_sequence);
             holding.live = holding.live.saturating_sub(block.size);
+        }
+        let Circumstances { site, phase, .. } = self.circumstances[block.circumstances as usize];
+        if phase != Phase::BeforeTracing {
+            self.lifetimes.record(at.time.saturating_sub(block.born));
+        }
+        if at.stack == IN_COLLECTION
+            && let Some(history) = self.histories.get_mut(&site)
+        {
+            history.garbage.collect(block.size, at.training.passes.saturating_sub(block.passes));
         }
         let birth = self.birth(&block);
         self.renews_gradients |= birth.outlived_its_backward_pass(at.training);
@@ -208,16 +280,26 @@ impl Attribution {
                 })
             };
             let mut holdings: Vec<_> = holders.map(number).collect();
+            let site = holdings[0];
             holdings.sort_unstable();
             holdings.dedup();
             self.circumstances.push(Circumstances {
                 phase: at.phase,
+                site,
+                is_in_pass: known.module_call.is_some()
+                    || matches!(at.phase, Phase::Backward | Phase::Optimizer),
                 is_cut: known.stack.is_cut,
                 is_missing: known.site.frame.is_none() && !known.site.is_before_tracing,
                 holdings,
             });
             self.circumstances.len() as u32 - 1
         })
+    }
+}
+
+impl Holder {
+    fn as_site(&self) -> Option<&Site> {
+        if let Self::Site(site) = self { Some(site) } else { None }
     }
 }
 

@@ -6,7 +6,7 @@ use crate::model::{Card, GpuIndex, Nanos};
 
 #[derive(Debug, Default)]
 pub struct Cards {
-    latest: BTreeMap<GpuIndex, Card>,
+    pub(super) latest: BTreeMap<GpuIndex, Card>,
     /// With how many traced processes each shows as they ended.
     at_the_end: BTreeMap<GpuIndex, (usize, Nanos, Card)>,
 }

@@ -1,6 +1,8 @@
 //! A forked child has a copy of its parent's allocator, which holds none of the GPU's memory. So
 //! what is read of it waits until the child shows that it is on a GPU itself.
 
+use std::collections::BTreeMap;
+
 use crate::model::{Device, Event, EventKind, Fact, Polled, Sample};
 
 const MOST_WAITING: usize = 256;
@@ -8,14 +10,18 @@ const MOST_WAITING: usize = 256;
 #[derive(Debug, Default)]
 pub(super) struct Doubt {
     waiting: Vec<Event>,
+    /// The first count that was read on each device.
+    allocations: BTreeMap<Device, u64>,
 }
 
 impl Doubt {
-    pub fn is_ended_by(event: &Event) -> bool {
+    pub fn is_ended_by(&mut self, event: &Event) -> bool {
         match event.kind {
             EventKind::Sample(Sample::Gpu { .. }) => true,
             EventKind::Alloc { device, .. } => device != Device::Cpu,
-            EventKind::Polled(Polled::Counts { counts, .. }) => counts.allocations > 0,
+            EventKind::Polled(Polled::Counts { device, counts }) => {
+                counts.allocations > *self.allocations.entry(device).or_insert(counts.allocations)
+            }
             _ => false,
         }
     }

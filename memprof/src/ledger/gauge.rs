@@ -13,6 +13,8 @@ pub struct Gauge {
     peak: Option<(u64, Nanos)>,
     /// A peak from before the trace.
     earlier_peak: Option<u64>,
+    /// The sum of value times time, for how long a time, and up to when.
+    area: (u128, Nanos, Nanos),
     /// Only those in which the value was set.
     spans: Vec<Span>,
     /// How often the spans' width has doubled.
@@ -50,6 +52,7 @@ impl Gauge {
 
     /// `None` says that the value is unknown from now on.
     pub fn set(&mut self, time: Nanos, value: Option<u64>) {
+        self.area = self.area_until(time);
         self.current = value;
         if value > self.traced_peak() {
             self.peak = value.map(|value| (value, time));
@@ -64,6 +67,30 @@ impl Gauge {
                 push(&mut self.spans, Span { index: span.index / 2, ..span });
             }
         }
+    }
+
+    /// Weighted by time, over the part up to `end` in which it was known.
+    pub fn average(&self, end: Nanos) -> Option<u64> {
+        let (area, length, _) = self.area_until(end);
+        area.checked_div(length.into()).map(|average| average as u64).or(self.current)
+    }
+
+    fn area_until(&self, time: Nanos) -> (u128, Nanos, Nanos) {
+        let (area, length, last) = self.area;
+        let more = self.current.map_or(0, |_| time.saturating_sub(last));
+        (
+            area + u128::from(self.current.unwrap_or(0)) * u128::from(more),
+            length + more,
+            last.max(time),
+        )
+    }
+
+    /// In a long run, it may look somewhat further back.
+    pub fn highest_since(&self, time: Nanos) -> Option<u64> {
+        let first =
+            self.spans.partition_point(|span| span.index < time >> (FINEST_SHIFT + self.doublings));
+        let carried = self.spans[..first].last().and_then(|span| span.last);
+        self.spans[first..].iter().map(|span| span.highest).fold(carried, Option::max)
     }
 
     pub fn add(&mut self, time: Nanos, amount: u64) {

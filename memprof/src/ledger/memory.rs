@@ -3,8 +3,10 @@
 use super::allocations::{Allocation, Allocations};
 use super::moment::Moment;
 use super::virtual_memory::VirtualMemory;
-use super::{Accounts, Pool};
-use crate::model::{BlockTable, Device, DriverChange, MemoryKind, PoolTotals, Purpose};
+use super::{Accounts, Pool, SegmentUse};
+use crate::model::{
+    Block, BlockState, BlockTable, Device, DriverChange, MemoryKind, PoolTotals, Purpose, Segment,
+};
 
 #[derive(Debug, Default)]
 pub(super) struct Memory {
@@ -23,10 +25,13 @@ impl Memory {
         totals: Option<PoolTotals>,
     ) {
         let device = self.locate(device, address, totals);
-        self.pool(device).allocate(at, address, size, totals);
-        if device != Device::Cpu && !self.allocations.claim(&mut self.accounts, at, device, address)
+        let pool = self.pool(device);
+        pool.allocate(at, address, size, totals);
+        let clock = pool.allocated.allocations;
+        if device != Device::Cpu
+            && !self.allocations.claim(&mut self.accounts, at, device, address, Some(clock))
         {
-            self.virtual_memory.claim(&mut self.accounts, at, device, address);
+            self.virtual_memory.claim(&mut self.accounts, at, device, address, clock);
         }
     }
 
@@ -71,6 +76,7 @@ impl Memory {
                     context,
                     is_segment: false,
                     is_inherited: false,
+                    usage: None,
                 };
                 allocations.allocate(accounts, at, address, allocation);
             }
@@ -96,7 +102,9 @@ impl Memory {
                 virtual_memory.reserve_range(address, size)
             }
             DriverChange::RangeFreed { address } => virtual_memory.free_range(address),
-            DriverChange::ContextOpened { device } => drop(accounts.entry(device).or_default()),
+            DriverChange::ContextOpened { device } => {
+                drop(accounts.entry(device).or_default().opened_by.get_or_insert(at.stack))
+            }
             DriverChange::ContextClosed { device, context } => {
                 allocations.close_context(accounts, at, device, context);
                 if context == 0
@@ -106,6 +114,46 @@ impl Memory {
                 }
             }
         }
+    }
+
+    pub fn usage(&self, segment: &Segment) -> Option<SegmentUse> {
+        match segment.reservation {
+            Some([start, _]) => self.virtual_memory.usage(start),
+            None => self.allocations.usage(segment.address),
+        }
+    }
+
+    /// A pool's table as the probes give it, which is without streams. `None` unless they have seen
+    /// all of it, and it is made of plain segments.
+    pub fn probed_table(&self, device: Device) -> Option<BlockTable> {
+        let pool = &self.accounts.get(&device)?.pool;
+        let mut live: Vec<_> = pool.tensors.blocks().collect();
+        live.sort_unstable();
+        let mut live = live.into_iter().peekable();
+        let fill = |(address, size): (u64, u64)| {
+            let (end, mut next, mut blocks) = (address.checked_add(size)?, address, Vec::new());
+            let block = |size, state| Block { size, requested: 0, state };
+            while let Some((start, size)) = live.next_if(|&(start, _)| start < end) {
+                blocks.push(block(start.checked_sub(next)?, BlockState::Inactive));
+                blocks.push(block(size, BlockState::ActiveAllocated));
+                next = start.checked_add(size)?;
+            }
+            blocks.push(block(end.checked_sub(next)?, BlockState::Inactive));
+            blocks.retain(|block| block.size > 0);
+            Some(Segment {
+                address,
+                stream: 0,
+                is_small: false,
+                private_pool: None,
+                reservation: None,
+                blocks,
+            })
+        };
+        let table = BlockTable {
+            segments: self.allocations.segments(device).map(fill).collect::<Option<_>>()?,
+        };
+        let sums = [table.reserved(), table.bytes_in(BlockState::ActiveAllocated)].map(Some);
+        (sums == [pool.reserved.current(), pool.allocated.bytes.current()]).then_some(table)
     }
 
     /// Keeps the peaks and the counts.

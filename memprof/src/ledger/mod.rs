@@ -5,8 +5,11 @@ mod allocations;
 mod attribution;
 mod calls;
 mod cards;
+mod context;
 mod copies;
 mod gauge;
+mod history;
+mod incidents;
 mod memory;
 mod moment;
 mod pool;
@@ -16,10 +19,11 @@ mod stacks;
 mod steps;
 mod teardown;
 mod training;
+mod trend;
 mod usage;
 mod virtual_memory;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
@@ -27,16 +31,23 @@ pub use self::account::{Account, Accounts};
 pub use self::attribution::{Attribution, Holder, Holding};
 pub use self::calls::{Calls, Failures};
 pub use self::cards::Cards;
+use self::context::Context;
 pub use self::gauge::{Gauge, Tally};
-pub use self::pool::Pool;
+pub use self::history::{SiteHistory, Spread};
+pub use self::incidents::{Failure, Incident};
+pub use self::pool::{Pin, Pool, SegmentUse};
 pub use self::process::{ProbedLibrary, Process, Thread};
 pub use self::roles::Roles;
 pub use self::stacks::{Site, Stacks};
 pub use self::training::{Phase, RangeTimes, Training};
+pub use self::trend::{Progress, Trend, TrendPoint};
 pub use self::usage::Usage;
 use crate::model::{
-    Event, EventKind, Fact, FunctionId, Gpu, LossReason, Nanos, ProcessId, Session,
+    Alert, Event, EventKind, Fact, FunctionId, Gpu, Level, LossReason, Nanos, ProcessId, Session,
+    Thresholds,
 };
+
+const MOST_ALERTS: usize = 1000;
 
 #[derive(Debug, Default)]
 pub struct Ledger {
@@ -48,6 +59,11 @@ pub struct Ledger {
     pub losses: BTreeMap<LossReason, u64>,
     pub notes: Vec<String>,
     pub node: Usage,
+    pub thresholds: Thresholds,
+    /// The latest.
+    pub alerts: VecDeque<(Nanos, Alert)>,
+    /// When it begins, if it is a part of a longer trace.
+    pub resumed: Option<Nanos>,
     pub cards: Cards,
     pub stacks: Stacks,
     pub functions: BTreeMap<FunctionId, String>,
@@ -83,6 +99,15 @@ impl Ledger {
         self.session.as_ref().map_or(&[], |session| &session.gpus)
     }
 
+    pub fn level(&self) -> Level {
+        self.session.as_ref().map_or(Level::Counters, |session| session.level)
+    }
+
+    /// The moment that a process's plain figures are of.
+    pub fn end_of(&self, process: &Process) -> Nanos {
+        process.end().unwrap_or(self.duration).max(process.first_seen)
+    }
+
     pub fn lost_events(&self) -> u64 {
         self.losses.values().fold(0, |sum, count| count.saturating_add(sum))
     }
@@ -99,7 +124,9 @@ impl Ledger {
             self.processes.len() - 1
         });
         let gpus = self.session.as_ref().map_or(&[][..], |session| &session.gpus);
-        self.processes[position].apply(event, gpus, &self.stacks);
+        let context =
+            Context { gpus, level: self.level(), stacks: &self.stacks, cards: &self.cards };
+        self.processes[position].apply(event, context);
     }
 
     fn apply_to_node(&mut self, event: &Event) {
@@ -119,6 +146,20 @@ impl Ledger {
                     usage.is_some_and(|used| used.current() == tenant.used)
                 });
                 self.cards.record(event.time, card, traced.count());
+                let failed =
+                    self.processes.iter_mut().filter(|process| process.incidents.count > 0);
+                failed.for_each(|process| process.incidents.note_card(event.time, card));
+            }
+            Some(Fact::Thresholds(thresholds)) => self.thresholds = *thresholds,
+            Some(Fact::Alert(alert)) => {
+                if self.alerts.len() == MOST_ALERTS {
+                    self.alerts.pop_front();
+                }
+                self.alerts.push_back((event.time, alert.clone()));
+            }
+            Some(Fact::Resumed) => {
+                self.resumed = Some(event.time);
+                self.processes.iter_mut().for_each(Process::resume);
             }
             Some(Fact::Closed) => self.closed = true,
             Some(Fact::Function { id, name }) => drop(self.functions.insert(*id, name.clone())),

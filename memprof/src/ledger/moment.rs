@@ -1,5 +1,6 @@
 use super::stacks::Stacks;
 use super::training::{Nest, Phase, Sequence, Training};
+use super::trend::Progress;
 use crate::model::{Nanos, StackId};
 
 /// The circumstances of one change to a process's memory.
@@ -13,4 +14,10 @@ pub(super) struct Moment<'a> {
     pub nest: Nest,
     pub stacks: &'a Stacks,
     pub training: &'a Training,
+}
+
+impl Moment<'_> {
+    pub fn progress(&self, clock: u64) -> Progress {
+        Progress { clock, time: self.time, step: self.training.step, passes: self.training.passes }
+    }
 }

@@ -3,9 +3,10 @@
 use rustc_hash::FxHashMap;
 
 use super::moment::Moment;
-use super::{Attribution, Gauge, Phase, Tally};
+use super::{Attribution, Gauge, Phase, Site, Tally, Trend};
 use crate::model::{
-    BEFORE_TRACING, BlockState, BlockTable, Counts, Nanos, Peaked, PoolTotals, Purpose, StackId,
+    BEFORE_TRACING, BlockState, BlockTable, Counts, Nanos, Peaked, PoolTotals, Purpose, Segment,
+    StackId,
 };
 
 #[derive(Debug, Default)]
@@ -22,6 +23,8 @@ pub struct Pool {
     pub counts: Option<Counts>,
     /// The last table that was read, and when.
     pub table: Option<(Nanos, BlockTable)>,
+    /// Of allocated. Its clock is [`Self::clock`].
+    pub trend: Trend,
     pub out_of_memory: u64,
     /// The size and stack of the last request that the framework gave up on.
     pub refused: Option<(u64, StackId)>,
@@ -29,10 +32,62 @@ pub struct Pool {
     pub tensors: Attribution,
 }
 
+/// The blocks that keep a segment from going back to the driver.
+#[derive(Clone, Debug)]
+pub struct Pin {
+    pub segment_bytes: u64,
+    pub live_bytes: u64,
+    pub blocks: usize,
+    /// That of the largest.
+    pub site: Option<Site>,
+}
+
+/// When a segment was first and last allocated from, by its pool's clock.
+#[derive(Clone, Copy, Debug)]
+pub struct SegmentUse {
+    pub first: u64,
+    pub last: u64,
+    /// Of its first block.
+    pub stack: StackId,
+}
+
+impl SegmentUse {
+    pub(super) fn note(known: &mut Option<Self>, clock: u64, stack: StackId) {
+        known.get_or_insert(Self { first: clock, last: clock, stack }).last = clock;
+    }
+}
+
 impl Pool {
     /// The framework has spoken of it, by a hook or in its own totals.
     pub fn is_known(&self) -> bool {
         self.allocated.is_used() || self.is_polled
+    }
+
+    /// How many allocations it has had or, where they are not counted, the time.
+    pub fn clock(&self, now: Nanos) -> u64 {
+        match self.counts {
+            _ if self.allocated.is_used() => self.allocated.allocations,
+            Some(counts) => counts.allocations,
+            None => now,
+        }
+    }
+
+    /// Of the segment in `table` that has the most idle bytes and cannot be released.
+    pub fn worst_pin(&self, table: &BlockTable) -> Option<Pin> {
+        let idle = |segment: &Segment| segment.bytes_in(BlockState::Inactive);
+        let pinned =
+            table.segments.iter().filter(|it| it.private_pool.is_none() && idle(it) < it.size());
+        let segment =
+            pinned.max_by_key(|segment| idle(segment)).filter(|segment| idle(segment) > 0)?;
+        let live =
+            || segment.placed_blocks().filter(|(_, block)| block.state != BlockState::Inactive);
+        let largest = live().max_by_key(|(_, block)| block.size);
+        Some(Pin {
+            segment_bytes: segment.size(),
+            live_bytes: segment.size() - idle(segment),
+            blocks: live().count(),
+            site: largest.and_then(|(address, _)| self.tensors.site_of(address)).cloned(),
+        })
     }
 
     pub(super) fn allocate(
@@ -45,6 +100,12 @@ impl Pool {
         // A block that is still here had its free lost.
         let replaced = self.tensors.give_back(at, address, None);
         self.tensors.take(at, address, size, totals.map(|totals| totals.allocated));
+        let total = totals.map_or(self.tensors.live(), |totals| totals.allocated);
+        self.trend.record(
+            at.progress(self.allocated.allocations),
+            total.saturating_sub(size),
+            total,
+        );
         if let Some(totals) = totals {
             self.allocated.allocations += 1;
             return self.adopt(at, totals);
@@ -90,7 +151,23 @@ impl Pool {
         }
     }
 
-    pub(super) fn poll(&mut self, time: Nanos, allocated: Peaked, reserved: Option<Peaked>) {
+    pub(super) fn count(&mut self, at: &Moment, counts: Counts) {
+        if !self.allocated.is_used()
+            && let Some(allocated) = self.allocated.bytes.current()
+        {
+            if self.counts.is_none() {
+                self.trend = Trend::default();
+            }
+            self.trend.record(at.progress(counts.allocations), allocated, allocated);
+        }
+        self.counts = Some(counts);
+    }
+
+    pub(super) fn poll(&mut self, at: &Moment, allocated: Peaked, reserved: Option<Peaked>) {
+        let time = at.time;
+        if self.counts.is_none() && !self.allocated.is_used() {
+            self.trend.record(at.progress(time), allocated.current, allocated.peak);
+        }
         self.is_polled = true;
         let gauges = [(&mut self.allocated.bytes, Some(allocated)), (&mut self.reserved, reserved)];
         for (gauge, Peaked { current, peak }) in

@@ -2,15 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::context::Context;
 use super::copies::Doubt;
+use super::incidents::{Failure, Incidents, Request};
 use super::memory::Memory;
 use super::moment::Moment;
 use super::teardown::{Teardown, Verdict};
 use super::training::Sequence;
-use super::{Accounts, Calls, Phase, Stacks, Training, Usage};
+use super::{Accounts, Calls, Phase, SegmentUse, Stacks, Training, Trend, Usage};
 use crate::model::{
-    Device, DriverChange, Event, EventKind, Fact, FunctionId, Gpu, GpuIndex, Library, Nanos,
-    Obstacle, Polled, ProcessId, StackId, Vendor, Visibility,
+    BEFORE_TRACING, Device, DriverChange, Event, EventKind, Fact, FunctionId, Gpu, GpuIndex,
+    Identity, Level, Library, Nanos, OUT_OF_MEMORY, Obstacle, Owner, Polled, ProcessId, Sample,
+    Segment, StackId, Vendor, Visibility,
 };
 
 #[derive(Debug)]
@@ -29,6 +32,14 @@ pub struct Process {
     pub framework: Option<Library>,
     pub obstacle: Option<Obstacle>,
     pub threads: Vec<Thread>,
+    pub identity: Identity,
+    pub incidents: Incidents,
+    /// Once its parent has died: since when it has been idle, if it is.
+    pub orphan: Option<Option<Nanos>>,
+    /// When the kernel killed it for want of host memory, and its limit.
+    pub oom_kill: Option<(Nanos, Option<u64>)>,
+    /// It has taken memory through a framework or on a GPU, and so is past its imports.
+    pub is_at_work: bool,
     doubt: Option<Doubt>,
     sequence: Sequence,
     visibility: Option<Visibility>,
@@ -67,6 +78,11 @@ impl Process {
             framework: None,
             obstacle: None,
             threads: Vec::new(),
+            identity: Identity::default(),
+            incidents: Incidents::default(),
+            orphan: None,
+            oom_kill: None,
+            is_at_work: false,
             doubt: None,
             sequence: 0,
             visibility: None,
@@ -93,24 +109,45 @@ impl Process {
         self.visibility(node).resolve(node, &ordinals, &self.listed_gpus())
     }
 
-    pub(super) fn apply(&mut self, event: &Event, node: &[Gpu], stacks: &Stacks) {
-        if let Some(doubt) = self.doubt.take_if(|_| Doubt::is_ended_by(event)) {
-            doubt.end().iter().for_each(|event| self.apply(event, node, stacks));
+    /// How often it has run out of memory, on any device.
+    pub fn failures(&self) -> u64 {
+        self.incidents.count + u64::from(self.oom_kill.is_some() && !self.has_torn_down())
+    }
+
+    /// It ended as a Python program does.
+    pub fn has_torn_down(&self) -> bool {
+        self.teardown.since().is_some()
+    }
+
+    pub fn segment_use(&self, segment: &Segment) -> Option<SegmentUse> {
+        self.memory.usage(segment)
+    }
+
+    /// All so far only restated how things stood.
+    pub(super) fn resume(&mut self) {
+        self.incidents = Incidents::default();
+        self.training.skip_setup();
+        self.memory.accounts.values_mut().for_each(super::Account::forget_histories);
+    }
+
+    pub(super) fn apply(&mut self, event: &Event, context: Context) {
+        if let Some(doubt) = self.doubt.take_if(|doubt| doubt.is_ended_by(event)) {
+            doubt.end().iter().for_each(|event| self.apply(event, context));
         }
         if self.doubt.as_mut().is_some_and(|doubt| doubt.holds_back(event)) {
             return;
         }
         if let Some(fact) = event.as_fact() {
-            return self.learn(event, fact, stacks);
+            return self.learn(event, fact, context.stacks);
         }
         match self.teardown.judge(event, || self.memory.live_count()) {
             Verdict::Count => {}
             Verdict::HoldBack => return,
             Verdict::Resume(held_back) => {
-                held_back.iter().for_each(|event| self.count(event, node, stacks))
+                held_back.iter().for_each(|event| self.count(event, context))
             }
         }
-        self.count(event, node, stacks);
+        self.count(event, context);
     }
 
     fn learn(&mut self, event: &Event, fact: &Fact, stacks: &Stacks) {
@@ -165,8 +202,12 @@ impl Process {
             }
             Fact::Blocks { device, purpose, table } => {
                 self.memory.see_table(at, *device, *purpose, table);
+                self.incidents.note_table(event.time, *device, table, self.memory.pool(*device));
                 self.sequence += 1;
             }
+            Fact::Identity(identity) => self.identity = (**identity).clone(),
+            Fact::Orphan { is_idle } => self.orphan = Some(is_idle.then_some(event.time)),
+            Fact::OomKilled { limit } => self.oom_kill = Some((event.time, *limit)),
             Fact::Thread { id, name, stack } => {
                 self.threads.push(Thread { id: *id, name: name.clone(), stack: *stack });
             }
@@ -183,11 +224,14 @@ impl Process {
         }
     }
 
-    fn count(&mut self, event: &Event, node: &[Gpu], stacks: &Stacks) {
+    fn count(&mut self, event: &Event, context: Context) {
+        let Context { gpus: node, stacks, .. } = context;
         self.sequence += 1;
         let (time, sequence, stack) = (event.time, self.sequence, event.stack);
-        let (phase, nest) = if event.kind.takes_memory() {
-            self.training.place(event.thread, stacks.stack(stack))
+        let (phase, nest) = if stack == BEFORE_TRACING {
+            (Phase::BeforeTracing, 0)
+        } else if event.kind.takes_memory() {
+            self.training.place(event.thread, stack, stacks.stack(stack))
         } else {
             (Phase::Other, 0)
         };
@@ -218,12 +262,85 @@ impl Process {
             EventKind::Mark(mark) => self.training.mark(mark, event, sequence, stacks),
             EventKind::Sample(sample) => self.usage.record(time, sample),
             EventKind::Polled(Polled::Bytes { device, allocated, reserved }) => {
-                self.memory.pool(device).poll(time, allocated, reserved);
+                self.memory.pool(device).poll(at, allocated, reserved);
             }
             EventKind::Polled(Polled::Counts { device, counts }) => {
-                self.memory.pool(device).counts = Some(counts);
+                let pool = self.memory.pool(device);
+                let known = pool.counts.and_then(|counts| counts.out_of_memory).unwrap_or(0);
+                pool.count(at, counts);
+                if context.level == Level::Counters && counts.out_of_memory > Some(known) {
+                    self.note_used(time, node);
+                    self.fail(event, device, None, Failure::Counted, context);
+                }
             }
             EventKind::Fact(_) => {}
+        }
+        self.follow_failures(event, context);
+        let starts_work = event.kind.takes_memory()
+            || matches!(event.kind, EventKind::Sample(Sample::Gpu { .. }));
+        if starts_work && !std::mem::replace(&mut self.is_at_work, true) {
+            self.usage.private_trend = Trend::default();
+        }
+    }
+
+    fn follow_failures(&mut self, event: &Event, context: Context) {
+        match event.kind {
+            EventKind::OutOfMemory { device, size, .. } => {
+                let asked_driver = self.incidents.has_pool_failed(event.thread);
+                self.fail(event, device, Some(size), Failure::Framework { asked_driver }, context);
+            }
+            EventKind::Call { function, device, size, status: OUT_OF_MEMORY, .. } => {
+                let is_pools = match &context.stacks.stack(event.stack).site.owner {
+                    Some(owner) => *owner == Owner::Pool,
+                    None => self.libraries.iter().any(|probed| probed.library.is_framework()),
+                };
+                let failure =
+                    if is_pools { Failure::PoolCall(function) } else { Failure::Call(function) };
+                self.fail(event, device, Some(size).filter(|&size| size > 0), failure, context);
+            }
+            EventKind::Driver(change) => {
+                self.incidents.note_driver_change();
+                if let DriverChange::Allocated { size, .. } | DriverChange::Created { size, .. } =
+                    change
+                {
+                    self.incidents.note_grant(event.thread, size);
+                }
+            }
+            EventKind::Sample(Sample::Gpu { .. }) => self.note_used(event.time, context.gpus),
+            _ => {}
+        }
+    }
+
+    fn fail(
+        &mut self,
+        event: &Event,
+        device: Device,
+        size: Option<u64>,
+        failure: Failure,
+        context: Context,
+    ) {
+        let Event { time, thread, stack, .. } = *event;
+        let request = Request {
+            time,
+            device: self.narrow(device, context.gpus),
+            thread,
+            size,
+            stack,
+            failure,
+        };
+        self.memory.pool(request.device);
+        self.incidents.record(request, &self.memory, &context.cards.latest);
+    }
+
+    fn note_used(&mut self, time: Nanos, node: &[Gpu]) {
+        for (ordinal, gpu) in self.gpus(node) {
+            let device = Device::Gpu(ordinal);
+            if let Some(used) = self.usage.gpus.get(&gpu).and_then(super::Gauge::current)
+                && let Some(account) = self.memory.accounts.get_mut(&device)
+            {
+                account.note_used(used);
+                self.incidents.note_used(time, device, account.unattributed);
+            }
         }
     }
 

@@ -4,6 +4,17 @@ use rustc_hash::FxHashMap;
 
 use crate::model::{BEFORE_TRACING, Frame, FrameId, Origin, Owner, RangeId, Stack, StackId};
 
+/// Functions of frameworks and packages that allocate a model's tensors one after another.
+const LOADERS: [&str; 7] = [
+    "__init__",
+    "_apply",
+    "load",
+    "load_file",
+    "load_state_dict",
+    "from_pretrained",
+    "__deepcopy__",
+];
+
 #[derive(Debug)]
 pub struct Stacks {
     frames: FxHashMap<FrameId, Frame>,
@@ -20,8 +31,10 @@ pub struct KnownStack {
     pub site: Site,
     /// The user's and the packages' functions on it, once each.
     pub(super) functions: Vec<FrameId>,
-    /// It is inside a call of a `torch.nn.Module`.
-    pub(super) in_module: bool,
+    /// If it is inside a call of a `torch.nn.Module`, the frame that made the outermost one.
+    pub(super) module_call: Option<FrameId>,
+    /// It makes, moves or loads a model.
+    pub is_loading: bool,
 }
 
 /// Where an allocation is charged.
@@ -105,9 +118,23 @@ impl Stacks {
             .collect();
         functions.sort_unstable();
         functions.dedup();
-        let in_module = frames.iter().any(|&(_, frame, origin)| {
-            origin == Origin::Framework && frame.function.as_deref() == Some("_call_impl")
-        });
-        self.stacks.insert(id, KnownStack { stack: stack.clone(), site, functions, in_module });
+        let is_named = |&(_, frame, origin): &(FrameId, &Frame, Origin), names: &[&str]| {
+            matches!(origin, Origin::Framework | Origin::Package)
+                && names.contains(&frame.function.as_deref().unwrap_or_default())
+        };
+        let module_call =
+            frames.iter().rposition(|frame| is_named(frame, &["_call_impl"])).map(|outermost| {
+                let callers = frames[outermost..].iter();
+                callers
+                    .clone()
+                    .find(|&&(.., origin)| origin >= Origin::Package)
+                    .unwrap_or(&frames[outermost])
+                    .0
+            });
+        let is_loading = frames.iter().any(|frame| is_named(frame, &LOADERS));
+        self.stacks.insert(
+            id,
+            KnownStack { stack: stack.clone(), site, functions, module_call, is_loading },
+        );
     }
 }

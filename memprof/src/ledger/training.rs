@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::stacks::{KnownStack, Stacks};
-use crate::model::{Event, Mark, Nanos, RangeId};
+use crate::model::{Event, FrameId, Mark, Nanos, RangeId, StackId};
 
 const DEEPEST_RANGE: usize = 64;
 
@@ -23,6 +23,20 @@ pub enum Phase {
     Optimizer,
     /// Between a backward pass and the optimizer, as when gradients are clipped.
     Other,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::BeforeTracing => "before tracing",
+            Self::Setup => "setup",
+            Self::DataLoading => "data loading",
+            Self::Forward => "forward",
+            Self::Backward => "backward",
+            Self::Optimizer => "optimizer",
+            Self::Other => "other",
+        }
+    }
 }
 
 /// Names a nest of ranges; 0 is none.
@@ -44,6 +58,11 @@ pub struct Training {
     pub step: u32,
     /// There has been a sign of a training or inference loop.
     pub has_loop: bool,
+    /// Forward or backward passes, whichever there have been more of. A loop need have no optimizer.
+    pub passes: u32,
+    backward_passes: u32,
+    /// For each line that calls a model, the stack that such a call begins with, and how often it has.
+    forward_passes: FxHashMap<FrameId, (StackId, u32)>,
     pub ranges: BTreeMap<RangeId, RangeTimes>,
     /// When the last of each ended; 0 if none has.
     pub(super) backward_ended: Sequence,
@@ -85,20 +104,27 @@ impl Training {
             Mark::BackwardBegan => {
                 self.end_setup();
                 self.backward_thread = event.thread;
+                self.backward_passes = self.backward_passes.saturating_add(1);
+                self.passes = self.passes.max(self.backward_passes);
             }
             Mark::BackwardEnded => (self.backward_ended, self.is_after_backward) = (sequence, true),
         }
     }
 
     /// The phase and the ranges of an allocation.
-    pub(super) fn place(&mut self, thread: u32, stack: &KnownStack) -> (Phase, Nest) {
+    pub(super) fn place(&mut self, thread: u32, id: StackId, stack: &KnownStack) -> (Phase, Nest) {
+        if let Some(caller) = stack.module_call {
+            let (first, count) = self.forward_passes.entry(caller).or_insert((id, 0));
+            *count = count.saturating_add(u32::from(*first == id));
+            self.passes = self.passes.max(*count);
+        }
         let thread = if stack.stack.in_backward { self.backward_thread } else { thread };
         let range = self.open.get(&thread).and_then(|open| open.last()).copied();
         let phase = match range.and_then(|range| range.phase) {
             _ if stack.stack.in_backward => Phase::Backward,
             Some(Phase::DataLoading) => Phase::DataLoading,
             // Even inside the optimizer's step, which can take the forward pass as a closure.
-            _ if stack.in_module => {
+            _ if stack.module_call.is_some() => {
                 self.end_setup();
                 Phase::Forward
             }

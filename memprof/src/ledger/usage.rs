@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Gauge;
+use super::{Gauge, Progress, Trend};
 use crate::model::{GpuIndex, Nanos, Sample};
 
 #[derive(Debug, Default)]
@@ -10,20 +10,37 @@ pub struct Usage {
     pub gpus: BTreeMap<GpuIndex, Gauge>,
     pub resident: Gauge,
     pub private: Gauge,
+    /// These two go by time.
+    pub gpu_trends: BTreeMap<GpuIndex, Trend>,
+    pub private_trend: Trend,
+    /// The resident bytes that it shared at first, the fewest that it has since, and when.
+    pub shared: Option<(u64, u64, Nanos)>,
 }
 
 impl Usage {
     pub(super) fn record(&mut self, time: Nanos, sample: Sample) {
+        let at = Progress { clock: time, time, ..Progress::default() };
         match sample {
-            Sample::Gpu { gpu, used } => self.gpus.entry(gpu).or_default().set(time, used),
+            Sample::Gpu { gpu, used } => {
+                self.gpus.entry(gpu).or_default().set(time, used);
+                if let Some(used) = used {
+                    self.gpu_trends.entry(gpu).or_default().record(at, used, used);
+                }
+            }
             Sample::Host { resident, private, peak } => {
                 if peak > self.resident.peak() {
                     // A spike between two samples.
                     self.resident.set(time, peak);
                 }
                 self.resident.set(time, Some(resident));
-                if private.is_some() {
-                    self.private.set(time, private);
+                if let Some(private) = private.filter(|&it| Some(it) != self.private.current()) {
+                    self.private.set(time, Some(private));
+                    self.private_trend.record(at, private, private);
+                    let shared = resident.saturating_sub(private);
+                    let (_, fewest, when) = self.shared.get_or_insert((shared, shared, time));
+                    if shared < *fewest {
+                        (*fewest, *when) = (shared, time);
+                    }
                 }
             }
         }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::Accounts;
 use super::moment::Moment;
-use super::pool::SegmentChange;
+use super::pool::{SegmentChange, SegmentUse};
 use crate::model::Device;
 
 /// Our own name for physical memory: the driver may reuse a handle while its memory is mapped.
@@ -43,6 +43,7 @@ struct Range {
     size: u64,
     /// The device whose pool lives in it.
     pool: Option<Device>,
+    usage: Option<SegmentUse>,
 }
 
 impl VirtualMemory {
@@ -115,7 +116,7 @@ impl VirtualMemory {
     }
 
     pub fn reserve_range(&mut self, address: u64, size: u64) {
-        self.ranges.insert(address, Range { size, pool: None });
+        self.ranges.insert(address, Range { size, pool: None, usage: None });
     }
 
     pub fn free_range(&mut self, address: u64) {
@@ -123,10 +124,19 @@ impl VirtualMemory {
     }
 
     /// Notes that a pool on `device` has a block at `address`.
-    pub fn claim(&mut self, accounts: &mut Accounts, at: &Moment, device: Device, address: u64) {
-        let Some((start, range @ Range { pool: None, .. })) = self.range_at(address) else {
+    pub fn claim(
+        &mut self,
+        accounts: &mut Accounts,
+        at: &Moment,
+        device: Device,
+        address: u64,
+        clock: u64,
+    ) {
+        let Some((start, range)) = self.range_at(address) else { return };
+        SegmentUse::note(&mut range.usage, clock, at.stack);
+        if range.pool.is_some() {
             return;
-        };
+        }
         range.pool = Some(device);
         let end = start.saturating_add(range.size);
         let mapped = self
@@ -138,7 +148,12 @@ impl VirtualMemory {
 
     /// Notes a range that a block table shows to be that of the pool on `device`.
     pub fn adopt_range(&mut self, device: Device, address: u64, size: u64) {
-        self.ranges.insert(address, Range { size, pool: Some(device) });
+        self.ranges.entry(address).or_insert(Range { size, pool: None, usage: None }).pool =
+            Some(device);
+    }
+
+    pub fn usage(&self, range: u64) -> Option<SegmentUse> {
+        self.ranges.get(&range)?.usage
     }
 
     fn range_at(&mut self, address: u64) -> Option<(u64, &mut Range)> {

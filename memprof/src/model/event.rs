@@ -5,6 +5,9 @@ use super::{Device, Fact, GpuIndex, Polled, ProcessId, RangeId, StackId};
 /// Nanoseconds since the recording began, on the node's monotonic clock.
 pub type Nanos = u64;
 
+/// The status that CUDA and HIP both return for it.
+pub const OUT_OF_MEMORY: u32 = 2;
+
 /// A probed function; [`Fact::Function`] gives its name before its first use.
 pub type FunctionId = u16;
 
@@ -163,6 +166,17 @@ impl Event {
         Self::new(time, process, EventKind::Sample(sample))
     }
 
+    /// With a command's arguments left out, for what may be passed on to others.
+    pub fn redacted(mut self) -> Self {
+        if let EventKind::Fact(fact) = &mut self.kind
+            && let Fact::Process { command, .. } = &mut **fact
+            && !command.is_empty()
+        {
+            *command = super::title(command).split(' ').map(str::to_owned).collect();
+        }
+        self
+    }
+
     pub fn as_fact(&self) -> Option<&Fact> {
         match &self.kind {
             EventKind::Fact(fact) => Some(fact),
@@ -180,7 +194,16 @@ impl From<Fact> for EventKind {
 impl EventKind {
     pub fn has_stack(&self) -> bool {
         self.takes_memory()
-            || matches!(self, Self::OutOfMemory { .. } | Self::Call { status: 1.., .. })
+            || matches!(
+                self,
+                Self::OutOfMemory { .. }
+                    | Self::Call { status: 1.., .. }
+                    | Self::Driver(DriverChange::ContextOpened { .. })
+            )
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::OutOfMemory { .. } | Self::Call { status: OUT_OF_MEMORY, .. })
     }
 
     pub fn takes_memory(&self) -> bool {

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BlockTable, Card, Device, Frame, FrameId, FunctionId, Gpu, Obstacle, Purpose, RangeId, Stack,
-    StackId, Visibility,
+    Alert, BlockTable, Card, Device, Frame, FrameId, FunctionId, Gpu, Identity, Obstacle, Purpose,
+    RangeId, Stack, StackId, Thresholds, Visibility,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,10 +41,24 @@ pub enum Fact {
         text: String,
     },
     Card(Card),
+    Thresholds(Thresholds),
+    Alert(Alert),
+    /// The events so far only restate what was live when this part of a longer trace began.
+    Resumed,
     /// Says who a process is. It may come again, and then replaces what it said.
     Process {
         parent: Option<u32>,
         command: Vec<String>,
+    },
+    Identity(Box<Identity>),
+    /// Its parent has died. It comes again when the process starts or stops working.
+    Orphan {
+        is_idle: bool,
+    },
+    /// The kernel ended it for want of host memory.
+    OomKilled {
+        /// That of its control group.
+        limit: Option<u64>,
     },
     /// The process became another program, and so gave up all its memory.
     Exec,

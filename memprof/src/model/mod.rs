@@ -1,24 +1,32 @@
 //! The vocabulary of the rest: events, and the names of processes and devices. No I/O.
 
+mod alert;
 #[cfg(test)]
 pub mod arbitrary;
 mod device;
 mod event;
 mod fact;
+mod identity;
 mod numbering;
 mod pool;
 mod process;
 mod stack;
+pub mod words;
 
+pub use alert::{Alert, AlertKind, Thresholds};
 pub use device::{Card, Device, Gpu, GpuIndex, Tenant, Vendor};
 pub use event::{
-    DriverChange, Event, EventKind, FunctionId, Mark, MemoryKind, Nanos, PoolTotals, Sample,
+    DriverChange, Event, EventKind, FunctionId, Mark, MemoryKind, Nanos, OUT_OF_MEMORY, PoolTotals,
+    Sample,
 };
 pub use fact::{Ending, Fact, Level, Library, LossReason, Session};
+pub use identity::Identity;
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};
 pub use pool::{Block, BlockState, BlockTable, Counts, Obstacle, Peaked, Polled, Purpose, Segment};
 pub use process::{ProcessId, title};
-pub use stack::{BEFORE_TRACING, Frame, FrameId, Origin, Owner, RangeId, Stack, StackId};
+pub use stack::{
+    BEFORE_TRACING, Frame, FrameId, IN_COLLECTION, Origin, Owner, RangeId, Stack, StackId,
+};
 
 /// A sum of bytes. A recording may hold any numbers, so it saturates.
 pub fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {

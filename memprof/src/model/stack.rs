@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::words::shortened;
+
 /// These number a recording's frames, stacks and range names. A fact defines each before its use.
 pub type FrameId = u32;
 /// 0 is no stack.
@@ -10,6 +12,8 @@ pub type RangeId = u32;
 
 /// Stands for the stack of a block that is older than the trace.
 pub const BEFORE_TRACING: StackId = StackId::MAX;
+/// Stands for the stack of a free by Python's garbage collector. No other free has a stack.
+pub const IN_COLLECTION: StackId = StackId::MAX - 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Frame {
@@ -96,6 +100,18 @@ const FRAMEWORK_LIBRARIES: [(&str, &str); 17] = [
 impl Frame {
     pub fn is_python(&self) -> bool {
         self.library.is_none()
+    }
+
+    /// Such as `train.py:12 in step`. A package's file is given from the package's name on.
+    pub fn place(&self) -> String {
+        let Some(path) = self.file.as_ref().or(self.library.as_ref()) else {
+            return "(no stack)".into();
+        };
+        let path =
+            path.rsplit_once("-packages/").or(path.rsplit_once('/')).map_or(&**path, |it| it.1);
+        let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
+        let function = self.function.as_deref().map(|name| format!(" in {}", shortened(name, 40)));
+        format!("{path}{line}{}", function.unwrap_or_default())
     }
 
     pub fn origin(&self) -> Origin {

@@ -6,6 +6,7 @@
 
 mod chunk;
 mod fields;
+mod prelude;
 mod reader;
 mod recorder;
 mod write_order;
@@ -17,7 +18,8 @@ use std::path::Path;
 
 use rusqlite::{Connection, OpenFlags};
 
-pub use self::reader::{is_recording, read};
+pub use self::prelude::Prelude;
+pub use self::reader::{is_recording, length, read};
 pub use self::recorder::Recorder;
 pub use self::writer::Writer;
 

@@ -25,7 +25,12 @@ pub fn dump(summary: &Summary) -> impl Display {
             write_cards(out, recording, &processes)?;
             recording.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", plain(note)))?;
         }
-        write_unknowns(out, &processes)
+        write_unknowns(out, &processes)?;
+        if summary.findings.is_empty() {
+            Ok(())
+        } else {
+            write!(out, "\n{}", super::findings(summary))
+        }
     })
 }
 

@@ -1,47 +1,24 @@
 //! Numbers, names and tables as text.
 
-use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 
+pub use crate::model::words::{count, counted, duration, percent, shortened, size};
+
 pub const UNKNOWN: &str = "-";
+const WIDTH: usize = 96;
 
 pub fn bytes(bytes: Option<u64>) -> String {
-    bytes.map_or(UNKNOWN.into(), |bytes| ByteSize(bytes).display().iec().to_string())
+    bytes.map_or(UNKNOWN.into(), size)
 }
 
 pub fn signed_bytes(size: i64) -> String {
     format!("{}{}", if size < 0 { "-" } else { "" }, bytes(Some(size.unsigned_abs())))
 }
 
-pub fn percent(share: f64) -> String {
-    format!("{:.0}%", share * 100.0)
-}
-
 /// Never empty for a share above zero.
 pub fn bar(share: f64, width: usize) -> String {
     let eighths = (share.clamp(0.0, 1.0) * 8.0 * width as f64).ceil() as usize;
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
-}
-
-pub fn count(count: u64) -> String {
-    let digits = count.to_string();
-    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
-    groups.join(",")
-}
-
-/// "1 event", "2 events".
-pub fn counted(number: u64, one: &str, many: &str) -> String {
-    format!("{} {}", count(number), if number == 1 { one } else { many })
-}
-
-pub fn duration(seconds: f64) -> String {
-    match seconds {
-        ..1e-3 => format!("{:.1} µs", seconds * 1e6),
-        ..1.0 => format!("{:.1} ms", seconds * 1e3),
-        ..120.0 => format!("{seconds:.1} s"),
-        ..7200.0 => format!("{:.1} min", seconds / 60.0),
-        _ => format!("{:.1} h", seconds / 3600.0),
-    }
 }
 
 /// Text from a traced process, made harmless to a terminal.
@@ -57,11 +34,18 @@ pub fn plain(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-pub fn shortened(text: &str, most: usize) -> String {
-    if text.chars().count() <= most {
-        return text.to_owned();
+/// As indented lines, each with its end.
+pub fn wrapped(text: &str, indent: usize) -> String {
+    let mut lines: Vec<String> = Vec::new();
+    for word in plain(text).split(' ') {
+        match lines.last_mut() {
+            Some(line) if line.chars().count() + word.chars().count() < WIDTH => {
+                *line += &format!(" {word}")
+            }
+            _ => lines.push(" ".repeat(indent) + word),
+        }
     }
-    text.chars().take(most.saturating_sub(1)).chain(['…']).collect()
+    lines.join("\n") + "\n"
 }
 
 /// A command with its program's folder left out, to fit a line.

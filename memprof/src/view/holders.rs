@@ -6,7 +6,6 @@ use super::format::{self, bytes, count, counted, duration, plain, shortened};
 use crate::analysis::{
     DeviceName, DeviceSummary, ProcessSummary, SiteSummary, StepSummary, TrainingSummary, Turnover,
 };
-use crate::ledger::Phase;
 use crate::model::Frame;
 
 /// Of each ranking: at the end, at the peak, and by a site's own most.
@@ -52,23 +51,8 @@ pub fn write_holders(out: &mut Formatter, process: &ProcessSummary) -> fmt::Resu
     Ok(())
 }
 
-/// Such as `train.py:12 in step`.
 pub fn place(frame: &Frame) -> String {
-    let Some(path) = frame.file.as_ref().or(frame.library.as_ref()) else {
-        return "(no stack)".into();
-    };
-    let line = frame.line.map(|line| format!(":{line}")).unwrap_or_default();
-    let function = frame
-        .function
-        .as_deref()
-        .map(|name| format!(" in {}", shortened(name, 40)))
-        .unwrap_or_default();
-    plain(&format!("{}{line}{function}", short_path(path)))
-}
-
-/// A package's file from the package's name on, and any other by its own name.
-fn short_path(path: &str) -> &str {
-    path.rsplit_once("-packages/").or(path.rsplit_once('/')).map_or(path, |(_, rest)| rest)
+    plain(&frame.place())
 }
 
 /// `totals` are what the sites would add up to, had all been seen.
@@ -181,15 +165,7 @@ fn write_training(out: &mut Formatter, training: &TrainingSummary) -> fmt::Resul
     )?;
 
     let rows = training.phases.iter().map(|summary| {
-        let name = match summary.phase {
-            Phase::BeforeTracing => "before tracing",
-            Phase::Setup => "setup",
-            Phase::DataLoading => "data loading",
-            Phase::Forward => "forward",
-            Phase::Backward => "backward",
-            Phase::Optimizer => "optimizer",
-            Phase::Other => "other",
-        };
+        let name = summary.phase.name();
         let figures = [
             summary.memory.allocated_bytes,
             summary.memory.live_bytes,

@@ -8,13 +8,14 @@ use super::format::{self, UNKNOWN, bytes, count, counted, duration, plain};
 use super::holders::{place, write_holders};
 use crate::analysis::{
     CallSummary, DeviceName, DeviceSummary, NodeDevice, Point, ProcessSummary, RecordingSummary,
-    Summary,
+    Spread, Summary,
 };
 use crate::model::{Frame, LossReason};
 
 /// The points that a summary needs for its sparklines.
 pub const TIMELINE_COLUMNS: usize = 48;
 const MOST_PROCESSES: usize = 16;
+const MOST_ALERTS: usize = 12;
 const COMMAND_WIDTH: usize = 80;
 
 pub fn report(summary: &Summary) -> impl Display {
@@ -26,7 +27,7 @@ pub fn report(summary: &Summary) -> impl Display {
             let processes = summary.processes.iter().filter(|process| process.recording == index);
             write_recording(out, recording, processes.collect())?;
         }
-        Ok(())
+        write!(out, "\n{}", super::findings(summary))
     })
 }
 
@@ -69,6 +70,12 @@ fn write_recording(
     });
     write!(out, "{}", format::table(&["Device", "Used", "peak", "Total", ""], &[0, 4], rows))?;
     write_cards(out, recording, &processes)?;
+    if !recording.alerts.is_empty() {
+        writeln!(out, "\nAlerts")?;
+    }
+    for alert in &recording.alerts[recording.alerts.len().saturating_sub(MOST_ALERTS)..] {
+        writeln!(out, "  {:>9}  {}", duration(alert.seconds), alert.message)?;
+    }
     write_unknowns(out, &processes)
 }
 
@@ -153,6 +160,10 @@ fn weight(process: &ProcessSummary) -> (u128, u128) {
 
 pub(super) fn write_totals(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
     writeln!(out, "Process {}: {}", process.pid, format::command(&process.command, COMMAND_WIDTH))?;
+    let labels = process.identity.labels();
+    if labels.len() > 1 {
+        writeln!(out, "  {}", plain(&labels.join(", ")))?;
+    }
     let header =
         ["Device", "Allocated", "peak", "Reserved", "peak", "Used", "peak", "Allocs", "Frees"];
     write!(out, "{}", format::table(&header, &[0], process.devices.iter().map(device_row)))
@@ -165,6 +176,11 @@ fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
     let sparklines: Vec<_> = process.devices.iter().filter_map(sparkline).collect();
     if !sparklines.is_empty() {
         writeln!(out, "\n{}", sparklines.join("\n"))?;
+    }
+    let habits: Vec<_> = process.devices.iter().filter_map(habits).collect();
+    if !habits.is_empty() {
+        let header = ["Device", "Average", "Median size", "Largest", "Median life", "Longest"];
+        write!(out, "\n{}", format::table(&header, &[0], habits))?;
     }
     write_holders(out, process)?;
     if !process.calls.is_empty() {
@@ -215,6 +231,24 @@ fn device_row(device: &DeviceSummary) -> Vec<String> {
         number(device.allocations),
         number(device.frees),
     ]
+}
+
+/// The average of allocated, and how large and how long-lived its allocations are.
+fn habits(device: &DeviceSummary) -> Option<Vec<String>> {
+    let average = device.average_allocated_bytes.filter(|_| device.peak_allocated_bytes > Some(0));
+    let bounds = |spread: &Option<Spread>, words: fn(u64) -> String| match spread {
+        Some(spread) => [spread.median, spread.max].map(|bound| format!("≤ {}", words(bound))),
+        None => [UNKNOWN.into(), UNKNOWN.into()],
+    };
+    let first = [device.device.to_string(), format::size(average?)];
+    Some(
+        [
+            first,
+            bounds(&device.sizes_bytes, format::size),
+            bounds(&device.lifetimes_ns, |ns| duration(ns as f64 / 1e9)),
+        ]
+        .concat(),
+    )
 }
 
 /// Of allocated if it is known, else of used.

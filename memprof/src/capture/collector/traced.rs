@@ -15,9 +15,11 @@ use crate::capture::pools::{Past, PoolWatch};
 use crate::capture::probes::{Action, Hook, Probe, library_at};
 use crate::capture::stacks::{Shared, Stacks};
 use crate::capture::visibility;
+use crate::cpython::Runtime;
 use crate::host::{self, FileVersion, Mapping, process};
 use crate::model::{
-    Device, DriverChange, Event, EventKind, Fact, Level, Library, Nanos, ProcessId, Vendor,
+    Device, DriverChange, Event, EventKind, Fact, IN_COLLECTION, Level, Library, Nanos, ProcessId,
+    Vendor,
 };
 
 /// Which libraries to probe, and for whom.
@@ -197,7 +199,8 @@ impl Traced {
                 if !host::mappings(pid, |path| path.contains("/ld-musl")).is_empty() {
                     return Err("a thread's state is found through glibc, and this is musl".into());
                 }
-                attachments.programs.describe_interpreter(pid, build.layout).map(|()| build)
+                let flag = Runtime::new(build, mapping.load_address()).collecting_flag();
+                attachments.programs.describe_interpreter(pid, build.layout, flag).map(|()| build)
             }) {
                 Ok(build) => program.stacks.set_interpreter(build, mapping),
                 Err(reason) => facts.push(note(format!("No Python stacks from {path}: {reason}."))),
@@ -241,7 +244,7 @@ impl Traced {
                 time,
                 process,
                 thread,
-                stack: if kind.has_stack() { stack } else { 0 },
+                stack: if kind.has_stack() || stack == IN_COLLECTION { stack } else { 0 },
                 kind,
             });
         });
@@ -267,7 +270,7 @@ impl Traced {
                             monotonic().saturating_sub(record.time()),
                         ));
                     }
-                    EventKind::OutOfMemory { .. } => pools.look_now(),
+                    kind if kind.is_out_of_memory() => pools.look_now(),
                     EventKind::Fact(fact) if matches!(**fact, Fact::Ending(_)) => pools.look_now(),
                     _ => {}
                 }

@@ -33,7 +33,7 @@ pub struct Tracer {
     processes: FxHashMap<u32, Traced>,
     stacks: Shared,
     events: Vec<Event>,
-    /// Those whose interpreters have begun to tear down, and have yet to be sampled.
+    /// Those that have run out of memory or begun to tear down, and have yet to be sampled.
     endings: Vec<ProcessId>,
     is_function_named: [bool; PROBES.len()],
     files_checked: u64,
@@ -212,11 +212,10 @@ impl Tracer {
         }
         let start = self.events.len();
         traced.hear(time, record, probe, &mut self.stacks, &mut self.events);
-        if probe.library == Library::Python
-            && self.events[start..]
-                .iter()
-                .any(|event| matches!(event.as_fact(), Some(Fact::Ending(_))))
-        {
+        let wants_sample = |event: &Event| {
+            event.kind.is_out_of_memory() || matches!(event.as_fact(), Some(Fact::Ending(_)))
+        };
+        if self.events[start..].iter().any(wants_sample) && !self.endings.contains(&traced.id) {
             self.endings.push(traced.id);
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::Life;
 use crate::capture::Clock;
 use crate::capture::pools::{Past, PoolWatch};
 use crate::host::{Charges, process};
@@ -36,6 +37,8 @@ pub struct Member {
     /// The value, when it was read, and how long that took.
     private: Option<(Option<u64>, Instant, Duration)>,
     pools: Option<PoolWatch>,
+    pub life: Life,
+    is_identified: bool,
 }
 
 impl Member {
@@ -48,6 +51,8 @@ impl Member {
             host: None,
             private: None,
             pools: None,
+            life: Life::default(),
+            is_identified: false,
         }
     }
 
@@ -56,12 +61,17 @@ impl Member {
     }
 
     /// Says who it is, if that is news.
-    pub fn introduce(&mut self, parent: u32, events: &mut Vec<Event>) {
-        let command = process::command(self.id.pid());
+    pub fn introduce(&mut self, now: &process::Identity, events: &mut Vec<Event>) {
+        let (command, mut facts) = (process::command(self.id.pid()), Vec::new());
         if !command.is_empty() && command != self.command {
             self.command.clone_from(&command);
-            events.push(Event::fact(0, self.id, Fact::Process { parent: Some(parent), command }));
+            facts.push(Fact::Process { parent: Some(now.parent), command });
         }
+        if !std::mem::replace(&mut self.is_identified, true) || !facts.is_empty() {
+            facts.extend(self.life.identify(self.id, false));
+        }
+        facts.extend(self.life.observe(now));
+        events.extend(facts.into_iter().map(|fact| Event::fact(0, self.id, fact)));
     }
 
     pub fn sample(&mut self, charges: &AllCharges, occasion: Occasion, events: &mut Vec<Event>) {
@@ -78,6 +88,11 @@ impl Member {
                 }
                 (None, _) => continue,
             };
+            if self.gpus.is_empty() {
+                events.extend(
+                    self.life.identify(self.id, true).map(|it| Event::fact(0, self.id, it)),
+                );
+            }
             self.gpus.insert(gpu, (used, listed));
             if !is_routine || last.is_none_or(|(sent, _)| sent != used) {
                 events.push(Event::sample(0, self.id, Sample::Gpu { gpu, used }));

@@ -1,6 +1,7 @@
 //! Polls the counters that need no eBPF, on a thread of its own: NVML's calls share a lock, and can hang.
 
 mod cards;
+mod life;
 mod member;
 mod roster;
 
@@ -13,6 +14,7 @@ use anyhow::Result;
 use tokio::sync::mpsc::UnboundedSender;
 
 use self::cards::Cards;
+pub use self::life::Life;
 use self::member::{AllCharges, Occasion};
 use self::roster::Roster;
 use super::{Clock, Target};
@@ -113,7 +115,10 @@ impl Poller {
             let mut due = last + interval;
             while let Some(wait) = due.checked_duration_since(Instant::now()) {
                 match wishes.recv_timeout(wait) {
-                    Ok(Wish::Adopt(process, command)) => self.roster.adopt(process, command),
+                    Ok(Wish::Adopt(process, command)) => {
+                        self.roster.adopt(process, command);
+                        due = due.min(last + SHORTEST_HURRIED_INTERVAL);
+                    }
                     Ok(Wish::Hurry) => due = due.min(last + SHORTEST_HURRIED_INTERVAL),
                     Ok(Wish::Now(process, occasion, _done)) => {
                         self.poll(Some((process, occasion)), true)

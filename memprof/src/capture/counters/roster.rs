@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::member::{AllCharges, Member};
 use crate::capture::Target;
-use crate::host::process;
+use crate::host::{KernelLog, process};
 use crate::model::{Event, Fact, ProcessId};
 
 pub struct Roster {
@@ -12,11 +12,17 @@ pub struct Roster {
     members: BTreeMap<u32, Member>,
     /// The PIDs of the last look, so that only new ones are read.
     known_pids: BTreeSet<u32>,
+    kernel_log: Option<KernelLog>,
 }
 
 impl Roster {
     pub fn new(target: Target) -> Self {
-        let mut roster = Self { target, members: BTreeMap::new(), known_pids: BTreeSet::new() };
+        let mut roster = Self {
+            target,
+            members: BTreeMap::new(),
+            known_pids: BTreeSet::new(),
+            kernel_log: KernelLog::open(),
+        };
         for root in roster.target.roots().to_vec() {
             roster.adopt(root, Vec::new());
         }
@@ -62,9 +68,13 @@ impl Roster {
             let identity = process::identify(pid)
                 .filter(|identity| identity.id == member.id && identity.is_running);
             match identity {
-                Some(identity) => member.introduce(identity.parent, events),
+                Some(identity) => member.introduce(&identity, events),
                 None if member.is_introduced() || self.target.roots().contains(&member.id) => {
-                    events.push(Event::fact(0, member.id, Fact::Exited));
+                    let facts =
+                        member.life.cause_of_death(pid, self.kernel_log.as_mut()).into_iter();
+                    events.extend(
+                        facts.chain([Fact::Exited]).map(|it| Event::fact(0, member.id, it)),
+                    );
                 }
                 None => {}
             }

@@ -57,7 +57,7 @@ pub struct Programs {
     /// `None` where each probe needs a perf event of its own.
     multi: Option<multi::Programs>,
     /// By PID, or why Python stacks cannot be had here.
-    interpreters: Result<HashMap<MapData, u32, [u64; 4]>, String>,
+    interpreters: Result<HashMap<MapData, u32, [u64; 6]>, String>,
     last_seed: u64,
 }
 
@@ -154,12 +154,18 @@ impl Programs {
     }
 
     /// From now on, hits in this process get their Python stacks. The error says why not.
-    pub fn describe_interpreter(&mut self, pid: u32, layout: python::Layout) -> Result<(), String> {
+    pub fn describe_interpreter(
+        &mut self,
+        pid: u32,
+        layout: python::Layout,
+        collecting_flag: [u64; 2],
+    ) -> Result<(), String> {
         self.last_seed += 1;
-        let interpreter = Interpreter { layout, seed: python::mix(0, self.last_seed), epoch: 0 };
+        let interpreter =
+            Interpreter { layout, seed: python::mix(0, self.last_seed), epoch: 0, collecting_flag };
         let interpreters = self.interpreters.as_mut().map_err(|reason| reason.clone())?;
         interpreters
-            .insert(pid, bytemuck::cast::<_, [u64; 4]>(interpreter), 0)
+            .insert(pid, bytemuck::cast::<_, [u64; 6]>(interpreter), 0)
             .map_err(|error| error.to_string())
     }
 

@@ -7,7 +7,7 @@ use crate::allocator::{Totals, bfc, torch};
 use crate::binary::Elf;
 use crate::capture::probes::library_at;
 use crate::capture::{symbols, visibility};
-use crate::cpython::{Build, RUNTIME_SYMBOL, Runtime};
+use crate::cpython::{Build, Runtime};
 use crate::host::{self, JobFiles, Mapping, ProcessMemory, process};
 use crate::model::{Library, Obstacle, ProcessId, Vendor, Visibility};
 
@@ -122,10 +122,9 @@ impl Finder {
             let vtables = find(&bfc::VTABLE_SYMBOLS).into_iter();
             bfc.vtables.extend(vtables.map(|table| table.wrapping_add(bfc::VTABLE_HEADER)));
         } else if self.python.is_none() {
-            self.python = find(&[RUNTIME_SYMBOL]).pop().and_then(|address| {
-                let file = mapping.open(self.files.as_ref()).ok()?;
+            self.python = mapping.open(self.files.as_ref()).ok().and_then(|file| {
                 let build = Build::detect(&Elf::read(&file).ok()?)?.ok()?;
-                Some(Runtime { build, load_address: mapping.load_address(), address })
+                Some(Runtime::new(build, mapping.load_address()))
             });
         }
         if ["/libc10_hip", "/xla_rocm"].iter().any(|name| mapping.path.contains(name)) {

@@ -18,7 +18,7 @@ use super::kernel::Record;
 use super::probes::{Action, Hook};
 use crate::cpython::Build;
 use crate::host::{JobFiles, Mapping};
-use crate::model::{Mark, ProcessId, RangeId, Stack, StackId};
+use crate::model::{IN_COLLECTION, Mark, ProcessId, RangeId, Stack, StackId};
 
 /// What all processes' stacks share.
 #[derive(Default)]
@@ -84,6 +84,9 @@ impl Stacks {
         let header = record.header();
         let thread = header.thread;
         match (record, action, &mut self.python) {
+            (Record::Hit(Hit { python_stack: Hit::IN_COLLECTION, .. }), ..) => {
+                return IN_COLLECTION;
+            }
             (Record::PythonCode(record), _, Some(python)) => python.define_code(&record.code),
             (Record::PythonLineTable { code, bytes, .. }, _, Some(python)) => {
                 python.extend_line_table(*code, bytes)

@@ -1,0 +1,53 @@
+//! What a recording cannot show. No data is not the same as no risk.
+
+use super::rows::Row;
+use crate::ledger::{Ledger, Trend};
+use crate::model::{Level, Nanos};
+
+/// Fewer points than this cannot show a steady rise.
+const FEWEST_POINTS: usize = 6;
+/// A figure that held still for this long is known not to have grown.
+const LONG_CALM: Nanos = 1_000_000_000;
+
+/// Whether growth would have been seen.
+pub(super) fn has_history(rows: &[Row]) -> bool {
+    let is_long = |trend: &Trend| trend.points().len() >= FEWEST_POINTS;
+    rows.iter().any(|row| {
+        let is_measured = row.allocated_bytes().gauge().is_some() || row.used().gauge().is_some();
+        let watched = row.ledger.end_of(row.process) - row.process.first_seen;
+        let allocations = row.tables().iter().map(|table| table.attribution.allocations).max();
+        is_long(&row.account.pool.trend)
+            || allocations >= Some(50)
+            || (is_measured && watched >= LONG_CALM)
+    })
+}
+
+pub(super) fn list(ledger: &Ledger, rows: &[Row]) -> Vec<&'static str> {
+    let is_measured = rows
+        .iter()
+        .any(|row| row.allocated_bytes().gauge().is_some() || row.used().gauge().is_some());
+    if !is_measured {
+        return vec!["No process's memory was measured, so nothing can be concluded."];
+    }
+    let has_pool = rows.iter().any(|row| row.account.pool.is_known());
+    let caveats = [
+        (!has_history(rows), "It is too short to show a leak or growth."),
+        (
+            !ledger.closed,
+            "It is cut off: what came after, an out-of-memory error included, is not known.",
+        ),
+        (
+            ledger.lost_events() > 0,
+            "Events were lost, so a spike or a failure may be missing, and a block may have the wrong line.",
+        ),
+        (
+            ledger.level() == Level::Counters && ledger.duration > 0,
+            "Level counters names no line, and sees no failure outside PyTorch's pool.",
+        ),
+        (
+            ledger.level() == Level::Driver && has_pool,
+            "Level driver does not name the lines that hold tensors.",
+        ),
+    ];
+    caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()
+}

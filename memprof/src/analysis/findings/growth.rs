@@ -1,0 +1,143 @@
+//! Whether a floor keeps rising. Warm-up, a cache that levels off and a cycle that returns do not.
+
+use super::{Finding, Severity};
+use crate::analysis::rows::Row;
+use crate::analysis::seconds;
+use crate::ledger::TrendPoint;
+use crate::model::words::{counted, duration, size};
+
+const FEWEST_RISES: usize = 5;
+/// Growth that fills the device within this many repetitions, or this long, is a threat.
+const THREATENING_REPETITIONS: f64 = 200_000.0;
+const THREATENING_SECONDS: f64 = 86_400.0;
+const THREATENING_SHARE: f64 = 0.01;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Growth {
+    pub from: TrendPoint,
+    pub to: TrendPoint,
+    pub rises: usize,
+}
+
+/// The longest steady rise that lasts until `end`, the clock's last value.
+pub fn find(points: &[TrendPoint], end: u64) -> Option<Growth> {
+    // A job often lets go of everything as it finishes.
+    let top = (0..points.len()).rev().max_by_key(|&index| points[index].floor)?;
+    [points.len() - 1, top].into_iter().find_map(|last| steady_rise(&points[..=last], end))
+}
+
+fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
+    // The points that nothing later falls below.
+    let mut lowest = u64::MAX;
+    let mut floor: Vec<(usize, TrendPoint)> = Vec::new();
+    for (index, &point) in points.iter().enumerate().rev() {
+        if point.floor <= lowest {
+            floor.pop_if(|_| point.floor == lowest);
+            floor.push((index, point));
+            lowest = point.floor;
+        }
+    }
+    floor.reverse();
+    let (first_clock, to) = (points[0].at.clock, floor.last()?.1);
+    let level_at = |clock: u64| {
+        floor.iter().rev().find(|it| it.1.at.clock <= clock).map_or(lowest, |it| it.1.floor) as f64
+    };
+
+    (0..floor.len().checked_sub(FEWEST_RISES)?).find_map(|start| {
+        let ((index, from), rises) = (floor[start], floor.len() - 1 - start);
+        let (gain, span) =
+            ((to.floor - from.floor) as f64, to.at.clock.checked_sub(from.at.clock)?);
+        let level = |third: u64| level_at(from.at.clock + span / 3 * third);
+        let thirds =
+            [level(1) - from.floor as f64, level(2) - level(1), to.floor as f64 - level(2)];
+        let is_steady = thirds[0] > 0.0 && thirds[1] >= 0.1 * gain && thirds[2] >= 0.22 * gain;
+        let goes_on = end.saturating_sub(to.at.clock)
+            <= (span / rises as u64).saturating_mul(3).max(span / 10);
+
+        // A late start must come after a calm, and is not the tail of a curve that flattens.
+        let skipped = from.at.clock.saturating_sub(first_clock);
+        let is_from_the_start = skipped <= span / 3;
+        let earlier_gain = from.floor as f64 - level_at(from.at.clock.saturating_sub(span));
+        let earlier_high = points[..index].iter().map(|point| point.high).max().unwrap_or(0);
+        let is_no_cycle = gain > 1.5 * earlier_high.saturating_sub(from.high) as f64;
+        let is_new = is_from_the_start || (earlier_gain <= 0.7 * gain && is_no_cycle);
+        (is_steady && goes_on && is_new).then_some(Growth { from, to, rises })
+    })
+}
+
+/// How fast, in the best unit that is known.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    pub per_repetition: Option<(f64, [&'static str; 2])>,
+    pub per_second: f64,
+}
+
+impl Growth {
+    pub fn bytes(&self) -> u64 {
+        self.to.floor - self.from.floor
+    }
+
+    pub fn passes(&self) -> u32 {
+        self.to.at.passes.saturating_sub(self.from.at.passes)
+    }
+
+    /// `has_repetitions` says that the trend has a value for each allocation of one line.
+    pub fn pace(&self, has_repetitions: bool) -> Pace {
+        let (from, to, bytes) = (self.from, self.to, self.bytes() as f64);
+        let units = [
+            (u64::from(to.at.step.saturating_sub(from.at.step)), ["step", "steps"]),
+            (u64::from(self.passes()), ["pass", "passes"]),
+            (
+                if has_repetitions { to.index - from.index } else { 0 },
+                ["allocation", "allocations"],
+            ),
+        ];
+        let unit = units.into_iter().find(|&(count, _)| count >= FEWEST_RISES as u64);
+        Pace {
+            per_repetition: unit.map(|(count, name)| (bytes / count as f64, name)),
+            per_second: bytes / seconds(to.at.time.saturating_sub(from.at.time).max(1)),
+        }
+    }
+}
+
+impl Pace {
+    /// Such as `2.0 MiB a step`.
+    pub fn words(&self) -> String {
+        match self.per_repetition {
+            Some((bytes, ["allocation", _])) => format!("{} each time it runs", size(bytes as u64)),
+            Some((bytes, [unit, _])) => format!("{} a {unit}", size(bytes as u64)),
+            None => format!("{} a minute", size((self.per_second * 60.0) as u64)),
+        }
+    }
+
+    /// Adds the pace to `finding`, with how long the device lasts and how bad that is. `others` is
+    /// how many times faster the device fills than this one pace says.
+    pub fn forecast(&self, mut finding: Finding, row: &Row, others: f64) -> Finding {
+        let room = row.room().map(|room| room as f64 / others);
+        let seconds_left = room.map(|room| room / self.per_second);
+        let left = room.zip(self.per_repetition).map(|(room, (bytes, unit))| (room / bytes, unit));
+        let grown = (finding.wasted_bytes as f64 * others) as u64;
+        let is_threat = match left {
+            Some((left, _)) => left <= THREATENING_REPETITIONS,
+            None => {
+                seconds_left.is_some_and(|left| left <= THREATENING_SECONDS && grown >= 16 << 20)
+            }
+        };
+        finding.severity = match row.room() {
+            Some(room) if room < grown => Severity::Critical,
+            _ => Severity::warning_if(is_threat || row.share(grown) >= THREATENING_SHARE),
+        };
+        if let Some(time) = seconds_left.map(duration) {
+            let when = left.map_or(time.clone(), |(left, [one, many])| {
+                format!("{} ({time})", counted(left as u64, one, many))
+            });
+            finding.summary += &format!(" At that rate {} is full in about {when}.", row.name);
+        }
+        finding
+            .with("bytes_per_step", self.per_repetition.map(|(bytes, _)| bytes as u64))
+            .with("step_unit", self.per_repetition.map(|(_, [unit, _])| unit))
+            .with("bytes_per_minute", (self.per_second * 60.0) as u64)
+            .with("steps_until_full", left.map(|(left, _)| left as u64))
+            .with("seconds_until_full", seconds_left)
+    }
+}

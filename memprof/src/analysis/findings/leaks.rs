@@ -1,0 +1,159 @@
+//! Memory that is taken again and again and never given back: by line, or else by the counters.
+
+use super::growth::{self, Growth};
+use super::{Finding, Kind, Severity};
+use crate::analysis::DeviceName;
+use crate::analysis::rows::Row;
+use crate::ledger::{Holding, Phase, Site, SiteHistory};
+use crate::model::words::size;
+use crate::model::{Level, total};
+
+const MOST_LINES: usize = 3;
+/// With fewer rises than this, the job must have done other work in between.
+const MANY_RISES: usize = 24;
+const ENOUGH_WORK: u64 = 100;
+const FEWEST_PASSES: u32 = 6;
+/// More blocks than one line makes in one pass through any model.
+const BEYOND_ONE_PASS: u64 = 5000;
+
+struct Leak<'a> {
+    site: &'a Site,
+    holding: Holding,
+    growth: Growth,
+    is_tensor: bool,
+    is_in_pass: bool,
+}
+
+pub fn find(row: &Row) -> Vec<Finding> {
+    let mut leaks = Vec::new();
+    for table in row.tables() {
+        let is_tensor = std::ptr::eq(table.attribution, &row.account.pool.tensors);
+        for (site, holding, history) in table.attribution.histories() {
+            let growth = growth::find(history.trend.points(), table.attribution.allocations);
+            let goes_on = |growth: &Growth| table.is_allocated || lasts(row, growth);
+            if let Some(growth) =
+                growth.filter(|it| is_repeated(row, &holding, history, it) && goes_on(it))
+            {
+                leaks.push(Leak {
+                    site,
+                    holding,
+                    growth,
+                    is_tensor,
+                    is_in_pass: history.is_in_pass,
+                });
+            }
+        }
+    }
+    leaks.sort_by_key(|leak| std::cmp::Reverse(leak.growth.bytes()));
+    let sum = total(leaks.iter().map(|leak| leak.growth.bytes()));
+    let largest = leaks.first().map_or(0, |leak| leak.growth.bytes());
+    let worst = leaks.iter().take(MOST_LINES).filter(|leak| leak.growth.bytes() >= largest / 10);
+    let findings: Vec<_> = worst.map(|leak| describe(row, leak, sum)).collect();
+    if findings.is_empty() { in_counters(row).into_iter().collect() } else { findings }
+}
+
+fn is_repeated(row: &Row, holding: &Holding, history: &SiteHistory, growth: &Growth) -> bool {
+    let (from, to) = (growth.from, growth.to);
+    let is_setup = history.is_setup && row.process.training.has_loop;
+    let is_one_pass = history.is_in_pass
+        && growth.passes() < FEWEST_PASSES
+        && to.index - from.index < BEYOND_ONE_PASS;
+    (growth.rises >= MANY_RISES || to.at.clock - from.at.clock >= ENOUGH_WORK)
+        && !is_setup
+        && !is_one_pass
+        && !row.ledger.stacks.stack(holding.stack).is_loading
+}
+
+/// A library's calls are too few to keep time by, so its growth must last as long as the tensors' work.
+fn lasts(row: &Row, growth: &Growth) -> bool {
+    let latest = row.account.pool.trend.points().last().map_or(0, |point| point.at.time);
+    let (from, to) = (growth.from.at.time, growth.to.at.time);
+    latest.saturating_sub(to) <= to.saturating_sub(from) / 4
+}
+
+fn describe(row: &Row, leak: &Leak, sum: u64) -> Finding {
+    let Leak { site, holding, growth, is_tensor, is_in_pass } = *leak;
+    let is_pinned = row.name == DeviceName::Cpu && !is_tensor;
+    let kind = if is_pinned { Kind::HostMemoryGrowth } else { Kind::LeakSuspected };
+    let (pace, held) = (growth.pace(true), holding.live.max(growth.to.floor));
+    let who = match &site.owner {
+        Some(owner) if !is_tensor && !is_pinned && row.account.pool.is_known() => {
+            format!("Through {}, this line", owner.name())
+        }
+        _ => "This line".into(),
+    };
+    let what = if is_pinned { " of pinned host memory" } else { "" };
+    let summary =
+        format!("{who} keeps {}, and has come to hold {}{what}.", pace.words(), size(held));
+    let is_forward = is_in_pass
+        && row
+            .account
+            .pool
+            .tensors
+            .holding(&crate::ledger::Holder::Phase(Phase::Forward))
+            .is_some_and(|it| it.peak >= growth.bytes());
+    let advice = match (is_tensor, is_forward) {
+        _ if is_pinned => "Reuse a few pinned buffers, and drop the references to the rest.",
+        (true, true) => {
+            "An output of this call outlives its step, and keeps the whole graph if it needs gradients. Store loss.item() or \
+             x.detach().cpu() in place of the tensor, and run evaluation under torch.no_grad()."
+        }
+        (true, false) => {
+            "Find the list, dict or running total that keeps these tensors, and bound it or store .item() or .detach().cpu() \
+             in it. If nothing does, look for a reference cycle."
+        }
+        (false, _) => "Free each allocation once it has been used, or allocate once and reuse it.",
+    };
+    let finding = Finding::new(kind, Severity::Info, row, growth.bytes())
+        .at(row.ledger, Some(site))
+        .saying(summary, advice);
+    let mut finding =
+        pace.forecast(finding, row, sum as f64 / growth.bytes() as f64).with("held_bytes", held);
+    let is_sure = row.ledger.lost_events() == 0 || (is_tensor && row.account.pool.is_reconciled);
+    if !is_sure {
+        finding.severity = Severity::Info;
+        finding.summary += " Events were lost, though, and a lost free looks like a leak.";
+    }
+    finding
+}
+
+/// Where no line can be named.
+fn in_counters(row: &Row) -> Option<Finding> {
+    let (pool, end) = (&row.account.pool, row.ledger.end_of(row.process));
+    let (what, growth) = if pool.is_polled && !pool.allocated.is_used() {
+        ("allocated", growth::find(pool.trend.points(), pool.clock(end))?)
+    } else {
+        // A pool that grows makes used grow, and so can a line that was judged already.
+        let growth = growth::find(row.process.usage.gpu_trends.get(&row.gpu()?)?.points(), end)?;
+        (
+            "used",
+            Some(growth)
+                .filter(|it| is_outside_pool(row, it) || row.allocated_bytes().gauge().is_none())?,
+        )
+    };
+    let pace = growth.pace(false);
+    let summary = format!(
+        "After warm-up, the floor of {what} memory rises {}: from {} to {}.",
+        pace.words(),
+        size(growth.from.floor),
+        size(growth.to.floor)
+    );
+    let advice = if row.level == Level::Tensor {
+        "No traced call took it. Look for streams, events, graphs or modules that are created at each step.".into()
+    } else {
+        format!(
+            "To get the line, run `memprof track --sudo --pid {} --duration 60` while it grows.",
+            row.process.id.pid()
+        )
+    };
+    let finding = Finding::new(Kind::HighMemoryGrowth, Severity::Info, row, growth.bytes())
+        .saying(summary, advice);
+    Some(pace.forecast(finding, row, 1.0))
+}
+
+/// Neither the pool nor any traced call grew meanwhile.
+fn is_outside_pool(row: &Row, growth: &Growth) -> bool {
+    [&row.account.pool.reserved, &row.account.driver.bytes]
+        .into_iter()
+        .all(|gauge| gauge.peak_time().is_none_or(|time| time < growth.from.at.time))
+}

@@ -1,0 +1,19 @@
+use super::environment::Variables;
+use crate::host::process;
+use crate::model::Identity;
+
+/// `None` if the process has gone. Without permission there are no `variables`, and less is known.
+pub fn read(pid: u32, variables: Option<Variables>) -> Option<Identity> {
+    let (status, cgroups) = (process::status(pid)?, process::cgroups(pid));
+    Some(Identity {
+        user: process::user_name(pid),
+        uid: Some(status.ruid),
+        container_pid: status.nspid.and_then(|pids| Some(*pids.get(1..)?.last()? as u32)),
+        ..Identity::of(&cgroups, &variables.unwrap_or_default())
+    })
+}
+
+/// By the environment that it was started with.
+pub fn identify(pid: u32) -> Option<Identity> {
+    read(pid, super::environment::initial(pid))
+}

@@ -1,0 +1,209 @@
+//! What a process held at the instant that a request for memory failed. It may be dead a moment
+//! later, so all is copied at once; readings that arrive just after then fill the gaps.
+
+use std::collections::BTreeMap;
+
+use super::memory::Memory;
+use super::{Pin, Pool, Site};
+use crate::model::{BlockState, BlockTable, Card, Device, FunctionId, GpuIndex, Nanos, StackId};
+
+/// The first few and the last few are kept.
+const MOST_KEPT: usize = 16;
+const MOST_HOLDERS: usize = 8;
+/// In a storm, one in this long is looked into.
+const STORM_INTERVAL: Nanos = 100_000_000;
+const AFTERMATH: Nanos = 1_000_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The framework gave up, perhaps without having asked the driver.
+    Framework { asked_driver: bool },
+    /// A library's own call.
+    Call(FunctionId),
+    /// A pool's call, which the pool may yet recover from.
+    PoolCall(FunctionId),
+    /// The allocator's count of failures went up.
+    Counted,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub time: Nanos,
+    pub device: Device,
+    pub thread: u32,
+    pub size: Option<u64>,
+    pub stack: StackId,
+    pub failure: Failure,
+}
+
+#[derive(Clone, Debug)]
+pub struct Incident {
+    pub request: Request,
+    pub allocated: Option<u64>,
+    pub reserved: Option<u64>,
+    pub unattributed: u64,
+    /// Largest first: the framework's tensors, and driver allocations beside them.
+    pub tensors: Vec<(Site, u64)>,
+    pub libraries: Vec<(Site, u64)>,
+    pub library_bytes: u64,
+    pub holes: Option<Holes>,
+    /// The last before it, or the first after.
+    pub cards: BTreeMap<GpuIndex, Card>,
+    later_cards: Vec<GpuIndex>,
+    /// The totals are an older poll's.
+    awaits_totals: bool,
+    awaits_used: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Holes {
+    pub largest: u64,
+    pub is_expandable: bool,
+    pub pin: Option<Pin>,
+}
+
+#[derive(Debug, Default)]
+pub struct Incidents {
+    pub kept: Vec<Incident>,
+    /// With those that were not kept.
+    pub count: u64,
+    /// A pool's failed call, until the same thread's next word.
+    pub pending: Option<Incident>,
+}
+
+impl Incidents {
+    pub(super) fn record(
+        &mut self,
+        request: Request,
+        memory: &Memory,
+        cards: &BTreeMap<GpuIndex, Card>,
+    ) {
+        let look = || Incident::new(request, memory, cards.clone());
+        if matches!(request.failure, Failure::PoolCall(_)) {
+            return self.pending = Some(look());
+        }
+        self.pending = None;
+        self.count += 1;
+        if self.kept.len() == MOST_KEPT {
+            if request.time.saturating_sub(self.kept[MOST_KEPT - 1].request.time) < STORM_INTERVAL {
+                return;
+            }
+            self.kept.remove(MOST_KEPT / 2);
+        }
+        self.kept.push(look());
+    }
+
+    pub(super) fn has_pool_failed(&self, thread: u32) -> bool {
+        self.pending.as_ref().is_some_and(|pending| pending.request.thread == thread)
+    }
+
+    /// The driver gave a thread this much.
+    pub(super) fn note_grant(&mut self, thread: u32, size: u64) {
+        self.pending.take_if(|it| (it.request.thread, it.request.size) == (thread, Some(size)));
+    }
+
+    pub(super) fn note_driver_change(&mut self) {
+        self.kept.iter_mut().for_each(|incident| incident.awaits_used = false);
+    }
+
+    pub(super) fn note_used(&mut self, time: Nanos, device: Device, unattributed: u64) {
+        for incident in self.recent(time).filter(|it| it.request.device == device) {
+            if std::mem::take(&mut incident.awaits_used) {
+                incident.unattributed = unattributed;
+            }
+        }
+    }
+
+    pub(super) fn note_table(
+        &mut self,
+        time: Nanos,
+        device: Device,
+        table: &BlockTable,
+        pool: &Pool,
+    ) {
+        let totals = (Some(table.bytes_in(BlockState::ActiveAllocated)), Some(table.reserved()));
+        for incident in self.recent(time).filter(|it| it.request.device == device) {
+            if std::mem::take(&mut incident.awaits_totals) {
+                (incident.allocated, incident.reserved) = totals;
+            }
+            if (incident.allocated, incident.reserved) == totals {
+                incident.holes = Some(Holes::of(table, pool));
+            }
+        }
+    }
+
+    pub(super) fn note_card(&mut self, time: Nanos, card: &Card) {
+        for incident in self.recent(time).filter(|it| !it.later_cards.contains(&card.gpu)) {
+            incident.later_cards.push(card.gpu);
+            let known = incident.cards.entry(card.gpu).or_insert_with(|| card.clone());
+            // A neighbour may have been ended by the same shortage.
+            let gone = known
+                .tenants
+                .iter()
+                .filter(|old| card.tenants.iter().all(|new| new.pid != old.pid));
+            let tenants = card
+                .tenants
+                .iter()
+                .chain(gone.filter(|_| card.used < known.used))
+                .cloned()
+                .collect();
+            *known = Card { tenants, ..card.clone() };
+        }
+    }
+
+    fn recent(&mut self, time: Nanos) -> impl Iterator<Item = &mut Incident> {
+        let all = self.kept.iter_mut().chain(&mut self.pending);
+        all.filter(move |incident| time.saturating_sub(incident.request.time) < AFTERMATH)
+    }
+}
+
+impl Incident {
+    fn new(request: Request, memory: &Memory, cards: BTreeMap<GpuIndex, Card>) -> Self {
+        let nothing = super::Account::default();
+        let account = memory.accounts.get(&request.device).unwrap_or(&nothing);
+        let pool = &account.pool;
+        let largest = |table: &super::Attribution| {
+            table.live_sites().into_iter().take(MOST_HOLDERS).collect()
+        };
+        let has_own_totals =
+            matches!(request.failure, Failure::Framework { .. }) && pool.states_totals;
+        let is_async = !pool.is_known() && account.stream_ordered.is_used();
+        let table = pool
+            .table
+            .as_ref()
+            .map(|(_, table)| table)
+            .filter(|_| request.failure == Failure::Counted);
+        let table = memory.probed_table(request.device).or(table.cloned());
+        Self {
+            request,
+            allocated: if is_async {
+                Some(account.framework_calls.live())
+            } else {
+                pool.allocated.bytes.current()
+            },
+            reserved: pool.reserved.current(),
+            unattributed: account.unattributed,
+            tensors: largest(if is_async { &account.framework_calls } else { &pool.tensors }),
+            libraries: largest(&account.library_calls),
+            library_bytes: account.library_calls.live(),
+            holes: table.map(|table| Holes::of(&table, pool)),
+            cards,
+            later_cards: Vec::new(),
+            awaits_totals: !has_own_totals && !pool.allocated.is_used(),
+            awaits_used: true,
+        }
+    }
+}
+
+impl Holes {
+    fn of(table: &BlockTable, pool: &Pool) -> Self {
+        let free = table.blocks().filter(|(segment, _, block)| {
+            block.state == BlockState::Inactive && segment.private_pool.is_none()
+        });
+        Self {
+            largest: free.map(|(.., block)| block.size).max().unwrap_or(0),
+            is_expandable: table.segments.iter().any(|segment| segment.reservation.is_some()),
+            pin: pool.worst_pin(table),
+        }
+    }
+}

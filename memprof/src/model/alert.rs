@@ -1,0 +1,46 @@
+use serde::{Deserialize, Serialize};
+
+use super::GpuIndex;
+
+/// The levels at which memory is in short supply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Thresholds {
+    /// These two are thousandths of a GPU.
+    pub warning: u16,
+    pub critical: u16,
+    /// Of one process on one device.
+    pub bytes: Option<u64>,
+}
+
+impl Default for Thresholds {
+    fn default() -> Self {
+        Self { warning: 800, critical: 950, bytes: None }
+    }
+}
+
+/// A change of state.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Alert {
+    pub kind: AlertKind,
+    /// `None` is the host.
+    pub gpu: Option<GpuIndex>,
+    /// The process, or the one that holds the most.
+    pub pid: Option<u32>,
+    pub bytes: u64,
+    pub limit: Option<u64>,
+    /// The idle caches of the traced processes on the device.
+    pub reclaimable: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AlertKind {
+    /// Back under the level that raised the last alert.
+    Cleared,
+    /// Only idle caches take the GPU past the warning level.
+    Reclaimable,
+    Warning,
+    Critical,
+    Threshold,
+    OutOfMemory,
+}

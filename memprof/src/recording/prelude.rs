@@ -1,0 +1,195 @@
+//! What a part of a trace must begin with in order to open alone: the events that are still in force.
+
+use std::collections::BTreeMap;
+use std::mem::{Discriminant, discriminant};
+
+use rustc_hash::FxHashMap;
+
+use crate::model::{
+    BEFORE_TRACING, BlockState, Device, DriverChange, Event, EventKind, Fact, Nanos, Polled,
+    PoolTotals, ProcessId, Purpose, Sample,
+};
+
+#[derive(Default)]
+pub struct Prelude {
+    processes: FxHashMap<ProcessId, Standing>,
+    count: u64,
+}
+
+/// Each with its place in the trace.
+#[derive(Default)]
+struct Standing {
+    events: FxHashMap<Key, (u64, Event)>,
+    totals: BTreeMap<Device, PoolTotals>,
+}
+
+/// An event replaces the one before it that has the same key.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    Block(u64),
+    Allocation(u64),
+    Handle(u64),
+    Mapping(u64),
+    Range(u64),
+    Context(Device),
+    Sample(Option<u16>),
+    Polled(Discriminant<Polled>, Device),
+    Fact(Discriminant<Fact>, Option<Device>, u64),
+}
+
+impl Prelude {
+    pub fn absorb(&mut self, event: &Event) {
+        self.count += 1;
+        let standing = self.processes.entry(event.process).or_default();
+        if let EventKind::Alloc { device, totals: Some(totals), .. }
+        | EventKind::Free { device, totals: Some(totals), .. } = event.kind
+        {
+            standing.totals.insert(device, totals);
+        }
+        let key = match &event.kind {
+            EventKind::Alloc { address, .. } => Key::Block(*address),
+            EventKind::Free { address, .. } => {
+                return drop(standing.events.remove(&Key::Block(*address)));
+            }
+            EventKind::Driver(change) => match standing.change(*change) {
+                Some(key) => key,
+                None => return,
+            },
+            EventKind::Sample(Sample::Gpu { gpu, .. }) => Key::Sample(Some(*gpu)),
+            EventKind::Sample(Sample::Host { .. }) => Key::Sample(None),
+            EventKind::Polled(polled) => Key::Polled(discriminant(polled), polled.device()),
+            EventKind::OutOfMemory { .. } | EventKind::Call { .. } | EventKind::Mark(_) => return,
+            EventKind::Fact(fact) => match **fact {
+                Fact::Exited | Fact::Exec => return drop(self.processes.remove(&event.process)),
+                Fact::Alert(_)
+                | Fact::Closed
+                | Fact::Lost { .. }
+                | Fact::Resumed
+                | Fact::OomKilled { .. } => return,
+                _ => standing.learn(self.count, event, fact),
+            },
+        };
+        standing.events.insert(key, (self.count, event.clone()));
+    }
+
+    /// All at `time`, and ended by [`Fact::Resumed`].
+    pub fn events(&self, time: Nanos) -> Vec<Event> {
+        let mut events: Vec<_> = self.processes.values().flat_map(Standing::restated).collect();
+        // Cards are matched with the processes' own samples, so they come after those.
+        events
+            .sort_by_key(|(place, event)| (matches!(event.as_fact(), Some(Fact::Card(_))), *place));
+        let events = events.into_iter().map(|(_, event)| Event { time, ..event });
+        events.chain([Event::fact(time, ProcessId::NODE, Fact::Resumed)]).collect()
+    }
+}
+
+impl Standing {
+    /// The key under which the change stands, unless it only ends others.
+    fn change(&mut self, change: DriverChange) -> Option<Key> {
+        let ended = match change {
+            DriverChange::Allocated { address, .. } => return Some(Key::Allocation(address)),
+            DriverChange::Created { handle, .. } => return Some(Key::Handle(handle)),
+            DriverChange::Mapped { address, .. } => return Some(Key::Mapping(address)),
+            DriverChange::RangeReserved { address, .. } => return Some(Key::Range(address)),
+            DriverChange::ContextOpened { device } => return Some(Key::Context(device)),
+            DriverChange::Retained { .. } => return None,
+            DriverChange::Freed { address, .. } => Key::Allocation(address),
+            DriverChange::Released { handle } => Key::Handle(handle),
+            DriverChange::RangeFreed { address } => Key::Range(address),
+            DriverChange::Unmapped { address, size } => {
+                self.events.retain(
+                    |key, _| !matches!(key, Key::Mapping(at) if at.wrapping_sub(address) < size),
+                );
+                return None;
+            }
+            DriverChange::ContextClosed { device, context } => {
+                self.events.retain(|_, (_, event)| {
+                    !matches!(event.kind, EventKind::Driver(DriverChange::Allocated { device: on, context: of, .. }) if (on, of) == (device, context))
+                });
+                return None;
+            }
+        };
+        self.events.remove(&ended);
+        None
+    }
+
+    fn learn(&mut self, place: u64, event: &Event, fact: &Fact) -> Key {
+        let text_key =
+            |text: &str| std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, text);
+        let (device, number) = match fact {
+            Fact::Frame { id, .. } | Fact::Stack { id, .. } | Fact::Range { id, .. } => {
+                (None, (*id).into())
+            }
+            Fact::Function { id, .. } => (None, (*id).into()),
+            Fact::Card(card) => (None, card.gpu.into()),
+            Fact::Library { path: text, .. } | Fact::Note { text } => (None, text_key(text)),
+            Fact::EarlierPeaks { device, .. } => (Some(*device), 0),
+            Fact::Blocks { device, purpose, table } => {
+                if *purpose != Purpose::Look {
+                    let live = table
+                        .blocks()
+                        .filter(|(.., block)| block.state == BlockState::ActiveAllocated);
+                    let mut old: FxHashMap<_, _> = self.events.extract_if(|_, (_, it)| matches!(it.kind, EventKind::Alloc { device: on, .. } if on == *device)).collect();
+                    let totals = PoolTotals {
+                        allocated: table.bytes_in(BlockState::ActiveAllocated),
+                        reserved: table.reserved(),
+                    };
+                    self.totals.insert(*device, totals);
+                    for (_, address, block) in live {
+                        let kind = EventKind::Alloc {
+                            device: *device,
+                            address,
+                            size: block.size,
+                            totals: Some(totals),
+                        };
+                        let inherited = || {
+                            (
+                                place,
+                                Event {
+                                    stack: BEFORE_TRACING,
+                                    ..Event::new(event.time, event.process, kind)
+                                },
+                            )
+                        };
+                        self.events.insert(
+                            Key::Block(address),
+                            old.remove(&Key::Block(address)).unwrap_or_else(inherited),
+                        );
+                    }
+                }
+                (Some(*device), 0)
+            }
+            _ => (None, 0),
+        };
+        Key::Fact(discriminant(fact), device, number)
+    }
+
+    /// Totals count up to those of now, so that no old peak comes back.
+    fn restated(&self) -> Vec<(u64, Event)> {
+        let mut events: Vec<_> = self.events.values().cloned().collect();
+        events.sort_by_key(|&(place, _)| std::cmp::Reverse(place));
+        let mut left = self.totals.clone();
+        events.retain_mut(|(_, event)| {
+            match &mut event.kind {
+                EventKind::Alloc { device, size, totals: Some(totals), .. } => {
+                    let left = left.entry(*device).or_insert(*totals);
+                    *totals = *left;
+                    left.allocated = left.allocated.saturating_sub(*size);
+                }
+                EventKind::Polled(Polled::Bytes { device, allocated, reserved }) => {
+                    reserved.iter_mut().chain([allocated]).for_each(|it| it.peak = it.current);
+                    return !self.totals.contains_key(device);
+                }
+                EventKind::Fact(fact) => {
+                    if let Fact::Blocks { purpose, .. } = &mut **fact {
+                        *purpose = Purpose::Look;
+                    }
+                }
+                _ => {}
+            }
+            true
+        });
+        events.reverse();
+        events
+    }
+}

@@ -1,0 +1,193 @@
+//! Findings, scores and recommendations as text.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::format::{self, UNKNOWN, counted, plain, size, wrapped};
+use super::holders::place;
+use crate::analysis::{Finding, Optimization, PostMortem, Summary};
+use crate::model::Frame;
+
+const MOST_FINDINGS: usize = 20;
+const MOST_FRAMES: usize = 6;
+
+/// With what cannot be concluded, and the optimization if there is one.
+pub fn findings(summary: &Summary) -> impl Display {
+    fmt::from_fn(move |out| {
+        writeln!(
+            out,
+            "{}",
+            if summary.findings.is_empty() { "Findings: none" } else { "Findings" }
+        )?;
+        for finding in summary.findings.iter().take(MOST_FINDINGS) {
+            let host = summary.recordings[finding.recording]
+                .hostname
+                .as_deref()
+                .filter(|_| summary.recordings.len() > 1);
+            write_finding(out, finding, host)?;
+        }
+        if let Some(more @ 1..) = summary.findings.len().checked_sub(MOST_FINDINGS) {
+            writeln!(
+                out,
+                "\n  And {}. --format json lists all.",
+                counted(more as u64, "lesser finding", "lesser findings")
+            )?;
+        }
+        let mut caveats: Vec<_> = summary.recordings.iter().flat_map(|it| &it.caveats).collect();
+        caveats.sort();
+        caveats.dedup();
+        if !caveats.is_empty() {
+            writeln!(out, "\n  What the recording cannot show")?;
+        }
+        caveats.iter().try_for_each(|caveat| write!(out, "{}", wrapped(caveat, 4)))?;
+        summary.optimization.iter().try_for_each(|it| write_optimization(out, it))
+    })
+}
+
+/// One line that answers `--detect-leaks`.
+pub fn leak_verdict(summary: &Summary) -> String {
+    let leaks = summary.findings.iter().filter(|finding| finding.kind.is_growth()).count();
+    match leaks {
+        0 if summary.recordings.iter().any(|it| it.has_history) => "Leaks: none detected".into(),
+        0 => "Leaks: cannot tell, as there is too little data".into(),
+        _ => format!(
+            "Leaks: {} detected",
+            counted(leaks as u64, "potential memory leak", "potential memory leaks")
+        ),
+    }
+}
+
+pub(super) fn write_finding(
+    out: &mut Formatter,
+    finding: &Finding,
+    host: Option<&str>,
+) -> fmt::Result {
+    let cause =
+        finding.cause.map(|cause| format!(" ({})", <&str>::from(cause))).unwrap_or_default();
+    let host = host.map(|host| format!(" of {}", plain(host))).unwrap_or_default();
+    let pids: Vec<_> = finding.pids.iter().take(4).map(u32::to_string).collect();
+    let who = match finding.pids.len() {
+        1 => format!("process {}", finding.pid),
+        2..=4 => format!("processes {}", pids.join(", ")),
+        _ => format!("processes {}, …", pids.join(", ")),
+    };
+    let severity = finding.severity.name().to_uppercase();
+    writeln!(
+        out,
+        "\n  {severity} {}{cause}: {who} on {}{host}",
+        finding.kind.name(),
+        finding.device
+    )?;
+    let caller = finding.user_frame.iter().filter(|&frame| Some(frame) != finding.site.as_ref());
+    for (prefix, frame) in
+        finding.site.iter().map(|it| ("", it)).chain(caller.map(|it| ("from ", it)))
+    {
+        write_frame(out, prefix, frame)?;
+    }
+    write!(out, "{}", wrapped(&finding.summary, 4))?;
+    finding.post_mortem.iter().try_for_each(|facts| write_post_mortem(out, facts))?;
+    write!(out, "{}", wrapped(&format!("Fix: {}", finding.advice), 4))
+}
+
+fn write_frame(out: &mut Formatter, prefix: &str, frame: &Frame) -> fmt::Result {
+    writeln!(out, "    {prefix}{}", place(frame))?;
+    frame
+        .source
+        .iter()
+        .try_for_each(|source| writeln!(out, "        {}", format::shortened(&plain(source), 88)))
+}
+
+fn write_post_mortem(out: &mut Formatter, facts: &PostMortem) -> fmt::Result {
+    let named = |site: &Option<Frame>| site.as_ref().map_or("(no stack)".into(), place);
+    let sites = facts.sites.iter().take(4).map(|it| {
+        (
+            Some(it.bytes),
+            format!(
+                "  {}",
+                if it.before_tracing { "allocated before tracing".into() } else { named(&it.site) }
+            ),
+        )
+    });
+    let libraries = facts.libraries.iter().take(4).map(|it| {
+        (
+            Some(it.bytes),
+            format!(
+                "by {} at {}",
+                plain(it.owner.as_deref().unwrap_or("a library")),
+                named(&it.site)
+            ),
+        )
+    });
+    let others = facts
+        .other_processes
+        .iter()
+        .take(4)
+        .map(|it| (it.used_bytes, format!("process {}: {}", it.pid, plain(&it.title))));
+    let hole = facts
+        .largest_free_block_bytes
+        .map(|hole| format!(", in holes of up to {}", size(hole)))
+        .unwrap_or_default();
+    let rows = ([(facts.allocated_bytes, "live tensors".into())].into_iter().chain(sites))
+        .chain([(facts.idle_cache_bytes, format!("idle cache{hole}"))])
+        .chain(libraries)
+        .chain([(Some(facts.unattributed_bytes), "context and unattributed".into())])
+        .chain(others)
+        .chain([(facts.free_bytes, "free".into())]);
+    writeln!(out, "    Held at that instant:")?;
+    for (bytes, label) in
+        rows.filter_map(|(bytes, label)| Some((bytes.filter(|&it| it > 0)?, label)))
+    {
+        writeln!(out, "    {:>12}  {label}", size(bytes))?;
+    }
+    let has_python = facts.stack.iter().any(Frame::is_python);
+    let callers: Vec<_> = facts
+        .stack
+        .iter()
+        .filter(|it| it.is_python() == has_python && it.origin() >= crate::model::Origin::Package)
+        .collect();
+    if callers.len() > 1 {
+        writeln!(out, "    Asked for by, innermost call first:")?;
+        callers
+            .iter()
+            .take(MOST_FRAMES)
+            .try_for_each(|frame| writeln!(out, "      {}", place(frame)))?;
+    }
+    Ok(())
+}
+
+fn write_optimization(out: &mut Formatter, optimization: &Optimization) -> fmt::Result {
+    let scores = &optimization.scores;
+    writeln!(out, "\nScores")?;
+    for (name, score) in [
+        ("Memory efficiency", scores.memory_efficiency),
+        ("Allocation pattern", scores.allocation_pattern),
+        ("Peak usage", scores.peak_usage),
+        ("Memory growth", scores.memory_growth),
+        ("Overall", scores.overall),
+    ] {
+        writeln!(
+            out,
+            "  {name:<19}{:>7}",
+            score.map_or(UNKNOWN.into(), |score| format!("{score:.1}/10"))
+        )?;
+    }
+    writeln!(
+        out,
+        "\nRecommendations{}",
+        if optimization.recommendations.is_empty() { ": none" } else { "" }
+    )?;
+    for (number, it) in (1..).zip(optimization.recommendations.iter().take(MOST_FINDINGS)) {
+        let (about, site) = (
+            if it.is_measured { "" } else { "about " },
+            it.site.as_ref().map(|site| format!(", at {}", place(site))),
+        );
+        writeln!(
+            out,
+            "  {number}. Saves {about}{} on {}{}",
+            size(it.saves_bytes),
+            it.device,
+            site.unwrap_or_default()
+        )?;
+        write!(out, "{}", wrapped(&it.action, 5))?;
+    }
+    Ok(())
+}
