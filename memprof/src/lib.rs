@@ -1,6 +1,6 @@
 //! memprof traces GPU memory from outside the job.
 //!
-//! Imports point down this list only: [`cli`]; [`view`] and [`export`]; [`analysis`]; [`ledger`], [`recording`]
+//! Imports point down this list only: [`cli`]; [`view`] and [`export`]; [`analysis`]; [`ledger`], [`recording`], [`import`]
 //! and [`capture`]; [`cpython`] and [`allocator`]; [`host`] and [`binary`]; [`model`]. Probes, samplers and recordings all
 //! produce [`model::Event`]s, and one ledger folds them.
 
@@ -11,7 +11,10 @@ pub mod capture;
 pub mod cli;
 pub mod cpython;
 pub mod export;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 pub mod host;
+pub mod import;
 pub mod ledger;
 pub mod model;
 pub mod recording;

@@ -68,7 +68,10 @@ impl Alerts {
         };
         let is_host_only = ledger.gpus().is_empty();
         for row in all.iter().filter(counts).filter(|row| {
-            row.name != DeviceName::Cpu || is_host_only || row.account.pool.is_known()
+            row.name != DeviceName::Cpu
+                || is_host_only
+                || row.account.pool.is_known()
+                || row.process.framework.is_some()
         }) {
             alerts
                 .extend(ledger.thresholds.bytes.and_then(|limit| self.check_threshold(row, limit)));
@@ -162,10 +165,8 @@ impl Alerts {
                     .last()
                     .map(|it| it.request)
                     .filter(|_| process.oom_kill.is_none());
-                let row = request.and_then(|it| {
-                    rows(ledger, process)
-                        .find(|row| row.ordinal.map(crate::model::Device::Gpu) == Some(it.device))
-                });
+                let row = request
+                    .and_then(|it| rows(ledger, process).find(|row| row.device() == it.device));
                 alerts.push(Alert {
                     kind: AlertKind::OutOfMemory,
                     gpu: row.as_ref().and_then(Row::gpu),
@@ -188,7 +189,7 @@ impl AlertSummary {
             gpu.and_then(|gpu| ledger.gpus().get(usize::from(gpu))?.total_bytes).unwrap_or(0);
         let share = |bytes: u64| percent(bytes as f64 / capacity.max(1) as f64);
         let (who, level) =
-            (pid.map_or("a process".into(), |pid| format!("process {pid}")), limit.unwrap_or(0));
+            (pid.map_or("the job".into(), |pid| format!("process {pid}")), limit.unwrap_or(0));
         let message = match kind {
             AlertKind::Warning | AlertKind::Critical => format!(
                 "{device} is {} full ({}), past {}",
@@ -207,6 +208,7 @@ impl AlertSummary {
             AlertKind::Cleared => {
                 format!("{device} is back under {}, at {}", size(level), size(bytes))
             }
+            AlertKind::Cleanup => format!("{who} cleaned up, and gave back {}", size(bytes)),
             AlertKind::OutOfMemory => format!("{who} ran out of memory on {device}"),
         };
         Self {

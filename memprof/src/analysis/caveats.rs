@@ -26,10 +26,12 @@ pub(super) fn list(ledger: &Ledger, rows: &[Row]) -> Vec<&'static str> {
     let is_measured = rows
         .iter()
         .any(|row| row.allocated_bytes().gauge().is_some() || row.used().gauge().is_some());
-    if !is_measured {
+    if !is_measured && rows.iter().all(|row| row.process.regions.is_empty()) {
         return vec!["No process's memory was measured, so nothing can be concluded."];
     }
     let has_pool = rows.iter().any(|row| row.account.pool.is_known());
+    let is_imported =
+        ledger.session.as_ref().is_some_and(|session| session.imported_from.is_some());
     let caveats = [
         (!has_history(rows), "It is too short to show a leak or growth."),
         (
@@ -41,7 +43,11 @@ pub(super) fn list(ledger: &Ledger, rows: &[Row]) -> Vec<&'static str> {
             "Events were lost, so a spike or a failure may be missing, and a block may have the wrong line.",
         ),
         (
-            ledger.level() == Level::Counters && ledger.duration > 0,
+            is_imported,
+            "An imported file has only samples: it names no line, and a spike between two is not in it.",
+        ),
+        (
+            ledger.level() == Level::Counters && ledger.duration > 0 && !is_imported,
             "Level counters names no line, and sees no failure outside PyTorch's pool.",
         ),
         (

@@ -195,7 +195,7 @@ impl Row<'_> {
             uuid: self.gpu().and_then(|gpu| self.ledger.gpus().get(usize::from(gpu))?.uuid.clone()),
             ordinal: self.ordinal,
             allocated_bytes,
-            peak_allocated_bytes: allocated.value(Gauge::peak),
+            peak_allocated_bytes: allocated.value(Gauge::peak).or(pool.allocated.bytes.peak()),
             peak_allocated_seconds: allocated.gauge().and_then(Gauge::peak_time).map(seconds),
             reserved_bytes,
             peak_reserved_bytes: reserved.value(Gauge::peak),

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::rows::rows;
 use super::{DeviceName, seconds};
 use crate::ledger::{Attribution, Holder, Holding, Ledger, Process, Site, Stacks, Training};
-use crate::model::{BlockState, Frame, FrameId, StackId};
+use crate::model::{BlockState, Frame, FrameId, Region, StackId};
 
 /// A set of blocks whose holders are known.
 #[derive(Clone, Copy)]
@@ -54,6 +54,8 @@ pub struct FunctionSummary {
     pub device: DeviceName,
     pub function: Option<String>,
     pub file: Option<String>,
+    /// An estimate: the time between two allocations in a row that were both made in it.
+    pub busy_seconds: f64,
     #[serde(flatten)]
     pub memory: Turnover,
 }
@@ -141,6 +143,7 @@ pub(super) fn functions(stacks: &Stacks, tables: &[Table]) -> Vec<FunctionSummar
                     device: table.device,
                     function: frame.function.clone(),
                     file,
+                    busy_seconds: seconds(holding.busy),
                     memory: holding.into(),
                 });
             }
@@ -170,6 +173,30 @@ pub(super) fn ranges(stacks: &Stacks, training: &Training, tables: &[Table]) -> 
         }
     };
     training.ranges.iter().map(summarize).collect()
+}
+
+/// Those that were measured as wholes, of which only the net change and the peak are known.
+pub(super) fn regions(ledger: &Ledger, process: &Process) -> Vec<RangeSummary> {
+    let summarize = |(calls, sum): &(u64, Region)| {
+        let device = rows(ledger, process)
+            .find(|row| row.device() == sum.device)
+            .map_or(DeviceName::Cpu, |row| row.name);
+        let memory = Turnover {
+            allocations: 0,
+            allocated_bytes: sum.allocated,
+            freed_bytes: sum.freed,
+            peak_bytes: sum.peak,
+            live_bytes: sum.allocated.saturating_sub(sum.freed),
+            peak_total_bytes: sum.peak,
+        };
+        RangeSummary {
+            name: sum.name.clone(),
+            calls: *calls,
+            seconds: seconds(sum.duration),
+            devices: vec![RangeDevice { device, memory }],
+        }
+    };
+    process.regions.values().map(summarize).collect()
 }
 
 #[derive(Debug, Serialize)]

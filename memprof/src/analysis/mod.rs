@@ -14,7 +14,9 @@ mod jobs;
 mod node;
 mod optimize;
 mod outline;
+mod replay;
 mod rows;
+mod story;
 mod summary;
 mod training;
 
@@ -27,15 +29,19 @@ pub use compare::{Change, Comparison, compare};
 pub use devices::{DeviceName, DeviceSummary, Point, Spread, summarize_devices};
 pub use findings::{Cause, Finding, Kind, PostMortem, Severity};
 pub use holders::{FunctionSummary, RangeSummary, SiteSummary, Turnover, live_blocks};
+pub use jobs::JobSummary;
 pub use node::{DeviceInfo, NodeInfo};
 pub use optimize::{Optimization, optimize};
 pub use outline::{Outline, Sums};
+pub use replay::{Highs, Replay, SampleRow};
+pub use rows::{block_sets, device_names};
+pub use story::{FunctionRow, Story, Track};
 pub use summary::{Detail, NodeDevice, ProcessSummary, RecordingSummary, Summary, ThreadSummary};
 pub use training::{StepSummary, TrainingSummary};
 
 use crate::model::Nanos;
 
-fn seconds(time: Nanos) -> f64 {
+pub fn seconds(time: Nanos) -> f64 {
     time as f64 / 1e9
 }
 

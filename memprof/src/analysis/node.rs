@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::breakdown::add_up;
 use super::{Breakdown, CardLedger, Detail, DeviceName, summarize_devices};
-use crate::host::{Gpus, HostMemory, Source, System, process};
+use crate::host::{Gpus, HostMemory, Source, System};
 use crate::ledger::Ledger;
 use crate::model::{Card, Level, Vendor};
 
@@ -38,7 +38,8 @@ pub struct DeviceInfo {
 #[derive(Debug, Serialize)]
 pub struct Tenant {
     pub pid: u32,
-    pub user: Option<String>,
+    #[serde(flatten)]
+    pub identity: crate::model::Identity,
     pub command: Option<String>,
     pub allocated_bytes: Option<u64>,
     pub reserved_bytes: Option<u64>,
@@ -117,7 +118,7 @@ fn tenants(now: &Ledger, card: &Card) -> Vec<Tenant> {
         let device = device.as_ref();
         Tenant {
             pid: tenant.pid,
-            user: process::user_name(tenant.pid),
+            identity: found.map(|it| it.identity.clone()).unwrap_or_default(),
             command: found.map(|it| it.command.join(" ")).filter(|command| !command.is_empty()),
             allocated_bytes: device.and_then(|device| device.allocated_bytes),
             reserved_bytes: device.and_then(|device| device.reserved_bytes),

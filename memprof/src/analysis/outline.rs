@@ -10,6 +10,7 @@ pub struct Outline<'a> {
     pub ledger: &'a Ledger,
     pub device: DeviceName,
     rows: Vec<Row<'a>>,
+    were_named: bool,
     /// With no process to go by, the whole device's figure.
     whole: Option<&'a Gauge>,
 }
@@ -42,7 +43,13 @@ impl<'a> Outline<'a> {
             }
             DeviceName::UnknownGpu => None,
         };
-        Self { ledger, device, whole: whole.filter(|_| !were_named && all.is_empty()), rows: all }
+        Self {
+            ledger,
+            device,
+            were_named,
+            whole: whole.filter(|_| !were_named && all.is_empty()),
+            rows: all,
+        }
     }
 
     pub fn capacity(&self) -> Option<u64> {
@@ -62,9 +69,9 @@ impl<'a> Outline<'a> {
         }
     }
 
-    /// Of the processes that are still there or, if none is, of all as they ended.
+    /// Of the processes that are still there or, once all that were named have gone, of those as they ended.
     pub fn current(&self) -> Sums {
-        let is_over = self.rows.iter().all(|row| row.process.exited.is_some());
+        let is_over = self.were_named && self.rows.iter().all(|row| row.process.exited.is_some());
         self.sum(|row| is_over || row.process.exited.is_none(), Gauge::current)
     }
 
@@ -74,10 +81,6 @@ impl<'a> Outline<'a> {
             |row| row.process.exited.is_none_or(|end| end >= time),
             |gauge| gauge.highest_since(time),
         )
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.rows.iter().all(|row| row.process.exited.is_some()) && self.whole.is_none()
     }
 
     pub fn peak(&self) -> u64 {

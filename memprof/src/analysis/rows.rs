@@ -7,6 +7,8 @@ use super::holders::Table;
 use crate::ledger::{Account, Gauge, Ledger, Process, Tally};
 use crate::model::{Device, GpuIndex, Level, Library, total};
 
+const NOT_IMPORTED: &str = "the imported file does not have it";
+
 /// The sets of blocks whose holders are of interest. A pool's own segments are not.
 pub(super) fn tables<'a>(ledger: &'a Ledger, process: &'a Process) -> Vec<Table<'a>> {
     rows(ledger, process)
@@ -121,6 +123,9 @@ impl<'a> Row<'a> {
         if !is_host && (framework, obstacle) == (Some(Library::Torch), None) {
             return Reading::Zero;
         }
+        if self.ledger.session.as_ref().is_some_and(|session| session.imported_from.is_some()) {
+            return Reading::Unknown(NOT_IMPORTED);
+        }
         let unread = |otherwise| {
             let obstacle = obstacle.filter(|_| !is_host || framework != Some(Library::Torch));
             Reading::Unknown(obstacle.map_or(otherwise, |obstacle| obstacle.reason()))
@@ -174,6 +179,9 @@ impl<'a> Row<'a> {
                 Reading::Zero
             }
             _ if !pool.is_known() => Reading::Unknown("no framework keeps a pool here"),
+            _ if pool.is_polled && pool.reserved.peak().is_none() => {
+                Reading::Unknown("the pool does not tell its size")
+            }
             _ if pool.reserved.peak().is_none() => {
                 Reading::Unknown("the pool took its memory before the trace")
             }
@@ -186,6 +194,11 @@ impl<'a> Row<'a> {
         match self.name {
             DeviceName::Cpu if usage.resident.current().is_some() => {
                 Reading::Followed(&usage.resident)
+            }
+            _ if usage.gpus.is_empty()
+                && self.ledger.session.as_ref().is_some_and(|it| it.imported_from.is_some()) =>
+            {
+                Reading::Unknown(NOT_IMPORTED)
             }
             DeviceName::Cpu => Reading::Unknown("the process ended before it was sampled"),
             _ if self.ledger.gpus().is_empty() => {
@@ -200,6 +213,15 @@ impl<'a> Row<'a> {
 
     pub fn gpu(&self) -> Option<GpuIndex> {
         if let DeviceName::Gpu(gpu) = self.name { Some(gpu) } else { None }
+    }
+
+    /// In the process's own numbering.
+    pub fn device(&self) -> Device {
+        match (self.name, self.ordinal) {
+            (DeviceName::Cpu, _) => Device::Cpu,
+            (_, Some(ordinal)) => Device::Gpu(ordinal),
+            (_, None) => Device::UnknownGpu,
+        }
     }
 
     /// All the memory that the device has.
@@ -265,4 +287,20 @@ impl<'a> Row<'a> {
     pub fn saw_all(&self, kind: fn(Library) -> bool) -> bool {
         self.has(kind) && !self.is_late(kind)
     }
+}
+
+/// The node's name for each device of a process.
+pub fn device_names(ledger: &Ledger, process: &Process) -> Vec<(Device, DeviceName)> {
+    rows(ledger, process).map(|row| (row.device(), row.name)).collect()
+}
+
+/// Each of a process's sets of blocks, with its device and whether allocated counts it.
+pub fn block_sets<'a>(
+    ledger: &'a Ledger,
+    process: &'a Process,
+) -> Vec<(DeviceName, bool, &'a crate::ledger::Attribution)> {
+    tables(ledger, process)
+        .into_iter()
+        .map(|it| (it.device, it.is_allocated, it.attribution))
+        .collect()
 }

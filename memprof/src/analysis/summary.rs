@@ -11,19 +11,22 @@ use super::calls::summarize_calls;
 use super::training::summarize_training;
 use super::{
     AlertSummary, CallSummary, CardLedger, DeviceName, DeviceSummary, Finding, FunctionSummary,
-    Optimization, RangeSummary, SiteSummary, TrainingSummary, caveats, findings, holders, rows,
-    seconds, summarize_devices,
+    JobSummary, Optimization, RangeSummary, SiteSummary, TrainingSummary, caveats, findings,
+    holders, jobs, rows, seconds, summarize_devices,
 };
 use crate::ledger::{Gauge, Ledger, Process};
 use crate::model::{Frame, Identity, Level, Library, LossReason, Thresholds};
 
 const SCHEMA_VERSION: u32 = 1;
+const BRIEF_SITES: usize = 8;
 
 /// The parts that are left out unless asked for.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detail {
     pub blocks: bool,
     pub timeline_points: Option<usize>,
+    /// Of a process's sites only the largest are kept, without stacks, and none of its functions or steps.
+    pub is_brief: bool,
     /// In place of the recording's own.
     pub thresholds: Option<Thresholds>,
 }
@@ -34,6 +37,8 @@ pub struct Summary {
     pub lost_events: u64,
     pub recordings: Vec<RecordingSummary>,
     pub processes: Vec<ProcessSummary>,
+    /// Those whose processes have ranks.
+    pub jobs: Vec<JobSummary>,
     /// Worst first.
     pub findings: Vec<Finding>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -46,6 +51,11 @@ pub struct RecordingSummary {
     pub path: Option<String>,
     pub hostname: Option<String>,
     pub level: Option<Level>,
+    pub imported_from: Option<String>,
+    #[serde(skip)]
+    pub started: u64,
+    /// Null if nothing kept the node's clock in step.
+    pub clock_error_seconds: Option<f64>,
     pub started_at: Option<String>,
     pub duration_seconds: f64,
     pub events: u64,
@@ -125,6 +135,7 @@ impl Default for Summary {
             lost_events: 0,
             recordings: Vec::new(),
             processes: Vec::new(),
+            jobs: Vec::new(),
             findings: Vec::new(),
             optimization: None,
         }
@@ -143,6 +154,7 @@ impl Summary {
     pub fn conclude(&mut self) {
         self.findings.extend(findings::imbalances(self));
         findings::sort(&mut self.findings);
+        self.jobs = jobs::summarize(self);
     }
 
     /// Each process on each GPU or, if none was on one, on the host.
@@ -214,6 +226,9 @@ fn summarize_recording(path: Option<&Path>, ledger: &Ledger) -> RecordingSummary
         path: path.map(|path| path.display().to_string()),
         hostname: session.and_then(|session| session.hostname.clone()),
         level: session.map(|session| session.level),
+        imported_from: session.and_then(|it| it.imported_from.clone()),
+        started: session.map_or(0, |it| it.started),
+        clock_error_seconds: session.and_then(|it| it.clock_error).map(seconds),
         started_at: session.map(|session| {
             humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(session.started))
                 .to_string()
@@ -247,7 +262,7 @@ fn summarize_process(
         attached_late: probed.late,
     });
     let tables = rows::tables(ledger, process);
-    ProcessSummary {
+    let mut summary = ProcessSummary {
         pid: process.id.pid(),
         command: process.command.join(" "),
         parent_pid: process.parent,
@@ -263,7 +278,10 @@ fn summarize_process(
         missing_stacks: tables.iter().map(|table| table.attribution.missing_stacks).sum(),
         sites: holders::sites(&ledger.stacks, &tables),
         functions: holders::functions(&ledger.stacks, &tables),
-        ranges: holders::ranges(&ledger.stacks, &process.training, &tables),
+        ranges: holders::ranges(&ledger.stacks, &process.training, &tables)
+            .into_iter()
+            .chain(holders::regions(ledger, process))
+            .collect(),
         threads: (process.threads.iter())
             .map(|thread| ThreadSummary {
                 thread_id: thread.id,
@@ -276,5 +294,23 @@ fn summarize_process(
             .iter()
             .filter_map(|table| summarize_training(&process.training, table))
             .collect(),
+    };
+    if detail.is_brief {
+        summary.abridge();
+    }
+    summary
+}
+
+impl ProcessSummary {
+    pub(super) fn abridge(&mut self) {
+        self.sites.sort_by_key(|site| std::cmp::Reverse(site.bytes_at_peak.max(site.live_bytes)));
+        self.sites.truncate(BRIEF_SITES);
+        self.sites.shrink_to_fit();
+        self.sites.iter_mut().for_each(|site| site.stack = Vec::new());
+        (self.functions, self.ranges, self.training, self.calls, self.libraries) =
+            Default::default();
+        self.devices
+            .iter_mut()
+            .for_each(|device| (device.timeline, device.last_refused_stack) = (None, None));
     }
 }

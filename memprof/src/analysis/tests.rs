@@ -13,7 +13,7 @@ proptest! {
     #[test]
     fn any_events_give_a_summary_in_which_every_null_has_a_reason(events in arbitrary::events(300)) {
         let ledger = Ledger::from_iter(&events);
-        let summary = Summary::of(Some(Path::new("x")), &ledger, Detail { blocks: true, timeline_points: Some(7), thresholds: None });
+        let summary = Summary::of(Some(Path::new("x")), &ledger, Detail { blocks: true, timeline_points: Some(7), ..Detail::default() });
 
         for device in summary.processes.iter().flat_map(|process| &process.devices) {
             for (name, last, peak) in [

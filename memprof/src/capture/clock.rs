@@ -37,3 +37,14 @@ pub fn monotonic() -> u64 {
     let now = ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock");
     Duration::from(now).as_nanos() as u64
 }
+
+/// The most that the wall clock can be off, in nanoseconds. `None` if nothing keeps it in step.
+pub fn wall_clock_error() -> Option<u64> {
+    // SAFETY: zeros are a valid `timex`, with which the call only reads.
+    let (state, timex) = unsafe {
+        let mut timex: libc::timex = std::mem::zeroed();
+        (libc::adjtimex(&raw mut timex), timex)
+    };
+    (state >= 0 && state != libc::TIME_ERROR)
+        .then(|| timex.maxerror.unsigned_abs().saturating_mul(1000))
+}

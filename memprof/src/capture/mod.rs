@@ -38,6 +38,7 @@ pub use self::snapshot::snapshot;
 use crate::host::{Gpus, HostMemory, System};
 use crate::model::{Event, Fact, Level, Nanos, ProcessId, Session};
 
+pub const COLLECTOR_DIED: &str = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
 /// How long a driver that hangs may delay the start or the end.
 const SAMPLER_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -80,6 +81,8 @@ pub fn describe_session(level: Level, started: SystemTime, gpus: &Gpus) -> Sessi
         kernel: system.kernel,
         host_total_bytes: HostMemory::read().map(|memory| memory.total),
         gpus: gpus.list.clone(),
+        imported_from: None,
+        clock_error: clock::wall_clock_error(),
     }
 }
 
@@ -90,6 +93,7 @@ pub struct Capture {
     collector: Option<Listening>,
     /// Samples that wait for the collector's events of their time.
     waiting: VecDeque<Event>,
+    complete_until: Nanos,
     is_stopping: bool,
 }
 
@@ -109,7 +113,15 @@ impl Capture {
         let waiting =
             baseline.into_iter().flatten().map(|event| Event { time: 0, ..event }).collect();
         let collector = collector.map(|collector| collector.listen(sampler.clone())).transpose()?;
-        Ok(Self { clock, sampler, samples, collector, waiting, is_stopping: false })
+        Ok(Self {
+            clock,
+            sampler,
+            samples,
+            collector,
+            waiting,
+            complete_until: 0,
+            is_stopping: false,
+        })
     }
 
     /// The next events, in order of time. `None` once all is out after [`Self::stop`].
@@ -125,7 +137,7 @@ impl Capture {
                 collector.is_active = false;
                 let mut events = Vec::new();
                 if end.is_none() {
-                    let text = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
+                    let text = COLLECTOR_DIED;
                     log::warn!("{text}");
                     events.push(Event::fact(
                         self.clock.now(),
@@ -139,6 +151,27 @@ impl Capture {
                 Some(events)
             }
         }
+    }
+
+    /// All events up to now, with a fresh reading of `process`.
+    pub async fn catch_up(&mut self, process: ProcessId) -> Vec<Event> {
+        self.sampler.refresh(process);
+        let now = self.clock.now();
+        let mut events = Vec::new();
+        if let Some(collector) = self.collector.as_ref().filter(|collector| collector.is_active) {
+            collector.flush();
+        }
+        while self.collector.as_ref().is_some_and(|it| it.is_active) && self.complete_until < now {
+            events.extend(self.next().await.into_iter().flatten());
+        }
+        if !self.collector.as_ref().is_some_and(|it| it.is_active) {
+            events.extend(
+                self.waiting
+                    .drain(..)
+                    .chain(std::iter::from_fn(|| self.samples.try_recv().ok()).flatten()),
+            );
+        }
+        events
     }
 
     pub fn stop(&mut self) {
@@ -170,6 +203,7 @@ impl Capture {
     }
 
     fn merge(&mut self, probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
+        self.complete_until = complete_until;
         while let Ok(samples) = self.samples.try_recv() {
             self.waiting.extend(samples);
         }

@@ -35,6 +35,8 @@ pub enum Order {
     Start(Request),
     /// Answers one [`Report::SampleNow`].
     Sampled,
+    /// Asks for a reading of the pools and a report, at once.
+    Flush,
     Stop,
 }
 

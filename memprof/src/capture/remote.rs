@@ -101,6 +101,10 @@ impl Collector {
 }
 
 impl Listening {
+    pub fn flush(&self) {
+        let _ = send(&self.socket, &Order::Flush);
+    }
+
     pub fn stop(&self) {
         // If it has died, `batches` closes instead.
         let _ = send(&self.socket, &Order::Stop);

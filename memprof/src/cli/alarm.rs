@@ -1,8 +1,10 @@
 //! Acts on alerts: logs them, runs the user's command, and signals the job if asked to.
 
+use std::collections::BTreeMap;
 use std::io::Write as _;
 use std::os::unix::process::CommandExt as _;
 use std::process::{Child, Command, Stdio};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -14,8 +16,8 @@ use super::options::ThresholdOptions;
 use crate::analysis::{AlertSummary, Alerts};
 use crate::host::{SudoUser, process};
 use crate::ledger::Ledger;
-use crate::model::words::size;
-use crate::model::{AlertKind, Event, Fact, ProcessId};
+use crate::model::words::{counted, size};
+use crate::model::{Alert, AlertKind, Event, Fact, ProcessId};
 
 const SHORTEST_WINDOW: Duration = Duration::from_secs(1);
 const MOST_COMMANDS: usize = 8;
@@ -48,6 +50,8 @@ pub struct Alarm {
     options: AlertOptions,
     alerts: Alerts,
     commands: Vec<Child>,
+    /// Those under way, by PID.
+    cleanups: BTreeMap<u32, JoinHandle<Option<Alert>>>,
 }
 
 impl Alarm {
@@ -57,18 +61,27 @@ impl Alarm {
             options: options.clone(),
             alerts: Alerts::new(options.watchdog, window),
             commands: Vec::new(),
+            cleanups: BTreeMap::new(),
         }
     }
 
     /// Returns the alerts, to be recorded.
     pub fn check(&mut self, ledger: &Ledger) -> Vec<Event> {
         self.commands.retain_mut(is_running);
-        let alerts = self.alerts.check(ledger);
+        let mut alerts = self.alerts.check(ledger);
+        alerts.extend(
+            self.cleanups
+                .extract_if(.., |_, it| it.is_finished())
+                .filter_map(|(_, it)| it.join().ok()?),
+        );
         for alert in &alerts {
             let summary = AlertSummary::of(ledger, ledger.duration, alert);
             log::info!("Alert: {}.", summary.message);
             self.run_command(ledger, &summary);
-            if self.options.watchdog && alert.kind != AlertKind::Cleared {
+            if self.options.watchdog
+                && !matches!(alert.kind, AlertKind::Cleared | AlertKind::Cleanup)
+            {
+                self.ask_for_cleanup(ledger, alert);
                 self.bark(ledger, &summary);
             }
         }
@@ -81,9 +94,23 @@ impl Alarm {
     pub fn finish(&mut self) {
         let start = Instant::now();
         while !self.commands.is_empty() && start.elapsed() < LAST_WAIT {
-            std::thread::sleep(Duration::from_millis(10));
+            thread::sleep(Duration::from_millis(10));
             self.commands.retain_mut(is_running);
         }
+    }
+
+    fn ask_for_cleanup(&mut self, ledger: &Ledger, alert: &Alert) {
+        let Some(job) = alert.pid.and_then(|pid| ledger.process_with_pid(pid)) else { return };
+        let (pid, own_pid, alert) = (job.id.pid(), job.identity.container_pid, alert.clone());
+        let ask = move || {
+            let done = super::cleanup::ask(pid, own_pid.unwrap_or(pid))?;
+            log::info!(
+                "Watchdog: process {pid} has done {}.",
+                counted(done.cleanups, "clean-up", "clean-ups")
+            );
+            Some(Alert { kind: AlertKind::Cleanup, bytes: done.freed_bytes, limit: None, ..alert })
+        };
+        self.cleanups.entry(pid).or_insert_with(|| thread::spawn(ask));
     }
 
     fn bark(&self, ledger: &Ledger, alert: &AlertSummary) {

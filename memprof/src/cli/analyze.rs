@@ -8,13 +8,13 @@ use clap::Args;
 
 use super::budget::BudgetOptions;
 use super::options::{Format, Report, ThresholdOptions};
-use super::{input, output};
+use super::{input, output, plot};
 use crate::analysis::{self, Detail};
 use crate::view;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Recordings, or bundles that hold one
+    /// Recordings, bundles, folders of them, or files from gpumemprof and tfmemprof
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
@@ -28,6 +28,11 @@ pub struct Arguments {
     /// Also write the whole report, scores included, to this file
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// Also write the dashboard and every plot
+    #[arg(long)]
+    visualization: bool,
+    #[arg(long, value_name = "DIR", default_value = "plots")]
+    plot_dir: PathBuf,
     /// In JSON, list each pool's blocks
     #[arg(long)]
     blocks: bool,
@@ -54,6 +59,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
             .map(usize::from)
             .or((!is_json).then_some(view::TIMELINE_COLUMNS)),
         thresholds: arguments.thresholds.if_given()?,
+        is_brief: false,
     };
     let mut summary = input::summary(&arguments.files, detail)?;
     summary.optimization =
@@ -67,5 +73,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     summary.optimization.take_if(|_| !arguments.optimize);
     let verdict = if arguments.detect_leaks { &*verdict } else { "" };
     arguments.result.write(&summary, format_args!("{}{verdict}", view::report(&summary)))?;
+    if arguments.visualization {
+        plot::write_all(&input::story(&arguments.files)?, &arguments.plot_dir)?;
+    }
     arguments.budget.judge(&summary)
 }

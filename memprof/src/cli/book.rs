@@ -1,5 +1,8 @@
 //! Where each event of a live trace goes.
 
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use clap::Args;
 
@@ -24,34 +27,46 @@ pub struct Book {
     pub is_redacted: bool,
     alarm: Alarm,
     flight: Option<FlightRecorder>,
-    interval: Nanos,
-    next_check: Nanos,
+    interval: Duration,
+    last_check: Option<Instant>,
 }
 
 impl Book {
-    pub fn new(options: &WatchOptions, interval: std::time::Duration) -> Result<Self> {
+    pub fn new(options: &WatchOptions, interval: Duration) -> Result<Self> {
         let mut book = Self {
             ledger: Ledger::default(),
             recorder: None,
             is_redacted: false,
             alarm: Alarm::new(&options.alerts, interval),
             flight: FlightRecorder::new(&options.flight)?,
-            interval: interval.as_nanos() as Nanos,
-            next_check: 0,
+            interval,
+            last_check: None,
         };
         book.ledger.thresholds = options.alerts.thresholds.if_given()?.unwrap_or_default();
         Ok(book)
     }
 
     /// Folds `events` in and returns them, with any alerts, as they are to be recorded.
-    pub fn fold(&mut self, mut events: Vec<Event>) -> Vec<Event> {
+    pub fn fold(&mut self, events: Vec<Event>) -> Vec<Event> {
+        self.fold_with(events, |_, _| {})
+    }
+
+    /// The same, and shows each to `observe` just after the ledger has taken it.
+    pub fn fold_with(
+        &mut self,
+        mut events: Vec<Event>,
+        mut observe: impl FnMut(&Event, &Ledger),
+    ) -> Vec<Event> {
         if self.is_redacted {
             events = events.into_iter().map(Event::redacted).collect();
         }
-        events.iter().for_each(|event| self.apply(event));
+        for event in &events {
+            self.apply(event);
+            observe(event, &self.ledger);
+        }
         let is_last = self.ledger.closed;
-        if self.ledger.duration >= self.next_check || is_last {
-            self.next_check = self.ledger.duration + self.interval;
+        if self.last_check.is_none_or(|last| last.elapsed() >= self.interval * 9 / 10) || is_last {
+            self.last_check = Some(Instant::now());
             let alerts = self.alarm.check(&self.ledger);
             alerts.iter().for_each(|event| self.apply(event));
             let end = events.len() - usize::from(is_last);
@@ -66,6 +81,17 @@ impl Book {
         if let Some(recorder) = &mut self.recorder {
             recorder.record(events);
         }
+    }
+
+    /// Looks for alerts before their time.
+    pub fn check_now(&mut self) {
+        self.last_check = None;
+        self.enter(Vec::new());
+    }
+
+    /// Writes the bundles that are waiting, and gives the newest.
+    pub fn finish_bundles(&mut self) -> Option<PathBuf> {
+        self.flight.as_mut()?.finish(&self.ledger)
     }
 
     /// An error means that the recording lacks events.

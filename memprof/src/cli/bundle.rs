@@ -16,6 +16,7 @@ use super::output;
 use crate::model::Event;
 use crate::recording::Writer;
 
+const DRAFT: &str = ".memprof-draft-";
 pub const MANIFEST: &str = "manifest.json";
 pub const RECORDING: &str = "recording.memprof";
 
@@ -29,10 +30,7 @@ impl Bundle {
         let begin = || {
             output::create_folder(parent)?;
             let private = fs::Permissions::from_mode(0o700);
-            tempfile::Builder::new()
-                .prefix(".memprof-draft-")
-                .permissions(private)
-                .tempdir_in(parent)
+            tempfile::Builder::new().prefix(DRAFT).permissions(private).tempdir_in(parent)
         };
         let draft = begin().with_context(|| {
             format!("cannot write in {}; give a folder where you can", parent.display())
@@ -103,6 +101,14 @@ fn rename_to_new(from: &Path, to: &Path) -> io::Result<()> {
         Err(nix::Error::EINVAL) => fs::rename(from, to),
         renamed => Ok(renamed?),
     }
+}
+
+/// Those that a memprof left when it was killed. No other may be writing there.
+pub fn remove_drafts(parent: &Path) {
+    let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+    entries
+        .filter(|it| it.file_name().to_string_lossy().starts_with(DRAFT))
+        .for_each(|it| drop(fs::remove_dir_all(it.path())));
 }
 
 /// Whether `folder` is itself a bundle of this kind that memprof made.

@@ -14,7 +14,7 @@ use super::session::{Plan, Session};
 use super::track::{self, UntilExit};
 use super::whom::{Whom, WhomOptions};
 use super::{budget, info, output};
-use crate::analysis::{self, Detail, DeviceName, Finding, NodeInfo, Outline, Summary};
+use crate::analysis::{self, Detail, DeviceName, Finding, NodeInfo, Outline, Story, Summary};
 use crate::capture;
 use crate::export::legacy;
 use crate::ledger::Ledger;
@@ -41,6 +41,16 @@ pub struct Arguments {
     output: Option<PathBuf>,
     #[command(flatten)]
     pub probes: ProbeOptions,
+}
+
+impl Arguments {
+    /// Where there can be no probes, it takes counters without a warning.
+    pub fn without_need_of_root(mut self) -> Self {
+        if self.probes.level.is_none() && !self.probes.sudo && capture::check_probes().is_err() {
+            self.probes.level = Some(Level::Counters);
+        }
+        self
+    }
 }
 
 /// `tool` starts the bundle's name.
@@ -82,6 +92,10 @@ fn diagnose(arguments: &Arguments, tool: &str) -> Result<ExitCode> {
         &legacy::timeline(&outline, arguments.duration, arguments.interval),
     )?;
     bundle.add_json("diagnostic_summary.json", &legacy::diagnostic_summary(&outline, &summary))?;
+    bundle.add(
+        "dashboard.html",
+        view::plot::dashboard(&Story::of(Some(bundle::RECORDING.as_ref()), &ledger))?,
+    )?;
     bundle.add_json("summary.json", &summary)?;
     bundle.add("report.txt", format!("{}\n{}", view::info(&node, true), view::report(&summary)))?;
     let manifest = json!({

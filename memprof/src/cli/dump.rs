@@ -1,10 +1,14 @@
 //! `memprof dump`.
 
-use anyhow::Result;
-use clap::Args;
+use std::path::PathBuf;
 
-use super::options::Report;
+use anyhow::{Context as _, Result};
+use clap::{Args, ValueEnum};
+
+use super::options::{self, Report};
+use super::output;
 use crate::analysis::{Detail, Summary};
+use crate::export::{self, Source, Table};
 use crate::host::process;
 use crate::ledger::Ledger;
 use crate::{capture, view};
@@ -17,13 +21,46 @@ pub struct Arguments {
     /// List every segment and block
     #[arg(long)]
     blocks: bool,
-    #[command(flatten)]
-    report: Report,
+    /// [default: by the output's extension, else txt]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Write to this file, not to standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    #[value(alias = "text")]
+    Txt,
+    Json,
+    /// PyTorch's pickle, for its memory viewer
+    TorchSnapshot,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let ledger = Ledger::from_iter(&capture::snapshot(&process::find_all(&arguments.pid)?).0);
+    let extension = arguments.output.as_ref().and_then(|path| path.extension()?.to_str());
+    let format = match arguments
+        .format
+        .or(matches!(extension, Some("pickle" | "pkl")).then_some(Format::TorchSnapshot))
+    {
+        Some(Format::TorchSnapshot) => {
+            let path = arguments
+                .output
+                .as_ref()
+                .context("a pickle is not text. Give --output a file for it")?;
+            let source = Source { ledger: &ledger, play: &|_| Ok(()) };
+            let options = export::Options { table: Table::Samples, interval: None, pid: None };
+            return output::write_with(path, |file| {
+                export::write(&source, export::Format::TorchSnapshot, &options, file)
+            });
+        }
+        Some(Format::Txt) => Some(options::Format::Txt),
+        Some(Format::Json) => Some(options::Format::Json),
+        None => None,
+    };
     let summary =
         Summary::of(None, &ledger, Detail { blocks: arguments.blocks, ..Detail::default() });
-    arguments.report.write(&summary, view::dump(&summary))
+    Report { format, output: arguments.output.clone() }.write(&summary, view::dump(&summary))
 }

@@ -11,7 +11,7 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use super::bundle::{self, Bundle};
-use crate::analysis::{self, Detail, Kind, Summary};
+use crate::analysis::{self, Detail, Kind, Story, Summary};
 use crate::export::legacy;
 use crate::ledger::{Ledger, Process};
 use crate::model::{Event, Fact, ProcessId, title};
@@ -55,7 +55,8 @@ pub struct FlightRecorder {
     /// When the allowance of bundles will be whole again.
     rested: Instant,
     written: u32,
-    writer: Option<JoinHandle<()>>,
+    writer: Option<JoinHandle<Option<PathBuf>>>,
+    newest: Option<PathBuf>,
 }
 
 impl FlightRecorder {
@@ -75,6 +76,7 @@ impl FlightRecorder {
             rested: Instant::now(),
             written,
             writer,
+            newest: None,
         }))
     }
 
@@ -103,6 +105,7 @@ impl FlightRecorder {
     /// Writes the bundles that are due, or at the end all of them.
     pub fn tick(&mut self, ledger: &Ledger, is_last: bool) {
         self.failures.retain(|&id, _| ledger.process(id).is_some());
+        self.prelude.keep_only(|id| ledger.process(id).is_some());
         let due: Vec<_> = self
             .pending
             .extract_if(.., |_, (since, _)| is_last || since.elapsed() >= AFTERMATH)
@@ -113,8 +116,14 @@ impl FlightRecorder {
             self.write(ledger, process, blocks);
         }
         if let Some(writer) = self.writer.take_if(|_| is_last) {
-            let _ = writer.join();
+            self.newest = writer.join().ok().flatten();
         }
+    }
+
+    /// Gives the newest bundle once, when it is whole.
+    pub fn finish(&mut self, ledger: &Ledger) -> Option<PathBuf> {
+        self.tick(ledger, true);
+        self.newest.take()
     }
 
     fn may_write(&mut self) -> bool {
@@ -158,25 +167,31 @@ impl FlightRecorder {
             "backend": backend,
             "pid": pid,
             "command": title(&process.command),
-            "event_count": events.len(),
+            "event_count": legacy::FAILURE_EVENTS + 1,
         });
+        let mut story = Story::of(Some(Path::new(&name)), ledger);
+        story.summary.recordings.iter_mut().for_each(|recording| recording.caveats.clear());
+        let older_files = legacy::failure_files(ledger, process, failure);
         let post_mortem = json!({ "failure": failure, "findings": summary.findings });
         let (options, earlier) = (self.options.clone(), self.writer.take());
         let write = move || {
             let bundle = Bundle::begin(&options.oom_dump_dir)?;
             bundle.add_recording(&events)?;
+            bundle.add("dashboard.html", view::plot::dashboard(&story)?)?;
+            older_files.iter().try_for_each(|(name, contents)| bundle.add_json(name, contents))?;
             bundle.add_json("blocks.json", &blocks)?;
             bundle.add_json("postmortem.json", &post_mortem)?;
             bundle.add("postmortem.txt", view::findings(&summary).to_string())?;
             let path = bundle.finish(&options.oom_dump_dir.join(name), KIND, manifest)?;
             log::info!("Process {pid} ran out of memory: see {}", path.display());
-            prune(&options, &path)
+            prune(&options, &path).map(|()| path)
         };
         self.writer = Some(thread::spawn(move || {
             earlier.map(JoinHandle::join);
-            if let Err(error) = write() {
-                log::warn!("the bundle for process {pid} could not be written: {error:#}");
-            }
+            let warn = |error: anyhow::Error| {
+                log::warn!("the bundle for process {pid} could not be written: {error:#}")
+            };
+            write().map_err(warn).ok()
         }));
     }
 }

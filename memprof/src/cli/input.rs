@@ -1,53 +1,138 @@
-//! Reads the files that commands are given.
+//! Reads the files that commands are given, whatever each turns out to be.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::bundle;
-use crate::analysis::{Detail, Summary};
+use crate::analysis::{Detail, Story, Summary};
+use crate::export::Sink;
 use crate::ledger::Ledger;
 use crate::model::Event;
-use crate::recording;
+use crate::{import, recording};
 
 /// Fewer are read too quickly for a progress bar to be of use.
 const MANY_EVENTS: u64 = 2_000_000;
 const EVENTS_A_TICK: u64 = 1 << 16;
+const DEEPEST_FOLDER: usize = 3;
+const MOST_IN_FULL: usize = 16;
 
-/// Gives each event of a recording or a bundle to `sink`.
-pub fn read(path: &Path, mut sink: impl FnMut(&Event)) -> Result<()> {
-    let inside = path.join(bundle::RECORDING);
-    let path = if inside.is_file() { &inside } else { path };
-    let bar = progress(recording::length(path).filter(|&length| length >= MANY_EVENTS), "events");
-    let mut count = 0;
-    let outcome = recording::read(path, |event| {
-        sink(event);
-        count += 1;
-        if count % EVENTS_A_TICK == 0 {
-            bar.set_position(count);
+/// The events of one node over one stretch of time.
+pub struct Trace {
+    pub path: PathBuf,
+    /// A recording is read from its file each time.
+    imported: Option<Vec<Event>>,
+}
+
+impl Trace {
+    pub fn play(&self, sink: &mut Sink) -> Result<()> {
+        if let Some(events) = &self.imported {
+            events.iter().for_each(sink);
+            return Ok(());
         }
-    });
-    bar.finish_and_clear();
-    outcome
+        let bar = progress(
+            recording::length(&self.path).filter(|&length| length >= MANY_EVENTS),
+            "events",
+        );
+        let mut count = 0;
+        let outcome = recording::read(&self.path, |event| {
+            sink(event);
+            count += 1;
+            if count % EVENTS_A_TICK == 0 {
+                bar.set_position(count);
+            }
+        });
+        bar.finish_and_clear();
+        outcome
+    }
+
+    pub fn ledger(&self) -> Result<Ledger> {
+        let mut ledger = Ledger::default();
+        self.play(&mut |event| ledger.apply(event))?;
+        Ok(ledger)
+    }
 }
 
-pub fn ledger(path: &Path) -> Result<Ledger> {
-    let mut ledger = Ledger::default();
-    read(path, |event| ledger.apply(event))?;
-    Ok(ledger)
+/// A folder stands for the recordings and bundles in it.
+pub fn traces(paths: &[PathBuf]) -> Result<Vec<Trace>> {
+    let mut found = Vec::new();
+    for path in paths {
+        let before = found.len();
+        gather(path, 0, &mut found)?;
+        ensure!(
+            found.len() > before,
+            "{} holds no recording or bundle. Give a file made by memprof or gpumemprof",
+            path.display()
+        );
+    }
+    Ok(found)
 }
 
-/// One ledger at a time, so that memory does not follow the number of files.
-pub fn summary(paths: &[PathBuf], detail: Detail) -> Result<Summary> {
-    let bar = progress(Some(paths.len() as u64).filter(|&count| count > 10), "files");
-    let mut summary = Summary::default();
-    for path in bar.wrap_iter(paths.iter()) {
-        summary.add(Some(path), &ledger(path)?, detail);
+fn gather(path: &Path, depth: usize, found: &mut Vec<Trace>) -> Result<()> {
+    let own = |path: &Path| Trace { path: path.into(), imported: None };
+    let imported = |path: &Path| {
+        anyhow::Ok(
+            import::read(path)?
+                .into_iter()
+                .map(|events| Trace { path: path.into(), imported: Some(events) })
+                .collect::<Vec<_>>(),
+        )
+    };
+    if !path.is_dir() {
+        found.extend(if import::is_text(path) { imported(path)? } else { vec![own(path)] });
+        return Ok(());
+    }
+    let mut entries: Vec<_> = fs::read_dir(path)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|it| !it.file_name().as_encoded_bytes().starts_with(b"."))
+        .map(|it| it.path())
+        .collect();
+    entries.sort();
+    let before = found.len();
+    found.extend(
+        entries.iter().filter(|entry| recording::is_recording(entry)).map(|entry| own(entry)),
+    );
+    if found.len() == before
+        && let Some(file) = import::main_file(path)
+    {
+        found.extend(imported(&file)?);
+        return Ok(());
+    }
+    entries
+        .iter()
+        .filter(|it| it.is_dir() && depth < DEEPEST_FOLDER)
+        .try_for_each(|it| gather(it, depth + 1, found))
+}
+
+/// One ledger at a time, each with whether it is one of too many to keep every detail of.
+fn each_ledger(paths: &[PathBuf], mut take: impl FnMut(&Path, &Ledger, bool)) -> Result<()> {
+    let traces = traces(paths)?;
+    let bar = progress(Some(traces.len() as u64).filter(|&count| count > 10), "files");
+    let is_many = traces.len() > MOST_IN_FULL;
+    for trace in bar.wrap_iter(traces.into_iter()) {
+        take(&trace.path, &trace.ledger()?, is_many);
     }
     bar.finish_and_clear();
+    Ok(())
+}
+
+pub fn summary(paths: &[PathBuf], detail: Detail) -> Result<Summary> {
+    let mut summary = Summary::default();
+    each_ledger(paths, |path, ledger, is_brief| {
+        summary.add(Some(path), ledger, Detail { is_brief, ..detail })
+    })?;
     summary.conclude();
     Ok(summary)
+}
+
+pub fn story(paths: &[PathBuf]) -> Result<Story> {
+    let mut story = Story::default();
+    each_ledger(paths, |path, ledger, is_brief| story.add(Some(path), ledger, is_brief))?;
+    story.conclude();
+    Ok(story)
 }
 
 /// It shows only on a terminal.

@@ -1,21 +1,29 @@
 //! The commands, one file each: the only place that wires the parts together.
 
+mod agent;
 mod alarm;
 mod analyze;
 mod book;
 mod budget;
 mod bundle;
+mod cleanup;
 mod compare;
 mod diagnose;
 mod dump;
+mod export;
+mod feed;
 mod flight;
 mod info;
 mod input;
+mod legacy;
 mod options;
 mod output;
+mod plot;
 mod run;
+mod serve;
 mod session;
 mod signals;
+mod top;
 mod track;
 mod whom;
 
@@ -23,7 +31,7 @@ use std::io::Write as _;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory as _, Parser, Subcommand};
 use log::LevelFilter;
 
 use crate::capture;
@@ -31,7 +39,7 @@ use crate::model::Level;
 
 /// Traces GPU memory from outside the job, with no change to it and no restart.
 #[derive(Parser)]
-#[command(name = "memprof", version)]
+#[command(name = "memprof", version, propagate_version = true)]
 struct Cli {
     /// Log what memprof does
     #[arg(short, long, global = true)]
@@ -63,6 +71,22 @@ enum Command {
     Compare(compare::Arguments),
     /// Watch for a moment, write a bundle to pass on, and exit with 2 at a risk
     Diagnose(diagnose::Arguments),
+    /// Draw recordings: a dashboard that works offline, or one plot
+    Plot(plot::Arguments),
+    /// Write a recording in another tool's format
+    Export(export::Arguments),
+    /// Watch the node's GPUs and processes on a live screen, or look through a recording
+    Top(top::Arguments),
+    /// Watch the node for months: a rolling recording, OOM bundles, and metrics for Prometheus
+    Agent(agent::Arguments),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    Manual { folder: std::path::PathBuf },
+    /// The engine of the Python package
+    #[command(hide = true)]
+    Serve(serve::Arguments),
     /// The privileged half of `run` and `track`
     #[command(hide = true)]
     Collect {
@@ -71,8 +95,33 @@ enum Command {
     },
 }
 
+/// It is also the older tool's commands, by the name that it is started under.
 pub fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let name =
+        words.first().and_then(|word| std::path::Path::new(word).file_name()).unwrap_or_default();
+    match name.to_str() {
+        Some("gpumemprof") => {
+            start(words, |cli: &legacy::Gpumemprof| cli.verbose, legacy::Gpumemprof::run)
+        }
+        Some("tfmemprof") => {
+            start(words, |cli: &legacy::Tfmemprof| cli.verbose, legacy::Tfmemprof::run)
+        }
+        name => {
+            if name == Some("gpu-profiler") {
+                words.insert(1, "top".into());
+            }
+            start(words, |cli: &Cli| cli.verbose, |cli| dispatch(cli.command))
+        }
+    }
+}
+
+fn start<T: Parser>(
+    words: Vec<std::ffi::OsString>,
+    is_verbose: fn(&T) -> bool,
+    run: fn(T) -> Result<ExitCode>,
+) -> ExitCode {
+    let cli = match T::try_parse_from(words) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
@@ -80,8 +129,8 @@ pub fn main() -> ExitCode {
             return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
-    start_logging(cli.verbose);
-    dispatch(cli.command).unwrap_or_else(|error| {
+    start_logging(is_verbose(&cli));
+    run(cli).unwrap_or_else(|error| {
         log::error!("{error:#}");
         ExitCode::FAILURE
     })
@@ -95,6 +144,17 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Monitor(arguments) => {
             track::run(&arguments, &options::ProbeOptions::at(Level::Counters))
         }
+        Command::Agent(arguments) => agent::run(&arguments),
+        Command::Serve(arguments) => serve::run(&arguments),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "memprof", &mut script);
+            output::print(String::from_utf8_lossy(&script))
+        }
+        Command::Manual { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
+        Command::Plot(arguments) => plot::run(&arguments),
+        Command::Export(arguments) => export::run(&arguments),
+        Command::Top(arguments) => top::run(&arguments),
         Command::Dump(arguments) => dump::run(&arguments),
         Command::Analyze(arguments) => return analyze::run(&arguments),
         Command::Compare(arguments) => return compare::run(&arguments),

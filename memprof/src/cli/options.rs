@@ -28,15 +28,20 @@ pub enum Format {
 pub struct Report {
     /// [default: json if the output ends in .json, else txt]
     #[arg(long)]
-    format: Option<Format>,
+    pub format: Option<Format>,
     /// Write to this file, not to standard output
     #[arg(short, long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    pub output: Option<PathBuf>,
 }
 
 impl Report {
     pub fn format(&self) -> Format {
         self.format.unwrap_or_else(|| self.output.as_deref().map_or(Format::Txt, Format::of))
+    }
+
+    /// The output, if its name is a picture's.
+    pub fn picture(&self) -> Option<&Path> {
+        self.output.as_deref().filter(|path| super::plot::format_of(path).is_ok())
     }
 
     pub fn write(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
@@ -174,7 +179,7 @@ pub fn features() -> Result<Features> {
     Ok(features)
 }
 
-fn level() -> impl TypedValueParser<Value = Level> {
+pub fn level() -> impl TypedValueParser<Value = Level> {
     let values = Level::ALL.map(|level| {
         PossibleValue::new(level.name()).help(match level {
             Level::Counters => {

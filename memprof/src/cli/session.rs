@@ -25,7 +25,7 @@ const TICK: Duration = Duration::from_millis(250);
 const LONGEST_DRAIN: Duration = Duration::from_secs(10);
 
 /// Decides when a session is over.
-pub trait Referee {
+pub(super) trait Referee {
     /// From now on nothing is missed.
     fn begin(&mut self) {}
 
@@ -38,6 +38,13 @@ pub trait Referee {
 
     /// Called after each batch of events, and at least once a tick.
     fn is_over(&mut self, book: &mut Book) -> bool;
+
+    /// Ready when it has a question about a process that needs all events up to now. It must be safe to cancel.
+    async fn question(&mut self) -> ProcessId {
+        std::future::pending().await
+    }
+
+    fn answer(&mut self, _: &mut Book) {}
 
     /// Takes a batch of events.
     fn enter(&mut self, book: &mut Book, events: Vec<Event>) {
@@ -61,11 +68,12 @@ pub struct Session {
     pub book: Book,
     pub path: Option<PathBuf>,
     pub shows_status: bool,
+    /// `None` leaves them to another thread.
+    pub signals: Option<SignalFd>,
     target: Target,
     clock: Clock,
     gpus: Gpus,
     collector: Option<Collector>,
-    signals: SignalFd,
     interval: Duration,
     /// What the recording opens with.
     first: Vec<Event>,
@@ -115,7 +123,7 @@ impl Session {
         };
         let level = if collector.is_some() { wanted } else { Level::Counters };
 
-        let (signals, gpus) = (signals::block()?, Gpus::discover());
+        let (signals, gpus) = (Some(signals::block()?), Gpus::discover());
         facts.insert(
             0,
             (ProcessId::NODE, Fact::Session(capture::describe_session(level, started, &gpus))),
@@ -159,7 +167,11 @@ impl Session {
         self.path.map(std::fs::remove_file);
     }
 
-    pub fn follow(self, referee: &mut impl Referee, duration: Option<Duration>) -> Result<Ended> {
+    pub(super) fn follow(
+        self,
+        referee: &mut impl Referee,
+        duration: Option<Duration>,
+    ) -> Result<Ended> {
         let Self {
             mut book,
             path,
@@ -179,9 +191,15 @@ impl Session {
             let mut capture = Capture::start(target, gpus, interval, clock, collector).await?;
             referee.begin();
             let status = StatusLine::new().filter(|_| shows_status);
-            let followed =
-                follow(&mut capture, &mut book, &Signals::new(signals)?, status, referee, duration)
-                    .await;
+            let followed = follow(
+                &mut capture,
+                &mut book,
+                signals.map(Signals::new).transpose()?,
+                status,
+                referee,
+                duration,
+            )
+            .await;
             capture.stop();
             while let Ok(Some(events)) = tokio::time::timeout(LONGEST_DRAIN, capture.next()).await {
                 referee.enter(&mut book, events);
@@ -218,7 +236,7 @@ impl Ended {
 async fn follow(
     capture: &mut Capture,
     book: &mut Book,
-    signals: &Signals,
+    signals: Option<Signals>,
     mut status: Option<StatusLine>,
     referee: &mut impl Referee,
     duration: Option<Duration>,
@@ -230,7 +248,12 @@ async fn follow(
     while !referee.is_over(book) {
         tokio::select! {
             events = capture.next() => referee.enter(book, events.context("the sampler died")?),
-            received = signals.next() => {
+            process = referee.question() => {
+                let events = capture.catch_up(process).await;
+                referee.enter(book, events);
+                referee.answer(book);
+            }
+            Some(received) = async { Some(signals.as_ref()?.next().await) } => {
                 let received = received?;
                 if referee.is_over_after_signal(&received) {
                     break;

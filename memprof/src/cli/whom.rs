@@ -16,7 +16,7 @@ pub struct WhomOptions {
     #[arg(long, requires = "pid")]
     pub no_children: bool,
     #[command(flatten)]
-    filter: Filter,
+    pub filter: Filter,
 }
 
 #[derive(Args, Clone)]
@@ -66,6 +66,10 @@ impl Filter {
 }
 
 impl WhomOptions {
+    pub fn of(pid: u32) -> Self {
+        Self { pid: vec![pid], no_children: true, ..super::options::defaults() }
+    }
+
     pub fn find(&self) -> Result<Whom> {
         let mut roots = process::find_all(&self.pid)?;
         let pids: Vec<_> = roots.iter().map(|root| root.pid().to_string()).collect();

@@ -3,7 +3,7 @@
 
 mod build;
 mod code;
-mod line_table;
+pub(crate) mod line_table;
 mod runtime;
 
 pub use build::{Build, TYPE_SYMBOL};

@@ -50,7 +50,7 @@ impl Gpus {
     pub fn discover() -> Self {
         let mut gpus =
             Self { list: Vec::new(), sources: Vec::new(), vendors: Vec::new(), places: Vec::new() };
-        gpus.add("NVML", Nvidia::open());
+        gpus.add("NVML", super::patient::Patient::open(Nvidia::open));
         gpus.add("AMD KFD", Amd::open(Path::new("/sys/class")));
         gpus
     }

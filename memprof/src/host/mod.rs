@@ -8,6 +8,7 @@ mod mappings;
 mod memory;
 mod nvml;
 mod oom_killer;
+mod patient;
 pub mod process;
 mod system;
 mod user;

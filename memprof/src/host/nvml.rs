@@ -102,6 +102,13 @@ impl Counters for Nvidia {
             Err(NvmlError::FailedToLoadSymbol(_)) => device.running_compute_processes_v2(),
             list => list,
         };
+        // Under MIG, only root gets the whole GPU's list; anyone gets each instance's.
+        let compute = compute.or_else(|error| {
+            let instances = (0..device.mig_device_count().unwrap_or(0))
+                .filter_map(|it| device.mig_device_by_index(it).ok());
+            let lists = instances.filter_map(|instance| instance.running_compute_processes().ok());
+            lists.reduce(|all, more| [all, more].concat()).ok_or(error)
+        });
         let compute = compute.map_err(explain)?;
 
         let slow = &mut self.slow_lists[index];

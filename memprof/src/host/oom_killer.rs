@@ -7,8 +7,6 @@ use std::path::{Path, PathBuf};
 
 use super::process;
 
-/// The kernel's log gives PIDs as this namespace does.
-const FIRST_PID_NAMESPACE: &str = "pid:[4026531836]";
 const MOST_VICTIMS: usize = 256;
 
 /// The kernel's own word, which needs root.
@@ -19,9 +17,8 @@ pub struct KernelLog {
 
 impl KernelLog {
     pub fn open() -> Option<Self> {
-        fs::read_link("/proc/self/ns/pid")
-            .ok()
-            .filter(|it| it == Path::new(FIRST_PID_NAMESPACE))?;
+        // It gives the host's PIDs.
+        process::sees_whole_node().then_some(())?;
         let mut file =
             File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok()?;
         file.seek(SeekFrom::End(0)).ok()?;

@@ -89,6 +89,29 @@ pub fn find_all(pids: &[u32]) -> Result<Vec<ProcessId>> {
     BTreeSet::from_iter(pids).into_iter().map(|&pid| find(pid)).collect()
 }
 
+/// The CPU seconds and the resident bytes of memprof and its children together.
+pub fn own_cost() -> (f64, u64) {
+    let own = std::process::id();
+    let children = String::from_utf8_lossy(
+        &read(own, &format!("task/{own}/children"), 4096).unwrap_or_default(),
+    )
+    .into_owned();
+    let all = children.split_whitespace().filter_map(|pid| pid.parse().ok()).chain([own]);
+    all.filter_map(|pid| parse::<Stat>(pid, "stat")).fold((0.0, 0), |(seconds, bytes), stat| {
+        let ticks = (stat.utime + stat.stime) as f64 + (stat.cutime + stat.cstime) as f64;
+        (
+            seconds + ticks / procfs::ticks_per_second() as f64,
+            bytes + stat.rss * procfs::page_size(),
+        )
+    })
+}
+
+/// False in a PID namespace of memprof's own, as in a container.
+pub fn sees_whole_node() -> bool {
+    fs::read_link("/proc/self/ns/pid")
+        .is_ok_and(|namespace| namespace.as_os_str() == "pid:[4026531836]")
+}
+
 pub fn all_pids() -> Vec<u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
@@ -175,8 +198,10 @@ pub fn cgroups(pid: u32) -> String {
 pub fn is_adopted(child: &Identity) -> bool {
     let Some(parent) = identify(child.parent) else { return false };
     // A fork has its stack where its parent does. Without permission both read as 0.
-    let is_strangers_fork =
-        child.is_fork && parent.stack != 0 && child.stack != 0 && child.stack != parent.stack;
+    let is_strangers_fork = child.is_fork
+        && (parent.stack != 0 || child.parent == 1)
+        && child.stack != 0
+        && child.stack != parent.stack;
     let has_lost_leader = child.group != parent.group
         && child.group != 0
         && !identify(child.group).is_some_and(|it| it.is_running);

@@ -3,39 +3,16 @@
 use rustc_hash::FxHashMap;
 
 use super::history::{SiteHistory, Spread};
+use super::holding::{Holder, Holding};
 use super::moment::Moment;
 use super::roles::{Birth, Roles};
 use super::stacks::Site;
 use super::steps::{StepRow, Steps};
+use super::strata::{Strata, Stratum};
 use super::training::{Nest, Phase, Sequence, Training};
-use crate::model::{FrameId, IN_COLLECTION, Nanos, RangeId, StackId};
+use crate::model::{IN_COLLECTION, Nanos, StackId};
 
-/// A block is held at once by its site, its phase, and each function and range around it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Holder {
-    Site(Site),
-    Phase(Phase),
-    /// By any one frame in it.
-    Function(FrameId),
-    Range(RangeId),
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Holding {
-    pub allocations: u64,
-    pub allocated: u64,
-    pub live: u64,
-    /// The most that it held at once.
-    pub peak: u64,
-    /// What it held when the total was at its peak.
-    pub at_peak: u64,
-    /// The highest that the total was just after one of its allocations.
-    pub highest_total: u64,
-    /// The stack of its first allocation.
-    pub stack: StackId,
-    /// The peak that `at_peak` is of. For a later one, it has not changed since, and `live` stands.
-    peak_seen: Sequence,
-}
+const MOST_STRATA: usize = 12;
 
 #[derive(Debug, Default)]
 pub struct Attribution {
@@ -62,6 +39,9 @@ pub struct Attribution {
     freed_since_peak: Roles,
     renews_gradients: bool,
     steps: Steps,
+    strata: Strata,
+    /// The numbers of the sites' holdings.
+    site_numbers: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +61,7 @@ struct Circumstances {
     is_missing: bool,
     is_in_pass: bool,
     site: u32,
+    stack: StackId,
     holdings: Vec<u32>,
 }
 
@@ -123,6 +104,24 @@ impl Attribution {
         })
     }
 
+    /// Ended by how things stand at `end`.
+    pub fn strata(&self, end: Nanos) -> Vec<Stratum> {
+        let sites = largest(&self.site_numbers, &self.holdings);
+        let times = self.strata.last_change().into_iter().chain([end]);
+        let last = times.map(|time| Stratum { time, total: self.live, sites: sites.clone() });
+        let mut all: Vec<_> = self.strata.moments.iter().cloned().chain(last).collect();
+        all.sort_by_key(|stratum| stratum.time);
+        all
+    }
+
+    pub fn site_numbered(&self, number: u32) -> Option<&Site> {
+        self.holdings.get(number as usize)?.0.as_site()
+    }
+
+    pub fn stack_of(&self, key: u64) -> Option<StackId> {
+        Some(self.circumstances[self.blocks.get(&key)?.circumstances as usize].stack)
+    }
+
     pub fn site_of(&self, key: u64) -> Option<&Site> {
         let site = self.circumstances[self.blocks.get(&key)?.circumstances as usize].site;
         self.holdings[site as usize].0.as_site()
@@ -148,6 +147,7 @@ impl Attribution {
     /// `total` is the framework's own figure afterwards, which includes blocks older than the trace.
     pub(super) fn take(&mut self, at: &Moment, key: u64, size: u64, total: Option<u64>) {
         let total = total.unwrap_or(self.live.saturating_add(size));
+        self.before_change(at, true);
         let circumstances = self.add(at, key, size, total);
         let Circumstances { site, is_in_pass, phase, .. } =
             self.circumstances[circumstances as usize];
@@ -170,6 +170,7 @@ impl Attribution {
         blocks: impl IntoIterator<Item = (u64, u64)>,
         total: u64,
     ) {
+        self.before_change(at, true);
         for (key, size) in blocks {
             self.add(at, key, size, total);
         }
@@ -197,11 +198,7 @@ impl Attribution {
         self.missing_stacks += u64::from(circumstances.is_missing);
         for &holding in &circumstances.holdings {
             let holding = self.holdings[holding as usize].1.settle(self.peak_sequence);
-            holding.allocations += 1;
-            holding.allocated = holding.allocated.saturating_add(size);
-            holding.live = holding.live.saturating_add(size);
-            holding.peak = holding.peak.max(holding.live);
-            holding.highest_total = holding.highest_total.max(total);
+            holding.take(at.time, self.allocations, size, total);
         }
         number
     }
@@ -209,6 +206,7 @@ impl Attribution {
     /// The block's size, if it is known.
     pub(super) fn give_back(&mut self, at: &Moment, key: u64, total: Option<u64>) -> Option<u64> {
         let block = self.blocks.remove(&key)?;
+        self.before_change(at, false);
         self.live = self.live.saturating_sub(block.size);
         for &holding in &self.circumstances[block.circumstances as usize].holdings {
             let holding = self.holdings[holding as usize].1.settle(self.peak_sequence);
@@ -257,6 +255,11 @@ impl Attribution {
         }
     }
 
+    fn before_change(&mut self, at: &Moment, is_rising: bool) {
+        let sites = || largest(&self.site_numbers, &self.holdings);
+        self.strata.before_change(at.time, is_rising, self.live, sites);
+    }
+
     fn birth(&self, block: &Block) -> Birth {
         Birth {
             phase: self.circumstances[block.circumstances as usize].phase,
@@ -268,24 +271,32 @@ impl Attribution {
     fn circumstances(&mut self, at: &Moment) -> u32 {
         *self.circumstance_numbers.entry((at.stack, at.phase, at.nest)).or_insert_with(|| {
             let known = at.stacks.stack(at.stack);
-            let holders = [Holder::Site(known.site.clone()), Holder::Phase(at.phase)].into_iter();
+            let holders = [
+                Holder::Site(known.site.clone()),
+                Holder::Stack(at.stack),
+                Holder::Phase(at.phase),
+            ]
+            .into_iter();
             let holders = holders
                 .chain(known.functions.iter().copied().map(Holder::Function))
                 .chain(at.training.ranges_in(at.nest).map(Holder::Range));
             let number = |holder: Holder| {
                 *self.holding_numbers.entry(holder).or_insert_with_key(|holder| {
-                    self.holdings
-                        .push((holder.clone(), Holding { stack: at.stack, ..Holding::default() }));
+                    self.holdings.push((holder.clone(), Holding::new(at.stack)));
                     self.holdings.len() as u32 - 1
                 })
             };
             let mut holdings: Vec<_> = holders.map(number).collect();
             let site = holdings[0];
+            if self.site_numbers.last() < Some(&site) {
+                self.site_numbers.push(site);
+            }
             holdings.sort_unstable();
             holdings.dedup();
             self.circumstances.push(Circumstances {
                 phase: at.phase,
                 site,
+                stack: at.stack,
                 is_in_pass: known.module_call.is_some()
                     || matches!(at.phase, Phase::Backward | Phase::Optimizer),
                 is_cut: known.stack.is_cut,
@@ -297,18 +308,13 @@ impl Attribution {
     }
 }
 
-impl Holder {
-    fn as_site(&self) -> Option<&Site> {
-        if let Self::Site(site) = self { Some(site) } else { None }
-    }
-}
-
-impl Holding {
-    /// Brings `at_peak` up to date. Done before each change, this saves copying all at each peak.
-    fn settle(&mut self, peak: Sequence) -> &mut Self {
-        if self.peak_seen != peak {
-            (self.at_peak, self.peak_seen) = (self.live, peak);
-        }
-        self
-    }
+fn largest(sites: &[u32], holdings: &[(Holder, Holding)]) -> Vec<(u32, u64)> {
+    let mut live: Vec<_> = sites
+        .iter()
+        .map(|&site| (site, holdings[site as usize].1.live))
+        .filter(|it| it.1 > 0)
+        .collect();
+    live.sort_unstable_by_key(|&(_, live)| std::cmp::Reverse(live));
+    live.truncate(MOST_STRATA);
+    live
 }

@@ -21,6 +21,12 @@ impl Cards {
         self.at_the_end.get(&gpu).map(|(_, time, card)| (*time, card))
     }
 
+    pub(super) fn forget_ends(&mut self) {
+        for (gpu, (traced, _, card)) in &mut self.at_the_end {
+            (*traced, *card) = (0, self.latest[gpu].clone());
+        }
+    }
+
     pub(super) fn record(&mut self, time: Nanos, card: &Card, traced: usize) {
         self.latest.insert(card.gpu, card.clone());
         if self.at_the_end.get(&card.gpu).is_none_or(|&(most, ..)| traced >= most) {

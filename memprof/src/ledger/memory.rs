@@ -103,7 +103,7 @@ impl Memory {
             }
             DriverChange::RangeFreed { address } => virtual_memory.free_range(address),
             DriverChange::ContextOpened { device } => {
-                drop(accounts.entry(device).or_default().opened_by.get_or_insert(at.stack))
+                accounts.entry(device).or_default().opened_by.get_or_insert(at.stack);
             }
             DriverChange::ContextClosed { device, context } => {
                 allocations.close_context(accounts, at, device, context);

@@ -9,6 +9,7 @@ mod context;
 mod copies;
 mod gauge;
 mod history;
+mod holding;
 mod incidents;
 mod memory;
 mod moment;
@@ -17,6 +18,7 @@ mod process;
 mod roles;
 mod stacks;
 mod steps;
+mod strata;
 mod teardown;
 mod training;
 mod trend;
@@ -28,12 +30,13 @@ use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashMap;
 
 pub use self::account::{Account, Accounts};
-pub use self::attribution::{Attribution, Holder, Holding};
+pub use self::attribution::Attribution;
 pub use self::calls::{Calls, Failures};
 pub use self::cards::Cards;
 use self::context::Context;
 pub use self::gauge::{Gauge, Tally};
 pub use self::history::{SiteHistory, Spread};
+pub use self::holding::{Holder, Holding};
 pub use self::incidents::{Failure, Incident};
 pub use self::pool::{Pin, Pool, SegmentUse};
 pub use self::process::{ProbedLibrary, Process, Thread};
@@ -62,6 +65,7 @@ pub struct Ledger {
     pub thresholds: Thresholds,
     /// The latest.
     pub alerts: VecDeque<(Nanos, Alert)>,
+    pub alert_count: usize,
     /// When it begins, if it is a part of a longer trace.
     pub resumed: Option<Nanos>,
     pub cards: Cards,
@@ -129,6 +133,23 @@ impl Ledger {
         self.processes[position].apply(event, context);
     }
 
+    /// Keeps a ledger that runs for months from growing with every process that it has seen.
+    pub fn forget_exited(&mut self, before: Nanos) {
+        let count = self.processes.len();
+        self.processes.retain(|process| process.exited.is_none_or(|time| time >= before));
+        if self.processes.len() < count {
+            self.processes.shrink_to(2 * self.processes.len());
+            self.positions = self.processes.iter().map(|process| process.id).zip(0..).collect();
+            self.pids = self.processes.iter().map(|process| process.id.pid()).zip(0..).collect();
+            self.cards.forget_ends();
+        }
+    }
+
+    /// From now on, growth is judged afresh.
+    pub fn restart_trends(&mut self) {
+        self.processes.iter_mut().for_each(Process::restart_trends);
+    }
+
     fn apply_to_node(&mut self, event: &Event) {
         if let EventKind::Sample(sample) = event.kind {
             self.node.record(event.time, sample);
@@ -155,6 +176,7 @@ impl Ledger {
                 if self.alerts.len() == MOST_ALERTS {
                     self.alerts.pop_front();
                 }
+                self.alert_count += 1;
                 self.alerts.push_back((event.time, alert.clone()));
             }
             Some(Fact::Resumed) => {

@@ -12,8 +12,8 @@ use super::training::Sequence;
 use super::{Accounts, Calls, Phase, SegmentUse, Stacks, Training, Trend, Usage};
 use crate::model::{
     BEFORE_TRACING, Device, DriverChange, Event, EventKind, Fact, FunctionId, Gpu, GpuIndex,
-    Identity, Level, Library, Nanos, OUT_OF_MEMORY, Obstacle, Owner, Polled, ProcessId, Sample,
-    Segment, StackId, Vendor, Visibility,
+    Identity, Level, Library, Nanos, OUT_OF_MEMORY, Obstacle, Owner, Polled, ProcessId, Region,
+    Sample, Segment, StackId, Vendor, Visibility,
 };
 
 #[derive(Debug)]
@@ -32,6 +32,8 @@ pub struct Process {
     pub framework: Option<Library>,
     pub obstacle: Option<Obstacle>,
     pub threads: Vec<Thread>,
+    /// For each name, how many calls there were, and their sums but for the peak.
+    pub regions: BTreeMap<String, (u64, Region)>,
     pub identity: Identity,
     pub incidents: Incidents,
     /// Once its parent has died: since when it has been idle, if it is.
@@ -78,6 +80,7 @@ impl Process {
             framework: None,
             obstacle: None,
             threads: Vec::new(),
+            regions: BTreeMap::new(),
             identity: Identity::default(),
             incidents: Incidents::default(),
             orphan: None,
@@ -119,6 +122,10 @@ impl Process {
         self.teardown.since().is_some()
     }
 
+    pub fn probed_table(&self, device: Device) -> Option<crate::model::BlockTable> {
+        self.memory.probed_table(device)
+    }
+
     pub fn segment_use(&self, segment: &Segment) -> Option<SegmentUse> {
         self.memory.usage(segment)
     }
@@ -127,6 +134,11 @@ impl Process {
     pub(super) fn resume(&mut self) {
         self.incidents = Incidents::default();
         self.training.skip_setup();
+        self.restart_trends();
+    }
+
+    pub(super) fn restart_trends(&mut self) {
+        (self.usage.gpu_trends, self.usage.private_trend) = Default::default();
         self.memory.accounts.values_mut().for_each(super::Account::forget_histories);
     }
 
@@ -204,6 +216,18 @@ impl Process {
                 self.memory.see_table(at, *device, *purpose, table);
                 self.incidents.note_table(event.time, *device, table, self.memory.pool(*device));
                 self.sequence += 1;
+            }
+            Fact::Region(call) => {
+                let allocated = &mut self.memory.pool(call.device).allocated.bytes;
+                allocated.recall_peak(Some(call.peak));
+                let nothing =
+                    || (0, Region { duration: 0, allocated: 0, freed: 0, ..call.clone() });
+                let (calls, sum) = self.regions.entry(call.name.clone()).or_insert_with(nothing);
+                *calls += 1;
+                sum.duration = sum.duration.saturating_add(call.duration);
+                sum.allocated = sum.allocated.saturating_add(call.allocated);
+                sum.freed = sum.freed.saturating_add(call.freed);
+                sum.peak = sum.peak.max(call.peak);
             }
             Fact::Identity(identity) => self.identity = (**identity).clone(),
             Fact::Orphan { is_idle } => self.orphan = Some(is_idle.then_some(event.time)),
@@ -287,7 +311,13 @@ impl Process {
         match event.kind {
             EventKind::OutOfMemory { device, size, .. } => {
                 let asked_driver = self.incidents.has_pool_failed(event.thread);
-                self.fail(event, device, Some(size), Failure::Framework { asked_driver }, context);
+                self.fail(
+                    event,
+                    device,
+                    Some(size).filter(|&it| it > 0),
+                    Failure::Framework { asked_driver },
+                    context,
+                );
             }
             EventKind::Call { function, device, size, status: OUT_OF_MEMORY, .. } => {
                 let is_pools = match &context.stacks.stack(event.stack).site.owner {

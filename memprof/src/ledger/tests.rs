@@ -3,7 +3,7 @@ use std::collections::HashMap;
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::{Device, DriverChange, Ending, MemoryKind, PoolTotals};
+use crate::model::{Device, DriverChange, Ending, Frame, MemoryKind, PoolTotals, Stack};
 
 const GPU: Device = Device::Gpu(0);
 
@@ -117,6 +117,29 @@ proptest! {
         let pool = &account(&ledger).pool;
         prop_assert_eq!((pool.allocated.bytes.current(), pool.allocated.bytes.peak()), (Some(live.values().sum()), Some(peak)));
         prop_assert_eq!((pool.allocated.allocations + pool.allocated.frees, pool.tensors.blocks().collect::<HashMap<_, _>>()), (count, live));
+    }
+
+    #[test]
+    fn sites_agree_with_a_recount(steps in prop::collection::vec((0..30_u64, 1..1000_u64, 1..5_u32), 1..300)) {
+        let define = |id| [Fact::Frame { id, frame: Frame { line: Some(id), ..Frame::default() } }, Fact::Stack { id, stack: Stack { frames: vec![id], ..Stack::default() } }];
+        let mut events: Vec<_> = (1..5).flat_map(define).map(|fact| Event::fact(0, ProcessId::NODE, fact)).collect();
+        let (mut live, mut own_peaks, mut at_peak) = (HashMap::new(), [0; 5], [0; 5]);
+        let mut held = [0_u64; 5];
+        for (address, size, stack) in steps {
+            let (kind, stack) = match live.remove(&address) {
+                Some((size, stack)) => { held[stack as usize] -= size; (free(address), 0) }
+                None => { live.insert(address, (size, stack)); held[stack as usize] += size; (alloc(address, size), stack) }
+            };
+            events.push(Event { stack, ..Event::new(0, ProcessId(7), kind) });
+            own_peaks = std::array::from_fn(|site| held[site].max(own_peaks[site]));
+            if held.iter().sum::<u64>() > at_peak.iter().sum() {
+                at_peak = held;
+            }
+        }
+        for (site, holding) in account(&Ledger::from_iter(&events)).pool.tensors.sites() {
+            let site = site.frame.unwrap() as usize;
+            prop_assert_eq!((holding.live, holding.peak, holding.at_peak), (held[site], own_peaks[site], at_peak[site]));
+        }
     }
 
     #[test]

@@ -10,6 +10,7 @@ use super::stacks::{KnownStack, Stacks};
 use crate::model::{Event, FrameId, Mark, Nanos, RangeId, StackId};
 
 const DEEPEST_RANGE: usize = 64;
+const MOST_SPANS: usize = 600;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -64,6 +65,9 @@ pub struct Training {
     /// For each line that calls a model, the stack that such a call begins with, and how often it has.
     forward_passes: FxHashMap<FrameId, (StackId, u32)>,
     pub ranges: BTreeMap<RangeId, RangeTimes>,
+    /// The longest calls of the ranges, each with when it began and ended.
+    pub spans: Vec<(RangeId, Nanos, Nanos)>,
+    shortest_span: Nanos,
     /// When the last of each ended; 0 if none has.
     pub(super) backward_ended: Sequence,
     pub(super) optimizer_ended: Sequence,
@@ -174,6 +178,14 @@ impl Training {
         if !open.iter().any(|outer| outer.name == range.name) {
             let times = self.ranges.entry(range.name).or_default();
             times.time = times.time.saturating_add(event.time.saturating_sub(range.began));
+        }
+        if event.time.saturating_sub(range.began) >= self.shortest_span {
+            self.spans.push((range.name, range.began, event.time));
+        }
+        while self.spans.len() > MOST_SPANS {
+            self.shortest_span = self.shortest_span.saturating_add(self.shortest_span / 4 + 1000);
+            self.spans
+                .retain(|&(_, began, ended)| ended.saturating_sub(began) >= self.shortest_span);
         }
         if range.in_optimizer_step && !open.last().is_some_and(|outer| outer.in_optimizer_step) {
             self.optimizer_ended = sequence;

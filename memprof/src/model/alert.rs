@@ -43,4 +43,6 @@ pub enum AlertKind {
     Critical,
     Threshold,
     OutOfMemory,
+    /// The job collected its garbage and emptied its cache, as the watchdog asked.
+    Cleanup,
 }

@@ -89,6 +89,8 @@ pub enum Fact {
         purpose: Purpose,
         table: BlockTable,
     },
+    /// One call of a profiled function, measured as a whole.
+    Region(Region),
     /// Where one of its Python threads is.
     Thread {
         id: Option<u32>,
@@ -97,6 +99,17 @@ pub enum Fact {
     },
     Ending(Ending),
     Exited,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Region {
+    pub name: String,
+    pub device: Device,
+    pub duration: super::Nanos,
+    pub allocated: u64,
+    pub freed: u64,
+    /// Of all that was allocated on the device.
+    pub peak: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +122,12 @@ pub struct Session {
     pub kernel: Option<String>,
     pub host_total_bytes: Option<u64>,
     pub gpus: Vec<Gpu>,
+    /// How far the kernel says that `started` may be off, in nanoseconds, if it keeps its clock in step.
+    #[serde(default)]
+    pub clock_error: Option<u64>,
+    /// The format that it was imported from.
+    #[serde(default)]
+    pub imported_from: Option<String>,
 }
 
 /// How much is traced. Each level includes those before it.

@@ -19,7 +19,7 @@ pub use event::{
     DriverChange, Event, EventKind, FunctionId, Mark, MemoryKind, Nanos, OUT_OF_MEMORY, PoolTotals,
     Sample,
 };
-pub use fact::{Ending, Fact, Level, Library, LossReason, Session};
+pub use fact::{Ending, Fact, Level, Library, LossReason, Region, Session};
 pub use identity::Identity;
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};
 pub use pool::{Block, BlockState, BlockTable, Counts, Obstacle, Peaked, Polled, Purpose, Segment};

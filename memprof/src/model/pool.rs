@@ -80,8 +80,9 @@ pub struct Block {
 }
 
 /// PyTorch's names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum BlockState {
     ActiveAllocated,
     /// Freed, but another stream may still be using it.

@@ -4,7 +4,7 @@
 //! appended, new pages first, and there is no journal beside the file. So a kill costs at most the
 //! last write.
 
-mod chunk;
+pub(crate) mod chunk;
 mod fields;
 mod prelude;
 mod reader;

@@ -72,6 +72,11 @@ impl Prelude {
         standing.events.insert(key, (self.count, event.clone()));
     }
 
+    /// A sample can come after its process's exit.
+    pub fn keep_only(&mut self, is_known: impl Fn(ProcessId) -> bool) {
+        self.processes.retain(|&id, _| id == ProcessId::NODE || is_known(id));
+    }
+
     /// All at `time`, and ended by [`Fact::Resumed`].
     pub fn events(&self, time: Nanos) -> Vec<Event> {
         let mut events: Vec<_> = self.processes.values().flat_map(Standing::restated).collect();

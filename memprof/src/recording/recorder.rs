@@ -1,7 +1,7 @@
 //! Feeds a [`Writer`] from a thread of its own, so that a slow or full disk stalls nothing.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -21,6 +21,7 @@ pub struct Recorder {
     queued: Arc<AtomicUsize>,
     thread: JoinHandle<Result<()>>,
     dropped: u64,
+    is_failing: Arc<AtomicBool>,
 }
 
 impl Recorder {
@@ -28,12 +29,17 @@ impl Recorder {
     pub fn start(mut writer: Writer, first: &[Event]) -> Result<Self> {
         writer.append(first)?;
         let (batches, receiver) = mpsc::channel();
-        let queued = Arc::new(AtomicUsize::new(0));
+        let (queued, is_failing) = (Arc::default(), Arc::default());
         let thread = thread::Builder::new().name("recorder".into()).spawn({
-            let queued = Arc::clone(&queued);
-            move || write_all(writer, &receiver, &queued)
+            let (queued, is_failing) = (Arc::clone(&queued), Arc::clone(&is_failing));
+            move || write_all(writer, &receiver, &queued, &is_failing)
         })?;
-        Ok(Self { batches, queued, thread, dropped: 0 })
+        Ok(Self { batches, queued, thread, dropped: 0, is_failing })
+    }
+
+    /// The last write failed.
+    pub fn is_failing(&self) -> bool {
+        self.is_failing.load(Ordering::Relaxed)
     }
 
     pub fn record(&mut self, mut events: Vec<Event>) {
@@ -58,6 +64,7 @@ fn write_all(
     mut writer: Writer,
     batches: &Receiver<Vec<Event>>,
     queued: &AtomicUsize,
+    is_failing: &AtomicBool,
 ) -> Result<()> {
     let mut pending = Vec::new();
     let mut first_error = None;
@@ -77,7 +84,9 @@ fn write_all(
                 }
             }
         }
-        match writer.append(&pending) {
+        let written = writer.append(&pending);
+        is_failing.store(written.is_err(), Ordering::Relaxed);
+        match written {
             Ok(()) => pending.clear(),
             Err(error) => {
                 if first_error.is_none() {

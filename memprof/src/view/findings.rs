@@ -43,6 +43,19 @@ pub fn findings(summary: &Summary) -> impl Display {
     })
 }
 
+/// Of the process and device that held the most.
+pub fn basics(summary: &Summary) -> String {
+    let device = summary.main_devices().map(|it| it.1).max_by_key(|device| device.peak());
+    let average =
+        device.and_then(|device| device.average_allocated_bytes.or(device.average_used_bytes));
+    let seconds = summary.recordings.iter().map(|it| it.duration_seconds).fold(0.0, f64::max);
+    format!(
+        "Peak Memory: {}\nAverage Memory: {}\nDuration: {seconds:.2} seconds\n",
+        format::bytes(device.and_then(|it| it.peak())),
+        format::bytes(average)
+    )
+}
+
 /// One line that answers `--detect-leaks`.
 pub fn leak_verdict(summary: &Summary) -> String {
     let leaks = summary.findings.iter().filter(|finding| finding.kind.is_growth()).count();

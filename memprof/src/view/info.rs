@@ -86,14 +86,20 @@ fn write_tenants(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) ->
     for device in devices {
         for tenant in device.processes.iter().flatten() {
             let command = if detailed {
-                text(&tenant.command)
+                let labels =
+                    crate::model::Identity { user: None, ..tenant.identity.clone() }.labels();
+                [text(&tenant.command)]
+                    .into_iter()
+                    .chain((!labels.is_empty()).then(|| plain(&labels.join(", "))))
+                    .collect::<Vec<_>>()
+                    .join("\n")
             } else {
                 format::command(tenant.command.as_deref().unwrap_or(UNKNOWN), 60)
             };
             rows.push(vec![
                 device.device.to_string(),
                 tenant.pid.to_string(),
-                text(&tenant.user),
+                text(&tenant.identity.user),
                 bytes(tenant.allocated_bytes),
                 bytes(tenant.reserved_bytes),
                 bytes(tenant.used_bytes),

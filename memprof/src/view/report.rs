@@ -15,18 +15,34 @@ use crate::model::{Frame, LossReason};
 /// The points that a summary needs for its sparklines.
 pub const TIMELINE_COLUMNS: usize = 48;
 const MOST_PROCESSES: usize = 16;
+const MOST_RECORDINGS: usize = 3;
 const MOST_ALERTS: usize = 12;
 const COMMAND_WIDTH: usize = 80;
 
 pub fn report(summary: &Summary) -> impl Display {
     fmt::from_fn(move |out| {
-        for (index, recording) in summary.recordings.iter().enumerate() {
+        let count = summary.recordings.len();
+        if count > MOST_RECORDINGS {
+            let (processes, lost) = (
+                counted(summary.processes.len() as u64, "process", "processes"),
+                counted(summary.lost_events, "event", "events"),
+            );
+            writeln!(
+                out,
+                "{} with {processes}; {lost} lost. Analyze one alone to see it in full.",
+                counted(count as u64, "recording", "recordings")
+            )?;
+        }
+        for (index, recording) in
+            summary.recordings.iter().enumerate().filter(|_| count <= MOST_RECORDINGS)
+        {
             if index > 0 {
                 writeln!(out)?;
             }
             let processes = summary.processes.iter().filter(|process| process.recording == index);
             write_recording(out, recording, processes.collect())?;
         }
+        summary.jobs.iter().try_for_each(|job| super::jobs::write_job(out, job))?;
         write!(out, "\n{}", super::findings(summary))
     })
 }
@@ -104,14 +120,17 @@ pub(super) fn write_cards(
 }
 
 fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Result {
-    let level = recording.level.map_or(UNKNOWN, |level| level.name());
+    let level = match &recording.imported_from {
+        Some(layout) => format!("from {}", plain(layout)),
+        None => format!("at level {}", recording.level.map_or(UNKNOWN, |level| level.name())),
+    };
     let host = recording.hostname.as_deref().map(plain).unwrap_or_else(|| UNKNOWN.into());
     let (time, events) =
         (duration(recording.duration_seconds), counted(recording.events, "event", "events"));
     let lost = if recording.lost_events.is_empty() { ", none lost" } else { "" };
     writeln!(
         out,
-        "{}\n{time} on {host} at level {level}: {events}{lost}",
+        "{}\n{time} on {host} {level}: {events}{lost}",
         plain(recording.path.as_deref().unwrap_or_default())
     )?;
 

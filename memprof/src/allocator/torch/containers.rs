@@ -37,10 +37,10 @@ impl Object {
         (0..self.words.len()).filter(|&index| self.has_set_at(index))
     }
 
-    /// The word after the sets that follow one another from `index` on, if there are any.
-    pub fn word_after_sets(&self, index: usize) -> Option<u64> {
+    /// The two words after the sets that follow one another from `index` on, if there are any.
+    pub fn after_sets(&self, index: usize) -> Option<[u64; 2]> {
         let end = (index..).step_by(SET_WORDS).find(|&place| !self.has_set_at(place))?;
-        self.words.get(end).copied().filter(|_| end > index)
+        self.words.get(end..)?.first_chunk().copied().filter(|_| end > index)
     }
 
     pub fn hash_tables(&self) -> impl Iterator<Item = HashTable> {

@@ -32,10 +32,15 @@ impl Pools {
         let mut private: Vec<_> = (allocator.hash_tables().take(MOST_HASH_TABLES))
             .filter(|table| table.len <= MOST_PRIVATE_POOLS as u64)
             .flat_map(|table| table.items::<3>(memory))
-            .filter(|&[high, low, pool]| is_pointer(pool) && !is_pointer(high) | !is_pointer(low))
+            .filter(|&[.., pool]| is_pointer(pool))
             .take(MOST_PRIVATE_POOLS)
             .map(|[high, low, pool]| ([high, low], Object::read(memory, pool, PRIVATE_POOL_WORDS)))
-            .filter(|(_, object)| object.sets().count() >= 2)
+            // Its pools point back to it.
+            .filter(|(_, object)| {
+                object
+                    .sets()
+                    .any(|set| object.after_sets(set).is_some_and(|it| it[1] == object.address))
+            })
             .collect();
         private.sort_by_key(|(_, object)| object.address);
         Self { allocator, private }
@@ -66,7 +71,7 @@ impl Pools {
         tables.find(holds_blocks).map(|table| table.span(1))
     }
 
-    /// A pool is a few sets, and then whether it is the small one.
+    /// A pool is a few sets, whether it is the small one, and its owner if it is private.
     pub fn at(&self, address: u64) -> Option<Pool> {
         let below = self.private.partition_point(|(_, object)| object.address <= address);
         let private = self.private[..below].last().map(|(id, object)| (Some(*id), object));
@@ -74,6 +79,6 @@ impl Pools {
         let (private_id, owner, index) = owners
             .filter_map(|(id, object)| Some((id, object, object.index_of(address)?)))
             .min_by_key(|&(.., index)| index)?;
-        Some(Pool { is_small: owner.word_after_sets(index)? as u8 == 1, private_id })
+        Some(Pool { is_small: owner.after_sets(index)?[0] as u8 == 1, private_id })
     }
 }

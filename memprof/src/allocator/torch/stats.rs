@@ -40,10 +40,12 @@ pub fn parse(words: &[u64], has_blocks: impl FnOnce() -> bool) -> Option<Stats> 
         .filter(|&start| array(words, start).is_some())
         .flat_map(|start| gaps.clone().filter_map(move |gap| parse_as(words, start, gap)))
         .collect();
-    agreed(readings.iter().copied()).or_else(|| {
-        let has_blocks = readings.len() > 1 && has_blocks();
-        agreed(readings.into_iter().filter(|stats| (stats.reserved.current > 0) == has_blocks))
-    })
+    let looks_emptied = |stats: &Stats| stats.reserved.current == 0 && stats.reserved.peak > 0;
+    if !readings.iter().any(looks_emptied) {
+        return agreed(readings.into_iter());
+    }
+    let has_blocks = has_blocks();
+    agreed(readings.into_iter().filter(|stats| (stats.reserved.current > 0) == has_blocks))
 }
 
 fn agreed(mut readings: impl Iterator<Item = Stats>) -> Option<Stats> {

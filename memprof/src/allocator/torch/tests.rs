@@ -3,23 +3,11 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::fuzzing::Heap;
 use crate::model::{Block, BlockState, Segment};
 
-const BASE: u64 = 1 << 32;
+const BASE: u64 = Heap::BASE;
 const MIB: u64 = 1 << 20;
-
-#[derive(Clone, Debug)]
-struct Heap(Vec<u64>);
-
-impl Peek for Heap {
-    fn gather(&self, spans: &[(u64, usize)]) -> Vec<u64> {
-        let word = |address: u64| self.0.get((address.checked_sub(BASE)? / WORD) as usize).copied();
-        let addresses = spans.iter().flat_map(|&(start, count)| {
-            (0..count as u64).map(move |index| start.wrapping_add(index * WORD))
-        });
-        addresses.map(|address| word(address).unwrap_or(0)).collect()
-    }
-}
 
 impl Heap {
     fn end(&self) -> u64 {
@@ -41,14 +29,17 @@ fn hash_table(entries: u64, slots: usize, len: usize) -> [u64; 4] {
 }
 
 /// Every block is in the hash set, and its pool's sets are empty. The symbol is at `BASE`.
-fn build(table: &BlockTable, (before_stats, stats_gap, before_size): Padding) -> Heap {
+fn build(table: &BlockTable, (before_stats, stats_gap, before_size): Padding, freed: u64) -> Heap {
     let mut heap = Heap(vec![BASE + 2 * WORD, 0, 0, 0, 0, 0, 0]);
     let allocator = heap.end();
     heap.0[3..].copy_from_slice(&[BASE + 6 * WORD, BASE + 7 * WORD, BASE + 7 * WORD, allocator]);
 
     let live = || table.blocks().filter(|(.., block)| block.state == BlockState::ActiveAllocated);
     let (count, bytes) = (live().count() as u64, table.bytes_in(BlockState::ActiveAllocated));
-    let array = |value: u64| [[value, value, value, 0], [0; 4], [value, value, value, 0]].concat();
+    let array = |value: u64| {
+        [[value, value, value + freed, freed], [0; 4], [value, value, value + freed, freed]]
+            .concat()
+    };
     heap.push(vec![0; before_stats]);
     heap.push(
         [count, table.segments.len() as u64, count, 0, bytes, table.reserved()]
@@ -62,7 +53,7 @@ fn build(table: &BlockTable, (before_stats, stats_gap, before_size): Padding) ->
         let header = heap.end() + WORD;
         heap.push([0, 0, 0, header, header, 0]);
     }
-    heap.push([0]);
+    heap.push([0, 0]);
     let slots = table.blocks().count().next_power_of_two();
     let entries = heap.end() + 4 * WORD;
     heap.push(hash_table(entries, slots, table.blocks().count()));
@@ -128,8 +119,8 @@ proptest! {
     #![proptest_config(crate::seeded(150))]
 
     #[test]
-    fn any_padding_is_read_exactly(table in tables(), padding in (0..20_usize, 0..8_usize, 0..6_usize)) {
-        prop_assert_eq!(read(&build(&table, padding)).map(|(_, table)| table), Some(table));
+    fn any_padding_is_read_exactly(table in tables(), padding in (0..20_usize, 0..8_usize, 0..6_usize), freed in 0..2_u64) {
+        prop_assert_eq!(read(&build(&table, padding, freed)).map(|(_, table)| table), Some(table));
     }
 
     #[test]
@@ -137,7 +128,7 @@ proptest! {
         table in tables(),
         damage in prop::collection::vec((any::<prop::sample::Index>(), 0..4, any::<u64>()), 1..6),
     ) {
-        let mut heap = build(&table, (5, 0, 0));
+        let mut heap = build(&table, (5, 0, 0), 3);
         for (place, kind, noise) in damage {
             let pointer = BASE + noise % heap.0.len() as u64 * WORD;
             let word = place.get_mut(&mut heap.0);

@@ -47,22 +47,33 @@ fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
         let ((index, from), rises) = (floor[start], floor.len() - 1 - start);
         let (gain, span) =
             ((to.floor - from.floor) as f64, to.at.clock.checked_sub(from.at.clock)?);
-        let level = |third: u64| level_at(from.at.clock + span / 3 * third);
-        let thirds =
-            [level(1) - from.floor as f64, level(2) - level(1), to.floor as f64 - level(2)];
+        let gap = span / rises as u64;
+        let length = span.max(end.saturating_sub(from.at.clock).saturating_sub(gap));
+        let level = |third: u64| level_at(from.at.clock + length / 3 * third);
+        // Nothing comes after the last point to show how much of it is noise.
+        let top = to.floor as f64 - 2.0 * noise(&points[index..]);
+        let thirds = [level(1) - from.floor as f64, level(2) - level(1), top - level(2)];
         let is_steady = thirds[0] > 0.0 && thirds[1] >= 0.1 * gain && thirds[2] >= 0.22 * gain;
-        let goes_on = end.saturating_sub(to.at.clock)
-            <= (span / rises as u64).saturating_mul(3).max(span / 10);
+        let goes_on = end.saturating_sub(to.at.clock) <= gap.saturating_mul(3).max(span / 10);
 
         // A late start must come after a calm, and is not the tail of a curve that flattens.
         let skipped = from.at.clock.saturating_sub(first_clock);
         let is_from_the_start = skipped <= span / 3;
         let earlier_gain = from.floor as f64 - level_at(from.at.clock.saturating_sub(span));
-        let earlier_high = points[..index].iter().map(|point| point.high).max().unwrap_or(0);
-        let is_no_cycle = gain > 1.5 * earlier_high.saturating_sub(from.high) as f64;
+        let earlier_high = points[..=index].iter().map(|point| point.high).max().unwrap_or(0);
+        let is_no_cycle = gain > 1.5 * earlier_high.saturating_sub(points[index + 1].high) as f64;
         let is_new = is_from_the_start || (earlier_gain <= 0.7 * gain && is_no_cycle);
         (is_steady && goes_on && is_new).then_some(Growth { from, to, rises })
     })
+}
+
+/// How far, on average, a point lies above a later one.
+fn noise(points: &[TrendPoint]) -> f64 {
+    let excesses = points.iter().rev().scan(u64::MAX, |lowest, point| {
+        *lowest = point.floor.min(*lowest);
+        Some((point.floor - *lowest) as f64)
+    });
+    excesses.sum::<f64>() / points.len() as f64
 }
 
 /// How fast, in the best unit that is known.

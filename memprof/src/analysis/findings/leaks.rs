@@ -28,11 +28,17 @@ pub fn find(row: &Row) -> Vec<Finding> {
     let mut leaks = Vec::new();
     for table in row.tables() {
         let is_tensor = std::ptr::eq(table.attribution, &row.account.pool.tensors);
-        for (site, holding, history) in table.attribution.histories() {
+        let is_loading = |holding: &Holding| row.ledger.stacks.stack(holding.stack).is_loading;
+        let weights = total(
+            table.attribution.sites().filter(|it| is_loading(&it.1)).map(|it| it.1.allocations),
+        );
+        for (site, holding, history) in
+            table.attribution.histories().filter(|it| !is_loading(&it.1))
+        {
             let growth = growth::find(history.trend.points(), table.attribution.allocations);
             let goes_on = |growth: &Growth| table.is_allocated || lasts(row, growth);
             if let Some(growth) =
-                growth.filter(|it| is_repeated(row, &holding, history, it) && goes_on(it))
+                growth.filter(|it| is_repeated(row, history, it, weights) && goes_on(it))
             {
                 leaks.push(Leak {
                     site,
@@ -52,16 +58,20 @@ pub fn find(row: &Row) -> Vec<Finding> {
     if findings.is_empty() { in_counters(row).into_iter().collect() } else { findings }
 }
 
-fn is_repeated(row: &Row, holding: &Holding, history: &SiteHistory, growth: &Growth) -> bool {
+/// `weights` is how many tensors the job's models have.
+fn is_repeated(row: &Row, history: &SiteHistory, growth: &Growth, weights: u64) -> bool {
     let (from, to) = (growth.from, growth.to);
+    let (blocks, steps) = (to.index - from.index, to.at.step.saturating_sub(from.at.step));
     let is_setup = history.is_setup && row.process.training.has_loop;
+    // Equal layers in a row look like so many passes through one.
+    let is_deep_pass = steps < FEWEST_PASSES
+        && blocks <= weights.saturating_mul(2)
+        && to.at.clock - from.at.clock <= blocks;
     let is_one_pass = history.is_in_pass
-        && growth.passes() < FEWEST_PASSES
-        && to.index - from.index < BEYOND_ONE_PASS;
+        && (is_deep_pass || growth.passes() < FEWEST_PASSES && blocks < BEYOND_ONE_PASS);
     (growth.rises >= MANY_RISES || to.at.clock - from.at.clock >= ENOUGH_WORK)
         && !is_setup
         && !is_one_pass
-        && !row.ledger.stacks.stack(holding.stack).is_loading
 }
 
 /// A library's calls are too few to keep time by, so its growth must last as long as the tensors' work.

@@ -15,7 +15,9 @@ use crate::model::{Device, Frame, Library, total};
 /// More than any context takes.
 const LARGEST_CONTEXT: u64 = 768 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr, strum::VariantArray,
+)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Cause {

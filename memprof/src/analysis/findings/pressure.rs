@@ -13,6 +13,7 @@ const PARTS: usize = 200;
 /// Above the level for less than both of these, it was a passing spike.
 const LASTING_SHARE: f64 = 0.35;
 const LASTING_SECONDS: f64 = 5.0;
+const BRIEF_SECONDS: f64 = 0.25;
 
 struct InUse {
     /// The highest in each part of the trace in which a traced process held anything.
@@ -85,9 +86,9 @@ fn judge(rows: &[&Row], thresholds: Thresholds) -> Option<Finding> {
     let InUse { parts, at_the_end } = in_use(rows);
     let lasts_above = |level: u64| {
         let above = parts.iter().filter(|&&part| part >= level).count() as f64;
-        let is_long =
-            above >= 3.0 && above / PARTS as f64 * seconds(ledger.duration) >= LASTING_SECONDS;
-        at_the_end >= level || above >= LASTING_SHARE * parts.len().max(1) as f64 || is_long
+        let time = above / PARTS as f64 * seconds(ledger.duration);
+        let is_usual = above >= LASTING_SHARE * parts.len() as f64 && time >= BRIEF_SECONDS;
+        at_the_end >= level || above >= 3.0 && (is_usual || time >= LASTING_SECONDS)
     };
     let peak = parts.iter().copied().fold(at_the_end, u64::max);
     let severity = if lasts_above(critical) {

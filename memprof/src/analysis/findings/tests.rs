@@ -1,1 +1,137 @@
+//! Generated timelines, at any scale: what leaks is found, and what does not is left alone.
 
+use proptest::prelude::*;
+
+use super::*;
+use crate::model::{Counts, Device, Event, EventKind, Peaked, Polled, ProcessId};
+
+/// How many units a job keeps after each step.
+#[derive(Clone, Copy, Debug)]
+enum Shape {
+    Flat,
+    /// It grows for this percentage of the run.
+    Plateau(u64),
+    Sawtooth(u64),
+    Saturating,
+    Steady,
+    Staircase(u64),
+    /// It is flat for this percentage of the run.
+    LateStart(u64),
+}
+
+impl Shape {
+    fn kept(self, step: u64, steps: u64) -> u64 {
+        match self {
+            Self::Flat => 0,
+            Self::Plateau(percent) => step.min(steps * percent / 100),
+            Self::Sawtooth(cycles) => step % (steps * 10 / cycles),
+            Self::Saturating => {
+                (steps as f64 / 4.0 * (1.0 - (-5.0 * step as f64 / steps as f64).exp())) as u64
+            }
+            Self::Steady => step,
+            Self::Staircase(stairs) => step * stairs / steps * (steps / stairs),
+            Self::LateStart(percent) => step.saturating_sub(steps * percent / 100),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Job {
+    shape: Shape,
+    unit: u64,
+    warm_up: u64,
+    /// For each step, how many blocks it needs for a moment.
+    temporaries: Vec<u64>,
+}
+
+fn jobs(shapes: impl Strategy<Value = Shape>) -> impl Strategy<Value = Job> {
+    let temporaries = prop::collection::vec(1..5_u64, 60..600);
+    (shapes, 9..30_u32, 0..300_u64, temporaries).prop_map(|(shape, power, warm_up, temporaries)| {
+        Job { shape, unit: 1 << power, warm_up, temporaries }
+    })
+}
+
+impl Job {
+    fn kept(&self) -> impl Iterator<Item = (u64, u64)> {
+        let steps = self.temporaries.len() as u64;
+        (0..steps)
+            .zip(&self.temporaries)
+            .map(move |(step, &extra)| (self.shape.kept(step, steps), extra))
+    }
+
+    /// All from one line.
+    fn traced(&self) -> Vec<EventKind> {
+        let (device, size, totals) = (Device::Gpu(0), self.unit, None);
+        let mut events = vec![EventKind::Alloc {
+            device,
+            address: u64::MAX,
+            size: (1 + self.warm_up) * size,
+            totals,
+        }];
+        let mut live = 0;
+        for wanted in self.kept().flat_map(|(kept, extra)| [kept + extra, kept]) {
+            events.extend((live..wanted).map(|address| EventKind::Alloc {
+                device,
+                address,
+                size,
+                totals,
+            }));
+            events.extend((wanted..live).map(|address| EventKind::Free {
+                device,
+                address,
+                size,
+                totals,
+            }));
+            live = wanted;
+        }
+        events
+    }
+
+    fn polled(&self) -> Vec<EventKind> {
+        let poll = |(step, (kept, extra)): (u64, (u64, u64))| {
+            let current = (self.warm_up * step.min(3) + kept + extra) * self.unit;
+            let (device, counts) =
+                (Device::Gpu(0), Counts { allocations: step * 10, ..Counts::default() });
+            let allocated = Peaked { current, peak: current };
+            [Polled::Bytes { device, allocated, reserved: None }, Polled::Counts { device, counts }]
+                .map(EventKind::Polled)
+        };
+        (0..).zip(self.kept()).flat_map(poll).collect()
+    }
+}
+
+fn kinds(events: Vec<EventKind>) -> Vec<Kind> {
+    let events: Vec<_> = (0..)
+        .zip(events)
+        .map(|(time, kind)| Event::new(time * 1_000_000, ProcessId(7), kind))
+        .collect();
+    find(&Ledger::from_iter(&events), Thresholds::default())
+        .iter()
+        .map(|finding| finding.kind)
+        .collect()
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(200))]
+
+    #[test]
+    fn a_floor_that_keeps_rising_is_found(
+        job in jobs(prop_oneof![Just(Shape::Steady), (10..30_u64).prop_map(Shape::Staircase), (0..55_u64).prop_map(Shape::LateStart)]),
+    ) {
+        prop_assert_eq!(kinds(job.traced()), [Kind::LeakSuspected]);
+        prop_assert_eq!(kinds(job.polled()), [Kind::HighMemoryGrowth]);
+    }
+
+    #[test]
+    fn one_that_does_not_is_left_alone(
+        job in jobs(prop_oneof![
+            Just(Shape::Flat),
+            Just(Shape::Saturating),
+            (1..65_u64).prop_map(Shape::Plateau),
+            (20..90_u64).prop_map(Shape::Sawtooth),
+        ]),
+    ) {
+        prop_assert_eq!(kinds(job.traced()), []);
+        prop_assert_eq!(kinds(job.polled()), []);
+    }
+}

@@ -40,7 +40,7 @@ pub fn serve(mut socket: UnixStream) -> Result<()> {
         Err(error) => return send(&socket, &Report::Failed(format!("{error:#}"))),
     };
     let mut session =
-        Session { socket, tracer, held: Vec::new(), samples_asked: 0, last_report: 0 };
+        Session { socket, tracer, held: Vec::new(), samples_asked: 0, last_report: None };
     if let Err(error) = session.run(&inbox) {
         log::debug!("memprof has gone: {error:#}");
     }
@@ -62,7 +62,7 @@ struct Session {
     /// Dropping one of these lets a held thread go on.
     held: Vec<Sender<()>>,
     samples_asked: usize,
-    last_report: u64,
+    last_report: Option<u64>,
 }
 
 impl Session {
@@ -74,6 +74,10 @@ impl Session {
                 match message {
                     Message::Order(Order::Sampled) => {
                         self.samples_asked = self.samples_asked.saturating_sub(1)
+                    }
+                    Message::Order(Order::Flush) => {
+                        self.tracer.poll_pools_soon();
+                        self.last_report = None;
                     }
                     Message::Order(_) => is_last = true,
                     Message::Held { exiting: pid, release } => {
@@ -102,10 +106,13 @@ impl Session {
     fn catch_up(&mut self) -> Result<()> {
         let Self { socket, tracer, last_report, .. } = self;
         tracer.catch_up(&mut |events, complete_until| {
-            if events.is_empty() && complete_until.saturating_sub(*last_report) < HEARTBEAT_NANOS {
+            if events.is_empty()
+                && last_report
+                    .is_some_and(|last| complete_until.saturating_sub(last) < HEARTBEAT_NANOS)
+            {
                 return Ok(());
             }
-            *last_report = complete_until;
+            *last_report = Some(complete_until);
             send(socket, &Report::Events { events, complete_until })
         })
     }

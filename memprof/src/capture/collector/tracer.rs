@@ -127,6 +127,10 @@ impl Tracer {
         sink(std::mem::take(&mut self.events), time)
     }
 
+    pub fn poll_pools_soon(&mut self) {
+        self.next_poll = 0;
+    }
+
     /// Has the next round read the pools of those for which `is_ending` holds.
     pub fn look_at_pools(&mut self, is_ending: impl Fn(u32) -> bool) {
         let ending = self.processes.iter_mut().filter(|&(&pid, _)| is_ending(pid));

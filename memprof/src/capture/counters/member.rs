@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use nix::time::ClockId;
+
 use super::Life;
 use crate::capture::Clock;
 use crate::capture::pools::{Past, PoolWatch};
@@ -13,7 +15,7 @@ use crate::model::{Event, Fact, GpuIndex, Level, ProcessId, Sample};
 const ABSENCE_BEFORE_ZERO: Duration = Duration::from_secs(2);
 /// Reading private bytes walks page tables under the job's lock, so it gets one part in this many.
 const PRIVATE_BYTES_REST: u32 = 100;
-const CHEAP_READING: Duration = Duration::from_millis(20);
+const CHEAP_READING: Duration = Duration::from_millis(50);
 
 /// Only for the GPUs that have a list.
 pub type AllCharges = BTreeMap<GpuIndex, Charges>;
@@ -133,9 +135,11 @@ impl Member {
         {
             return bytes;
         }
-        let start = Instant::now();
-        let bytes = process::private_bytes(self.id.pid());
-        self.private = Some((bytes, start, start.elapsed()));
+        // Not the time on the wall, which on a busy node is mostly spent waiting.
+        let cpu_time =
+            || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default();
+        let (before, bytes) = (cpu_time(), process::private_bytes(self.id.pid()));
+        self.private = Some((bytes, Instant::now(), cpu_time().saturating_sub(before)));
         bytes
     }
 }

@@ -26,6 +26,9 @@ const SHORTEST_HURRIED_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a held process may wait for its last sample.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
+const PARTIAL_VIEW: &str = "memprof has a PID namespace of its own, so it sees only the processes in that, and a driver \
+     before 565 may give their memory under other PIDs. For the whole node, run it in the host's (--pid=host, hostPID).";
+
 enum Wish {
     Adopt(ProcessId, Vec<String>),
     Hurry,
@@ -75,12 +78,17 @@ impl Sampler {
 
     /// Returns once the sample is taken.
     pub fn sample_now(&self, process: ProcessId, is_exiting: bool) {
+        self.wait_for(process, if is_exiting { Occasion::Exit } else { Occasion::End });
+    }
+
+    /// The same for a routine sample.
+    pub fn refresh(&self, process: ProcessId) {
+        self.wait_for(process, Occasion::Routine);
+    }
+
+    fn wait_for(&self, process: ProcessId, occasion: Occasion) {
         let (done, wait) = mpsc::channel();
-        self.wish(Wish::Now(
-            process,
-            if is_exiting { Occasion::Exit } else { Occasion::End },
-            done,
-        ));
+        self.wish(Wish::Now(process, occasion, done));
         let _ = wait.recv_timeout(LONGEST_WAIT);
     }
 
@@ -121,7 +129,7 @@ impl Poller {
                     }
                     Ok(Wish::Hurry) => due = due.min(last + SHORTEST_HURRIED_INTERVAL),
                     Ok(Wish::Now(process, occasion, _done)) => {
-                        self.poll(Some((process, occasion)), true)
+                        self.poll(Some((process, occasion)), occasion != Occasion::Routine)
                     }
                     Ok(Wish::Stop) | Err(RecvTimeoutError::Disconnected) => {
                         return self.poll(None, true);
@@ -166,7 +174,8 @@ impl Poller {
     fn poll_node(&mut self, events: &mut Vec<Event>) {
         for sample in read_node(&self.gpus) {
             let device = if let Sample::Gpu { gpu, .. } = sample { Some(gpu) } else { None };
-            if self.node.insert(device, sample) != Some(sample) {
+            // The host's is always sent, which is how time passes in a trace where nothing changes.
+            if self.node.insert(device, sample) != Some(sample) || device.is_none() {
                 events.push(Event::sample(0, ProcessId::NODE, sample));
             }
         }
@@ -191,13 +200,17 @@ pub fn read_cards(gpus: &mut Gpus, notes: &mut Vec<Event>) -> Vec<Card> {
 
 fn read_charges(gpus: &mut Gpus, notes: &mut Vec<Event>) -> AllCharges {
     let mut charges = AllCharges::new();
+    let mut note = |text: String| notes.push(Event::fact(0, ProcessId::NODE, Fact::Note { text }));
+    if !gpus.list.is_empty() && !crate::host::process::sees_whole_node() {
+        note(PARTIAL_VIEW.into());
+    }
+    if gpus.list.iter().any(|gpu| gpu.total_bytes.is_none()) {
+        note("A GPU does not tell its size, as when it shares the host's memory; `cpu` then shows how full that is.".into());
+    }
     for gpu in gpus.indices() {
         match gpus.charges(gpu) {
             Ok(list) => drop(charges.insert(gpu, list)),
-            Err(reason) => {
-                let text = format!("gpu:{gpu}: {reason}.");
-                notes.push(Event::fact(0, ProcessId::NODE, Fact::Note { text }));
-            }
+            Err(reason) => note(format!("gpu:{gpu}: {reason}.")),
         }
     }
     charges

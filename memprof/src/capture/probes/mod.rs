@@ -108,6 +108,8 @@ pub enum Hook {
     /// result, &name
     RangeEnter,
     RangeExit,
+    /// A sign, &name. memprof's Python package marks its regions by calling a function that ignores them.
+    Region,
     BackwardEnter,
     /// On each `ret` of that function, which an exception passes by unharmed.
     BackwardLeave,
@@ -125,7 +127,7 @@ impl Action {
         match self {
             Self::Hook(
                 TorchReport | TorchHostAlloc | TorchHostFree | BfcTrace | BfcRequest | BfcGrant
-                | BfcFree | RangeEnter | RangeExit | BackwardEnter | BackwardLeave,
+                | BfcFree | RangeEnter | RangeExit | Region | BackwardEnter | BackwardLeave,
             ) => Level::Tensor,
             _ => Level::Driver,
         }

@@ -181,7 +181,7 @@ impl Planner<'_> {
             (_, Some(offset)) if library == Library::Xla => {
                 (hook.stacks().with(Flags::NAMED_OBJECT), offset)
             }
-            (Hook::RangeEnter, _) => (Flags::TEXT_ARGUMENT, 0),
+            (Hook::RangeEnter | Hook::Region, _) => (Flags::TEXT_ARGUMENT, 0),
             _ => (hook.stacks(), 0),
         }
     }

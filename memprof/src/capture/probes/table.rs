@@ -146,6 +146,7 @@ pub const PROBES: &[Probe] = &[
     hook(Xla, "_ZN3tsl12BFCAllocator13DumpMemoryLogEm*", BfcOutOfMemory),
 
     hook(Python, cpython::TYPE_SYMBOL, CodeFreed),
+    hook(Python, "Py_GetCopyright", Region),
     // Each build inlines some of these into the others.
     hook(Python, "Py_FinalizeEx", Ending(Finalizing)),
     hook(Python, "Py_Exit", Ending(Finalizing)),

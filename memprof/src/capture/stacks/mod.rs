@@ -20,6 +20,10 @@ use crate::cpython::Build;
 use crate::host::{JobFiles, Mapping};
 use crate::model::{IN_COLLECTION, Mark, ProcessId, RangeId, Stack, StackId};
 
+/// The interpreter calls the marking function too, with anything in its registers.
+const REGION_ENTERED: u64 = u64::from_be_bytes(*b"memprof(");
+const REGION_LEFT: u64 = u64::from_be_bytes(*b"memprof)");
+
 /// What all processes' stacks share.
 #[derive(Default)]
 pub struct Shared {
@@ -95,7 +99,7 @@ impl Stacks {
                 python.define_stack(stack, &mut self.sources, &mut shared.catalog)
             }
             (Record::NativePage(page), ..) => self.native.add_page(page),
-            (Record::Name(name), Action::Hook(Hook::RangeEnter), _) => {
+            (Record::Name(name), Action::Hook(Hook::RangeEnter | Hook::Region), _) => {
                 let text =
                     name.behind_first_word.split(|&byte| byte == 0).next().unwrap_or_default();
                 self.range_names.insert(
@@ -105,6 +109,13 @@ impl Stacks {
             }
             (Record::Hit(_), Action::Hook(Hook::RangeEnter), _) => {
                 mark(Mark::RangeEntered(self.range_names.remove(&thread).unwrap_or(0)))
+            }
+            (Record::Hit(hit), Action::Hook(Hook::Region), _) => {
+                match (hit.arguments[0], self.range_names.remove(&thread)) {
+                    (REGION_ENTERED, name) => mark(Mark::RangeEntered(name.unwrap_or(0))),
+                    (REGION_LEFT, _) => mark(Mark::RangeLeft),
+                    _ => {}
+                }
             }
             (Record::Hit(_), Action::Hook(Hook::RangeExit), _) => mark(Mark::RangeLeft),
             (Record::Hit(hit), Action::Hook(Hook::BackwardEnter), python) => {

@@ -1,14 +1,16 @@
-//! The files of a `diagnose` bundle.
+//! The files of a `diagnose` bundle, and of the flight recorder's.
 
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::analysis::{Finding, Kind, NodeInfo, Outline, Summary};
-use crate::ledger::Ledger;
+use crate::analysis::{DeviceName, Finding, Kind, NodeInfo, Outline, Summary};
+use crate::ledger::{Ledger, Process};
 use crate::model::Vendor;
+use crate::model::words::size;
 
 const MOST_POINTS: usize = 1000;
+pub const FAILURE_EVENTS: usize = 200;
 
 pub fn backend(ledger: &Ledger) -> &'static str {
     match ledger.gpus().first().map(|gpu| gpu.vendor) {
@@ -38,6 +40,8 @@ pub fn environment(node: &NodeInfo, outline: &Outline) -> Value {
             "platform": "Linux",
             "architecture": node.host.architecture,
             "cpu_count": node.host.cpus,
+            "cpu_count_logical": node.host.cpus,
+            "memory_total": outline.ledger.session.as_ref().and_then(|session| session.host_total_bytes),
             "cuda_available": !outline.ledger.gpus().is_empty(),
             "cuda_device_count": outline.ledger.gpus().len(),
             "detected_backend": backend(outline.ledger),
@@ -74,8 +78,8 @@ pub fn diagnostic_summary(outline: &Outline, summary: &Summary) -> Value {
         "allocated_bytes": now.allocated,
         "reserved_bytes": now.reserved,
         "peak_bytes": outline.peak(),
-        "total_bytes": capacity,
-        "utilization_ratio": capacity.map(|all| now.allocated as f64 / all.max(1) as f64),
+        "total_bytes": capacity.unwrap_or(0),
+        "utilization_ratio": capacity.map_or(0.0, |all| now.allocated as f64 / all.max(1) as f64),
         "fragmentation_ratio": caches.map(|cache| cache.fragmentation).fold(0.0, f64::max),
         "num_ooms": outline.failures(),
         "risk_flags": {
@@ -85,4 +89,70 @@ pub fn diagnostic_summary(outline: &Outline, summary: &Summary) -> Value {
         },
         "suggestions": risks().map(|Finding { advice, .. }| advice).collect::<Vec<_>>(),
     })
+}
+
+/// Each with its name. The events are samples of the whole trace, and then the failure.
+pub fn failure_files(
+    ledger: &Ledger,
+    process: &Process,
+    failure: Option<&Finding>,
+) -> [(&'static str, Value); 3] {
+    let outline = Outline::new(ledger, failure.map(|failure| failure.device), true);
+    let facts = failure.and_then(|failure| failure.post_mortem.as_ref());
+    let start = ledger.session.as_ref().map_or(0, |session| session.started) as f64;
+    let mut previous = 0;
+    let mut event = |share: f64,
+                     kind: &str,
+                     context: &str,
+                     [allocated, reserved, used]: [u64; 3]| {
+        json!({
+            "timestamp": (start + ledger.duration as f64 * share) / 1e9,
+            "event_type": kind,
+            "memory_allocated": allocated,
+            "memory_reserved": reserved,
+            "memory_change": allocated.checked_signed_diff(std::mem::replace(&mut previous, allocated)),
+            "device_id": if let DeviceName::Gpu(gpu) = outline.device { i32::from(gpu) } else { -1 },
+            "context": context,
+            "metadata": {},
+            "active_memory": allocated,
+            "inactive_memory": reserved.saturating_sub(allocated),
+            "device_used": used,
+            "device_free": outline.capacity().map(|all| all.saturating_sub(used)),
+            "device_total": outline.capacity(),
+            "backend": backend(ledger),
+        })
+    };
+    let history = outline.history(FAILURE_EVENTS).into_iter().enumerate();
+    let mut events: Vec<_> = history
+        .map(|(index, it)| {
+            event(
+                index as f64 / FAILURE_EVENTS as f64,
+                "sample",
+                "",
+                [it.allocated, it.reserved, it.used],
+            )
+        })
+        .collect();
+    let now = outline.current();
+    events.push(event(
+        1.0,
+        "error",
+        "OOM detected",
+        [facts.and_then(|it| it.allocated_bytes).unwrap_or(now.allocated), now.reserved, now.used],
+    ));
+    let asked = facts
+        .and_then(|facts| facts.requested_bytes)
+        .map(|bytes| format!(" Tried to allocate {}.", size(bytes)));
+    let metadata = json!({
+        "reason": failure.map(|failure| failure.cause),
+        "exception_type": "OutOfMemoryError",
+        "exception_module": null,
+        "exception_message": format!("Out of memory.{}", asked.unwrap_or_default()),
+        "context": facts.and_then(|facts| facts.requested_at.as_ref()).map(|frame| frame.place()),
+        "backend": backend(ledger),
+        "captured_event_count": events.len(),
+        "custom_metadata": {},
+    });
+    let environment = json!({ "pid": process.id.pid(), "cwd": null, "system": { "platform": "Linux", "detected_backend": backend(ledger) } });
+    [("events.json", events.into()), ("metadata.json", metadata), ("environment.json", environment)]
 }

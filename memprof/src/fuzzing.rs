@@ -1,0 +1,99 @@
+//! Feeds any bytes to one of the parsers: for `cargo xtask fuzz`, and to replay `fuzz/corpus`.
+
+use std::path::Path;
+use std::time::Instant;
+
+use crate::allocator::Peek;
+use crate::allocator::torch::Allocator;
+use crate::analysis::{self, Detail, Story, Summary};
+use crate::binary::x86_64;
+use crate::cpython::line_table;
+use crate::ledger::Ledger;
+use crate::model::{BlockState, Device, Event};
+use crate::recording::chunk;
+use crate::{import, view};
+
+/// The first byte chooses the parser.
+pub fn parse(input: &[u8]) {
+    match input {
+        [b'r', rest @ ..] => recording(rest),
+        [b'i', rest @ ..] => older_file(rest),
+        [b'l', a, b, rest @ ..] => line_tables(rest, u16::from_le_bytes([*a, *b]).into()),
+        [b'a', rest @ ..] => allocator(rest),
+        [b'p', rest @ ..] => probe_sites(rest),
+        _ => {}
+    }
+}
+
+fn report(events: &[Event]) {
+    let ledger = Ledger::from_iter(events);
+    let detail = Detail { blocks: true, timeline_points: Some(7), ..Detail::default() };
+    let mut summary = Summary::of(None, &ledger, detail);
+    summary.optimization = Some(analysis::optimize(&summary));
+    std::hint::black_box((view::report(&summary).to_string(), Story::of(None, &ledger)));
+}
+
+/// Facts as lines of JSON, a zero, and a chunk before its compression.
+fn recording(bytes: &[u8]) {
+    let mut parts = bytes.splitn(2, |&byte| byte == 0);
+    let facts = parts.next().unwrap_or_default().split(|&byte| byte == b'\n');
+    let facts = facts.filter_map(|line| serde_json::from_slice(line).ok());
+    let mut events: Vec<_> = facts.map(|(process, fact)| Event::fact(0, process, fact)).collect();
+    let chunk = zstd::encode_all(parts.next().unwrap_or_default(), -9).ok();
+    events.extend(chunk.and_then(|chunk| chunk::decode(&chunk)).unwrap_or_default());
+    report(&events);
+}
+
+fn older_file(bytes: &[u8]) {
+    let hosts = import::from_bytes(Path::new("/nonexistent/file"), bytes);
+    hosts.unwrap_or_default().iter().take(3).for_each(|events| report(events));
+}
+
+fn line_tables(table: &[u8], offset: u64) {
+    for line_at in [line_table::in_3_9, line_table::in_3_10, line_table::in_3_11] {
+        std::hint::black_box(line_at(table, offset));
+    }
+}
+
+fn probe_sites(code: &[u8]) {
+    let sites = x86_64::exits(code).returns.into_iter().chain([x86_64::cheap_site(code)]);
+    sites.for_each(|site| assert!(site == 0 || site < code.len() as u64));
+    std::hint::black_box((x86_64::wrapped_functions(code), x86_64::returned_field_offset(code)));
+}
+
+/// Memory that starts at [`Heap::BASE`].
+#[derive(Clone, Debug)]
+pub(crate) struct Heap(pub Vec<u64>);
+
+impl Heap {
+    pub const BASE: u64 = 1 << 32;
+}
+
+impl Peek for Heap {
+    fn gather(&self, spans: &[(u64, usize)]) -> Vec<u64> {
+        let word =
+            |address: u64| self.0.get((address.checked_sub(Self::BASE)? / 8) as usize).copied();
+        let addresses = spans.iter().flat_map(|&(start, count)| {
+            (0..count as u64).map(move |index| start.wrapping_add(index * 8))
+        });
+        addresses.map(|address| word(address).unwrap_or(0)).collect()
+    }
+}
+
+fn allocator(bytes: &[u8]) {
+    let heap = Heap(bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect());
+    let found = Allocator::find(&heap, Heap::BASE).ok();
+    if let Some((totals, table)) =
+        found.and_then(|it| it.table(&heap, Device::Gpu(0), Instant::now()))
+    {
+        assert_eq!(table.bytes_in(BlockState::ActiveAllocated), totals.allocated.current);
+    }
+}
+
+#[test]
+fn the_corpus_is_parsed_without_a_panic() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/corpus");
+    let inputs =
+        folder.read_dir().unwrap().map(|file| std::fs::read(file.unwrap().path()).unwrap());
+    assert!(inputs.inspect(|input| parse(input)).count() >= 5);
+}

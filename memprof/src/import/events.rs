@@ -1,0 +1,127 @@
+//! Turns imported samples into the events that a trace at level `counters` would have had.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+
+use super::layouts::{Contents, Sample};
+use crate::model::{
+    self, Device, Event, EventKind, Fact, Gpu, Identity, Level, Peaked, Polled, PoolTotals,
+    ProcessId, Region, Session, Vendor,
+};
+
+/// One list for each host.
+pub fn of(mut contents: Contents) -> Result<Vec<Vec<Event>>> {
+    contents.samples.retain(|sample| sample.allocated.is_some() || sample.is_failure);
+    ensure!(
+        !contents.samples.is_empty() || !contents.calls.is_empty(),
+        "it holds no data. Record again while the job runs"
+    );
+    contents.samples.sort_by_key(|sample| sample.time);
+    let mut hosts: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for sample in &contents.samples {
+        hosts.entry(&sample.host).or_default().push(sample);
+    }
+    if hosts.is_empty() {
+        return Ok(vec![of_host(&contents, &[])]);
+    }
+    Ok(hosts.values().map(|samples| of_host(&contents, samples)).collect())
+}
+
+fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
+    let started = samples.first().map_or(0, |sample| sample.time);
+    let capacity = |gpu| {
+        samples.iter().filter(|sample| sample.gpu == gpu).filter_map(|sample| sample.capacity).max()
+    };
+    let count = samples
+        .iter()
+        .filter_map(|sample| sample.gpu)
+        .max()
+        .map_or(u8::from(samples.is_empty()), |last| last + 1);
+    let gpu = |index| Gpu {
+        vendor: Vendor::Nvidia,
+        name: None,
+        uuid: None,
+        pci_address: None,
+        minor: None,
+        total_bytes: capacity(Some(index)),
+    };
+    let session = Session {
+        started,
+        level: Level::Counters,
+        memprof_version: env!("CARGO_PKG_VERSION").into(),
+        hostname: samples.first().and_then(|sample| sample.host.clone()),
+        kernel: None,
+        host_total_bytes: capacity(None),
+        gpus: (0..count).map(gpu).collect(),
+        imported_from: Some(contents.layout.into()),
+        clock_error: None,
+    };
+    let mut events = vec![Event::fact(0, ProcessId::NODE, Fact::Session(session))];
+    let id_of = |sample: &Sample| {
+        ProcessId::new(sample.pid % (1 << 22), 1 + u64::from(sample.rank.unwrap_or(0)))
+    };
+    let device_of = |sample: &Sample| sample.gpu.map_or(Device::Cpu, Device::Gpu);
+
+    let mut last: BTreeMap<ProcessId, BTreeMap<Device, _>> = BTreeMap::new();
+    for sample in samples {
+        let (id, device) = (id_of(sample), device_of(sample));
+        let mut emit = |kind: EventKind| events.push(Event::new(sample.time - started, id, kind));
+        let known = last.entry(id).or_insert_with(|| {
+            emit(Fact::Process { parent: None, command: vec!["(imported)".into()] }.into());
+            emit(
+                Fact::Identity(Box::new(Identity {
+                    job: sample.job.clone(),
+                    rank: sample.rank,
+                    ..Identity::default()
+                }))
+                .into(),
+            );
+            BTreeMap::new()
+        });
+        let steady = |current| Peaked { current, peak: current };
+        // A tick repeats its figures on several rows.
+        let figures = (sample.allocated, sample.reserved, sample.used);
+        if let Some(allocated) =
+            sample.allocated.filter(|_| known.insert(device, figures) != Some(figures))
+        {
+            emit(EventKind::Polled(Polled::Bytes {
+                device,
+                allocated: steady(allocated),
+                reserved: sample.reserved.map(steady),
+            }));
+            if let Some((gpu, used)) = sample.gpu.zip(sample.used) {
+                emit(EventKind::Sample(model::Sample::Gpu { gpu: gpu.into(), used: Some(used) }));
+            }
+        }
+        if sample.is_failure {
+            let totals = sample
+                .allocated
+                .zip(sample.reserved)
+                .map(|(allocated, reserved)| PoolTotals { allocated, reserved });
+            emit(EventKind::OutOfMemory { device, size: contents.refused.unwrap_or(0), totals });
+        }
+    }
+
+    let end = samples.last().map_or(0, |sample| sample.time - started);
+    let only = Sample { gpu: Some(0), ..Sample::default() };
+    let owner = samples.first().copied().unwrap_or(&only);
+    events.extend(contents.calls.iter().map(|call| {
+        let (name, device, duration) =
+            (call.name.clone(), device_of(owner), (call.seconds * 1e9) as u64);
+        Event::fact(
+            end,
+            id_of(owner),
+            Fact::Region(Region {
+                name,
+                device,
+                duration,
+                allocated: call.allocated,
+                freed: call.freed,
+                peak: call.peak,
+            }),
+        )
+    }));
+    events.push(Event::fact(end, ProcessId::NODE, Fact::Closed));
+    events
+}

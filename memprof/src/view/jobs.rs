@@ -1,0 +1,88 @@
+//! The ranks of one job, side by side.
+
+use std::collections::BTreeSet;
+use std::fmt::{self, Formatter};
+
+use super::format::{self, UNKNOWN, counted, duration, plain, size};
+use crate::analysis::JobSummary;
+
+const MOST_RANKS: usize = 16;
+
+pub fn write_job(out: &mut Formatter, job: &JobSummary) -> fmt::Result {
+    let hosts: BTreeSet<_> = job.ranks.iter().map(|rank| &rank.hostname).collect();
+    let name = job.job.as_deref().map(|name| format!(" {}", plain(name))).unwrap_or_default();
+    writeln!(
+        out,
+        "\nJob{name}: {} on {}",
+        counted(job.ranks.len() as u64, "rank", "ranks"),
+        counted(hosts.len() as u64, "node", "nodes")
+    )?;
+    let mut shown: Vec<_> = job.ranks.iter().collect();
+    shown.sort_by_key(|rank| {
+        std::cmp::Reverse((
+            Some(rank.rank) == job.first_out_of_memory,
+            !rank.findings.is_empty(),
+            rank.peak_bytes,
+        ))
+    });
+    shown.truncate(MOST_RANKS);
+    shown.sort_by_key(|rank| rank.rank);
+    let rows = shown.iter().map(|rank| {
+        let [peak, failure] = [rank.peak_seconds, rank.out_of_memory_seconds]
+            .map(|time| time.map_or(UNKNOWN.into(), |it| format!("{it:.2} s")));
+        let kinds = rank.findings.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
+        let host = plain(rank.hostname.as_deref().unwrap_or(UNKNOWN));
+        vec![
+            rank.rank.to_string(),
+            host,
+            rank.pid.to_string(),
+            rank.device.to_string(),
+            size(rank.peak_bytes),
+            peak,
+            failure,
+            kinds,
+        ]
+    });
+    write!(
+        out,
+        "{}",
+        format::table(
+            &["Rank", "Node", "PID", "Device", "Peak", "at", "OOM at", "Findings"],
+            &[1, 3, 7],
+            rows
+        )
+    )?;
+
+    remarks(job).iter().try_for_each(|remark| writeln!(out, "  {remark}"))
+}
+
+pub fn remarks(job: &JobSummary) -> Vec<String> {
+    let mut remarks = Vec::new();
+    if let Some(rank) = job.first_out_of_memory {
+        let lead = job
+            .lead_seconds
+            .map(|lead| format!(" first, {} before the next", duration(lead)))
+            .unwrap_or_default();
+        let is_doubtful = job
+            .lead_seconds
+            .is_some_and(|lead| job.clock_error_seconds.is_none_or(|error| lead <= error));
+        remarks.push(format!(
+            "Rank {rank} ran out of memory{lead}{}.",
+            if is_doubtful { ", if the clocks are right" } else { "" }
+        ));
+    }
+    if !job.growing.is_empty() {
+        let ranks: Vec<_> = job.growing.iter().take(MOST_RANKS).map(u32::to_string).collect();
+        remarks.push(format!(
+            "Memory grows on {}: {}.",
+            counted(job.growing.len() as u64, "rank", "ranks"),
+            ranks.join(", ")
+        ));
+    }
+    remarks.extend(job.outlier.map(|rank| format!("Rank {rank} is unlike the rest.")));
+    remarks.extend(job.ranks.iter().any(|rank| rank.hostname != job.ranks[0].hostname).then(|| match job.clock_error_seconds {
+        Some(error) => format!("The nodes' clocks agree to within {}.", duration(error)),
+        None => "Not every node's clock was kept in step, so the order of events across nodes cannot be trusted.".into(),
+    }));
+    remarks
+}

@@ -1,0 +1,63 @@
+//! The dashboard: one file that needs no network. Its script draws the data that is put in here.
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Kind, Style};
+use crate::analysis::Story;
+
+const SCRIPTS: [&str; 3] =
+    [include_str!("page/common.js"), include_str!("page/charts.js"), include_str!("page/page.js")];
+const MOST_FINDINGS: usize = 50;
+const MOST_RECORDINGS: usize = 64;
+/// Nothing may be fetched, whatever a name in the data says.
+const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:";
+
+pub fn html(story: &Story, kind: Kind, style: &Style) -> Result<String> {
+    let summary = &story.summary;
+    let hex = |[red, green, blue]: [u8; 3]| format!("#{red:02x}{green:02x}{blue:02x}");
+    let earliest = summary.recordings.iter().map(|it| it.started).min().unwrap_or(0);
+    let recordings = summary.recordings.iter().enumerate().map(|(index, recording)| {
+        let is_shown = index < MOST_RECORDINGS || story.tracks.iter().any(|track| track.recording == index);
+        let offset = if style.overlay { 0.0 } else { (recording.started - earliest) as f64 / 1e9 };
+        json!({ "hostname": recording.hostname, "offset": offset, "about": is_shown.then_some(recording) })
+    });
+    let figures = story.tracks.iter().map(|track| {
+        let process = summary
+            .processes
+            .iter()
+            .find(|it| (it.recording, it.pid) == (track.recording, track.pid));
+        process
+            .and_then(|process| process.devices.iter().find(|device| device.device == track.device))
+    });
+    let data = json!({
+        "kind": kind,
+        "overlay": style.overlay,
+        "metric": style.metric,
+        "fontSizes": style.font_sizes,
+        "height": style.size.1 * 75.0,
+        "colours": style.palette.colours().into_iter().map(hex).collect::<Vec<_>>(),
+        "heat": (0..=10).map(|step| hex(style.palette.heat(f64::from(step) / 10.0))).collect::<Vec<_>>(),
+        "lostEvents": summary.lost_events,
+        "findings": &summary.findings[..summary.findings.len().min(MOST_FINDINGS)],
+        "recordings": recordings.collect::<Vec<_>>(),
+        "jobs": summary.jobs.iter().map(crate::view::jobs::remarks).collect::<Vec<_>>(),
+        "tracks": story.tracks,
+        "figures": figures.collect::<Vec<_>>(),
+        "mainTrack": story.main_track(),
+        "omittedTracks": story.omitted_tracks,
+    });
+    // No name can then end the element that holds it.
+    let data = data.to_string().replace('<', "\\u003c");
+    let sources = plotly::Plot::offline_js_sources();
+    let plotly = sources.split_inclusive("</script>").next().unwrap_or_default();
+    Ok(format!(
+        "<!doctype html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"{POLICY}\">\
+         <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\
+         <title>memprof</title><link rel=\"icon\" href=\"data:,\"><style>{}</style></head>\n\
+         <body><main></main><script type=\"application/json\" id=\"data\">{data}</script>\n{plotly}\n<script>{}</script></body></html>\n",
+        include_str!("page/page.css"),
+        SCRIPTS.concat()
+    ))
+}
