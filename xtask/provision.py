@@ -22,7 +22,8 @@ REQUIREMENTS = Path(__file__).resolve().parent.parent / "tests" / "requirements"
 PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 OLDER_TORCH_VERSIONS = ["2.1.2", "2.6.0", "2.11.0"]
 JAX_PLUGIN_VERSIONS = ["0.4.35", "0.12.1"]
-KERNEL_SERIES = "6.1"
+KERNEL_SERIES = ["6.1", "6.12"]
+OLDER_TOOL = ["gpu-memory-profiler==0.2.2", "psutil==7.0.0"]
 
 
 def provide(folder: Path, recipe: str, make: Callable[[Path], None]) -> None:
@@ -88,7 +89,7 @@ def from_wheel(folder: Path, package: str, python: str, patterns: list[str]) -> 
 
 def debian_kernel(folder: Path, series: str) -> None:
     def make(folder: Path) -> None:
-        pattern = rf"^linux-image-{re.escape(series)}\.[0-9.-]*-cloud-amd64$"
+        pattern = rf"^linux-image-{re.escape(series)}\.[0-9.deb+-]*-cloud-amd64$"
         search = ["apt-cache", "search", "--names-only", pattern]
         packages = [
             line.split()[0] for line in subprocess.check_output(search, text=True).splitlines()
@@ -118,7 +119,11 @@ def for_tests(cache: Path, full: bool) -> None:
         from_wheel(
             cache / "libraries" / f"torch-{version}", f"torch=={version}", "3.11", ["libc10*.so"]
         )
-    debian_kernel(cache / "kernels" / KERNEL_SERIES, KERNEL_SERIES)
+    for series in KERNEL_SERIES:
+        debian_kernel(cache / "kernels" / series, series)
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", *OLDER_TOOL]
+    older_tool = cache / "libraries/gpu-memory-profiler"
+    provide(older_tool, str(OLDER_TOOL), lambda folder: run(*pip, "--target", folder))
     for version in JAX_PLUGIN_VERSIONS if full else []:
         folder = cache / "libraries" / f"jax-{version}"
         from_wheel(folder, f"jax-cuda12-pjrt=={version}", "3.12", ["xla_cuda_plugin.so"])

@@ -1,72 +1,124 @@
-"""What tracing costs a host-bound training step, beside PyTorch's own recorder.
+"""What tracing costs a step, beside what people would use instead.
 
-One process runs the transformer step under each condition in turn, round after round, so that
-all share its luck. Run it with `cargo xtask bench`.
+One process runs the step under each condition in turn, round after round. Each time is set
+against the plain ones just before and after it, so that all share the machine's luck.
 """
 
 import signal
 import statistics
-import tempfile
+import time
 from contextlib import contextmanager
-from pathlib import Path
 
-from support import JOBS, TORCH
-from support.lab import Lab
+from support import CACHE, JOBS, TORCH, TORCH_FOLDER
 
-ROUNDS = 9
-EXTRA_DEPTHS = [0, 60]
+from .table import heading, row, spread
+
+ROUNDS = 11
+REPORT = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
+ON_HOST = ["_ZN3c1025ProfiledCPUMemoryReporter" + it for it in ["3NewEPvm", "6DeleteEPv"]]
+WORKLOADS = {
+    "transformer": "The transformer step",
+    "deep": "The same, 60 Python frames deeper",
+    "loop": "A loop that only allocates and frees",
+    "cpu": "A small transformer that really trains, on the CPU",
+}
+NOISE, ALL, BPFTRACE = "plain again", 'PyTorch\'s recorder, stacks="all"', "bpftrace, counting"
 
 
 @contextmanager
-def nothing(lab, job):
+def nothing(lab, job, workload):
     yield
 
 
 def traced_at(level):
     @contextmanager
-    def traced(lab, job):
+    def traced(lab, job, workload):
         tracker = lab.track("--pid", job.pid, "--level", level, "--quiet")
         yield
         assert tracker.finish(signal.SIGINT) == 0
         trace = lab.analyze()
         assert trace.summary["lost_events"] == trace.process()["missing_stacks"] == 0
-        assert bool(trace.process()["sites"]) == (level == "tensor")
+        assert any(site["line"] for site in trace.process()["sites"]) == (level == "tensor")
+        assert not trace.calls(), "a steady step hits no driver probe"
 
     return traced
 
 
-# Each is what PyTorch's recorder keeps, and what goes on around the steps.
+@contextmanager
+def bpftrace(lab, job, workload):
+    hooks = ON_HOST if workload == "cpu" else [REPORT]
+    probes = ",".join(f"uprobe:{TORCH_FOLDER}/lib/libc10.so:{hook}" for hook in hooks)
+    script = f'{probes} {{ @hits = count(); }} interval:ms:100 {{ printf("ready\\n"); }}'
+    counter = lab.start("bpftrace", "-B", "line", "-p", job.pid, "-e", script)
+    counter.read_until("ready")
+    yield
+    counter.send_signal(signal.SIGINT)
+    assert int(counter.read_until("@hits").split()[1]) > 0
+    counter.wait()
+
+
+# Each is what the job itself turns on, and what goes on around it.
 CONDITIONS = {
-    "plain": ("off", nothing),
-    'PyTorch\'s recorder, stacks="all"': ("all", nothing),
-    'PyTorch\'s recorder, stacks="python"': ("python", nothing),
-    "memprof at level tensor": ("off", traced_at("tensor")),
+    NOISE: ("off", nothing),
+    "memprof at level counters": ("off", traced_at("counters")),
     "memprof at level driver": ("off", traced_at("driver")),
+    "memprof at level tensor": ("off", traced_at("tensor")),
+    ALL: ("all", nothing),
+    'PyTorch\'s recorder, stacks="python"': ("python", nothing),
+    BPFTRACE: ("off", bpftrace),
+    "gpu-memory-profiler's tracker": ("tracker", nothing),
 }
 
 
-def measure(lab, job, depth):
-    seconds = {name: [] for name in CONDITIONS}
+def start_job(lab):
+    path = f"{lab.env['PYTHONPATH']}:{CACHE / 'libraries/gpu-memory-profiler'}"
+    job = lab.start_paused(*TORCH, JOBS / "timed_steps.py", stderr=None, env={"PYTHONPATH": path})
+    job.resume()
+    return job
+
+
+def measure(lab, job, workload):
+    def seconds(inside="off"):
+        job.stdin.write(f"{workload} {inside}\n")
+        job.stdin.flush()
+        return job.result()["seconds"]
+
+    # Neither PyTorch's recorder nor the tracker sees host tensors.
+    conditions = {k: v for k, v in CONDITIONS.items() if workload != "cpu" or v[0] == "off"}
+    ratios, plain = {name: [] for name in conditions}, [seconds()]
     for _ in range(ROUNDS):
-        for name, (recorder, surroundings) in CONDITIONS.items():
-            with surroundings(lab, job):
-                job.stdin.write(f"{recorder} {depth}\n")
-                job.stdin.flush()
-                seconds[name].append(job.result()["seconds"])
-
-    print(f"\n{depth} more Python frames; a plain step takes {min(seconds['plain']) * 1e3:.2f} ms")
-    for name, times in list(seconds.items())[1:]:
-        ratios = [time / plain for time, plain in zip(times, seconds["plain"])]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(f"  {name:38} {statistics.median(ratios):.2f}x  ({spread})")
+        for name, (inside, around) in conditions.items():
+            with around(lab, job, workload):
+                taken = seconds(inside)
+            plain.append(seconds())
+            ratios[name].append(taken / statistics.fmean(plain[-2:]))
+    return ratios, statistics.median(plain)
 
 
-with tempfile.TemporaryDirectory() as folder:
-    lab = Lab(Path(folder))
-    try:
-        job = lab.start_paused(*TORCH, JOBS / "timed_steps.py", stderr=None)
-        job.resume()
-        for depth in EXTRA_DEPTHS:
-            measure(lab, job, depth)
-    finally:
-        lab.close()
+def steps(lab):
+    job = start_job(lab)
+    for workload, title in WORKLOADS.items():
+        ratios, plain = measure(lab, job, workload)
+        heading(f"{title}: times the plain {plain * 1e3:.2f} ms")
+        middle = {name: statistics.median(values) for name, values in ratios.items()}
+        low, _, high = statistics.quantiles(ratios[NOISE], n=4)
+        for name, values in ratios.items():
+            target = ()
+            if name.endswith(("counters", "driver")):
+                target = ("1.01, within the noise", middle[name] <= 1.01 + (high - low) / 2)
+            elif name.endswith("tensor"):
+                peers = [peer for peer in [ALL, BPFTRACE] if peer in middle]
+                words = 'stacks="all" and bpftrace' if ALL in peers else "bpftrace"
+                target = (words, middle[name] <= min(map(middle.get, peers)))
+            row(name, spread(values), *target)
+
+
+def attaching(lab):
+    job, seconds = start_job(lab), []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        tracker = lab.track("--pid", job.pid, "--level", "tensor")
+        seconds.append(time.perf_counter() - start)
+        tracker.finish(signal.SIGINT)
+    heading("From `track --pid` to attached, on PyTorch")
+    row("seconds", spread(seconds), "1", statistics.median(seconds) <= 1)

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import tempfile
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support import JOBS, TORCH
 from support.lab import Lab
 
 
@@ -13,11 +15,45 @@ def pytest_sessionstart():
         pytest.exit("these tests attach real probes, so they need root", returncode=1)
 
 
-@pytest.fixture
-def lab():
+@contextlib.contextmanager
+def new_lab():
     # pytest's own folders are closed to the ordinary user whom some tests become.
     lab = Lab(Path(tempfile.mkdtemp(prefix="memprof-test-")))
     lab.folder.chmod(0o1777)
-    yield lab
-    lab.close()
-    shutil.rmtree(lab.folder)
+    try:
+        yield lab
+    finally:
+        lab.close()
+        shutil.rmtree(lab.folder)
+
+
+@pytest.fixture
+def lab():
+    with new_lab() as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def leak():
+    """One trace of a real leak, for the tests that only read it."""
+    with new_lab() as lab:
+        trace = lab.run(*TORCH, JOBS / "leaky_training.py", 40)
+        trace.path = lab.recording
+        yield trace
+
+
+@pytest.fixture(scope="session")
+def hostile():
+    """A trace of a job whose names are markup, terminal escapes and formulas."""
+    source = """
+        def take():
+            cuda.library.cuMemAlloc_v2(byref(c_uint64()), c_uint64(8 * MIB))
+        cuda = Cuda()
+        for name in ["</script><img src=x onerror=alert(1)>", "=1+1", "\\x1b[2J%{x}"]:
+            names = {"co_name": name, "co_qualname": name, "co_filename": "/a.py"}
+            take.__code__ = take.__code__.replace(**names)
+            take()
+        """
+    with new_lab() as lab:
+        lab.run(*lab.python(source), "\x1b]0;title\x07<b>")
+        yield lab.recording

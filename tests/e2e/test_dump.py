@@ -222,7 +222,9 @@ def test_the_ledger_adds_up_in_dump_info_and_analyze(lab):
     runner.finish()
     trace = lab.analyze()
 
-    cards = [it.summary["recordings"][0]["devices"][0] for it in (dump, trace)] + info["devices"][:1]
+    cards = [it.summary["recordings"][0]["devices"][0] for it in (dump, trace)] + info["devices"][
+        :1
+    ]
     for card in [card["ledger"] for card in cards]:
         used = {process["pid"]: process["used_bytes"] for process in card["processes"]}
         assert used == {other.pid: CONTEXT + 1000 * MIB, pid: CONTEXT + 264 * MIB}

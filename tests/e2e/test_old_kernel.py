@@ -1,9 +1,11 @@
-"""Debian's Linux 6.1 in QEMU: an older verifier, and no uprobe_multi."""
+"""Debian's kernels in QEMU: older verifiers and, in 6.1, no uprobe_multi."""
 
 import json
 import shutil
 import subprocess
 from pathlib import Path
+
+import pytest
 
 from support import CACHE, CONTEXT, MEMPROF, PYTHON, SIMULATOR, TESTS
 from support.events import line_of
@@ -44,20 +46,21 @@ print(*[vars(module).get("__file__", "") for module in sys.modules.values()])"""
         install(root, file)
 
 
-def boot(lab, root):
+def boot(lab, root, series):
     for folder in ["proc", "sys", "dev"]:
         (root / folder).mkdir()
     (root / "init").write_text(INIT)
     (root / "init").chmod(0o755)
     lab.call("sh", "-c", f"cd {root} && find . | cpio --quiet -o -H newc > ../initramfs")
     machine = ["-m", "1G", "-smp", "2", "-cpu", "max", "-nic", "none", "-nographic", "-no-reboot"]
-    kernel = ["-kernel", CACHE / "kernels/6.1/vmlinuz", "-initrd", "initramfs"]
+    kernel = ["-kernel", CACHE / f"kernels/{series}/vmlinuz", "-initrd", "initramfs"]
     return lab.call(
         "qemu-system-x86_64", *machine, *kernel, "-append", "console=ttyS0 quiet panic=-1"
     ).stdout
 
 
-def test_every_program_loads_and_a_job_is_traced(lab):
+@pytest.mark.parametrize("series", ["6.1", pytest.param("6.12", marks=pytest.mark.full)])
+def test_every_program_loads_and_a_job_is_traced(lab, series):
     root = lab.folder / "root"
     install(root, shutil.which("busybox"), "/bin/busybox")
     install(root, MEMPROF, "/bin/memprof")
@@ -66,10 +69,10 @@ def test_every_program_loads_and_a_job_is_traced(lab):
         install(root, SIMULATOR / library, f"/sim/{library}")
     install_python(lab, root)
     shutil.copy(DEMO, root)
-    console = boot(lab, root)
+    console = boot(lab, root, series)
 
     summaries = [line[8:] for line in console.splitlines() if line.startswith("SUMMARY {")]
-    assert "KERNEL 6.1." in console and len(summaries) == 3, console
+    assert f"KERNEL {series}." in console and len(summaries) == 3, console
     *native, python = [Trace(json.loads(summary)) for summary in summaries]
     assert python.process()["sites"][0]["line"] == line_of(DEMO, "# The leak.")
     for trace in native:

@@ -6,7 +6,6 @@ from support import CACHE, CONTEXT, JOBS, MIB, TORCH, TORCH_PYTHON, TORCH_SIMULA
 from support.lab import pick
 
 TWO_SMALL_GPUS = {"GPUSIM_DEVICES": 2, "GPUSIM_CAPACITY_MIB": 2048}
-TORCH_FOLDER = next(CACHE.glob("venvs/torch/lib/*/site-packages/torch"))
 REPORT = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 
 
@@ -145,9 +144,7 @@ def test_level_driver_has_no_probe_in_a_steady_step(lab):
 
 
 def test_a_loop_at_one_cores_full_speed_loses_nothing(lab):
-    library = TORCH_FOLDER / "lib"
-    flags = ["-std=c++20", f"-I{TORCH_FOLDER}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
-    trace = lab.run(lab.compile("tensor_loop.cc", *flags, "-lc10"), 3_000_000)
+    trace = lab.run(lab.compile_tensor_loop(), 3_000_000)
 
     expected = {"allocations": 3_000_000, "frees": 3_000_000, "peak_allocated_bytes": 1063}
     assert pick(trace.device("cpu"), expected) == expected

@@ -1,4 +1,4 @@
-"""For each line "RECORDER DEPTH" of its input, reports the median time of a transformer step."""
+"""For each line "WORKLOAD RECORDER" of its input, reports the median time of a step."""
 
 import statistics
 import sys
@@ -8,25 +8,52 @@ import models
 import torch
 from kit import pause, report
 
-STEPS = 40
+SECONDS = 0.3
+torch.set_num_threads(1)
+transformer = models.transformer()
+layer = torch.nn.TransformerEncoderLayer(64, nhead=4, dim_feedforward=256, batch_first=True)
+optimizer = torch.optim.Adam(layer.parameters())
 
 
-def time_step(depth):
-    if depth:
-        return time_step(depth - 1)
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
+def deep(depth=60):
+    return deep(depth - 1) if depth else transformer()
 
 
-step = models.transformer()
-for _ in range(10):
+def loop():
+    for _ in range(1000):
+        torch.empty(1024, device=0)
+
+
+def cpu():
+    optimizer.zero_grad()
+    layer(torch.randn(8, 64, 64)).square().mean().backward()
+    optimizer.step()
+
+
+def median_time(step):
+    times = []
+    while sum(times) < SECONDS:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+workloads = {"transformer": transformer, "deep": deep, "loop": loop, "cpu": cpu}
+for step in list(workloads.values()) * 5:
     step()
 pause()
 for line in sys.stdin:
-    recorder, depth = line.split()
-    if recorder != "off":
+    workload, recorder = line.split()
+    if recorder == "tracker":
+        from gpumemprof.tracker import MemoryTracker
+
+        tracker = MemoryTracker()
+        tracker.start_tracking()
+    elif recorder != "off":
         torch.cuda.memory._record_memory_history(stacks=recorder, max_entries=100_000)
-    seconds = statistics.median(time_step(int(depth)) for _ in range(STEPS))
+    seconds = median_time(workloads[workload])
+    if recorder == "tracker":
+        tracker.stop_tracking()
     torch.cuda.memory._record_memory_history(None)
     report(seconds=seconds)

@@ -14,11 +14,15 @@ TESTS = Path(__file__).resolve().parent.parent
 JOBS = TESTS / "jobs"
 MEMPROF = _path("MEMPROF_TEST_BINARY")
 CACHE = _path("MEMPROF_TEST_CACHE")
+DIST = _path("MEMPROF_TEST_DIST")
+GPU_CHECK = _path("MEMPROF_TEST_GPU_CHECK")
+INSTALLED = _path("MEMPROF_TEST_INSTALLED")
 SIMULATOR = _path("MEMPROF_TEST_SIMULATOR")
 TORCH_SIMULATOR = _path("MEMPROF_TEST_TORCH_SIMULATOR")
 
 PYTHON = Path("/usr/bin/python3")
 TORCH_PYTHON = CACHE / "venvs/torch/bin/python"
+TORCH_FOLDER = next(CACHE.glob("venvs/torch/lib/*/site-packages/torch"))
 TENSORFLOW_PYTHON = CACHE / "venvs/tensorflow/bin/python"
 TORCH = [TORCH_SIMULATOR / "gpusim", TORCH_PYTHON]
 INTERPRETERS = {"debian": PYTHON} | {

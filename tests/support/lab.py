@@ -6,7 +6,7 @@ import subprocess
 import textwrap
 import time
 
-from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS, TORCH, TORCH_PYTHON
+from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS, TORCH, TORCH_FOLDER, TORCH_PYTHON
 
 
 def wait_until(condition, what, seconds=60):
@@ -122,6 +122,11 @@ class Lab:
         link = [f"-L{SIMULATOR}", "-l:libcuda.so.1", "-pthread"]
         subprocess.run([compiler, "-O1", "-o", program, JOBS / source, *link, *flags], check=True)
         return program
+
+    def compile_tensor_loop(self):
+        library = TORCH_FOLDER / "lib"
+        flags = ["-std=c++20", f"-I{TORCH_FOLDER}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
+        return self.compile("tensor_loop.cc", *flags, "-lc10")
 
     def _options(self, options):
         env = {k: str(v) for k, v in (self.env | options.pop("env", {})).items() if v is not None}

@@ -1,7 +1,10 @@
 //! `cargo xtask`: each task sets up what it needs, in a cache outside the checkout.
 
 mod demo;
+mod dist;
 mod ebpf;
+mod fuzz;
+mod gpu_check;
 mod lint;
 mod machine;
 mod test;
@@ -25,8 +28,20 @@ enum Task {
         #[arg(last = true)]
         pytest: Vec<String>,
     },
-    /// Measure what tracing costs a training step
-    Bench,
+    /// Measure memprof against its targets, and beside its peers
+    Bench {
+        /// Only these: step, attach, throughput, eight, agent, recordings
+        names: Vec<String>,
+    },
+    /// Build the wheel and the tarball
+    Dist,
+    /// Pack one script that checks memprof on a real GPU
+    GpuCheck,
+    /// Fuzz the parsers
+    Fuzz {
+        #[arg(long, default_value_t = 600)]
+        seconds: u32,
+    },
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
     /// Build the kernel programs into memprof/ebpf
@@ -41,7 +56,10 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Demo => demo::run(),
         Task::Test { full, pytest } => test::run(full, &pytest),
-        Task::Bench => test::bench(),
+        Task::Bench { names } => test::bench(&names),
+        Task::Dist => dist::build().map(drop),
+        Task::GpuCheck => gpu_check::pack().map(drop),
+        Task::Fuzz { seconds } => fuzz::run(seconds),
         Task::Lint => lint::run(),
         Task::BuildEbpf { check } => ebpf::build(check),
     };

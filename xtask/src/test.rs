@@ -1,14 +1,26 @@
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
 
 use crate::machine::{self, CommandExt as _};
-use crate::workspace;
+use crate::{dist, gpu_check, workspace};
 
-const PACKAGES: &[&str] =
-    &["busybox-static", "cpio", "g++", "libamdhip64-5", "python3", "qemu-system-x86", "sudo"];
+const PACKAGES: &[&str] = &[
+    "busybox-static",
+    "chromium",
+    "chromium-driver",
+    "cpio",
+    "g++",
+    "golang-go",
+    "libamdhip64-5",
+    "prometheus",
+    "python3",
+    "qemu-system-x86",
+    "sudo",
+    "tmux",
+];
 
 pub fn run(full: bool, pytest_arguments: &[String]) -> Result<()> {
     if pytest_arguments.is_empty() {
@@ -22,8 +34,9 @@ pub fn run(full: bool, pytest_arguments: &[String]) -> Result<()> {
     pytest.args(pytest_arguments).run()
 }
 
-pub fn bench() -> Result<()> {
-    python_as_root(false)?.arg("tests/bench/step_time.py").run()
+pub fn bench(names: &[String]) -> Result<()> {
+    machine::install(&["bpftool", "bpftrace"])?;
+    python_as_root(false)?.args(["-m", "bench"]).args(names).run()
 }
 
 /// Fetches and builds all that `tests/support` needs, and tells it where.
@@ -36,7 +49,12 @@ fn python_as_root(full: bool) -> Result<Command> {
     let pyenv = env::var_os("PYENV_ROOT")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".pyenv")));
+    let installed = workspace::target().join("installed");
+    if full {
+        install_last_commit(&installed)?;
+    }
     let paths = [
+        ("MEMPROF_TEST_INSTALLED", installed),
         ("MEMPROF_TEST_BINARY", workspace::build_memprof()?),
         ("MEMPROF_TEST_SIMULATOR", workspace::build_simulator("gpusim", None)?),
         (
@@ -44,6 +62,8 @@ fn python_as_root(full: bool) -> Result<Command> {
             workspace::build_simulator("gpusim-torch", Some(&torch_python))?,
         ),
         ("MEMPROF_TEST_CACHE", cache),
+        ("MEMPROF_TEST_DIST", dist::build()?),
+        ("MEMPROF_TEST_GPU_CHECK", gpu_check::pack()?),
         ("MEMPROF_TEST_RUSTC", sysroot.join("bin/rustc")),
         ("MEMPROF_TEST_PYENV", pyenv.unwrap_or_default()),
         ("PYTHONPATH", workspace::root().join("tests")),
@@ -57,4 +77,12 @@ fn python_as_root(full: bool) -> Result<Command> {
         .arg(workspace::tools_python()?)
         .current_dir(workspace::root());
     Ok(python)
+}
+
+fn install_last_commit(prefix: &Path) -> Result<()> {
+    let source = format!("file://{}", workspace::root().display());
+    workspace::cargo()
+        .args(["install", "--locked", "--git", &source, "memprof", "--root"])
+        .args([prefix, "--target-dir".as_ref(), &workspace::target()])
+        .run()
 }

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::fs;
 use std::io::{self, ErrorKind, Write as _};
+use std::os::unix::fs::DirBuilderExt as _;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -63,7 +64,7 @@ pub fn folder_of(path: &Path) -> &Path {
 /// With its parents, unless it is there.
 pub fn create_folder(path: &Path) -> io::Result<()> {
     if !path.is_dir() {
-        fs::create_dir_all(path)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         give_to_sudo_user(&fs::File::open(path)?);
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::io::IsTerminal as _;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail, ensure};
@@ -79,9 +79,13 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let level = log::max_level();
     log::set_max_level(log::LevelFilter::Off);
     // This also restores the terminal after a panic.
-    let outcome = ratatui::try_init()
-        .map_err(Into::into)
-        .and_then(|mut terminal| app.run(&mut terminal, &signals));
+    let outcome = ratatui::try_init().map_err(Into::into).and_then(|terminal| {
+        // Dropping it would panic once the terminal has gone.
+        let mut terminal = std::mem::ManuallyDrop::new(terminal);
+        let outcome = app.run(&mut terminal, &signals);
+        let _ = terminal.show_cursor();
+        outcome
+    });
     let _ = ratatui::try_restore();
     log::set_max_level(level);
     outcome
@@ -105,6 +109,9 @@ fn whom(options: &WhomOptions) -> Result<Whom> {
 
 impl App {
     fn run(&mut self, terminal: &mut DefaultTerminal, signals: &SignalFd) -> Result<()> {
+        // On a thread of its own, as crossterm never returns from reading a terminal that has gone.
+        let (sender, inputs) = mpsc::sync_channel(0);
+        std::thread::spawn(move || while sender.send(event::read()).is_ok() {});
         loop {
             while let Some(received) = signals.read_signal()? {
                 if [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT]
@@ -128,8 +135,11 @@ impl App {
                 is_live,
             };
             terminal.draw(|frame| top::draw(frame, &self.state, &scene))?;
-            if event::poll(REDRAW)?
-                && let Input::Key(key) = event::read()?
+            if !std::io::stdout().is_terminal() {
+                return Ok(());
+            }
+            if let Ok(input) = inputs.recv_timeout(REDRAW)
+                && let Input::Key(key) = input?
                 && key.kind == KeyEventKind::Press
             {
                 match self.state.press(key, &scene) {

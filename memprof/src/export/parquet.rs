@@ -33,6 +33,9 @@ const NUMBERS: [&str; 14] = [
 ];
 const TEXTS: [&str; 7] = ["hostname", "job", "event", "device", "name", "file", "function"];
 
+/// The device and size of each block, by its process, layer and address.
+type Live = FxHashMap<(ProcessId, u8, u64), (Option<Device>, Option<u64>)>;
+
 /// The columns that depend on the kind of event.
 #[derive(Default)]
 struct Row<'a> {
@@ -135,11 +138,7 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
 }
 
 /// Gives a free the size and the device of what it frees.
-fn complete(
-    row: &mut Row,
-    process: ProcessId,
-    live: &mut FxHashMap<(ProcessId, u8, u64), (Option<Device>, Option<u64>)>,
-) {
+fn complete(row: &mut Row, process: ProcessId, live: &mut Live) {
     let pairs = [("alloc", "free"), ("driver_alloc", "driver_free"), ("create", "release")];
     for (layer, (takes, frees)) in (0..).zip(pairs) {
         let Some(key) = row.address.map(|address| (process, layer, address)) else { return };

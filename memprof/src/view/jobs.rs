@@ -73,11 +73,10 @@ pub fn remarks(job: &JobSummary) -> Vec<String> {
     }
     if !job.growing.is_empty() {
         let ranks: Vec<_> = job.growing.iter().take(MOST_RANKS).map(u32::to_string).collect();
-        remarks.push(format!(
-            "Memory grows on {}: {}.",
-            counted(job.growing.len() as u64, "rank", "ranks"),
-            ranks.join(", ")
-        ));
+        let more = job.growing.len() - ranks.len();
+        let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+        let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+        remarks.push(format!("Memory grows on {noun} {}{more}.", ranks.join(", ")));
     }
     remarks.extend(job.outlier.map(|rank| format!("Rank {rank} is unlike the rest.")));
     remarks.extend(job.ranks.iter().any(|rank| rank.hostname != job.ranks[0].hostname).then(|| match job.clock_error_seconds {

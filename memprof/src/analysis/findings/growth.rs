@@ -50,8 +50,7 @@ fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
         let gap = span / rises as u64;
         let length = span.max(end.saturating_sub(from.at.clock).saturating_sub(gap));
         let level = |third: u64| level_at(from.at.clock + length / 3 * third);
-        // Nothing comes after the last point to show how much of it is noise.
-        let top = to.floor as f64 - 2.0 * noise(&points[index..]);
+        let top = surely_reached(&points[index..]);
         let thirds = [level(1) - from.floor as f64, level(2) - level(1), top - level(2)];
         let is_steady = thirds[0] > 0.0 && thirds[1] >= 0.1 * gain && thirds[2] >= 0.22 * gain;
         let goes_on = end.saturating_sub(to.at.clock) <= gap.saturating_mul(3).max(span / 10);
@@ -67,13 +66,22 @@ fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
     })
 }
 
-/// How far, on average, a point lies above a later one.
-fn noise(points: &[TrendPoint]) -> f64 {
-    let excesses = points.iter().rev().scan(u64::MAX, |lowest, point| {
-        *lowest = point.floor.min(*lowest);
-        Some((point.floor - *lowest) as f64)
+/// Nothing comes after the last point to show how much of it is noise. Where each step has a
+/// spike, the troughs between them are far steadier than the points at large.
+fn surely_reached(points: &[TrendPoint]) -> f64 {
+    let troughs = points.array_windows().filter(|[before, point]| point.floor < before.floor);
+    let troughs: Vec<_> = troughs.map(|[_, point]| point.floor).collect();
+    let by_all = less_noise(&points.iter().map(|point| point.floor).collect::<Vec<_>>(), 2.0);
+    if troughs.len() < FEWEST_RISES { by_all } else { by_all.max(less_noise(&troughs, 4.0)) }
+}
+
+/// The last value, less so many times what a value on average lies above a later one.
+fn less_noise(values: &[u64], times: f64) -> f64 {
+    let excesses = values.iter().rev().scan(u64::MAX, |lowest, &value| {
+        *lowest = value.min(*lowest);
+        Some((value - *lowest) as f64)
     });
-    excesses.sum::<f64>() / points.len() as f64
+    values[values.len() - 1] as f64 - times * excesses.sum::<f64>() / values.len() as f64
 }
 
 /// How fast, in the best unit that is known.
@@ -90,6 +98,13 @@ impl Growth {
 
     pub fn passes(&self) -> u32 {
         self.to.at.passes.saturating_sub(self.from.at.passes)
+    }
+
+    /// The same without its passes. A line outside the model is better timed by its own runs, as
+    /// equal layers in a row count as several passes.
+    pub fn without_passes(mut self) -> Self {
+        self.to.at.passes = self.from.at.passes;
+        self
     }
 
     /// `has_repetitions` says that the trend has a value for each allocation of one line.

@@ -85,7 +85,8 @@ fn describe(row: &Row, leak: &Leak, sum: u64) -> Finding {
     let Leak { site, holding, growth, is_tensor, is_in_pass } = *leak;
     let is_pinned = row.name == DeviceName::Cpu && !is_tensor;
     let kind = if is_pinned { Kind::HostMemoryGrowth } else { Kind::LeakSuspected };
-    let (pace, held) = (growth.pace(true), holding.live.max(growth.to.floor));
+    let pace = if is_in_pass { growth } else { growth.without_passes() }.pace(true);
+    let held = holding.live.max(growth.to.floor);
     let who = match &site.owner {
         Some(owner) if !is_tensor && !is_pinned && row.account.pool.is_known() => {
             format!("Through {}, this line", owner.name())

@@ -243,7 +243,11 @@ fn explain(row: &Row, incident: &Incident) -> Finding {
         Cause::Fragmentation => {
             let hole = facts
                 .largest_free_block_bytes
-                .map(|it| format!(", but the largest hole is {}", size(it)))
+                .map(|hole| {
+                    let lack = facts.requested_bytes.and_then(|asked| asked.checked_sub(hole));
+                    let lack = lack.map(|lack| format!(", {} too small", size(lack)));
+                    format!(", but the largest hole is {}{}", size(hole), lack.unwrap_or_default())
+                })
                 .unwrap_or_default();
             let pinned = pin.map(|pin| format!(": {}", describe_pin(pin))).unwrap_or_default();
             (

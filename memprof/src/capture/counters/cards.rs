@@ -21,7 +21,7 @@ struct Latest {
 }
 
 impl Cards {
-    pub fn read(&self, gpus: &Gpus, charges: &AllCharges) -> Vec<Card> {
+    pub fn read(&self, gpus: &mut Gpus, charges: &AllCharges) -> Vec<Card> {
         let read = |(&gpu, charges): (_, &crate::host::Charges)| {
             let known = self.latest.get(&gpu).map_or(&[][..], |latest| &latest.card.tenants);
             let tenant = |(&pid, &used)| {
@@ -31,9 +31,19 @@ impl Cards {
                 Tenant { pid, title, used }
             };
             let (memory, tenants) = (gpus.memory(gpu), charges.iter().map(tenant).collect());
-            Card { gpu, used: memory.used, reserved: memory.reserved, tenants }
+            // A process has freed memory, or gone, between the two readings.
+            let is_torn = memory
+                .used
+                .is_some_and(|used| used < model::total(charges.values().flatten().copied()))
+                && gpus.charges(gpu).as_ref() != Ok(charges);
+            (!is_torn).then_some(Card {
+                gpu,
+                used: memory.used,
+                reserved: memory.reserved,
+                tenants,
+            })
         };
-        charges.iter().map(read).collect()
+        charges.iter().filter_map(read).collect()
     }
 
     /// Adds `card` after the samples in `events`, unless it is no news or too soon.

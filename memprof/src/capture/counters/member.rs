@@ -78,6 +78,11 @@ impl Member {
 
     pub fn sample(&mut self, charges: &AllCharges, occasion: Occasion, events: &mut Vec<Event>) {
         let is_routine = occasion == Occasion::Routine;
+        // While the driver does not answer, the last figure is not passed off as the current one.
+        for (&gpu, (sent, _)) in self.gpus.iter_mut().filter(|it| !charges.contains_key(it.0)) {
+            let unknown = Event::sample(0, self.id, Sample::Gpu { gpu, used: None });
+            events.extend(sent.take().map(|_| unknown));
+        }
         for (&gpu, charges) in charges {
             let last = self.gpus.get(&gpu).copied();
             let (used, listed) = match (charges.get(&self.id.pid()), last) {

@@ -162,7 +162,7 @@ impl Poller {
                 member.poll_pools(self.clock, is_urgent, &mut events);
             }
         }
-        for card in self.cards.read(&self.gpus, &charges) {
+        for card in self.cards.read(&mut self.gpus, &charges) {
             self.cards.record(card, is_urgent, &mut events);
         }
         // Stamped after the readings, so that nothing they include comes later.
@@ -194,8 +194,17 @@ pub fn read_node(gpus: &Gpus) -> Vec<Sample> {
 }
 
 pub fn read_cards(gpus: &mut Gpus, notes: &mut Vec<Event>) -> Vec<Card> {
-    let charges = read_charges(gpus, notes);
-    Cards::default().read(gpus, &charges)
+    let mut cards = BTreeMap::new();
+    // A torn one is left out, and so read again.
+    for notes in [notes, &mut Vec::new(), &mut Vec::new()] {
+        let charges = read_charges(gpus, notes);
+        cards
+            .extend(Cards::default().read(gpus, &charges).into_iter().map(|card| (card.gpu, card)));
+        if cards.len() >= charges.len() {
+            break;
+        }
+    }
+    cards.into_values().collect()
 }
 
 fn read_charges(gpus: &mut Gpus, notes: &mut Vec<Event>) -> AllCharges {

@@ -61,6 +61,8 @@ const char *nvmlErrorString(nvml_status_t status)
         return "Not Found";
     case NVML_INSUFFICIENT_SIZE:
         return "Insufficient Size";
+    case NVML_GPU_IS_LOST:
+        return "GPU is lost";
     }
     return "Unknown Error";
 }

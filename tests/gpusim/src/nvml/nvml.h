@@ -8,6 +8,7 @@ typedef enum {
     NVML_NOT_SUPPORTED = 3,
     NVML_NOT_FOUND = 6,
     NVML_INSUFFICIENT_SIZE = 7,
+    NVML_GPU_IS_LOST = 15,
 } nvml_status_t;
 
 /* An opaque pointer to callers. Here it is the GPU's index plus one, so that it is never null. */

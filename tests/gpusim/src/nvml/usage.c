@@ -1,6 +1,7 @@
 /* NVML: who uses how much memory, read from the ledger. */
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "core/ledger.h"
 #include "core/lock.h"
@@ -24,10 +25,23 @@ static bool is_unsupported(const char *feature)
     return false;
 }
 
+/* Whether the file that this variable names exists now. */
+static bool is_switched_on(const char *variable)
+{
+    const char *path = getenv(variable);
+    return path && access(path, F_OK) == 0;
+}
+
 static nvml_status_t check_query(nvml_device_t device, const char *feature)
 {
     if (!handle_is_valid(device)) {
         return NVML_INVALID_ARGUMENT;
+    }
+    while (is_switched_on("GPUSIM_NVML_HANG_FILE")) {
+        usleep(10000);
+    }
+    if (is_switched_on("GPUSIM_NVML_LOST_FILE")) {
+        return NVML_GPU_IS_LOST;
     }
     return is_unsupported(feature) ? NVML_NOT_SUPPORTED : NVML_SUCCESS;
 }

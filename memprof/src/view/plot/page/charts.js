@@ -9,15 +9,27 @@ function baseLayout(height, margin = {}) {
     font: { family: "system-ui, sans-serif", size: DATA.fontSizes[0] * 1.2, color: tone("ink") },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
+    modebar: { bgcolor: "rgba(0,0,0,0)", color: tone("soft"), activecolor: tone("ink") },
     hoverlabel: { bgcolor: tone("card"), bordercolor: tone("line"), font: { color: tone("ink") }, namelength: -1 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
   };
 }
 
 const axis = (more) => ({ gridcolor: tone("line"), zerolinecolor: tone("line"), automargin: true, ...more });
-const timeAxis = (more) => axis({ ticksuffix: " s", hoverformat: ".3f", ...more });
-const sizeAxis = (unit, more) => axis({ ticksuffix: ` ${UNITS[unit]}`, rangemode: "tozero", ...more });
+const timeAxis = (more) => axis({ ticksuffix: " s", hoverformat: ".3f", range: busySpan(), ...more });
+const sizeAxis = (unit, more) => axis({ ticksuffix: ` ${UNITS[unit]} `, rangemode: "tozero", ...more });
 const offsetOf = (track) => DATA.recordings[track.recording].offset;
+
+/** A job can spend most of a short run importing, before it has anything on a device. */
+function busySpan() {
+  let [first, last] = [Infinity, 0];
+  for (const track of DATA.tracks) {
+    const times = track.points.filter((point) => FIGURES.some((name) => point[`${name}_bytes`])).map((point) => point.seconds).concat(track.failures);
+    [first, last] = [Math.min(first, offsetOf(track) + Math.min(...times)), Math.max(last, offsetOf(track) + Math.max(...times))];
+  }
+  const margin = (last - first) * 0.02;
+  return margin > 0 ? [first - margin, last + margin] : undefined;
+}
 
 function curve(track, name, values, unit, index, more) {
   return {
@@ -119,10 +131,11 @@ function layers(track) {
     hovertemplate: "%{text}",
     stackgroup: "sites",
     fillcolor: colour(index),
-    line: { shape: "hv", width: 0, color: colour(index) },
+    // A spike with no width still shows by its edge.
+    line: { shape: "hv", width: 0.7, color: colour(index) },
   }));
   const legend = { orientation: "v", x: 1.01, y: 1, traceorder: "reversed" };
-  return [traces, { ...baseLayout(320, { t: 8 }), hovermode: "x unified", showlegend: true, legend, xaxis: timeAxis(), yaxis: sizeAxis(unit) }];
+  return [traces, { ...baseLayout(320, { t: 8, l: 70 }), hovermode: "x unified", showlegend: true, legend, xaxis: timeAxis(), yaxis: sizeAxis(unit) }];
 }
 
 function flame(boxes) {

@@ -10,7 +10,7 @@ const section = (title, note, ...children) => make("section", {}, heading(title,
 /** It is drawn once it has its place on the page, and so its width. */
 function chart(id, draw) {
   const element = make("div", { id, className: "chart" });
-  element.draw = () => Plotly.react(element, ...draw(), CONFIG);
+  element.draw = () => Plotly.react(element, ...draw(), id === "timeline" ? CONFIG : { ...CONFIG, displayModeBar: false });
   return element;
 }
 

@@ -1,0 +1,49 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: memprof-agent
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: memprof-agent}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: memprof-agent}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9477"}
+    spec:
+      # The jobs, and the PIDs that NVML gives, are the host's.
+      hostPID: true
+      automountServiceAccountToken: false
+      nodeSelector: {nvidia.com/gpu.present: "true"}
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      containers:
+        - name: agent
+          # Build it from deploy/Dockerfile, and push it where the nodes can pull it.
+          image: memprof:0.1.0
+          args: [agent, --listen, "0.0.0.0:9477", --dir, /var/lib/memprof]
+          env:
+            # NVIDIA's runtime then mounts NVML, and no GPU is claimed.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          ports:
+            - {name: metrics, containerPort: 9477}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            initialDelaySeconds: 30
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 20m, memory: 128Mi}
+            limits: {memory: 1Gi}
+          securityContext:
+            readOnlyRootFilesystem: true
+            # The default profile forbids reading other containers' processes.
+            appArmorProfile: {type: Unconfined}
+            # docs/clusters.md says what each is for.
+            capabilities:
+              drop: [ALL]
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG]
+          volumeMounts:
+            - {name: state, mountPath: /var/lib/memprof}
+      volumes:
+        - name: state
+          hostPath: {path: /var/lib/memprof, type: DirectoryOrCreate}

@@ -1,0 +1,5 @@
+"""memprof under the names of gpu-memory-profiler."""
+
+from memprof import *  # noqa: F403
+from memprof import __all__ as __all__
+from memprof import __version__ as __version__

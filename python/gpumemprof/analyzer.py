@@ -1,0 +1,1 @@
+from memprof.analyzer import *  # noqa: F403

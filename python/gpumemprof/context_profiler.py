@@ -1,0 +1,1 @@
+from memprof.context_profiler import *  # noqa: F403

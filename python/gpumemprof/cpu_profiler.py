@@ -1,0 +1,3 @@
+from memprof import CPUMemoryProfiler, CPUMemoryTracker
+
+__all__ = ["CPUMemoryProfiler", "CPUMemoryTracker"]

@@ -1,0 +1,1 @@
+from memprof.profiler import *  # noqa: F403

@@ -1,0 +1,1 @@
+from memprof.tracker import *  # noqa: F403

@@ -1,0 +1,1 @@
+from memprof.utils import *  # noqa: F403

@@ -1,0 +1,1 @@
+from memprof.visualizer import *  # noqa: F403

@@ -1,0 +1,41 @@
+"""Finds and runs the `memprof` program."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+
+class MemprofError(RuntimeError):
+    """The program is missing, or refused what it was asked."""
+
+
+@functools.cache
+def path() -> str:
+    """The one that came with this package, whether or not its environment is active."""
+    try:
+        files = metadata.files("memprof") or []
+    except metadata.PackageNotFoundError:
+        files = []
+    installed = (Path(file.locate()) for file in files if file.parts[-2:] == ("bin", "memprof"))
+    found = next(filter(Path.is_file, installed), None) or shutil.which("memprof")
+    if found is None:
+        raise MemprofError("the memprof program is missing. Install the wheel, or put it on PATH")
+    return os.path.abspath(found)
+
+
+def run(*arguments: object) -> str:
+    finished = subprocess.run(
+        [path(), *map(str, arguments)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+    )
+    if finished.returncode != 0:
+        raise MemprofError(finished.stderr.strip().removeprefix("memprof: error: "))
+    return finished.stdout

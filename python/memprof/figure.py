@@ -1,0 +1,100 @@
+"""A plot that can be saved in any format, and shows in a notebook."""
+
+from __future__ import annotations
+
+import html
+import os
+import sys
+import tempfile
+import webbrowser
+from pathlib import Path
+from typing import Any, Union
+
+from . import _profile_file, _program
+
+PathLike = Union[str, os.PathLike[str]]
+
+
+def default_style() -> dict[str, Any]:
+    return {
+        "figure_size": (12, 8),
+        "dpi": 100,
+        "color_palette": "viridis",
+        "font_size": 10,
+        "title_size": 14,
+        "label_size": 12,
+    }
+
+
+class Figure:
+    def __init__(
+        self,
+        profile: dict[str, Any],
+        kind: str,
+        style: dict[str, Any],
+        interactive: bool,
+        save_path: PathLike | None = None,
+        metric: str = "memory_allocated",
+    ) -> None:
+        self.kind, self.interactive = kind, interactive
+        self._profile, self._metric, self._style = profile, metric, default_style() | style
+        # Either way, bad data or a bad style is an error now.
+        if save_path is None:
+            self._draw("html" if kind == "dashboard" else "svg")
+        else:
+            self.save(save_path)
+
+    def save(self, path: PathLike, dpi: float | None = None, **_: object) -> Path:
+        """The name's extension gives the format: html, png or svg."""
+        path = Path(path)
+        if not path.suffix:
+            path = path.with_suffix(".html" if self.interactive else ".png")
+        style = self._style
+        flags = {
+            "output": path,
+            "kind": self.kind,
+            "metric": self._metric,
+            "palette": style["color_palette"],
+            "size": "{}x{}".format(*style["figure_size"]),
+            "dpi": round(dpi or style["dpi"]),
+            "font-size": style["font_size"],
+            "title-size": style["title_size"],
+            "label-size": style["label_size"],
+        }
+        with _profile_file.temporary(self._profile) as file:
+            try:
+                _program.run("plot", file, *(f"--{name}={value}" for name, value in flags.items()))
+            except _program.MemprofError as error:
+                raise ValueError(str(error)) from None
+        return path
+
+    # Matplotlib's and Plotly's names.
+    savefig = write_html = write_image = save
+
+    def to_html(self) -> str:
+        return self._draw("html").decode()
+
+    def show(self) -> None:
+        """In a notebook, inline. Otherwise in a browser, or with no display as a file's name."""
+        ipython = sys.modules.get("IPython")
+        if ipython and ipython.get_ipython():
+            ipython.display.display(self)
+            return
+        folder = tempfile.mkdtemp(prefix="memprof-")
+        path = self.save(Path(folder, self.kind))
+        has_display = any(map(os.environ.get, ["DISPLAY", "WAYLAND_DISPLAY", "BROWSER"]))
+        if not (has_display and webbrowser.open(path.as_uri())):
+            print(f"The plot is in {path}", file=sys.stderr)
+
+    def _repr_html_(self) -> str | None:
+        if not self.interactive:
+            return None
+        page, style = html.escape(self.to_html()), "width:100%;height:720px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'
+
+    def _repr_png_(self) -> bytes | None:
+        return None if self.interactive else self._draw("png")
+
+    def _draw(self, extension: str) -> bytes:
+        with tempfile.TemporaryDirectory(prefix="memprof-") as folder:
+            return self.save(Path(folder, f"plot.{extension}")).read_bytes()

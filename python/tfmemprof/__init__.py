@@ -1,0 +1,24 @@
+"""memprof under the names of gpu-memory-profiler's TensorFlow package."""
+
+from memprof import __version__, get_system_info
+
+from .context_profiler import get_global_profiler, profile_context, profile_function
+from .profiler import MemorySnapshot, ProfileResult, TFMemoryProfiler
+from .visualizer import MemoryVisualizer
+
+TensorFlowProfiler = TFMemoryProfiler
+TensorFlowVisualizer = MemoryVisualizer
+
+__all__ = [
+    "MemorySnapshot",
+    "MemoryVisualizer",
+    "ProfileResult",
+    "TFMemoryProfiler",
+    "TensorFlowProfiler",
+    "TensorFlowVisualizer",
+    "__version__",
+    "get_global_profiler",
+    "get_system_info",
+    "profile_context",
+    "profile_function",
+]

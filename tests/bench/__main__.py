@@ -1,0 +1,28 @@
+"""`cargo xtask bench [NAME...]` runs these."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from support.lab import Lab
+
+from . import fleet, step_time, throughput
+
+BENCHMARKS = {
+    "step": step_time.steps,
+    "attach": step_time.attaching,
+    "throughput": throughput.one_core,
+    "eight": throughput.eight_processes,
+    "agent": fleet.agent,
+    "recordings": fleet.many_recordings,
+}
+
+if not set(sys.argv[1:]) <= set(BENCHMARKS):
+    sys.exit(f"The benchmarks are {', '.join(BENCHMARKS)}.")
+for name in sys.argv[1:] or BENCHMARKS:
+    with tempfile.TemporaryDirectory() as folder:
+        lab = Lab(Path(folder))
+        try:
+            BENCHMARKS[name](lab)
+        finally:
+            lab.close()

@@ -1,0 +1,87 @@
+"""What the agent costs, and how `analyze` takes a cluster's recordings."""
+
+import json
+import os
+import shutil
+import time
+
+from support import JOBS, TORCH
+from support.agent import Agent
+from support.lab import wait_until
+
+from .table import heading, row
+from .throughput import MB, timed
+
+STEADY_JOBS = """
+    import time, torch, models
+    for _ in range(15):
+        if os.fork() == 0:
+            Api("libc.so.6").call("prctl", 1, 9)
+            break
+    step = models.mlp()
+    step()
+    report()
+    while True:
+        step()
+        time.sleep(0.5)
+    """
+
+
+def holdings(lab, agent):
+    """Its memory, its descriptors, and the entries in its kernel maps."""
+    collector, entries = lab.collector_of(agent.process), 0
+    descriptors = sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in [agent.process.pid, collector])
+    for descriptor in os.listdir(f"/proc/{collector}/fdinfo"):
+        with open(f"/proc/{collector}/fdinfo/{descriptor}") as listing:
+            fields = dict(
+                line.split(":\t", 1) for line in listing.read().splitlines() if ":\t" in line
+            )
+        # Plain hash maps. The others have a fixed size, and drop what is oldest.
+        if fields.get("map_type") == "1":
+            entries += len(
+                json.loads(lab.call("bpftool", "-j", "map", "dump", "id", fields["map_id"]).stdout)
+            )
+    return agent.value("agent_resident_memory_bytes"), descriptors, entries
+
+
+def agent(lab):
+    lab.env["GPUSIM_CAPACITY_MIB"] = 80 << 10
+    jobs = lab.start(*lab.torch(STEADY_JOBS))
+    pids = [jobs.result()["pid"] for _ in range(16)]
+    agent = Agent(lab)
+    wait_until(lambda: all(agent.value("process_allocated_bytes", pid=it) for it in pids), "series")
+    time.sleep(5)
+    start, before = time.monotonic(), agent.value("agent_cpu_seconds_total")
+    for _ in range(4):
+        time.sleep(15)
+        used = agent.value("agent_cpu_seconds_total") - before
+    share, began = used / (time.monotonic() - start), holdings(lab, agent)
+    heading("The agent, on 16 steady PyTorch jobs")
+    row("share of a core", f"{share:.2%}", "1%", share < 0.01)
+    row("memory", f"{began[0] / MB:.0f} MB", "100", began[0] < 100 * MB)
+
+    brief = f"for i in $(seq 10000); do {lab.compile('churn.c')} 2; done"
+    lab.call("sh", "-c", brief)
+    time.sleep(15)
+    assert agent.value("driver_call_duration_seconds_count", function="cuMemAlloc_v2") >= 20_000
+    ended = holdings(lab, agent)
+    heading("Before and after 10,000 brief GPU processes")
+    row(
+        "memory",
+        f"{began[0] / MB:.0f} MB, {ended[0] / MB:.0f} MB",
+        "within 10%",
+        ended[0] <= 1.1 * began[0],
+    )
+    for name, first, last in zip(["descriptors", "entries in kernel maps"], began[1:], ended[1:]):
+        row(name, f"{first}, {last}", "no more", last <= first)
+
+
+def many_recordings(lab):
+    lab.run(*TORCH, JOBS / "leaky_training.py", 20, env={"RANK": 0, "SLURM_JOB_ID": 1})
+    (lab.folder / "runs").mkdir()
+    heading("Many recordings of a leaking job")
+    for first, last in [(0, 100), (100, 1000)]:
+        for number in range(first, last):
+            shutil.copy(lab.recording, lab.folder / f"runs/{number}.memprof")
+        _, seconds, memory = timed(lab, "analyze", "runs")
+        row(f"analyze {last}", f"{seconds:.1f} s, {memory / MB:.0f} MB")

@@ -1,0 +1,93 @@
+"""A hundred million events, as fast as one core makes them: traced, stored, analyzed and drawn."""
+
+import json
+import os
+import signal
+import time
+
+from support import JOBS, MEMPROF, TORCH
+from support.browser import Browser
+from support.lab import Trace, status_field
+
+from .table import heading, row
+
+MB = 1e6
+
+
+def timed(lab, *arguments):
+    """memprof's output, its seconds, and its highest resident memory."""
+    start = time.perf_counter()
+    process = lab.start(MEMPROF, *arguments)
+    output = process.stdout.read()
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, process.stderr.read()
+    return output, time.perf_counter() - start, usage.ru_maxrss * 1024
+
+
+def trace_loops(lab, copies, events):
+    """Returns the seconds, and the highest memory of memprof and its collector together."""
+    loop = f"{lab.compile_tensor_loop()} {events // 2 // copies} & "
+    memprof = lab.start_run(
+        "sh", "-c", loop * copies + "wait; echo PAUSED; read line", flags=["-q"]
+    )
+    start = time.perf_counter()
+    memprof.wait_for_pause()
+    seconds = time.perf_counter() - start
+    memory = sum(
+        int(status_field(pid, "VmHWM")) for pid in [memprof.pid, lab.collector_of(memprof)]
+    )
+    memprof.resume()
+    assert memprof.finish() == 0
+    return seconds, memory * 1024
+
+
+def analyze(lab):
+    output, seconds, memory = timed(lab, "analyze", lab.recording, "--format", "json")
+    summary = Trace(json.loads(output)).summary
+    events = summary["recordings"][0]["events"]
+    size, speed = lab.recording.stat().st_size / events, events / seconds / 1e6
+    row("events lost", f"{summary['lost_events']} of {events:,}", "0", summary["lost_events"] == 0)
+    row("recording", f"{size:.1f} bytes an event", "12", size <= 12)
+    row("analyze", f"{speed:.1f} million a second", "5", speed >= 5)
+    row("analyze's memory", f"{memory / MB:.0f} MB", "500", memory <= 500 * MB)
+
+
+def draw(lab):
+    page = lab.folder / "x.html"
+    lab.memprof("plot", lab.recording, "--output", page)
+    with Browser(lab.folder / "chromium") as browser:
+        seconds = browser.open(page)
+    row("dashboard", f"{page.stat().st_size / MB:.1f} MB", "15", page.stat().st_size <= 15 * MB)
+    row("dashboard, opened and drawn", f"{seconds:.1f} s", "2", seconds <= 2)
+
+
+def one_core(lab):
+    _, early = trace_loops(lab, 1, 10**7)
+    seconds, late = trace_loops(lab, 1, 10**8)
+    heading(f"One core allocating flat out, for {seconds:.0f} s")
+    figure = f"{early / MB:.0f} MB, then {late / MB:.0f} MB"
+    row(
+        "memory at 10 and 100 million events",
+        figure,
+        "150, flat",
+        late <= min(150 * MB, 1.2 * early),
+    )
+    analyze(lab)
+    draw(lab)
+
+    # Real stacks and sizes are less alike than the loop's.
+    job = lab.start(*TORCH, JOBS / "timed_steps.py")
+    job.wait_for_pause()
+    tracker = lab.track("--pid", job.pid)
+    job.stdin.write("\n" + "transformer off\n" * 200)
+    job.finish()
+    tracker.finish(signal.SIGINT)
+    heading("A minute of the transformer step")
+    analyze(lab)
+    draw(lab)
+
+
+def eight_processes(lab):
+    seconds, _ = trace_loops(lab, 8, 2 * 10**7)
+    heading(f"Eight processes allocating flat out on {os.cpu_count()} cores, for {seconds:.0f} s")
+    row("events lost", f"{lab.analyze().summary['lost_events']:,} of 20 million")

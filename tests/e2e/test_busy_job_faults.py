@@ -1,0 +1,157 @@
+"""Seeded faults around a PyTorch job at full speed. It goes on, and no figure is silently wrong."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from support import MEMPROF, MIB, SIMULATOR
+from support.lab import pick, wait_until
+
+CHURN = """
+    import random, select, torch
+    chance, kept = random.Random(1), [torch_bytes(MIB)] * 50
+    while True:
+        report(**torch_counters())
+        order = sys.stdin.readline()
+        while order == "\\n" and not select.select([0], [], [], 0)[0]:
+            for _ in range(100):
+                kept[chance.randrange(50)] = torch_bytes(chance.randrange(1, 20 * MIB))
+        if sys.stdin.readline() == "exec\\n":
+            os.execv("/bin/sleep", ["sleep", "60"])
+    """
+TOTALS = ["allocated_bytes", "reserved_bytes"]
+
+
+@pytest.fixture
+def job(lab):
+    job = lab.start(*lab.torch(CHURN))
+    job.result()
+    job.resume()
+    return job
+
+
+def rest(job):
+    """Stops the churn, and gives PyTorch's counters."""
+    job.resume()
+    return job.result()
+
+
+def test_200_attaches_and_detaches(lab, job):
+    chance = random.Random(2)
+    for _ in range(200):
+        tracker = lab.track("--pid", job.pid, "--quiet", "--ring-size", "4MiB")
+        time.sleep(chance.uniform(0, 0.02))
+        assert tracker.finish(chance.choice([signal.SIGINT, signal.SIGTERM])) == 0, tracker.errors
+        device = lab.analyze().device()
+        assert 0 < device["allocated_bytes"] <= device["reserved_bytes"]
+
+    expected = pick(rest(job), TOTALS)
+    assert pick(lab.dump("--pid", job.pid).device(), expected) == expected
+
+
+def test_after_kill_9_at_any_moment_the_recording_opens(lab, job):
+    chance, allocations = random.Random(3), 0
+    for _ in range(12):
+        tracker = lab.track("--pid", job.pid)
+        time.sleep(chance.uniform(0, 1.5))
+        tracker.finish(signal.SIGKILL)
+        trace = lab.analyze()
+        assert not trace.summary["recordings"][0]["closed"]
+        allocations += trace.devices().get("gpu:0", {}).get("allocations") or 0
+
+    assert 0 < allocations < rest(job)["allocations"]
+
+
+def test_after_the_ring_overflows_the_totals_recover(lab, job):
+    tracker = lab.track("--pid", job.pid, "--ring-size", "1MiB")
+    os.kill(lab.collector_of(tracker), signal.SIGSTOP)
+    time.sleep(1.5)
+    expected = pick(rest(job), TOTALS)
+    os.kill(lab.collector_of(tracker), signal.SIGCONT)
+
+    assert tracker.finish(signal.SIGINT) == 0
+    trace = lab.analyze()
+    assert trace.summary["lost_events"] > 0 and pick(trace.device(), expected) == expected
+
+
+def test_two_memprofs_on_one_job_each_see_everything(lab, job):
+    before, trackers = rest(job), {}
+    for name in "ab":
+        lab.recording = lab.folder / name
+        trackers[name] = lab.track("--pid", job.pid)
+    for name, tracker in trackers.items():
+        job.resume()
+        time.sleep(0.5)
+        after = rest(job)
+        assert tracker.finish(signal.SIGINT) == 0
+        expected = pick(after, TOTALS) | {
+            "allocations": after["allocations"] - before["allocations"]
+        }
+        assert pick(lab.analyze(lab.folder / name).device(), expected) == expected
+
+
+@pytest.mark.parametrize("fate", ["kill", "exec"])
+def test_a_target_that_goes_in_mid_read_gives_a_whole_table_or_none(lab, job, fate):
+    def dump():
+        return lab.start(MEMPROF, "dump", "--pid", job.pid, "--blocks", "--format", "json")
+
+    assert lab.dump("--pid", job.pid).device()["reserved_bytes"]
+    tracker, dumps, chance = lab.track("--pid", job.pid), [], random.Random(4)
+    for number in range(16):
+        dumps.append(dump())
+        time.sleep(chance.uniform(0, 0.02))
+        if number == 10:
+            job.kill() if fate == "kill" else print("exec", file=job.stdin, flush=True)
+
+    for reader in dumps:
+        assert reader.finish() in (0, 1) and "panicked" not in reader.errors
+        processes = json.loads(reader.output)["processes"] if reader.output else []
+        for device in [
+            it for process in processes for it in process["devices"] if it.get("blocks")
+        ]:
+            assert sum(block["size"] for block in device["blocks"]) == device["reserved_bytes"]
+    assert tracker.finish(signal.SIGINT) == 0 and lab.analyze().device()["peak_allocated_bytes"]
+
+
+def test_a_target_that_forks_in_mid_read_is_counted_alone(lab):
+    source = """
+        import select
+        kept = torch_bytes(30 * MIB)
+        pause()
+        while not select.select([0], [], [], 0)[0]:
+            if os.fork() == 0:
+                os._exit(0)
+            assert os.wait()[1] == 0
+        """
+    job = lab.start_paused(*lab.torch(source))
+    tracker = lab.track("--pid", job.pid)
+    job.resume()
+    for _ in range(10):
+        assert lab.dump("--pid", job.pid).device(pid=job.pid)["allocated_bytes"] == 30 * MIB
+
+    assert job.finish() == tracker.finish() == 0
+    devices = [it for process in lab.analyze().summary["processes"] for it in process["devices"]]
+    assert (
+        sum(it["peak_allocated_bytes"] or 0 for it in devices if it["device"] != "cpu") == 30 * MIB
+    )
+
+
+def test_a_library_that_is_replaced_on_disk_is_still_traced(lab):
+    library = shutil.copy(SIMULATOR / "libcuda.so.1", lab.folder)
+    source = f"cuda = Cuda({library!r})\npause()\ncuda.allocate(MIB)"
+    old = lab.start_paused(*lab.python(source))
+    tracker = lab.track()
+    subprocess.run(["install", SIMULATOR / "libcuda.so.1", library], check=True)
+    new = lab.start_paused(*lab.python(source))
+    wait_until(
+        lambda: new.pid in lab.analyze().pids and lab.analyze().process(new.pid)["libraries"], "it"
+    )
+
+    assert old.finish() == new.finish() == tracker.finish(signal.SIGINT) == 0
+    assert [lab.analyze().calls(it.pid)["cuMemAlloc_v2"]["count"] for it in [old, new]] == [1, 1]

@@ -1,0 +1,46 @@
+"""A running `memprof agent`, and what it serves."""
+
+import json
+import re
+import urllib.request
+
+from . import MEMPROF
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def fetch(url):
+    with _direct.open(url, timeout=20) as answer:
+        return answer.read().decode()
+
+
+class Agent:
+    def __init__(self, lab, *flags, prefix=(), folder=None):
+        self.folder = folder or lab.folder / "agent"
+        where = ["--listen", "127.0.0.1:0", "--dir", self.folder]
+        self.process = lab.start(*prefix, MEMPROF, "agent", *where, *flags)
+        self.greeting = self.process.read_until("Tracking", self.process.stderr)
+        self.address = re.search(r"127\.0\.0\.1:\d+", self.greeting)[0]
+
+    def get(self, route):
+        return fetch(f"http://{self.address}{route}")
+
+    def health(self):
+        return json.loads(self.get("/healthz"))["status"]
+
+    def findings(self, pid):
+        return [it for it in json.loads(self.get("/findings"))["findings"] if it["pid"] == pid]
+
+    def series(self, name, **wanted):
+        """The labels and the value of the first one that has these labels."""
+        for found in re.finditer(rf"^memprof_{name}(\{{.*\}})? (\S+)$", self.get("/metrics"), re.M):
+            labels = dict(re.findall(r'(\w+)="([^"]*)"', found[1] or ""))
+            if all(labels.get(key) == str(value) for key, value in wanted.items()):
+                return labels, float(found[2])
+        return None, None
+
+    def value(self, name, **wanted):
+        return self.series(name, **wanted)[1]
+
+    def recordings(self):
+        return sorted(self.folder.glob("agent-*.memprof"), key=lambda it: it.stat().st_mtime_ns)

@@ -1,0 +1,32 @@
+//! Packs `tests/gpu_check` and the release binary as a zip file that Python runs.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::machine::CommandExt as _;
+use crate::workspace;
+
+const LARGEST: u64 = 60_000_000;
+
+pub fn pack() -> Result<PathBuf> {
+    let (memprof, script) =
+        (workspace::build_memprof()?, workspace::target().join("gpu-check.pyz"));
+    let staging = tempfile::tempdir()?;
+    fs::copy(memprof, staging.path().join("memprof"))?;
+    for file in ["__main__.py", "checks.py", "jobs.py"] {
+        fs::copy(workspace::root().join("tests/gpu_check").join(file), staging.path().join(file))?;
+    }
+    Command::new("python3")
+        .args(["-m", "zipapp", "--compress", "--python", "/usr/bin/env python3", "--output"])
+        .args([&script, staging.path()])
+        .run()?;
+    ensure!(script.metadata()?.len() < LARGEST, "{} is over 60 MB", script.display());
+    eprintln!(
+        "On a machine with a GPU and PyTorch, run: sudo $(which python3) {}",
+        script.display()
+    );
+    Ok(script)
+}
