@@ -2,16 +2,15 @@
 
 import json
 import os
-import signal
 import time
 
-from support import JOBS, MEMPROF, TORCH
+from support import JOBS, MEMPROF, MIB, TORCH
 from support.browser import Browser
 from support.lab import Trace, status_field
 
 from .table import heading, row
 
-MB = 1e6
+MB, RING = 1e6, 32 * MIB
 
 
 def timed(lab, *arguments):
@@ -24,21 +23,24 @@ def timed(lab, *arguments):
     return output, time.perf_counter() - start, usage.ru_maxrss * 1024
 
 
+def highest_memory(lab, memprof):
+    """Of memprof and its collector together. The kernel maps the ring twice; it counts once."""
+    pids = [memprof.pid, lab.collector_of(memprof)]
+    return sum(int(status_field(pid, "VmHWM")) for pid in pids) * 1024 - RING
+
+
 def trace_loops(lab, copies, events):
-    """Returns the seconds, and the highest memory of memprof and its collector together."""
+    """Returns the seconds, and the highest memory."""
     loop = f"{lab.compile_tensor_loop()} {events // 2 // copies} & "
     memprof = lab.start_run(
         "sh", "-c", loop * copies + "wait; echo PAUSED; read line", flags=["-q"]
     )
     start = time.perf_counter()
     memprof.wait_for_pause()
-    seconds = time.perf_counter() - start
-    memory = sum(
-        int(status_field(pid, "VmHWM")) for pid in [memprof.pid, lab.collector_of(memprof)]
-    )
+    seconds, memory = time.perf_counter() - start, highest_memory(lab, memprof)
     memprof.resume()
     assert memprof.finish() == 0
-    return seconds, memory * 1024
+    return seconds, memory
 
 
 def analyze(lab):
@@ -76,13 +78,16 @@ def one_core(lab):
     draw(lab)
 
     # Real stacks and sizes are less alike than the loop's.
-    job = lab.start(*TORCH, JOBS / "timed_steps.py")
-    job.wait_for_pause()
-    tracker = lab.track("--pid", job.pid)
-    job.stdin.write("\n" + "transformer off\n" * 200)
-    job.finish()
-    tracker.finish(signal.SIGINT)
+    memprof = lab.start_run(*TORCH, JOBS / "timed_steps.py", flags=["-q"])
+    memprof.wait_for_pause()
+    memprof.stdin.write("\n" + "transformer off\n" * 200)
+    memprof.stdin.flush()
+    for _ in range(200):
+        memprof.result()
+    memory = highest_memory(lab, memprof)
+    assert memprof.finish() == 0
     heading("A minute of the transformer step")
+    row("memory", f"{memory / MB:.0f} MB", "150", memory <= 150 * MB)
     analyze(lab)
     draw(lab)
 

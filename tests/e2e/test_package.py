@@ -102,10 +102,10 @@ def test_every_command_sees_the_job(lab, user):
         ("gpumemprof", "monitor", "b.json", "--pid", job.pid),
         ("gpumemprof", "track", "c.csv", "--watchdog", "--oom-flight-recorder"),
         ("gpumemprof", "track", "d", "--format", "json", "--device", 0),
-        ("gpumemprof", "diagnose", "e"),
+        ("gpumemprof", "diagnose", "e", "--pid", job.pid),
         ("tfmemprof", "monitor", "f.json", "--threshold", 500, "-v"),
         ("tfmemprof", "track", "g.json", "--device", "/GPU:0"),
-        ("tfmemprof", "diagnose", "h"),
+        ("tfmemprof", "diagnose", "h", "--pid", job.pid),
     ]:
         call(program, "-v", verb, *brief, name, *flags)
         assert peak_in(lab, name) == 600 * MIB, name

@@ -21,7 +21,7 @@ use crate::analysis::{DeviceName, Highs, Outline, SampleRow};
 use crate::capture;
 use crate::export::legacy::Telemetry;
 use crate::ledger::Ledger;
-use crate::model::{Device, Event, EventKind, Level, Library, ProcessId};
+use crate::model::{Device, Event, EventKind, Level, Library, ProcessId, Sample};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -53,7 +53,8 @@ struct Server {
     asked: Option<Question>,
     is_over: bool,
     highs: Highs,
-    last_read: u64,
+    /// Since the last reading. A gauge's history is too coarse to tell one region from the next.
+    highest_used: BTreeMap<DeviceName, u64>,
     telemetry: Telemetry,
     failures_claimed: u64,
 }
@@ -84,7 +85,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         asked: None,
         is_over: false,
         highs: Highs::default(),
-        last_read: 0,
+        highest_used: BTreeMap::new(),
         failures_claimed: 0,
         telemetry,
     };
@@ -107,6 +108,15 @@ impl Referee for Server {
     }
 
     fn enter(&mut self, book: &mut Book, events: Vec<Event>) {
+        for event in events.iter().filter(|it| it.process == self.process) {
+            let (device, used) = match event.kind {
+                EventKind::Sample(Sample::Host { resident, .. }) => (DeviceName::Cpu, resident),
+                EventKind::Sample(Sample::Gpu { gpu, used: Some(used) }) => (DeviceName::Gpu(gpu), used),
+                _ => continue,
+            };
+            let highest = self.highest_used.entry(device).or_default();
+            *highest = used.max(*highest);
+        }
         book.fold_with(events, |event, ledger| self.highs.observe(event, ledger));
     }
 
@@ -156,15 +166,13 @@ impl Server {
         let Some(process) = ledger.process(self.process) else {
             return json!({ "devices": {}, "has_gpus": false, "sees_host_tensors": false });
         };
-        let since = std::mem::replace(&mut self.last_read, ledger.duration + 1);
+        let highest_used = std::mem::take(&mut self.highest_used);
         let is_probed = ledger.level() == Level::Tensor && ledger.lost_events() == 0;
         let has_torch = process.libraries.iter().any(|it| it.library == Library::Torch);
         let describe = |row: SampleRow| {
-            let (used, pool) = match row.device {
-                DeviceName::Gpu(gpu) => {
-                    (process.usage.gpus.get(&gpu), row.ordinal.map(Device::Gpu))
-                }
-                _ => (Some(&process.usage.resident), Some(Device::Cpu)),
+            let pool = match row.device {
+                DeviceName::Gpu(_) => row.ordinal.map(Device::Gpu),
+                _ => Some(Device::Cpu),
             };
             let pool = pool
                 .and_then(|device| process.accounts().get(&device))
@@ -174,7 +182,7 @@ impl Server {
                 "peak_allocated": row.highest_allocated,
                 "reserved": row.reserved,
                 "used": row.used,
-                "peak_used": used.and_then(|gauge| gauge.highest_since(since)),
+                "peak_used": highest_used.get(&row.device),
                 "allocations": pool.map(|pool| pool.allocated.allocations),
                 "frees": pool.map(|pool| pool.allocated.frees),
                 "is_exact": is_probed && pool.is_none_or(|pool| pool.states_totals || !pool.is_polled),
