@@ -22,7 +22,16 @@ class Reading:
     answer: dict[str, Any]
 
     def device(self, wanted: str | None) -> str:
-        return _devices.choose(wanted, self.answer["devices"], self.answer["has_gpus"])
+        name = _devices.choose(wanted, self.answer["devices"], self.answer["has_gpus"])
+        known = [*self.answer.get("node_names", [name]), _devices.HOST]
+        if name not in known and name not in self.answer["devices"]:
+            raise ValueError(f"there is no {name} here. The devices are {', '.join(known)}")
+        return name
+
+    def settle(self, wanted: str | None) -> str | None:
+        """A choice that was left open ends with the first GPU that the process uses."""
+        name = self.device(wanted)
+        return name if name != _devices.HOST and name in self.answer["devices"] else wanted
 
     def figure(self, device: str) -> str:
         """Where the allocated bytes are unknown, the used ones stand in."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast, overload
 
+from . import _devices
 from .profiler import GPUMemoryProfiler
 from .records import ProfileResult
 
@@ -17,6 +19,9 @@ _profiler: GPUMemoryProfiler | None = None
 def get_global_profiler(device: object = None) -> GPUMemoryProfiler:
     global _profiler
     _profiler = _profiler or GPUMemoryProfiler(device)
+    if _devices.parse(device) not in (None, _profiler.device):
+        message = f"the global profiler measures {_profiler.device}, not {device}. Pass profiler="
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return _profiler
 
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import webbrowser
 from pathlib import Path
-from typing import Any, Union
+from typing import Any, BinaryIO, Union
 
 from . import _profile_file, _program
 
@@ -68,8 +68,17 @@ class Figure:
                 raise ValueError(str(error)) from None
         return path
 
-    # Matplotlib's and Plotly's names.
-    savefig = write_html = write_image = save
+    def savefig(
+        self, fname: PathLike | BinaryIO, format: str = "png", dpi: float | None = None, **_: object
+    ) -> None:
+        """As in Matplotlib, it takes an open file too."""
+        if isinstance(fname, (str, os.PathLike)):
+            self.save(fname, dpi)
+        else:
+            fname.write(self._draw(format, dpi))
+
+    # Plotly's names.
+    write_html = write_image = save
 
     def to_html(self) -> str:
         return self._draw("html").decode()
@@ -95,6 +104,6 @@ class Figure:
     def _repr_png_(self) -> bytes | None:
         return None if self.interactive else self._draw("png")
 
-    def _draw(self, extension: str) -> bytes:
+    def _draw(self, extension: str, dpi: float | None = None) -> bytes:
         with tempfile.TemporaryDirectory(prefix="memprof-") as folder:
-            return self.save(Path(folder, f"plot.{extension}")).read_bytes()
+            return self.save(Path(folder, f"plot.{extension}"), dpi).read_bytes()

@@ -44,6 +44,7 @@ class GPUMemoryProfiler:
 
     @property
     def device(self) -> str:
+        self._wanted = self._whole.last.settle(self._wanted)
         return self._whole.last.device(self._wanted)
 
     def profile_function(
@@ -129,6 +130,7 @@ class GPUMemoryProfiler:
     def _attach(self) -> None:
         self._meter = Meter.shared(self.track_tensors)
         self._whole = self._meter.open()
+        self._wanted = self._whole.last.settle(self._wanted)
 
     def _own_meter(self) -> Meter:
         if self._meter.engine.pid != os.getpid():

@@ -24,6 +24,10 @@ class MemorySnapshot:
     operation: str | None = None
     stack_trace: str | None = None
 
+    @property
+    def rss(self) -> int:
+        return self.cpu_memory
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

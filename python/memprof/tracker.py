@@ -24,6 +24,10 @@ from .records import TrackingEvent
 _Self = TypeVar("_Self", bound="MemoryTracker")
 _ALERTS = ("warning", "critical", "error")
 _SHORTEST_INTERVAL = 0.01
+_COLUMNS = """schema_version timestamp_ns event_type collector sampling_interval_ms pid host
+    device_id allocator_allocated_bytes allocator_reserved_bytes allocator_active_bytes
+    allocator_inactive_bytes allocator_change_bytes device_used_bytes device_free_bytes
+    device_total_bytes context metadata"""
 _log = logging.getLogger("memprof")
 
 
@@ -41,6 +45,8 @@ class MemoryTracker:
         oom_max_total_mb: int = 256,
     ) -> None:
         self._wanted = _devices.parse(device)
+        #: Unless one was given, it is known once tracking has started.
+        self.device = self._wanted
         self.sampling_interval = max(checked(sampling_interval), _SHORTEST_INTERVAL)
         self.enable_alerts = enable_alerts
         self.oom_buffer_size = oom_buffer_size or max_events
@@ -70,6 +76,10 @@ class MemoryTracker:
     @property
     def events(self) -> list[TrackingEvent]:
         return [_event(record) for record in self._records.copy()]
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        return self.get_statistics()
 
     def start_tracking(self) -> None:
         if self._engine:
@@ -210,8 +220,8 @@ class MemoryTracker:
         with open(filename, "w", newline="", encoding="utf-8") as file:
             if format == "json":
                 json.dump(records, file, indent=2)
-            elif records:
-                writer = csv.DictWriter(file, list(records[0]))
+            else:
+                writer = csv.DictWriter(file, _COLUMNS.split())
                 writer.writeheader()
                 writer.writerows(records)
 
@@ -229,7 +239,9 @@ class MemoryTracker:
         self.stop_tracking()
 
     def _device(self, engine: Engine) -> dict[str, int | None]:
-        number = _devices.number(Reading(0, engine.ask("read")).device(self._wanted))
+        reading = Reading(0, engine.ask("read"))
+        self._wanted, self.device = reading.settle(self._wanted), reading.device(self._wanted)
+        number = _devices.number(self.device)
         return {"gpu": None if number < 0 else number}
 
     def _tick(self, engine: Engine, is_last: bool = False) -> None:

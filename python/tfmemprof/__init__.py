@@ -6,7 +6,6 @@ from .context_profiler import get_global_profiler, profile_context, profile_func
 from .profiler import MemorySnapshot, ProfileResult, TFMemoryProfiler
 from .visualizer import MemoryVisualizer
 
-TensorFlowProfiler = TFMemoryProfiler
 TensorFlowVisualizer = MemoryVisualizer
 
 __all__ = [
@@ -14,7 +13,6 @@ __all__ = [
     "MemoryVisualizer",
     "ProfileResult",
     "TFMemoryProfiler",
-    "TensorFlowProfiler",
     "TensorFlowVisualizer",
     "__version__",
     "get_global_profiler",

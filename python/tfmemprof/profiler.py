@@ -23,6 +23,8 @@ class MemorySnapshot:
     gpu_memory_mb: float
     cpu_memory_mb: float = 0.0
     gpu_memory_reserved_mb: float = 0.0
+    #: memprof does not count them.
+    num_tensors: int | None = None
 
 
 @dataclass

@@ -40,6 +40,8 @@ class MemoryVisualizer:
     def create_dashboard(self, results: object, save_path: PathLike | None = None) -> Figure:
         return Figure(_profile(results), "dashboard", self.style_config, True, save_path)
 
+    create_interactive_dashboard = create_dashboard
+
     def save_plots(self, results: object, output_dir: PathLike = "plots") -> None:
         Path(output_dir).mkdir(parents=True, exist_ok=True)
         self.plot_memory_timeline(results, save_path=Path(output_dir, "timeline.png"))
@@ -61,11 +63,12 @@ class MemoryVisualizer:
         path = path if path.suffix else path.with_suffix(f".{format}")
         path.parent.mkdir(parents=True, exist_ok=True)
         if format == "json":
-            path.write_text(json.dumps(profile, indent=2))
+            names = ["peak_memory_mb", "average_memory_mb", "total_allocations"]
+            totals = {name: getattr(results, name, None) for name in names}
+            path.write_text(json.dumps(totals | profile, indent=2))
         else:
-            write_csv(
-                path, ["timestamp", "name", "gpu_memory_mb", "cpu_memory_mb"], profile["snapshots"]
-            )
+            columns = ["timestamp", "name", "gpu_memory_mb", "cpu_memory_mb", "num_tensors"]
+            write_csv(path, columns, profile["snapshots"])
         return str(path)
 
     def show(self, fig: Figure) -> None:
@@ -83,6 +86,7 @@ def _profile(results: object) -> dict[str, Any]:
                 "name": getattr(snapshot, "name", None),
                 "gpu_memory_mb": float(snapshot.gpu_memory_mb),
                 "cpu_memory_mb": getattr(snapshot, "cpu_memory_mb", None),
+                "num_tensors": getattr(snapshot, "num_tensors", None),
             }
             for snapshot in getattr(results, "snapshots", [])
         ],

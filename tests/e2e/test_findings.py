@@ -257,3 +257,38 @@ def test_a_line_outside_the_model_is_timed_by_its_own_runs(lab):
     (finding,) = warnings(lab.run(*lab.torch(source)))
 
     assert finding["evidence"]["bytes_per_step"] == 4 * MIB
+
+
+def test_a_failure_that_is_seen_after_the_job_recovered_goes_by_the_peak(lab):
+    source = """
+        import torch
+        try:
+            kept = [torch_bytes(1000 * MIB) for _ in range(9)]
+        except torch.OutOfMemoryError:
+            kept = torch_bytes(100 * MIB)
+        pause()
+        """
+    job = lab.start_paused(*lab.torch(source))
+    (finding,) = warnings(lab.dump("--pid", job.pid))
+
+    assert (finding["cause"], finding["post_mortem"]["is_from_peak"]) == ("live_tensors", True)
+    assert finding["post_mortem"]["allocated_bytes"] == 7000 * MIB
+
+
+def test_the_pace_of_a_leak_in_bursts_and_of_a_second_loop(lab):
+    source = """
+        import torch
+        model, kept = torch.nn.Linear(1024, 1024).cuda(), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(50):
+            model(torch.ones(8, 1024, device=0)).sum().backward()
+            optimizer.step()
+            if step % 10 == 9 and sys.argv[1] == "bursts":
+                kept += [torch_bytes(20 * MIB) for _ in range(8)]
+        with torch.no_grad():
+            for _ in range(60 * (sys.argv[1] == "second")):
+                kept.append(model(torch.ones(4096, 1024, device=0)))
+        """
+    for name in ["bursts", "second"]:
+        (finding,) = warnings(lab.run(*lab.torch(source), name))
+        assert finding["evidence"]["bytes_per_step"] == 16 * MIB, name

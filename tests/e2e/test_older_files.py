@@ -132,3 +132,40 @@ def test_with_no_gpu_the_hosts_memory_stands_in(lab):
 
     assert json.loads((lab.folder / "x.json").read_text())["peak_memory"] > 10
     assert "gpu:0" in lab.call(TFMEMPROF, "monitor", "--device", "/GPU:5", *flags, code=1).stderr
+
+
+def test_a_job_that_has_yet_to_touch_the_gpu_holds_nothing_there(lab):
+    job = lab.start_paused(*lab.python("big = b'x' * 900 * MIB\npause()\nCuda()\npause()"))
+    tracker = lab.start(GPUMEMPROF, "track", "--pid", job.pid, "--output", "x.json")
+    tracker.read_until("Tracking", tracker.stderr)
+    job.resume()
+    job.wait_for_pause()
+
+    assert tracker.finish(signal.SIGTERM) == 0
+    events = json.loads((lab.folder / "x.json").read_text())
+    assert {event["device_id"] for event in events} == {0}
+    assert max(event["allocator_allocated_bytes"] for event in events) == CONTEXT
+
+
+def test_a_folders_files_are_read_or_named_and_an_input_is_never_replaced(lab):
+    (lab.folder / "runs").mkdir()
+    for name, text in [("a.csv", SAME["csv"]), ("b.json", SAME["json"]), ("c.json", "{}")]:
+        (lab.folder / "runs" / name).write_text(text)
+
+    assert len(lab.analyze("runs").pids) == 2 and "c.json" in lab.memprof("analyze", "runs").stderr
+    lab.memprof("export", "runs/a.csv", "--output", "runs/../runs/a.csv", code=1)
+    lab.call(GPUMEMPROF, "analyze", "runs/b.json", "--output", "runs/b.json", code=1)
+    assert [(lab.folder / "runs" / it).read_text() for it in ["a.csv", "b.json"]] == [
+        SAME["csv"],
+        SAME["json"],
+    ]
+
+
+def test_a_peak_between_samples_counts_and_a_row_of_totals_does_not(lab):
+    samples = {"peak_memory": 9, "memory_usage": [1, 2, 1], "timestamps": [1, 2, 3]}
+    results = (
+        "function_name,execution_time,memory_allocated,peak_memory\na,1,5,7\nb,2,5,9\nSum,3,10,16"
+    )
+
+    assert lab.analyze(lab.script(json.dumps(samples))).device()["peak_allocated_bytes"] == 9 * MIB
+    assert {it["name"] for it in lab.analyze(lab.script(results)).process()["ranges"]} == {"a", "b"}

@@ -205,3 +205,21 @@ def test_cargo_install_from_git_gives_a_memprof_that_traces(lab):
         "tfmemprof",
         "gpu-profiler",
     }
+
+
+def test_a_profiler_keeps_to_its_first_gpu_and_refuses_one_that_is_not_there(lab):
+    source = """
+        import memprof
+        profiler, kept = memprof.GPUMemoryProfiler(track_tensors=False), []
+        for sizes in [{1: 100}, {0: 2, 1: 400}]:
+            with profiler.profile_context():
+                kept += [torch_bytes(size * MIB, device) for device, size in sizes.items()]
+        report(**profiler.get_summary())
+        memprof.GPUMemoryProfiler(5)
+        """
+    command = lab.python(source, install(lab, TORCH_PYTHON) / "python")
+    job = lab.start(TORCH[0], *command, env={"GPUSIM_DEVICES": 2})
+    summary = job.result()
+
+    assert (summary["device"], summary["peak_memory_mb"]) == ("cuda:1", 500)
+    assert job.finish() == 1 and "there is no cuda:5" in job.errors

@@ -112,3 +112,16 @@ def test_on_the_cpu_with_checkpointing_and_a_backward_that_raises(lab):
     phases = {phase["phase"]: phase for phase in trace.process()["training"][0]["phases"]}
     assert phases["backward"]["allocated_bytes"] > 2 * 400_000, "the block runs again in backward"
     assert phases["other"]["live_bytes"] >= 12345 > phases["backward"]["live_bytes"] >= 4000
+
+
+def test_a_model_that_is_built_after_a_first_batch_is_still_parameters(lab):
+    source = """
+        import torch
+        width = next(iter(torch.utils.data.DataLoader(torch.zeros(8, 1024)))).shape[1]
+        model = torch.nn.Linear(width, 1024, bias=False).cuda()
+        for _ in range(3):
+            model(torch.ones(8, width, device=0)).sum().backward()
+        """
+    (training, *_) = lab.run(*lab.torch(source)).process()["training"]
+
+    assert training["inferred_peak_bytes"]["parameters"] == 4 << 20

@@ -177,3 +177,36 @@ take(byref(c_uint64()), c_uint64(int(sys.argv[1]) * MIB))  # grows"""
         (7, "run", "--max-peak", "1", "--", *lab.python("Cuda().allocate(MIB)\nsys.exit(7)")),
     ]:
         lab.memprof(*arguments, code=code, input="\n9000\n")
+
+
+def test_one_look_at_a_launcher_sees_its_childs_nearly_full_gpu(lab):
+    job = lab.python("Cuda().allocate(7000 * MIB)\npause()")
+    launcher = lab.start_paused("sh", "-c", '"$@"; true', "sh", *job)
+    finished = lab.memprof("diagnose", "--pid", launcher.pid, "--duration", 0, code=2)
+
+    assert "high_memory_pressure" in finished.stdout
+    assert lab.dump("--pid", launcher.pid).summary["processes"][1]["parent_pid"] == launcher.pid
+    assert launcher.finish() == 0
+
+
+def test_a_gate_does_not_pass_a_crash_a_second_leak_or_a_leak_with_no_line(lab):
+    source = """
+        import time
+        take = Cuda().library.cuMemAlloc_v2
+        for _ in range(60):
+            take(byref(c_uint64()), c_uint64(8 * MIB))
+            if sys.argv[1:]:
+                take(byref(c_uint64()), c_uint64(20 * MIB))  # new
+                time.sleep(0.02)
+        """
+    job = lab.python(source)
+    for name, command in [("one", job), ("two", [*job, 2]), ("crash", ["true"])]:
+        lab.memprof("run", "-o", name, "--", *command)
+
+    assert "AFTER" in lab.memprof("compare", "one", "crash", "--max-increase", "5%", code=1).stderr
+    (new,) = json.loads(lab.memprof("compare", "one", "two", "--format=json").stdout)[
+        "new_findings"
+    ]
+    assert new["site"]["source"].endswith("# new")
+    flags = ["--level", "counters", "--interval", 0.02, "--fail-on", "leak_suspected"]
+    lab.memprof("run", *flags, "--", *job, 2, code=2)

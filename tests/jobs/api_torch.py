@@ -114,4 +114,5 @@ assert [event.event_type for event in tracker.get_events()][:: len(tracker.event
     "stop",
 ]
 tracker.export_events("events.csv")
+assert Path("events.csv").read_text().startswith("schema_version,timestamp_ns,event_type,")
 report(summary=summary, exported=exported, tracked=tracker.get_statistics()["peak_memory"])

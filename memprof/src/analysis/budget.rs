@@ -57,6 +57,10 @@ impl Budget {
         }
         for finding in &summary.findings {
             let fires = |trigger: &Trigger| match *trigger {
+                // With no line to name, a leak has the other kind.
+                Trigger::Kind(Kind::LeakSuspected) if finding.kind == Kind::HighMemoryGrowth => {
+                    finding.is_risk()
+                }
                 Trigger::Kind(kind) => finding.kind == kind && finding.is_risk(),
                 Trigger::Severity(least) => finding.severity >= least,
             };

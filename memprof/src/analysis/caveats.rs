@@ -7,7 +7,7 @@ use crate::model::{Level, Nanos};
 /// Fewer points than this cannot show a steady rise.
 const FEWEST_POINTS: usize = 6;
 /// A figure that held still for this long is known not to have grown.
-const LONG_CALM: Nanos = 1_000_000_000;
+const LONG_CALM: Nanos = 3_000_000_000;
 
 /// Whether growth would have been seen.
 pub(super) fn has_history(rows: &[Row]) -> bool {
@@ -30,8 +30,7 @@ pub(super) fn list(ledger: &Ledger, rows: &[Row]) -> Vec<&'static str> {
         return vec!["No process's memory was measured, so nothing can be concluded."];
     }
     let has_pool = rows.iter().any(|row| row.account.pool.is_known());
-    let is_imported =
-        ledger.session.as_ref().is_some_and(|session| session.imported_from.is_some());
+    let is_imported = ledger.is_imported();
     let caveats = [
         (!has_history(rows), "It is too short to show a leak or growth."),
         (

@@ -1,10 +1,11 @@
 //! How two runs differ: in their peaks, by line and by phase.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::{DeviceName, DeviceSummary, Finding, ProcessSummary, SiteSummary, Summary};
+use super::{DeviceName, DeviceSummary, Finding, Kind, ProcessSummary, Summary};
 use crate::ledger::Phase;
 use crate::model::Frame;
 
@@ -21,6 +22,8 @@ pub struct Comparison {
     pub phases: Vec<PhaseChange>,
     pub new_findings: Vec<Finding>,
     pub resolved_findings: Vec<Finding>,
+    /// What either run cannot show.
+    pub caveats: BTreeSet<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -65,8 +68,16 @@ impl Change {
     }
 }
 
-pub fn compare(before: &Summary, after: &Summary) -> Comparison {
+pub fn compare(before: &Summary, after: &Summary) -> Result<Comparison> {
     let runs = [before, after];
+    let [was_on_gpu, is_on_gpu] =
+        runs.map(|run| run.main_devices().any(|(_, it)| it.device != DeviceName::Cpu));
+    if was_on_gpu != is_on_gpu {
+        let name = if is_on_gpu { "BEFORE" } else { "AFTER" };
+        bail!(
+            "the runs cannot be compared, as only one used a GPU. Check that {name} ran, and record it again"
+        );
+    }
     let knows_allocated =
         runs.iter().all(|run| run.main_devices().any(|(_, it)| it.peak_allocated_bytes.is_some()));
     let (measure, peak): (_, Figure) = if knows_allocated {
@@ -102,11 +113,18 @@ pub fn compare(before: &Summary, after: &Summary) -> Comparison {
     };
     let only_in = |run: &Summary, other: &Summary| {
         let is_alone = |it: &&Finding| {
-            !other.findings.iter().any(|known| (known.kind, known.cause) == (it.kind, it.cause))
+            let is_same_site = |known: &Finding| {
+                known.site.as_ref().zip(it.site.as_ref()).is_none_or(|(a, b)| key(a) == key(b))
+            };
+            let mut alike = other
+                .findings
+                .iter()
+                .filter(|known| (known.kind, known.cause) == (it.kind, it.cause));
+            !alike.any(|known| it.kind != Kind::LeakSuspected || is_same_site(known))
         };
         run.findings.iter().filter(is_alone).cloned().collect()
     };
-    Comparison {
+    Ok(Comparison {
         schema_version: before.schema_version,
         peak: Change::of(largest.map(|it| peak(it?.1))),
         measure,
@@ -115,10 +133,20 @@ pub fn compare(before: &Summary, after: &Summary) -> Comparison {
         phases: phases(largest),
         new_findings: only_in(after, before),
         resolved_findings: only_in(before, after),
-    }
+        caveats: runs
+            .iter()
+            .flat_map(|run| &run.recordings)
+            .flat_map(|it| &it.caveats)
+            .copied()
+            .collect(),
+    })
 }
 
 /// An edit moves lines, so a site is matched by its text where that is known.
+fn key(site: &Frame) -> (Option<String>, String) {
+    (site.function.clone(), site.source.clone().unwrap_or_else(|| site.place()))
+}
+
 fn sites(largest: [Largest; 2]) -> Vec<SiteChange> {
     let sites = largest.map(|it| {
         let Some((process, device)) = it else { return Vec::new() };
@@ -128,12 +156,10 @@ fn sites(largest: [Largest; 2]) -> Vec<SiteChange> {
             .filter(|site| site.device == device.device && site.in_allocated)
             .collect::<Vec<_>>()
     });
-    let key = |SiteSummary { frame, .. }: &SiteSummary| {
-        (frame.function.clone(), frame.source.clone().unwrap_or_else(|| frame.place()))
-    };
+
     let mut by_key: BTreeMap<_, (&Frame, [u64; 2])> = BTreeMap::new();
     for (run, site) in (0..2).flat_map(|run| sites[run].iter().map(move |site| (run, site))) {
-        let (frame, bytes) = by_key.entry(key(site)).or_insert((&site.frame, [0; 2]));
+        let (frame, bytes) = by_key.entry(key(&site.frame)).or_insert((&site.frame, [0; 2]));
         (*frame, bytes[run]) = (&site.frame, bytes[run].saturating_add(site.bytes_at_peak));
     }
     let change = |(frame, bytes): (&Frame, [u64; 2])| SiteChange {

@@ -224,7 +224,7 @@ impl Row<'_> {
             breakdown: used_bytes
                 .filter(|_| !is_host)
                 .map(|used| break_down(self, allocated_bytes, reserved_bytes, used)),
-            last_refused_bytes: pool.refused.map(|(size, _)| size),
+            last_refused_bytes: pool.refused.map(|(size, _)| size).filter(|&size| size > 0),
             last_refused_site: pool.refused.and_then(|(_, stack)| site(&self.ledger.stacks, stack)),
             last_refused_stack: pool.refused.map(|(_, stack)| frames(&self.ledger.stacks, stack)),
             unknown: reasons

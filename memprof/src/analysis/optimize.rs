@@ -4,8 +4,9 @@ use serde::Serialize;
 
 use super::findings::{Finding, Kind, Severity};
 use super::{DeviceName, DeviceSummary, ProcessSummary, Summary};
-use crate::model::Frame;
+use crate::ledger::Phase;
 use crate::model::words::size;
+use crate::model::{Frame, total};
 
 /// Less than this share of the peak is not worth a change.
 const WORTHWHILE: u64 = 10;
@@ -50,21 +51,35 @@ pub fn optimize(summary: &Summary) -> Optimization {
         action: it.advice.clone(),
     };
     let largest = summary.main_devices().max_by_key(|(_, device)| device.peak());
-    let usual = largest.map(|(process, device)| usual_savings(process, device));
+    let leaked = total(
+        summary
+            .findings
+            .iter()
+            .filter(|it| it.kind == Kind::LeakSuspected)
+            .map(|it| it.wasted_bytes),
+    );
+    let usual = largest.map(|(process, device)| usual_savings(process, device, leaked));
     let mut recommendations: Vec<_> = fixes.map(fix).chain(usual.into_iter().flatten()).collect();
     recommendations.sort_by_key(|it| std::cmp::Reverse(it.saves_bytes));
     Optimization { scores: score(summary), recommendations }
 }
 
-fn usual_savings(process: &ProcessSummary, device: &DeviceSummary) -> Vec<Recommendation> {
+fn usual_savings(
+    process: &ProcessSummary,
+    device: &DeviceSummary,
+    leaked: u64,
+) -> Vec<Recommendation> {
     let training = process.training.iter().find(|training| training.device == device.device);
-    let roles = training.map(|training| training.inferred_peak_bytes).unwrap_or_default();
+    let mut roles = training.map(|training| training.inferred_peak_bytes).unwrap_or_default();
+    // What leaks has a recommendation of its own.
+    roles.activations = roles.activations.saturating_sub(leaked);
+    let learns = training.is_some_and(|it| it.phases.iter().any(|it| it.phase == Phase::Backward));
     let (peak, pool) = (device.peak().unwrap_or(0), device.peak_reserved_bytes.unwrap_or(0));
     let is_plain = device.cache.is_some_and(|cache| !cache.is_expandable);
-    let for_activations = if roles.gradients + roles.optimizer_state > 0 {
+    let for_activations = if learns {
         "Halve the batch and accumulate gradients, or checkpoint the layers"
     } else {
-        "Halve the batch, and use torch.inference_mode() wherever no gradient is needed"
+        "Halve the batch or the sequence, and check that it runs under torch.inference_mode()"
     };
     let savings = [
         (
@@ -110,10 +125,7 @@ fn score(summary: &Summary) -> Scores {
     let peak = devices().filter_map(DeviceSummary::peak).map(|it| it as f64).sum::<f64>();
     let with_pool = || {
         devices().filter_map(|it| {
-            Some((
-                it.peak_allocated_bytes? as f64,
-                it.peak_reserved_bytes.or(it.peak_used_bytes)? as f64,
-            ))
+            Some((it.peak_allocated_bytes? as f64, it.peak_reserved_bytes? as f64))
         })
     };
     let (needed, taken) = with_pool().fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));

@@ -123,7 +123,7 @@ impl<'a> Row<'a> {
         if !is_host && (framework, obstacle) == (Some(Library::Torch), None) {
             return Reading::Zero;
         }
-        if self.ledger.session.as_ref().is_some_and(|session| session.imported_from.is_some()) {
+        if self.ledger.is_imported() {
             return Reading::Unknown(NOT_IMPORTED);
         }
         let unread = |otherwise| {
@@ -195,9 +195,7 @@ impl<'a> Row<'a> {
             DeviceName::Cpu if usage.resident.current().is_some() => {
                 Reading::Followed(&usage.resident)
             }
-            _ if usage.gpus.is_empty()
-                && self.ledger.session.as_ref().is_some_and(|it| it.imported_from.is_some()) =>
-            {
+            _ if usage.gpus.is_empty() && self.ledger.is_imported() => {
                 Reading::Unknown(NOT_IMPORTED)
             }
             DeviceName::Cpu => Reading::Unknown("the process ended before it was sampled"),

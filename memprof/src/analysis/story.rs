@@ -208,7 +208,10 @@ fn track(
     let killed = process.oom_kill.filter(|_| row.name == DeviceName::Cpu).map(|it| it.0);
     let (layer_seconds, layers) = main.map(|table| layers(row, table)).unwrap_or_default();
     let who = process.identity.rank.map_or_else(
-        || format!("{} ({})", title(&process.command), process.id.pid()),
+        || match process.id.pid() {
+            _ if ledger.is_imported() && ledger.processes().len() == 1 => "Memory".into(),
+            pid => format!("{} ({pid})", title(&process.command)),
+        },
         |rank| format!("rank {rank}"),
     );
     Track {

@@ -198,7 +198,11 @@ fn summarize_recording(path: Option<&Path>, ledger: &Ledger) -> RecordingSummary
         name,
         total_bytes,
         used_bytes: used.and_then(Gauge::current),
-        peak_used_bytes: used.and_then(Gauge::peak),
+        // The node's samples can miss what one pool is known to have held.
+        peak_used_bytes: used.and_then(Gauge::peak).map(|sampled| {
+            let own = rows.iter().filter(|row| row.name == device && device != DeviceName::Cpu);
+            own.filter_map(|row| row.account.pool.reserved.traced_peak()).fold(sampled, u64::max)
+        }),
         ledger: match device {
             DeviceName::Gpu(gpu) => {
                 ledger.cards.at_the_end(gpu).and_then(|(time, card)| add_up(ledger, time, card))

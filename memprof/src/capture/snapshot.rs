@@ -1,5 +1,6 @@
 //! Processes as they are now, with no probe and no pause.
 
+use std::collections::BTreeSet;
 use std::thread;
 use std::time::SystemTime;
 
@@ -10,9 +11,11 @@ use crate::host::{Gpus, process};
 use crate::model::{Event, EventKind, Fact, Level, ProcessId, Sample};
 
 const MOST_AT_ONCE: usize = 32;
+const DEEPEST_FAMILY: usize = 64;
 
-/// The events of a trace of one instant. With no `processes`, it covers all that are on a GPU.
-pub fn snapshot(processes: &[ProcessId]) -> (Vec<Event>, Gpus) {
+/// The events of a trace of one instant. It covers `processes`, and of those on a GPU all or, as
+/// when a launcher is named, their `descendants`.
+pub fn snapshot(processes: &[ProcessId], descendants: bool) -> (Vec<Event>, Gpus) {
     let started = SystemTime::now();
     // NVML can take longer to start than all the rest.
     let (mut gpus, early) = thread::scope(|scope| {
@@ -21,20 +24,16 @@ pub fn snapshot(processes: &[ProcessId]) -> (Vec<Event>, Gpus) {
     });
     let mut events = Vec::new();
     let cards = counters::read_cards(&mut gpus, &mut events);
-    let found = if processes.is_empty() {
-        let mut pids: Vec<_> =
-            cards.iter().flat_map(|card| &card.tenants).map(|it| it.pid).collect();
-        pids.sort_unstable();
-        pids.dedup();
-        read_all(
-            &pids
-                .into_iter()
-                .filter_map(|pid| Some(process::identify(pid)?.id))
-                .collect::<Vec<_>>(),
-        )
-    } else {
-        early
+    let is_named = |pid| processes.iter().any(|named| named.pid() == pid);
+    let is_wanted = |tenant: &process::Identity| {
+        let parent = |it: &process::Identity| process::identify(it.parent);
+        let mut line = std::iter::successors(parent(tenant), parent).take(DEEPEST_FAMILY);
+        processes.is_empty() || descendants && line.any(|it| is_named(it.id.pid()))
     };
+    let tenants = BTreeSet::from_iter(cards.iter().flat_map(|card| &card.tenants).map(|it| it.pid));
+    let others = tenants.into_iter().filter(|&pid| !is_named(pid)).filter_map(process::identify);
+    let others: Vec<_> = others.filter(is_wanted).map(|it| it.id).collect();
+    let found = early.into_iter().chain(read_all(&others));
 
     let session = super::describe_session(Level::Counters, started, &gpus);
     events.insert(0, Event::fact(0, ProcessId::NODE, Fact::Session(session)));

@@ -13,6 +13,7 @@ use crate::analysis::{self, Detail};
 use crate::view;
 
 #[derive(Args)]
+#[command(mut_arg("threshold", |it| it.hide(true)))]
 pub struct Arguments {
     /// Recordings, bundles, folders of them, or files from gpumemprof and tfmemprof
     #[arg(required = true, value_name = "FILE")]
@@ -51,6 +52,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     ensure!(
         is_json || !arguments.blocks && arguments.timeline.is_none(),
         "--blocks and --timeline need --format json"
+    );
+    ensure!(
+        arguments.thresholds.threshold.is_none(),
+        "--threshold raises alerts in a live trace. For a recording, use --max-peak"
     );
     let detail = Detail {
         blocks: arguments.blocks,

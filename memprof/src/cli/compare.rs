@@ -32,7 +32,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let read = |path| input::summary(std::slice::from_ref(path), Detail::default());
     let (before, after) = (read(&arguments.before)?, read(&arguments.after)?);
-    let comparison = analysis::compare(&before, &after);
+    let comparison = analysis::compare(&before, &after)?;
     match (arguments.result.picture(), &arguments.plot) {
         (Some(path), _) => overlay(arguments, path)?,
         (None, path) => {

@@ -86,7 +86,8 @@ fn diagnose(arguments: &Arguments, tool: &str) -> Result<ExitCode> {
     };
 
     let outline = Outline::new(&ledger, device, !whom.target.roots().is_empty());
-    bundle.add_json("environment.json", &legacy::environment(&node, &outline))?;
+    let versions = if tool == "memprof" { String::new() } else { super::legacy::frameworks() };
+    bundle.add_json("environment.json", &legacy::environment(&node, &outline, &versions))?;
     bundle.add_json(
         "telemetry_timeline.json",
         &legacy::timeline(&outline, arguments.duration, arguments.interval),
@@ -149,8 +150,11 @@ fn bundle_path(arguments: &Arguments, tool: &str, node: &NodeInfo, time: SystemT
 
 fn watch(arguments: &Arguments, whom: &Whom, bundle: &Bundle) -> Result<Ledger> {
     if arguments.duration.is_zero() {
-        let events: Vec<_> =
-            capture::snapshot(whom.target.roots()).0.into_iter().map(Event::redacted).collect();
+        let events: Vec<_> = capture::snapshot(whom.target.roots(), !arguments.whom.no_children)
+            .0
+            .into_iter()
+            .map(Event::redacted)
+            .collect();
         bundle.add_recording(&events)?;
         return Ok(Ledger::from_iter(&events));
     }

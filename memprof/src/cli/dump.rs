@@ -15,7 +15,7 @@ use crate::{capture, view};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A process to read; may be repeated [default: every process on a GPU]
+    /// A process to read, with its descendants on a GPU; may be repeated [default: every process on a GPU]
     #[arg(short, long, value_name = "PID", value_delimiter = ',')]
     pid: Vec<u32>,
     /// List every segment and block
@@ -39,7 +39,7 @@ enum Format {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let ledger = Ledger::from_iter(&capture::snapshot(&process::find_all(&arguments.pid)?).0);
+    let ledger = Ledger::from_iter(&capture::snapshot(&process::find_all(&arguments.pid)?, true).0);
     let extension = arguments.output.as_ref().and_then(|path| path.extension()?.to_str());
     let format = match arguments
         .format

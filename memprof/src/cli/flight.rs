@@ -18,6 +18,7 @@ use crate::model::{Event, Fact, ProcessId, title};
 use crate::recording::Prelude;
 use crate::view;
 
+const USUAL_FOLDER: &str = "oom_dumps";
 const KIND: &str = "oom";
 const PREFIX: &str = "oom_dump_";
 /// The readings that a failure sets off take this long to arrive.
@@ -32,7 +33,7 @@ pub struct FlightOptions {
     /// Write a bundle each time that a process runs out of memory
     #[arg(long)]
     pub oom_flight_recorder: bool,
-    #[arg(long, value_name = "DIR", default_value = "oom_dumps")]
+    #[arg(long, value_name = "DIR", default_value = USUAL_FOLDER)]
     pub oom_dump_dir: PathBuf,
     /// How many of the latest events a bundle holds
     #[arg(long, value_name = "EVENTS", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
@@ -62,6 +63,9 @@ pub struct FlightRecorder {
 impl FlightRecorder {
     pub fn new(options: &FlightOptions) -> Result<Option<Self>> {
         if !options.oom_flight_recorder {
+            if options.oom_dump_dir != Path::new(USUAL_FOLDER) {
+                log::warn!("--oom-dump-dir gets no bundles without --oom-flight-recorder");
+            }
             return Ok(None);
         }
         // Better now than at the one failure that mattered.

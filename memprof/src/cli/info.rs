@@ -34,7 +34,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 pub fn gather(is_redacted: bool) -> NodeInfo {
     let probes = capture::check_probes();
     let lacks_return_probes = probes.is_ok() && !capture::return_probes_are_safe();
-    let (mut events, gpus) = capture::snapshot(&[]);
+    let (mut events, gpus) = capture::snapshot(&[], true);
     if is_redacted {
         events = events.into_iter().map(Event::redacted).collect();
     }

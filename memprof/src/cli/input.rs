@@ -54,7 +54,7 @@ impl Trace {
     }
 }
 
-/// A folder stands for the recordings and bundles in it.
+/// A folder stands for the recordings, bundles and older tools' files in it.
 pub fn traces(paths: &[PathBuf]) -> Result<Vec<Trace>> {
     let mut found = Vec::new();
     for path in paths {
@@ -72,6 +72,7 @@ pub fn traces(paths: &[PathBuf]) -> Result<Vec<Trace>> {
 fn gather(path: &Path, depth: usize, found: &mut Vec<Trace>) -> Result<()> {
     let own = |path: &Path| Trace { path: path.into(), imported: None };
     let imported = |path: &Path| {
+        super::output::protect(path);
         anyhow::Ok(
             import::read(path)?
                 .into_iter()
@@ -95,11 +96,17 @@ fn gather(path: &Path, depth: usize, found: &mut Vec<Trace>) -> Result<()> {
     found.extend(
         entries.iter().filter(|entry| recording::is_recording(entry)).map(|entry| own(entry)),
     );
-    if found.len() == before
-        && let Some(file) = import::main_file(path)
-    {
-        found.extend(imported(&file)?);
-        return Ok(());
+    match import::main_file(path) {
+        Some(file) if found.len() == before => return imported(&file).map(|it| found.extend(it)),
+        Some(_) => {}
+        None => {
+            for entry in entries.iter().filter(|entry| import::may_hold_samples(entry)) {
+                match imported(entry) {
+                    Ok(traces) => found.extend(traces),
+                    Err(error) => log::warn!("a file is left out: {error:#}"),
+                }
+            }
+        }
     }
     entries
         .iter()

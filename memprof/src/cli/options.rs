@@ -45,6 +45,12 @@ impl Report {
     }
 
     pub fn write(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
+        if let Some(path) = self.picture() {
+            bail!(
+                "{} names a picture, and this is a report. Use `memprof plot`, or .txt or .json",
+                path.display()
+            );
+        }
         let text = self.format().render(json, text)?;
         match &self.output {
             Some(path) => output::write_report(path, text),
@@ -111,6 +117,13 @@ impl ThresholdOptions {
                 critical.unwrap_or(usual.critical),
             ),
         };
+        if warning < 10 {
+            log::warn!(
+                "the thresholds are percentages, so {} is not {}%",
+                f64::from(warning) / 10.0,
+                warning * 10
+            );
+        }
         Ok(Some(Thresholds { warning, critical, bytes: self.threshold }))
     }
 }
@@ -146,7 +159,7 @@ pub fn defaults<T: Args>() -> T {
 
 #[derive(Args)]
 pub struct ProbeOptions {
-    /// How much to trace [default: tensor, or driver for the whole node]
+    /// How much to trace [default: tensor; driver for the whole node and for diagnose]
     #[arg(short, long, value_parser = level())]
     pub level: Option<Level>,
     /// Raise only the collector through sudo; the job and the files stay yours

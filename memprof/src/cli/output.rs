@@ -3,8 +3,9 @@
 use std::fmt::Display;
 use std::fs;
 use std::io::{self, ErrorKind, Write as _};
-use std::os::unix::fs::DirBuilderExt as _;
+use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _};
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Result, anyhow, bail};
@@ -12,6 +13,20 @@ use anyhow::{Result, anyhow, bail};
 use super::options::RecordingOptions;
 use crate::host::SudoUser;
 use crate::recording::{self, Writer};
+
+/// No later output may replace this file.
+pub fn protect(input: &Path) {
+    inputs().extend(file_id(input));
+}
+
+fn inputs() -> MutexGuard<'static, Vec<(u64, u64)>> {
+    static INPUTS: Mutex<Vec<(u64, u64)>> = Mutex::new(Vec::new());
+    INPUTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn file_id(path: &Path) -> Option<(u64, u64)> {
+    fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
+}
 
 /// A reader that has seen enough, such as `head`, is no error.
 pub fn print(text: impl Display) -> Result<()> {
@@ -35,11 +50,8 @@ pub fn write_report(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
 
 /// The same, for what is made as it is written.
 pub fn write_with(path: &Path, fill: impl FnOnce(&mut fs::File) -> Result<()>) -> Result<()> {
-    if recording::is_recording(path) {
-        bail!(
-            "{} is a recording, and the report would replace it. Give --output another name",
-            path.display()
-        );
+    if recording::is_recording(path) || file_id(path).is_some_and(|id| inputs().contains(&id)) {
+        bail!("{} is a recording, and this would replace it. Give another name", path.display());
     }
     let failed = |error: io::Error| cannot_write(path, &error);
     let fill = |file: &mut fs::File| {

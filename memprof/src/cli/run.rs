@@ -70,6 +70,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if let Err(error) = command.open() {
         session.discard();
         let (fix, code) = match error.kind() {
+            ErrorKind::NotFound if words[0].contains(' ') => {
+                ("Give the command without quotes around it", 127)
+            }
             ErrorKind::NotFound => ("Check its name and PATH", 127),
             _ => ("Check that it is a program that you may execute", 126),
         };

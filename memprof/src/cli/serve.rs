@@ -111,7 +111,9 @@ impl Referee for Server {
         for event in events.iter().filter(|it| it.process == self.process) {
             let (device, used) = match event.kind {
                 EventKind::Sample(Sample::Host { resident, .. }) => (DeviceName::Cpu, resident),
-                EventKind::Sample(Sample::Gpu { gpu, used: Some(used) }) => (DeviceName::Gpu(gpu), used),
+                EventKind::Sample(Sample::Gpu { gpu, used: Some(used) }) => {
+                    (DeviceName::Gpu(gpu), used)
+                }
                 _ => continue,
             };
             let highest = self.highest_used.entry(device).or_default();

@@ -84,7 +84,8 @@ impl WhomOptions {
                 roots = self.matching(roots);
                 ensure!(
                     !roots.is_empty(),
-                    "no process here is of {words}. `memprof info --detailed` shows whose each GPU process is; reading another user's needs root"
+                    "no process {} is of {words}. `memprof info --detailed` shows whose each GPU process is; reading another user's needs root",
+                    if pids.is_empty() { "here" } else { "that --pid names" }
                 );
                 (labels[0].1.to_owned(), words)
             }

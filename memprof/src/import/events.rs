@@ -63,12 +63,13 @@ fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
     };
     let device_of = |sample: &Sample| sample.gpu.map_or(Device::Cpu, Device::Gpu);
 
+    let highest = samples.iter().filter_map(|sample| sample.allocated).max();
     let mut last: BTreeMap<ProcessId, BTreeMap<Device, _>> = BTreeMap::new();
     for sample in samples {
         let (id, device) = (id_of(sample), device_of(sample));
         let mut emit = |kind: EventKind| events.push(Event::new(sample.time - started, id, kind));
         let known = last.entry(id).or_insert_with(|| {
-            emit(Fact::Process { parent: None, command: vec!["(imported)".into()] }.into());
+            emit(Fact::Process { parent: None, command: vec!["imported".into()] }.into());
             emit(
                 Fact::Identity(Box::new(Identity {
                     job: sample.job.clone(),
@@ -87,7 +88,14 @@ fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
         {
             emit(EventKind::Polled(Polled::Bytes {
                 device,
-                allocated: steady(allocated),
+                allocated: Peaked {
+                    current: allocated,
+                    peak: contents
+                        .peak
+                        .filter(|_| sample.allocated == highest)
+                        .unwrap_or(0)
+                        .max(allocated),
+                },
                 reserved: sample.reserved.map(steady),
             }));
             if let Some((gpu, used)) = sample.gpu.zip(sample.used) {

@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::Value;
 
 use super::{load, number};
+use crate::model::total;
 
 const MIB: f64 = 1_048_576.0;
 /// The year 2100, in seconds.
@@ -18,6 +19,8 @@ pub struct Contents {
     pub calls: Vec<Call>,
     /// What the request that failed asked for.
     pub refused: Option<u64>,
+    /// It may lie between two samples.
+    pub peak: Option<u64>,
 }
 
 #[derive(Clone, Default)]
@@ -115,15 +118,18 @@ pub fn read(path: &Path, value: Value) -> Result<Contents> {
     } else if root.has("allocator_allocated_bytes") {
         samples("telemetry events", vec![telemetry(root)?])
     } else if value["events"].get(0).is_some_and(|it| Record(it).has("allocator_allocated_bytes")) {
-        refuse_zeros(samples("tfmemprof events", each(&value["events"], telemetry)?))?
+        of_tfmemprof(root, samples("tfmemprof events", each(&value["events"], telemetry)?))?
     } else if root.has("memory_usage") {
-        refuse_zeros(samples("tfmemprof samples", columns(root, "memory_usage", MIB)?))?
+        of_tfmemprof(root, samples("tfmemprof samples", columns(root, "memory_usage", MIB)?))?
     } else if has("gpu_memory_mb") {
         samples("tfmemprof samples", each(&value, tensorflow_snapshot)?)
     } else if has("allocated_memory") {
         samples("gpumemprof snapshots", each(&value, snapshot)?)
-    } else if has("function_name") {
-        Contents { calls: each(&value, call)?, ..samples("gpumemprof results", Vec::new()) }
+    } else if has("function_name") || has("execution_time") {
+        Contents {
+            calls: without_total(each(&value, call)?),
+            ..samples("gpumemprof results", Vec::new())
+        }
     } else if root.has("snapshots") || root.has("results") {
         profile(&value)?
     } else if has("memory_allocated") {
@@ -166,13 +172,14 @@ fn read_part(path: &Path) -> Result<Contents> {
 }
 
 /// tfmemprof stores a failed reading as zero.
-fn refuse_zeros(mut contents: Contents) -> Result<Contents> {
+fn of_tfmemprof(root: Record, mut contents: Contents) -> Result<Contents> {
     let has_data = contents.samples.iter().any(|sample| sample.allocated > Some(0));
     ensure!(
         has_data,
-        "it holds no data: every reading is zero, as when tfmemprof could not read the device. Record again with --device /CPU:0 or a GPU that exists"
+        "it holds no data: every reading is zero, as when tfmemprof could not read the device. Record again while the job is on that GPU, or with --device /CPU:0"
     );
     contents.samples.retain(|sample| sample.allocated > Some(0));
+    contents.peak = root.real("peak_memory")?.map(|it| (it * MIB).round() as u64);
     Ok(contents)
 }
 
@@ -232,11 +239,26 @@ fn call(row: Record) -> Result<Call> {
     let bytes = |key| anyhow::Ok(row.whole(key)?.unwrap_or(0));
     Ok(Call {
         name: row.text("function_name").context("it has no function_name")?,
-        seconds: row.real("execution_time")?.unwrap_or(0.0),
+        seconds: row.real("execution_time")?.context("it has no execution_time")?,
         allocated: bytes("memory_allocated")?,
         freed: bytes("memory_freed")?,
         peak: bytes("peak_memory")?.max(bytes("peak_memory_usage")?),
     })
+}
+
+/// A spreadsheet's last row may be the sum of the others.
+fn without_total(mut calls: Vec<Call>) -> Vec<Call> {
+    if let [others @ .., last] = &calls[..]
+        && others.len() > 1
+        && last.peak > others.iter().map(|it| it.peak).max().unwrap_or(0)
+        && last.peak == total(others.iter().map(|it| it.peak))
+        && last.allocated == total(others.iter().map(|it| it.allocated))
+        && (last.seconds - others.iter().map(|it| it.seconds).sum::<f64>()).abs()
+            < last.seconds / 100.0
+    {
+        calls.pop();
+    }
+    calls
 }
 
 fn profile(export: &Value) -> Result<Contents> {
@@ -255,7 +277,7 @@ fn profile(export: &Value) -> Result<Contents> {
         layout: "a gpumemprof profile",
         samples,
         calls: each(&export["results"], call)?,
-        refused: None,
+        ..Contents::default()
     })
 }
 

@@ -27,6 +27,11 @@ pub fn is_text(path: &Path) -> bool {
     is_read && !start.is_empty() && (is_utf16 || !start.contains(&0))
 }
 
+pub fn may_hold_samples(path: &Path) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    ["csv", "json", "jsonl"].iter().any(|it| extension.eq_ignore_ascii_case(it)) && is_text(path)
+}
+
 /// The file that stands for a bundle or a sink, if `folder` is one.
 pub fn main_file(folder: &Path) -> Option<PathBuf> {
     let named =

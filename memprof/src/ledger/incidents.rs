@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 
 use super::memory::Memory;
 use super::{Pin, Pool, Site};
-use crate::model::{BlockState, BlockTable, Card, Device, FunctionId, GpuIndex, Nanos, StackId};
+use crate::model::{
+    BlockState, BlockTable, Card, Device, FunctionId, GpuIndex, Nanos, Segment, StackId, total,
+};
 
 /// The first few and the last few are kept.
 const MOST_KEPT: usize = 16;
@@ -41,6 +43,7 @@ pub struct Incident {
     pub request: Request,
     pub allocated: Option<u64>,
     pub reserved: Option<u64>,
+    pub peak_allocated: Option<u64>,
     pub unattributed: u64,
     /// Largest first: the framework's tensors, and driver allocations beside them.
     pub tensors: Vec<(Site, u64)>,
@@ -58,6 +61,8 @@ pub struct Incident {
 #[derive(Clone, Debug)]
 pub struct Holes {
     pub largest: u64,
+    /// In segments that hold nothing.
+    pub releasable: u64,
     pub is_expandable: bool,
     pub pin: Option<Pin>,
 }
@@ -158,6 +163,23 @@ impl Incidents {
 }
 
 impl Incident {
+    /// One that was only counted is seen late, and the job may have let go of its tensors since. A
+    /// pool that fails has released its empty segments, so unless it is still fragmented like that,
+    /// this gives the incident as of the allocator's peak.
+    pub fn at_the_peak(&self) -> Option<Self> {
+        let (allocated, peak) = self.allocated.zip(self.peak_allocated)?;
+        let idle = self.reserved?.saturating_sub(allocated);
+        let is_fragmented = idle >= (allocated / 3).max(peak / 4)
+            && self.holes.as_ref().is_some_and(|holes| holes.releasable <= idle / 2);
+        let has_moved_on = peak - peak / 10 > allocated && !is_fragmented;
+        (self.request.failure == Failure::Counted && has_moved_on).then(|| Self {
+            allocated: Some(peak),
+            reserved: None,
+            holes: None,
+            ..self.clone()
+        })
+    }
+
     fn new(request: Request, memory: &Memory, cards: BTreeMap<GpuIndex, Card>) -> Self {
         let nothing = super::Account::default();
         let account = memory.accounts.get(&request.device).unwrap_or(&nothing);
@@ -168,11 +190,12 @@ impl Incident {
         let has_own_totals =
             matches!(request.failure, Failure::Framework { .. }) && pool.states_totals;
         let is_async = !pool.is_known() && account.stream_ordered.is_used();
-        let table = pool
-            .table
-            .as_ref()
-            .map(|(_, table)| table)
-            .filter(|_| request.failure == Failure::Counted);
+        let is_current = |table: &&BlockTable| {
+            Some(table.bytes_in(BlockState::ActiveAllocated)) == pool.allocated.bytes.current()
+                && Some(table.reserved()) == pool.reserved.current()
+        };
+        let table = pool.table.as_ref().map(|(_, table)| table);
+        let table = table.filter(|_| request.failure == Failure::Counted).filter(is_current);
         let table = memory.probed_table(request.device).or(table.cloned());
         Self {
             request,
@@ -182,6 +205,7 @@ impl Incident {
                 pool.allocated.bytes.current()
             },
             reserved: pool.reserved.current(),
+            peak_allocated: pool.allocated.bytes.peak(),
             unattributed: account.unattributed,
             tensors: largest(if is_async { &account.framework_calls } else { &pool.tensors }),
             libraries: largest(&account.library_calls),
@@ -200,8 +224,10 @@ impl Holes {
         let free = table.blocks().filter(|(segment, _, block)| {
             block.state == BlockState::Inactive && segment.private_pool.is_none()
         });
+        let is_empty = |it: &&Segment| it.blocks.iter().all(|it| it.state == BlockState::Inactive);
         Self {
             largest: free.map(|(.., block)| block.size).max().unwrap_or(0),
+            releasable: total(table.segments.iter().filter(is_empty).map(|it| it.size())),
             is_expandable: table.segments.iter().any(|segment| segment.reservation.is_some()),
             pin: pool.worst_pin(table),
         }

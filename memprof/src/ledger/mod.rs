@@ -103,6 +103,10 @@ impl Ledger {
         self.session.as_ref().map_or(&[], |session| &session.gpus)
     }
 
+    pub fn is_imported(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.imported_from.is_some())
+    }
+
     pub fn level(&self) -> Level {
         self.session.as_ref().map_or(Level::Counters, |session| session.level)
     }

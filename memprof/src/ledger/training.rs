@@ -59,10 +59,11 @@ pub struct Training {
     pub step: u32,
     /// There has been a sign of a training or inference loop.
     pub has_loop: bool,
-    /// Forward or backward passes, whichever there have been more of. A loop need have no optimizer.
+    /// One begins when a call of a model, or a backward pass, comes again. A loop need have no optimizer.
     pub passes: u32,
-    backward_passes: u32,
-    /// For each line that calls a model, the stack that such a call begins with, and how often it has.
+    /// The pass that had the last one.
+    last_backward: u32,
+    /// For each line that calls a model, the stack that such a call begins with, and the pass of its last.
     forward_passes: FxHashMap<FrameId, (StackId, u32)>,
     pub ranges: BTreeMap<RangeId, RangeTimes>,
     /// The longest calls of the ranges, each with when it began and ended.
@@ -108,8 +109,7 @@ impl Training {
             Mark::BackwardBegan => {
                 self.end_setup();
                 self.backward_thread = event.thread;
-                self.backward_passes = self.backward_passes.saturating_add(1);
-                self.passes = self.passes.max(self.backward_passes);
+                come_again(&mut self.last_backward, &mut self.passes);
             }
             Mark::BackwardEnded => (self.backward_ended, self.is_after_backward) = (sequence, true),
         }
@@ -118,9 +118,10 @@ impl Training {
     /// The phase and the ranges of an allocation.
     pub(super) fn place(&mut self, thread: u32, id: StackId, stack: &KnownStack) -> (Phase, Nest) {
         if let Some(caller) = stack.module_call {
-            let (first, count) = self.forward_passes.entry(caller).or_insert((id, 0));
-            *count = count.saturating_add(u32::from(*first == id));
-            self.passes = self.passes.max(*count);
+            let (first, last) = self.forward_passes.entry(caller).or_insert((id, 0));
+            if *first == id {
+                come_again(last, &mut self.passes);
+            }
         }
         let thread = if stack.stack.in_backward { self.backward_thread } else { thread };
         let range = self.open.get(&thread).and_then(|open| open.last()).copied();
@@ -133,7 +134,8 @@ impl Training {
                 Phase::Forward
             }
             Some(phase) => phase,
-            None if self.step == 0 => Phase::Setup,
+            // A batch is often fetched, for its shape, before the model is built.
+            None if self.step == 0 || (self.passes == 0 && stack.is_loading) => Phase::Setup,
             None if self.is_after_backward => Phase::Other,
             None => Phase::Forward,
         };
@@ -198,4 +200,9 @@ impl Training {
             self.open.remove(&event.thread);
         }
     }
+}
+
+fn come_again(last_pass: &mut u32, passes: &mut u32) {
+    *passes = passes.saturating_add(u32::from(last_pass == passes));
+    *last_pass = *passes;
 }

@@ -65,7 +65,11 @@ pub fn comparison(comparison: &Comparison) -> impl Display {
         if !comparison.new_findings.is_empty() {
             writeln!(out, "\nNew findings")?;
         }
-        comparison.new_findings.iter().try_for_each(|finding| write_finding(out, finding, None))
+        comparison.new_findings.iter().try_for_each(|finding| write_finding(out, finding, None))?;
+        if !comparison.caveats.is_empty() {
+            writeln!(out, "\nWhat a recording cannot show")?;
+        }
+        comparison.caveats.iter().try_for_each(|it| write!(out, "{}", format::wrapped(it, 2)))
     })
 }
 
@@ -80,7 +84,9 @@ fn difference(change: Change) -> String {
         (before, Some(by)) => {
             let share = before
                 .filter(|&it| it > 0)
-                .map(|it| format!(" ({:+.1}%)", by as f64 / it as f64 * 100.0));
+                .map(|it| by as f64 / it as f64 * 100.0)
+                .filter(|percent| (0.05..10_000.0).contains(&percent.abs()))
+                .map(|percent| format!(" ({percent:+.1}%)"));
             format!(
                 "{}{}{}",
                 if by > 0 { "+" } else { "" },

@@ -29,7 +29,8 @@ pub fn dump(summary: &Summary) -> impl Display {
         if summary.findings.is_empty() {
             Ok(())
         } else {
-            write!(out, "\n{}", super::findings(summary))
+            writeln!(out, "\nFindings")?;
+            summary.findings.iter().try_for_each(|it| super::findings::write_finding(out, it, None))
         }
     })
 }

@@ -79,6 +79,8 @@ pub(super) fn write_finding(
     let host = host.map(|host| format!(" of {}", plain(host))).unwrap_or_default();
     let pids: Vec<_> = finding.pids.iter().take(4).map(u32::to_string).collect();
     let who = match finding.pids.len() {
+        // An imported file need not name one.
+        1 if finding.pid == 0 => "the job".into(),
         1 => format!("process {}", finding.pid),
         2..=4 => format!("processes {}", pids.join(", ")),
         _ => format!("processes {}, …", pids.join(", ")),
@@ -145,7 +147,7 @@ fn write_post_mortem(out: &mut Formatter, facts: &PostMortem) -> fmt::Result {
         .chain([(Some(facts.unattributed_bytes), "context and unattributed".into())])
         .chain(others)
         .chain([(facts.free_bytes, "free".into())]);
-    writeln!(out, "    Held at that instant:")?;
+    writeln!(out, "    Held at {}:", if facts.is_from_peak { "the peak" } else { "that instant" })?;
     for (bytes, label) in
         rows.filter_map(|(bytes, label)| Some((bytes.filter(|&it| it > 0)?, label)))
     {

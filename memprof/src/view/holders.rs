@@ -285,6 +285,9 @@ fn write_functions(
                 rows
             )
         )?;
+        if let Some(more @ 1..) = ranges.len().checked_sub(MOST_ROWS) {
+            writeln!(out, "  And {}.", counted(more as u64, "smaller range", "smaller ranges"))?;
+        }
     }
     Ok(())
 }

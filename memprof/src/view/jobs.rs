@@ -71,6 +71,10 @@ pub fn remarks(job: &JobSummary) -> Vec<String> {
             if is_doubtful { ", if the clocks are right" } else { "" }
         ));
     }
+    let is_alike = job.ranks.iter().all(|it| it.peak_seconds == job.ranks[0].peak_seconds);
+    if let Some(rank) = job.first_to_peak.filter(|_| remarks.is_empty() && !is_alike) {
+        remarks.push(format!("Rank {rank} was the first to reach its peak."));
+    }
     if !job.growing.is_empty() {
         let ranks: Vec<_> = job.growing.iter().take(MOST_RANKS).map(u32::to_string).collect();
         let more = job.growing.len() - ranks.len();

@@ -17,6 +17,7 @@ pub const TIMELINE_COLUMNS: usize = 48;
 const MOST_PROCESSES: usize = 16;
 const MOST_RECORDINGS: usize = 3;
 const MOST_ALERTS: usize = 12;
+const MINOR_BYTES: u64 = 256 << 20;
 const COMMAND_WIDTH: usize = 80;
 
 pub fn report(summary: &Summary) -> impl Display {
@@ -58,6 +59,9 @@ fn write_recording(
     if processes.iter().any(|process| is_of_interest(process)) {
         processes.retain(|process| is_of_interest(process));
     }
+    if processes.iter().any(|process| weight(process).0 > 0) {
+        processes.retain(|process| !is_minor(process));
+    }
     processes.sort_by_key(|process| std::cmp::Reverse(weight(process)));
     processes.truncate(MOST_PROCESSES);
     for process in &processes {
@@ -73,7 +77,7 @@ fn write_recording(
         )?,
     }
 
-    writeln!(out, "\nWhole node")?;
+    writeln!(out, "\nWhole node, when the recording ended")?;
     let rows = recording.devices.iter().map(|device| {
         let name = device.name.as_deref().map(plain).unwrap_or_default();
         vec![
@@ -85,6 +89,13 @@ fn write_recording(
         ]
     });
     write!(out, "{}", format::table(&["Device", "Used", "peak", "Total", ""], &[0, 4], rows))?;
+    if recording
+        .devices
+        .iter()
+        .any(|it| it.ledger.as_ref().is_some_and(|it| !it.processes.is_empty()))
+    {
+        write!(out, "\nAs the traced processes last held it")?;
+    }
     write_cards(out, recording, &processes)?;
     if !recording.alerts.is_empty() {
         writeln!(out, "\nAlerts")?;
@@ -124,13 +135,14 @@ fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Resu
         Some(layout) => format!("from {}", plain(layout)),
         None => format!("at level {}", recording.level.map_or(UNKNOWN, |level| level.name())),
     };
-    let host = recording.hostname.as_deref().map(plain).unwrap_or_else(|| UNKNOWN.into());
+    let host =
+        recording.hostname.as_deref().map(|it| format!(" on {}", plain(it))).unwrap_or_default();
     let (time, events) =
         (duration(recording.duration_seconds), counted(recording.events, "event", "events"));
     let lost = if recording.lost_events.is_empty() { ", none lost" } else { "" };
     writeln!(
         out,
-        "{}\n{time} on {host} {level}: {events}{lost}",
+        "{}\n{time}{host} {level}: {events}{lost}",
         plain(recording.path.as_deref().unwrap_or_default())
     )?;
 
@@ -164,6 +176,14 @@ fn is_of_interest(process: &ProcessSummary) -> bool {
     process.devices.iter().any(is_active) || !process.calls.is_empty() || !process.notes.is_empty()
 }
 
+/// Beside a job on a GPU, such as one of its data loader's workers.
+fn is_minor(process: &ProcessSummary) -> bool {
+    let is_small = |it: &DeviceSummary| {
+        it.device == DeviceName::Cpu && it.peak_allocated_bytes < Some(MINOR_BYTES)
+    };
+    process.devices.iter().all(is_small) && process.calls.is_empty() && process.notes.is_empty()
+}
+
 /// GPU memory first, then host memory.
 fn weight(process: &ProcessSummary) -> (u128, u128) {
     let peak = |is_host| {
@@ -178,7 +198,11 @@ fn weight(process: &ProcessSummary) -> (u128, u128) {
 }
 
 pub(super) fn write_totals(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
-    writeln!(out, "Process {}: {}", process.pid, format::command(&process.command, COMMAND_WIDTH))?;
+    let command = format::command(&process.command, COMMAND_WIDTH);
+    match process.pid {
+        0 => writeln!(out, "The job")?,
+        pid => writeln!(out, "Process {pid}: {command}")?,
+    }
     let labels = process.identity.labels();
     if labels.len() > 1 {
         writeln!(out, "  {}", plain(&labels.join(", ")))?;
@@ -198,7 +222,8 @@ fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
     }
     let habits: Vec<_> = process.devices.iter().filter_map(habits).collect();
     if !habits.is_empty() {
-        let header = ["Device", "Average", "Median size", "Largest", "Median life", "Longest"];
+        let header =
+            ["Device", "Average", "Median size", "Largest", "Freed after, median", "longest"];
         write!(out, "\n{}", format::table(&header, &[0], habits))?;
     }
     write_holders(out, process)?;
@@ -306,6 +331,11 @@ fn remarks(process: &ProcessSummary) -> Vec<String> {
                 counted(times, "request", "requests"),
                 asked(device.last_refused_bytes, &device.last_refused_site)
             ));
+        }
+        if device.peak_allocated_seconds.is_none()
+            && device.peak_allocated_bytes > device.allocated_bytes
+        {
+            remarks.push(format!("The peak on {} came before the trace.", device.device));
         }
         if device.device == DeviceName::Cpu && device.peak_driver_bytes > Some(0) {
             remarks.push(format!(

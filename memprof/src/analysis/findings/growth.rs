@@ -17,6 +17,8 @@ pub struct Growth {
     pub from: TrendPoint,
     pub to: TrendPoint,
     pub rises: usize,
+    /// The floor as the last step began. What that step added is more than a whole number of steps' worth.
+    before_last_step: u64,
 }
 
 /// The longest steady rise that lasts until `end`, the clock's last value.
@@ -62,7 +64,9 @@ fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
         let earlier_high = points[..=index].iter().map(|point| point.high).max().unwrap_or(0);
         let is_no_cycle = gain > 1.5 * earlier_high.saturating_sub(points[index + 1].high) as f64;
         let is_new = is_from_the_start || (earlier_gain <= 0.7 * gain && is_no_cycle);
-        (is_steady && goes_on && is_new).then_some(Growth { from, to, rises })
+        let in_last_step = floor.iter().find(|it| it.1.at.step == to.at.step);
+        let before_last_step = in_last_step.map_or(to.floor, |it| it.1.floor);
+        (is_steady && goes_on && is_new).then_some(Growth { from, to, rises, before_last_step })
     })
 }
 
@@ -72,7 +76,8 @@ fn surely_reached(points: &[TrendPoint]) -> f64 {
     let troughs = points.array_windows().filter(|[before, point]| point.floor < before.floor);
     let troughs: Vec<_> = troughs.map(|[_, point]| point.floor).collect();
     let by_all = less_noise(&points.iter().map(|point| point.floor).collect::<Vec<_>>(), 2.0);
-    if troughs.len() < FEWEST_RISES { by_all } else { by_all.max(less_noise(&troughs, 4.0)) }
+    let rises = troughs.array_windows().filter(|[before, trough]| trough > before).count();
+    if rises < FEWEST_RISES { by_all } else { by_all.max(less_noise(&troughs, 4.0)) }
 }
 
 /// The last value, less so many times what a value on average lies above a later one.
@@ -120,7 +125,10 @@ impl Growth {
         ];
         let unit = units.into_iter().find(|&(count, _)| count >= FEWEST_RISES as u64);
         Pace {
-            per_repetition: unit.map(|(count, name)| (bytes / count as f64, name)),
+            per_repetition: unit.map(|(count, name)| {
+                let in_whole_steps = self.before_last_step.saturating_sub(from.floor) as f64;
+                (if name[0] == "step" { in_whole_steps } else { bytes } / count as f64, name)
+            }),
             per_second: bytes / seconds(to.at.time.saturating_sub(from.at.time).max(1)),
         }
     }

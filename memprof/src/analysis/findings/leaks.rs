@@ -120,6 +120,9 @@ fn describe(row: &Row, leak: &Leak, sum: u64) -> Finding {
         .saying(summary, advice);
     let mut finding =
         pace.forecast(finding, row, sum as f64 / growth.bytes() as f64).with("held_bytes", held);
+    if holding.live < held / 2 {
+        finding.summary += " It was freed in the end, so it may have been meant to grow.";
+    }
     let is_sure = row.ledger.lost_events() == 0 || (is_tensor && row.account.pool.is_reconciled);
     if !is_sure {
         finding.severity = Severity::Info;
@@ -152,9 +155,10 @@ fn in_counters(row: &Row) -> Option<Finding> {
     let advice = if row.level == Level::Tensor {
         "No traced call took it. Look for streams, events, graphs or modules that are created at each step.".into()
     } else {
+        let pid =
+            if row.ledger.is_imported() { "PID".into() } else { row.process.id.pid().to_string() };
         format!(
-            "To get the line, run `memprof track --sudo --pid {} --duration 60` while it grows.",
-            row.process.id.pid()
+            "To get the line, run `memprof track --sudo --pid {pid} --duration 60` while it grows."
         )
     };
     let finding = Finding::new(Kind::HighMemoryGrowth, Severity::Info, row, growth.bytes())

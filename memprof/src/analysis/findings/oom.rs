@@ -9,7 +9,7 @@ use crate::analysis::holders::frames;
 use crate::analysis::rows::Row;
 use crate::analysis::{DeviceName, seconds};
 use crate::ledger::{Failure, Incident, Site};
-use crate::model::words::size;
+use crate::model::words::{self, size};
 use crate::model::{Device, Frame, Library, total};
 
 /// More than any context takes.
@@ -36,6 +36,8 @@ pub struct PostMortem {
     pub seconds: f64,
     /// "framework", the name of the call that failed, or "kernel" for its OOM killer.
     pub failed: String,
+    /// It was seen only afterwards, so the live tensors are the allocator's peak.
+    pub is_from_peak: bool,
     pub requested_bytes: Option<u64>,
     pub requested_at: Option<Frame>,
     pub stack: Vec<Frame>,
@@ -82,11 +84,12 @@ pub fn find(row: &Row) -> Vec<Finding> {
                 .find(|it| it.cause == finding.cause)
                 .and_then(|it| it.post_mortem.as_ref());
             let count = incidents.count.max(all.len() as u64);
+            let mut finding = finding.clone();
+            if count > 1 {
+                finding.summary += &format!(" In all, {} requests failed.", words::count(count));
+            }
             findings.push(
-                finding
-                    .clone()
-                    .with("failures", count)
-                    .with("first_seconds", first.map(|it| it.seconds)),
+                finding.with("failures", count).with("first_seconds", first.map(|it| it.seconds)),
             );
         }
     }
@@ -141,6 +144,7 @@ fn examine(row: &Row, incident: &Incident) -> PostMortem {
     PostMortem {
         seconds: seconds(request.time),
         failed: call_name(row, incident).unwrap_or("framework").into(),
+        is_from_peak: false,
         requested_bytes: request.size,
         requested_at: frame(ledger, ledger.stacks.stack(request.stack).site.frame),
         stack: frames(&ledger.stacks, request.stack),
@@ -212,7 +216,9 @@ fn cause(row: &Row, incident: &Incident, facts: &PostMortem) -> (Cause, u64) {
 }
 
 fn explain(row: &Row, incident: &Incident) -> Finding {
-    let facts = examine(row, incident);
+    let at_the_peak = incident.at_the_peak();
+    let incident = at_the_peak.as_ref().unwrap_or(incident);
+    let facts = PostMortem { is_from_peak: at_the_peak.is_some(), ..examine(row, incident) };
     let (cause, blamed) = cause(row, incident, &facts);
     let asker = &row.ledger.stacks.stack(incident.request.stack).site;
     let pin = incident.holes.as_ref().and_then(|holes| holes.pin.as_ref());
@@ -322,9 +328,14 @@ fn explain(row: &Row, incident: &Incident) -> Finding {
         row,
         if cause == Cause::LiveTensors { 0 } else { blamed },
     );
+    let doubt = if facts.is_from_peak {
+        " That is as of the allocator's peak, since the job has freed memory after the failure. Level driver sees the instant itself."
+    } else {
+        ""
+    };
     let finding = finding
         .at(row.ledger, site)
-        .saying(format!("{request} failed on {}{place}. {why}", row.name), advice);
+        .saying(format!("{request} failed on {}{place}. {why}{doubt}", row.name), advice);
     Finding { cause: Some(cause), ..finding.with("requested_bytes", facts.requested_bytes) }
         .with_facts(facts)
 }

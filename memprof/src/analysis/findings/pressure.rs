@@ -72,7 +72,7 @@ fn in_use(rows: &[&Row]) -> InUse {
                 *sum = Some(total([sum.unwrap_or(untraced), value, fixed]));
             }
         }
-        if last + 1 == PARTS {
+        if last + 1 == PARTS || end == last_end {
             at_the_end = total([at_the_end, gauge.current().unwrap_or(0), fixed]);
         }
     }

@@ -31,10 +31,11 @@ impl Cards {
                 Tenant { pid, title, used }
             };
             let (memory, tenants) = (gpus.memory(gpu), charges.iter().map(tenant).collect());
-            // A process has freed memory, or gone, between the two readings.
+            // A process has freed memory, gone, or taken a lot between the two readings.
+            let listed = model::total(charges.values().flatten().copied());
             let is_torn = memory
                 .used
-                .is_some_and(|used| used < model::total(charges.values().flatten().copied()))
+                .is_some_and(|used| used.checked_sub(listed).is_none_or(|rest| rest > listed / 4))
                 && gpus.charges(gpu).as_ref() != Ok(charges);
             (!is_torn).then_some(Card {
                 gpu,

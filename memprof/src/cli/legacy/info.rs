@@ -31,13 +31,16 @@ pub fn run(device: Option<&str>, detailed: bool, pids: &[u32]) -> Result<()> {
     if processes.is_empty() {
         return Ok(());
     }
-    let summary =
-        Summary::of(None, &Ledger::from_iter(&capture::snapshot(&processes).0), Detail::default());
+    let summary = Summary::of(
+        None,
+        &Ledger::from_iter(&capture::snapshot(&processes, true).0),
+        Detail::default(),
+    );
     output::print(format_args!("\n{}", view::dump(&summary)))
 }
 
 /// Those of the environment that this command is installed in, or else of the first Python on PATH.
-fn frameworks() -> String {
+pub fn frameworks() -> String {
     let beside = std::env::current_exe().map(|path| path.with_file_name("python3"));
     let ask = |python| {
         let answer = Command::new(python)

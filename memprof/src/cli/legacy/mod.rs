@@ -6,4 +6,5 @@ mod tfmemprof;
 mod watch;
 
 pub use gpumemprof::Cli as Gpumemprof;
+pub use info::frameworks;
 pub use tfmemprof::Cli as Tfmemprof;

@@ -16,6 +16,7 @@ use crate::cli::whom::WhomOptions;
 use crate::cli::{info, output};
 use crate::export::legacy::Telemetry;
 use crate::host::Gpus;
+use crate::ledger::Ledger;
 use crate::model::words::{count, duration, size};
 use crate::model::{Alert, AlertKind, Event, Fact, Level, ProcessId};
 
@@ -128,12 +129,23 @@ impl Watch<'_> {
 }
 
 impl Ticker {
-    fn tick(&mut self, ledger: &crate::ledger::Ledger) {
-        self.telemetry.tick(&Outline::new(ledger, self.device, self.were_named));
+    /// With no device given, it is the first GPU until the job takes one, and then that for good.
+    fn outline<'a>(&mut self, ledger: &'a Ledger) -> Outline<'a> {
+        let outline = Outline::new(ledger, self.device, self.were_named);
+        if self.device.is_none() && outline.device == DeviceName::Cpu {
+            return Outline::new(ledger, Some(DeviceName::Gpu(0)), self.were_named);
+        }
+        self.device = self.device.or((outline.current().allocated > 0).then_some(outline.device));
+        outline
+    }
+
+    fn tick(&mut self, ledger: &Ledger) {
+        let outline = self.outline(ledger);
+        self.telemetry.tick(&outline);
     }
 
     fn check_threshold(&mut self, book: &mut Book) {
-        let outline = Outline::new(&book.ledger, self.device, self.were_named);
+        let outline = self.outline(&book.ledger);
         let (bytes, limit) = (outline.current().allocated, self.threshold);
         let is_over = limit.is_some_and(|limit| bytes > limit);
         if !std::mem::replace(&mut self.is_over_threshold, is_over) && is_over {

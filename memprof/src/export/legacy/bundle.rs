@@ -20,7 +20,15 @@ pub fn backend(ledger: &Ledger) -> &'static str {
     }
 }
 
-pub fn environment(node: &NodeInfo, outline: &Outline) -> Value {
+/// `versions` has lines such as `Python Version: 3.12.1`.
+pub fn environment(node: &NodeInfo, outline: &Outline, versions: &str) -> Value {
+    let version = |name: &str| {
+        let rest =
+            versions.lines().find_map(|it| it.strip_prefix(name)?.strip_prefix(" Version: "))?;
+        rest.split(' ').next().filter(|it| it.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    let (gpus, used) = (outline.ledger.gpus(), outline.ledger.node.resident.current());
+    let host = outline.ledger.session.as_ref().and_then(|it| it.host_total_bytes).zip(used);
     let now = outline.current();
     let device = node
         .devices
@@ -35,6 +43,8 @@ pub fn environment(node: &NodeInfo, outline: &Outline) -> Value {
             "max_memory_allocated": outline.peak(),
         })
     });
+    let mut gpu = gpu.unwrap_or_else(|| json!({ "error": "no GPU was measured" }));
+    (gpu["available"], gpu["count"]) = ((!gpus.is_empty()).into(), gpus.len().into());
     json!({
         "system": {
             "platform": "Linux",
@@ -42,11 +52,18 @@ pub fn environment(node: &NodeInfo, outline: &Outline) -> Value {
             "cpu_count": node.host.cpus,
             "cpu_count_logical": node.host.cpus,
             "memory_total": outline.ledger.session.as_ref().and_then(|session| session.host_total_bytes),
-            "cuda_available": !outline.ledger.gpus().is_empty(),
-            "cuda_device_count": outline.ledger.gpus().len(),
+            "memory_available": host.map(|(all, used)| all.saturating_sub(used)),
+            "memory_percent": host.map(|(all, used)| 100.0 * used as f64 / all.max(1) as f64),
+            "python_version": version("Python"),
+            "torch_available": (!versions.is_empty()).then(|| version("PyTorch").is_some()),
+            "tensorflow_version": version("TensorFlow"),
+            "cuda_available": !gpus.is_empty(),
+            "rocm_available": backend(outline.ledger) == "rocm",
+            "mps_available": false,
+            "cuda_device_count": gpus.len(),
             "detected_backend": backend(outline.ledger),
         },
-        "gpu": gpu.unwrap_or_else(|| json!({ "error": "no GPU was measured" })),
+        "gpu": gpu,
         "fragmentation": { "allocated_memory": now.allocated, "reserved_memory": now.reserved },
         "node": node,
     })

@@ -1,5 +1,7 @@
 //! The plots as SVG.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
@@ -14,6 +16,7 @@ pub const DOTS_AN_INCH: f64 = 100.0;
 const MOST_PANELS: usize = 4;
 const INK: RGBColor = RGBColor(40, 44, 52);
 const FAINT: RGBColor = RGBColor(228, 230, 235);
+const GREY: RGBColor = RGBColor(150, 150, 150);
 const ALARM: RGBColor = RGBColor(207, 34, 46);
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
@@ -22,6 +25,7 @@ type Figure = fn(&Point) -> Option<u64>;
 struct Line {
     name: String,
     points: Vec<(f64, f64)>,
+    colour: RGBColor,
 }
 
 pub fn svg(story: &Story, kind: Kind, style: &Style) -> Result<String> {
@@ -65,7 +69,8 @@ fn timeline(area: &Area, story: &Story, style: &Style) -> Result<()> {
             (story.summary.recordings[track.recording].started - earliest) as f64 / 1e9
         }
     };
-    let line = |track: &Track, name: &str, figure: Figure| Line {
+    let line = |track: &Track, name: &str, figure: Figure, colour| Line {
+        colour,
         name: shortened(&plain(name), 60),
         points: track
             .points
@@ -75,22 +80,46 @@ fn timeline(area: &Area, story: &Story, style: &Style) -> Result<()> {
     };
     let ends =
         story.tracks.iter().filter_map(|track| Some(track.points.last()?.seconds + offset(track)));
-    let end = ends.fold(1e-3, f64::max) * 1.01;
+    let end = ends.fold(1e-3, f64::max);
+    // A job spends its first seconds on imports.
+    let starts = story.tracks.iter().filter_map(|track| {
+        let first =
+            track.points.iter().find(|it| it.allocated_bytes.max(it.used_bytes) > Some(0))?;
+        Some(first.seconds + offset(track))
+    });
+    let start = starts.reduce(f64::min).filter(|&start| start < end).unwrap_or(0.0);
+    let span = (start - (end - start) / 50.0).max(0.0)..end + (end - start) / 100.0;
     let failures =
         |track: &Track| track.failures.iter().map(|time| time + offset(track)).collect::<Vec<_>>();
     if style.overlay || story.tracks.len() > MOST_PANELS {
-        let lines = story
+        let (is_crowd, main) =
+            (story.tracks.len() > style.palette.colours().len(), story.main_track());
+        let mut lines: Vec<_> = story
             .tracks
             .iter()
-            .map(|track| line(track, &track.label, |it| it.allocated_bytes.or(it.used_bytes)));
+            .enumerate()
+            .map(|(index, track)| {
+                // With too few colours for all, one stands out.
+                let (name, colour) = match (is_crowd, Some(index) == main) {
+                    (false, _) => (&*track.label, colour(style, index)),
+                    (true, true) => (&*track.label, colour(style, 0)),
+                    (true, false) => (
+                        if index == usize::from(main == Some(0)) { "the others" } else { "" },
+                        GREY,
+                    ),
+                };
+                line(track, name, |it| it.allocated_bytes.or(it.used_bytes), colour)
+            })
+            .collect();
+        lines.sort_by_key(|line| line.colour != GREY);
         let failures: Vec<_> = story.tracks.iter().flat_map(failures).collect();
         return panel(
             area,
             "Allocated memory",
-            lines.collect(),
+            lines,
             story.tracks[0].capacity,
             &failures,
-            end,
+            &span,
             style,
         );
     }
@@ -100,8 +129,12 @@ fn timeline(area: &Area, story: &Story, style: &Style) -> Result<()> {
             ("reserved", |it| it.reserved_bytes),
             ("used", |it| it.used_bytes),
         ];
-        let lines = figures.map(|(name, figure)| line(track, name, figure)).into();
-        panel(area, &plain(&track.label), lines, track.capacity, &failures(track), end, style)?;
+        // Allocated comes last, to lie on top.
+        let lines = figures.into_iter().enumerate().rev();
+        let lines = lines
+            .map(|(index, (name, figure))| line(track, name, figure, colour(style, index)))
+            .collect();
+        panel(area, &plain(&track.label), lines, track.capacity, &failures(track), &span, style)?;
     }
     Ok(())
 }
@@ -112,7 +145,7 @@ fn panel(
     lines: Vec<Line>,
     capacity: Option<u64>,
     failures: &[f64],
-    end: f64,
+    span: &Range<f64>,
     style: &Style,
 ) -> Result<()> {
     let highest = lines.iter().flat_map(|line| &line.points).map(|it| it.1).fold(1.0, f64::max);
@@ -128,9 +161,10 @@ fn panel(
     let (top, margin) = (top / unit * 1.12, style.font_sizes[0] + style.font_sizes[2]);
     let mut chart = ChartBuilder::on(area)
         .caption(title, font(style, 1))
+        .margin_bottom(8)
         .x_label_area_size(margin * 2.2)
         .y_label_area_size(margin * 3.4)
-        .build_cartesian_2d(0.0..end, 0.0..top)?;
+        .build_cartesian_2d(span.clone(), 0.0..top)?;
     let tick = |value: &f64| ((value * 1e4).round() / 1e4).to_string();
     (chart
         .configure_mesh()
@@ -146,23 +180,20 @@ fn panel(
     .axis_style(FAINT)
     .draw()?;
 
-    let limit = capacity.map(|it| {
-        (
-            Line { name: "capacity".into(), points: vec![(0.0, it), (end, it)] },
-            RGBColor(150, 150, 150),
-        )
+    let limit = capacity.map(|it| Line {
+        name: "capacity".into(),
+        points: vec![(span.start, it), (span.end, it)],
+        colour: INK,
     });
-    let failed = failures.iter().enumerate().map(|(index, &time)| {
-        (
-            Line {
-                name: if index == 0 { "out of memory" } else { "" }.into(),
-                points: vec![(time, 0.0), (time, top * unit)],
-            },
-            ALARM,
-        )
+    let failed = failures.iter().enumerate().map(|(index, &time)| Line {
+        name: if index == 0 { "out of memory" } else { "" }.into(),
+        points: vec![(time, 0.0), (time, top * unit)],
+        colour: ALARM,
     });
-    let coloured = lines.into_iter().enumerate().map(|(index, line)| (line, colour(style, index)));
-    for (line, colour) in coloured.filter(|it| !it.0.points.is_empty()).chain(limit).chain(failed) {
+    for mut line in lines.into_iter().filter(|it| !it.points.is_empty()).chain(limit).chain(failed)
+    {
+        line.points.iter_mut().for_each(|point| point.0 = point.0.max(span.start));
+        let colour = line.colour;
         let stairs = line
             .points
             .array_windows()
@@ -178,7 +209,11 @@ fn panel(
     }
     let mut legend = chart.configure_series_labels();
     Ok(legend
-        .position(SeriesLabelPosition::UpperLeft)
+        .position(if capacity.is_some() {
+            SeriesLabelPosition::MiddleLeft
+        } else {
+            SeriesLabelPosition::UpperLeft
+        })
         .background_style(WHITE.mix(0.8))
         .label_font(font(style, 0))
         .draw()?)

@@ -81,6 +81,11 @@ pub fn render(story: &Story, kind: Kind, format: Format, style: &Style) -> Resul
         !matches!(kind, Kind::Comparison | Kind::Heatmap) || !functions(story).is_empty(),
         "there are no functions or ranges to plot. Record at level tensor, or use --kind timeline"
     );
+    let has_figure = |it: &crate::analysis::Point| it.allocated_bytes.or(it.used_bytes).is_some();
+    ensure!(
+        kind != Kind::Timeline || story.tracks.iter().flat_map(|it| &it.points).any(has_figure),
+        "there are no samples for a timeline. Use --kind comparison or heatmap"
+    );
     ensure!(
         style.size.0 * style.size.1 * style.dpi.powi(2) <= 1e8,
         "that picture would have over 100 million pixels. Lower --size or --dpi"

@@ -178,24 +178,23 @@ fn main_figure(point: &Point) -> Option<u64> {
 
 fn processes(rows: &[Row]) -> Table<'static> {
     let right = |text: String| Cell::from(Line::from(text).right_aligned());
-    let row =
-        |(process, device): &Row| {
-            let points = device.timeline.as_deref().unwrap_or_default();
-            let parts = points.chunks(points.len().div_ceil(SPARK_WIDTH).max(1));
-            let spark = format::sparkline(
-                &parts.map(|part| part.iter().filter_map(main_figure).max()).collect::<Vec<_>>(),
-            );
-            let rank = process.identity.rank.map(|rank| format!("[{rank}] ")).unwrap_or_default();
-            let figures = [device.allocated_bytes, device.reserved_bytes, device.used_bytes]
-                .map(|it| right(bytes(it)));
-            let cells = [right(process.pid.to_string()), device.device.to_string().into()]
-                .into_iter()
-                .chain(figures);
-            widgets::Row::new(cells.chain([
-                spark.green().into(),
-                (rank + &format::command(&process.command, 200)).into(),
-            ]))
-        };
+    let row = |(process, device): &Row| {
+        let points = device.timeline.as_deref().unwrap_or_default();
+        let parts = points.chunks(points.len().div_ceil(SPARK_WIDTH).max(1));
+        let spark = format::sparkline(
+            &parts.map(|part| part.iter().filter_map(main_figure).max()).collect::<Vec<_>>(),
+        );
+        let rank = process.identity.rank.map(|rank| format!("[{rank}] ")).unwrap_or_default();
+        let figures = [device.allocated_bytes, device.reserved_bytes, device.used_bytes]
+            .map(|it| right(bytes(it)));
+        let cells = [right(process.pid.to_string()), device.device.to_string().into()]
+            .into_iter()
+            .chain(figures);
+        widgets::Row::new(cells.chain([
+            spark.green().into(),
+            (rank + &without_folders(&plain(&process.command))).into(),
+        ]))
+    };
     let header = [
         right("PID".into()),
         "Device".into(),
@@ -313,4 +312,12 @@ fn sites((process, device): Row, scene: &Scene) -> Paragraph<'static> {
         device.device,
         format::command(&process.command, 40)
     )))
+}
+
+/// Those of the program and its script, which would fill a narrow column.
+fn without_folders(command: &str) -> String {
+    let words = command.splitn(3, ' ').enumerate();
+    let short = words
+        .map(|(index, word)| word.rsplit_once('/').filter(|_| index < 2).map_or(word, |it| it.1));
+    short.collect::<Vec<_>>().join(" ")
 }
