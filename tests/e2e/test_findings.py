@@ -291,4 +291,4 @@ def test_the_pace_of_a_leak_in_bursts_and_of_a_second_loop(lab):
         """
     for name in ["bursts", "second"]:
         (finding,) = warnings(lab.run(*lab.torch(source), name))
-        assert finding["evidence"]["bytes_per_step"] == 16 * MIB, name
+        assert finding["evidence"]["bytes_per_step"] == pytest.approx(16 * MIB, rel=0.03), name

@@ -8,7 +8,7 @@ CARRIED = ["malloc", "native", "expandable", "async", "dump", "dump-expandable",
 
 
 def outcomes(finished):
-    return dict(re.findall(r"^(\S+) +(passed|FAILED|not run)", finished.stdout, re.M))
+    return dict(re.findall(r"^([a-z-]+) +(passed|FAILED|not run)", finished.stdout, re.M))
 
 
 def test_the_checks_pass_and_one_that_cannot_run_says_so(lab):

@@ -121,10 +121,8 @@ def counted_once(rig):
     sites = [it for it in process["sites"] if it["live_bytes"] >= said["size"]]
     held = [(it["allocations"], it["live_bytes"]) for it in sites]
     calls = {call["function"]: call["count"] for call in process["calls"]}
-    is_right = held == [(1, said["size"])] and calls.get("cuMemAlloc_v2")
-    return require(
-        is_right, f"allocations and bytes {held}; cuMemAlloc_v2 {calls.get('cuMemAlloc_v2')} times"
-    )
+    is_right = held == [(1, said["size"])] and calls.get("cudaMalloc")
+    return require(is_right, f"its line's allocations and bytes are {held}")
 
 
 def ledger(rig):

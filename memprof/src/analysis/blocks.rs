@@ -51,7 +51,7 @@ pub(super) fn summarize_cache(time: Nanos, table: &BlockTable) -> CacheSummary {
     };
     let idle_bytes = total(holes().map(|hole| hole.size));
     let largest_free_block_bytes = holes().map(|hole| hole.size).max().unwrap_or(0);
-    let releasable_bytes = total(shared().map(releasable));
+    let releasable_bytes = total(shared().map(Segment::releasable));
     let out_of_reach = idle_bytes.saturating_sub(largest_free_block_bytes.max(releasable_bytes));
     CacheSummary {
         seconds: seconds(time),
@@ -64,20 +64,6 @@ pub(super) fn summarize_cache(time: Nanos, table: &BlockTable) -> CacheSummary {
         releasable_bytes,
         fragmentation: out_of_reach as f64 / idle_bytes.max(1) as f64,
     }
-}
-
-/// A plain segment goes back whole or not at all, and an expandable one page by page.
-pub(super) fn releasable(segment: &Segment) -> u64 {
-    let idle = segment.bytes_in(BlockState::Inactive);
-    let Some([start, _]) = segment.reservation else {
-        return if idle == segment.size() { idle } else { 0 };
-    };
-    let page = if segment.is_small { 2 << 20 } else { 20 << 20 };
-    let holes = segment.placed_blocks().filter(|(_, block)| block.state == BlockState::Inactive);
-    total(holes.map(|(address, hole)| {
-        let offset = address.wrapping_sub(start);
-        (offset.saturating_add(hole.size) / page).saturating_sub(offset.div_ceil(page)) * page
-    }))
 }
 
 /// At level `tensor` the live blocks at the end, and otherwise all those of the last table.

@@ -61,7 +61,7 @@ pub struct Incident {
 #[derive(Clone, Debug)]
 pub struct Holes {
     pub largest: u64,
-    /// In segments that hold nothing.
+    /// What `empty_cache()` would give back.
     pub releasable: u64,
     pub is_expandable: bool,
     pub pin: Option<Pin>,
@@ -224,10 +224,10 @@ impl Holes {
         let free = table.blocks().filter(|(segment, _, block)| {
             block.state == BlockState::Inactive && segment.private_pool.is_none()
         });
-        let is_empty = |it: &&Segment| it.blocks.iter().all(|it| it.state == BlockState::Inactive);
+
         Self {
             largest: free.map(|(.., block)| block.size).max().unwrap_or(0),
-            releasable: total(table.segments.iter().filter(is_empty).map(|it| it.size())),
+            releasable: total(table.segments.iter().map(Segment::releasable)),
             is_expandable: table.segments.iter().any(|segment| segment.reservation.is_some()),
             pin: pool.worst_pin(table),
         }

@@ -131,6 +131,20 @@ impl BlockTable {
 }
 
 impl Segment {
+    /// A plain segment goes back whole or not at all, and an expandable one page by page.
+    pub fn releasable(&self) -> u64 {
+        let idle = self.bytes_in(BlockState::Inactive);
+        let Some([start, _]) = self.reservation else {
+            return if idle == self.size() { idle } else { 0 };
+        };
+        let page = if self.is_small { 2 << 20 } else { 20 << 20 };
+        let holes = self.placed_blocks().filter(|(_, block)| block.state == BlockState::Inactive);
+        super::total(holes.map(|(address, hole)| {
+            let offset = address.wrapping_sub(start);
+            (offset.saturating_add(hole.size) / page).saturating_sub(offset.div_ceil(page)) * page
+        }))
+    }
+
     pub fn size(&self) -> u64 {
         super::total(self.blocks.iter().map(|block| block.size))
     }

@@ -25,7 +25,8 @@ pub struct Growth {
 pub fn find(points: &[TrendPoint], end: u64) -> Option<Growth> {
     // A job often lets go of everything as it finishes.
     let top = (0..points.len()).rev().max_by_key(|&index| points[index].floor)?;
-    [points.len() - 1, top].into_iter().find_map(|last| steady_rise(&points[..=last], end))
+    let has_let_go = |it: &Growth| points[points.len() - 1].floor <= it.to.floor - it.bytes() / 2;
+    steady_rise(points, end).or_else(|| steady_rise(&points[..=top], end).filter(has_let_go))
 }
 
 fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
@@ -52,9 +53,11 @@ fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
         let gap = span / rises as u64;
         let length = span.max(end.saturating_sub(from.at.clock).saturating_sub(gap));
         let level = |third: u64| level_at(from.at.clock + length / 3 * third);
-        let top = surely_reached(&points[index..]);
+        // The very last points have nothing after them to correct their noise.
+        let late_gain = level_at(from.at.clock + (length - length / 20)) - level(2);
+        let top = surely_reached(&points[index..]).min(level(2) + 1.3 * late_gain);
         let thirds = [level(1) - from.floor as f64, level(2) - level(1), top - level(2)];
-        let is_steady = thirds[0] > 0.0 && thirds[1] >= 0.1 * gain && thirds[2] >= 0.22 * gain;
+        let is_steady = thirds[0] > 0.0 && thirds[1].min(thirds[2]) >= 0.22 * gain;
         let goes_on = end.saturating_sub(to.at.clock) <= gap.saturating_mul(3).max(span / 10);
 
         // A late start must come after a calm, and is not the tail of a curve that flattens.
@@ -62,7 +65,11 @@ fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
         let is_from_the_start = skipped <= span / 3;
         let earlier_gain = from.floor as f64 - level_at(from.at.clock.saturating_sub(span));
         let earlier_high = points[..=index].iter().map(|point| point.high).max().unwrap_or(0);
-        let is_no_cycle = gain > 1.5 * earlier_high.saturating_sub(points[index + 1].high) as f64;
+        let calm = points[..=index]
+            .iter()
+            .filter(|it| it.at.clock >= from.at.clock.saturating_sub(span / 2));
+        let calm_high = calm.map(|point| point.high).fold(points[index + 1].high, u64::min);
+        let is_no_cycle = gain > 1.5 * earlier_high.saturating_sub(calm_high) as f64;
         let is_new = is_from_the_start || (earlier_gain <= 0.7 * gain && is_no_cycle);
         let in_last_step = floor.iter().find(|it| it.1.at.step == to.at.step);
         let before_last_step = in_last_step.map_or(to.floor, |it| it.1.floor);
@@ -70,7 +77,7 @@ fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
     })
 }
 
-/// Nothing comes after the last point to show how much of it is noise. Where each step has a
+/// The last point, less the noise that the others have. Where each step has a
 /// spike, the troughs between them are far steadier than the points at large.
 fn surely_reached(points: &[TrendPoint]) -> f64 {
     let troughs = points.array_windows().filter(|[before, point]| point.floor < before.floor);

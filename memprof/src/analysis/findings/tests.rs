@@ -112,7 +112,7 @@ fn kinds(events: Vec<EventKind>) -> Vec<Kind> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(200))]
+    #![proptest_config(crate::seeded(400))]
 
     #[test]
     fn a_floor_that_keeps_rising_is_found(
