@@ -46,11 +46,13 @@ def holdings(lab, agent):
 
 def agent(lab):
     lab.env["GPUSIM_CAPACITY_MIB"] = 80 << 10
+    agent = Agent(lab)
     jobs = lab.start(*lab.torch(STEADY_JOBS))
     pids = [jobs.result()["pid"] for _ in range(16)]
-    agent = Agent(lab)
+    # It keeps the brief processes' driver probed from the first of them on.
+    lab.start_paused(*lab.python("Cuda()\npause()"))
     wait_until(lambda: all(agent.value("process_allocated_bytes", pid=it) for it in pids), "series")
-    time.sleep(5)
+    time.sleep(15)
     start, before = time.monotonic(), agent.value("agent_cpu_seconds_total")
     for _ in range(4):
         time.sleep(15)
@@ -63,7 +65,8 @@ def agent(lab):
     brief = f"for i in $(seq 10000); do {lab.compile('churn.c')} 2; done"
     lab.call("sh", "-c", brief)
     time.sleep(15)
-    assert agent.value("driver_call_duration_seconds_count", function="cuMemAlloc_v2") >= 20_000
+    calls = agent.value("driver_call_duration_seconds_count", function="cuMemAlloc_v2")
+    assert calls >= 20_000, calls
     ended = holdings(lab, agent)
     heading("Before and after 10,000 brief GPU processes")
     row(

@@ -1,7 +1,9 @@
 """The agent, beside a real Prometheus."""
 
 import json
+import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,7 +14,7 @@ import urllib.request
 import pytest
 import yaml
 
-from support import CONTEXT, JOBS, MEMPROF, MIB, TESTS, TORCH
+from support import CONTEXT, JOBS, MEMPROF, MIB, SIMULATOR, TESTS, TORCH
 from support.agent import Agent, fetch
 from support.events import line_of
 from support.lab import wait_until
@@ -208,3 +210,20 @@ def test_a_busy_port_is_named(lab):
         finished = lab.call(MEMPROF, "agent", "--listen", port, "--dir", "x", code=1)
 
     assert f"127.0.0.1:{port}" in finished.stderr and "--listen" in finished.stderr
+
+
+def test_it_lets_go_of_a_deleted_library_that_nobody_uses(lab):
+    library = shutil.copy(SIMULATOR / "libcuda.so.1", lab.folder)
+    job = lab.start_paused(*lab.python(f"Cuda({library!r})\npause()"))
+    descriptors = f"/proc/{lab.collector_of(Agent(lab).process)}/fd"
+
+    def is_held():
+        return (
+            library
+            in subprocess.run(["ls", "-l", descriptors], capture_output=True, text=True).stdout
+        )
+
+    assert is_held()
+    os.remove(library)
+    job.finish()
+    wait_until(lambda: not is_held(), "its descriptor to close")

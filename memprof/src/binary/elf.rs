@@ -144,13 +144,13 @@ impl<'a> Elf<'a> {
             .or_else(|| self.word(address))
     }
 
-    /// A section's addresses and contents.
-    pub fn section(&self, name: &str) -> Option<(Range<u64>, Vec<u8>)> {
+    /// A section's addresses, and its offset in the file.
+    pub fn section(&self, name: &str) -> Option<(Range<u64>, u64)> {
         let names = self.sections.get(self.section_names)?;
         let section =
             self.sections.iter().find(|section| self.name(names, section.sh_name(LE)) == name)?;
         let (address, size) = (section.sh_addr(LE), section.sh_size(LE));
-        Some((address..address.checked_add(size)?, self.bytes(section.sh_offset(LE), size)?))
+        Some((address..address.checked_add(size)?, section.sh_offset(LE)))
     }
 
     /// The address, before relocation, of the file's first byte.

@@ -2,7 +2,7 @@
 //! relocation, so one module serves every process that maps the file.
 
 use std::fs::File;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd as _;
 
 use anyhow::Result;
@@ -10,6 +10,8 @@ use blazesym::symbolize::source::{self, Source};
 use blazesym::symbolize::{CodeInfo, Input, Symbolizer};
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{ExplicitModuleSectionInfo, FrameAddress, Unwinder as _};
+
+use memmap2::{Mmap, MmapOptions};
 
 use super::Elf;
 use crate::model::Frame;
@@ -21,8 +23,20 @@ pub type Registers = UnwindRegsX86_64;
 
 pub struct Module {
     file: File,
+    length: u64,
     code_segments: Vec<(Range<u64>, u64)>,
-    unwinder: UnwinderX86_64<Vec<u8>>,
+    unwinder: UnwinderX86_64<Section>,
+}
+
+#[derive(Default)]
+struct Section(Option<Mmap>);
+
+impl Deref for Section {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
+    }
 }
 
 /// What all modules share.
@@ -43,8 +57,18 @@ impl Default for Workbench {
 impl Module {
     pub fn read(file: File) -> Result<Self> {
         let elf = Elf::read(&file)?;
-        let (eh_frame_svma, eh_frame) = elf.section(".eh_frame").unzip();
-        let (eh_frame_hdr_svma, eh_frame_hdr) = elf.section(".eh_frame_hdr").unzip();
+        // PyTorch's take 30 MB, of which a few pages are needed.
+        let length = file.metadata()?.len();
+        let map = |name| {
+            let (addresses, offset) = elf.section(name)?;
+            let size = addresses.end - addresses.start;
+            offset.checked_add(size).filter(|&end| end <= length)?;
+            // SAFETY: the unwinder checks all that it reads, and `is_intact` guards against truncation.
+            let bytes = unsafe { MmapOptions::new().offset(offset).len(size as usize).map(&file) };
+            Some((addresses, Section(Some(bytes.ok()?))))
+        };
+        let (eh_frame_svma, eh_frame) = map(".eh_frame").unzip();
+        let (eh_frame_hdr_svma, eh_frame_hdr) = map(".eh_frame_hdr").unzip();
         let sections = ExplicitModuleSectionInfo {
             eh_frame_svma,
             eh_frame,
@@ -59,7 +83,12 @@ impl Module {
             0,
             sections,
         ));
-        Ok(Self { code_segments: elf.code_segments(), file, unwinder })
+        Ok(Self { code_segments: elf.code_segments(), file, length, unwinder })
+    }
+
+    /// Parts of the file are mapped, and to read past its end would be fatal.
+    pub fn is_intact(&self) -> bool {
+        self.file.metadata().is_ok_and(|now| now.len() >= self.length)
     }
 
     /// The address of the instruction at this offset in the file.

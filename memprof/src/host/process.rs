@@ -106,6 +106,15 @@ pub fn own_cost() -> (f64, u64) {
     })
 }
 
+/// glibc otherwise keeps what a burst of work has freed.
+pub fn trim_own_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// False in a PID namespace of memprof's own, as in a container.
 pub fn sees_whole_node() -> bool {
     fs::read_link("/proc/self/ns/pid")

@@ -106,6 +106,7 @@ struct ColumnReader<'a> {
 }
 
 impl ColumnReader<'_> {
+    #[inline]
     fn next(&mut self) -> Option<u64> {
         let mut zigzag = 0;
         for shift in (0..u64::BITS).step_by(7) {

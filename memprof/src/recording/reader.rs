@@ -1,15 +1,19 @@
 //! Plays a recording back.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read as _};
 use std::path::Path;
+use std::sync::mpsc::{self, SyncSender};
+use std::thread;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use rusqlite::{Connection, OpenFlags, Row, Rows};
 
 use super::{APPLICATION_ID, FORMAT_VERSION, chunk, connect};
 use crate::model::{Event, EventKind, ProcessId};
+
+const BATCH: usize = 2048;
+const BATCHES_AHEAD: usize = 48;
 
 /// Gives each event to `sink`, in order, in bounded memory.
 ///
@@ -25,7 +29,16 @@ pub fn read(path: &Path, mut sink: impl FnMut(&Event)) -> Result<()> {
     };
     let (database, closed_at) = open(path).map_err(damaged)?;
     let mut position = 0;
-    let outcome = play(&database, &mut position, &mut sink);
+    // Decoding takes a third of the time, so it has a core of its own.
+    let (sender, batches) = mpsc::sync_channel(BATCHES_AHEAD);
+    let outcome = thread::scope(|scope| {
+        let decoder = scope.spawn(move || play_in_batches(&database, &sender));
+        for batch in batches {
+            position += batch.len() as i64;
+            batch.iter().for_each(&mut sink);
+        }
+        decoder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    });
     match closed_at {
         None if position > 0 => Ok(()),
         None => {
@@ -114,34 +127,47 @@ fn open(path: &Path) -> Result<(Connection, Option<i64>)> {
     Ok((database, closed_at))
 }
 
+fn play_in_batches(database: &Connection, sender: &SyncSender<Vec<Event>>) -> Result<()> {
+    let mut batch = Vec::new();
+    let outcome = play(database, |event| {
+        batch.push(event);
+        if batch.len() == BATCH {
+            let _ = sender.send(std::mem::replace(&mut batch, Vec::with_capacity(BATCH)));
+        }
+    });
+    let _ = sender.send(batch);
+    outcome
+}
+
 /// Merges the two tables: facts know their positions, and the chunks' events fill the gaps.
-fn play(database: &Connection, position: &mut i64, sink: &mut impl FnMut(&Event)) -> Result<()> {
+fn play(database: &Connection, mut sink: impl FnMut(Event)) -> Result<()> {
     let mut facts = database
         .prepare("SELECT position, time_ns, process, thread, fact FROM facts ORDER BY position")?;
     let mut chunks = database.prepare("SELECT position, data FROM chunks ORDER BY position")?;
     let (mut facts, mut chunks) = (facts.query([])?, chunks.query([])?);
 
     let mut next_fact = read_fact(&mut facts);
-    let mut frequent = VecDeque::new();
+    let mut frequent = Vec::new().into_iter();
+    let mut position = 0;
     loop {
         if let Ok(Some((at, fact))) = &next_fact
-            && at == position
+            && *at == position
         {
-            sink(fact);
+            sink(fact.clone());
             next_fact = read_fact(&mut facts);
-        } else if let Some(event) = frequent.pop_front() {
-            sink(&event);
+        } else if let Some(event) = frequent.next() {
+            sink(event);
         } else if let Some(row) = chunks.next()? {
             ensure!(
-                row.get::<_, i64>(0)? == *position,
+                row.get::<_, i64>(0)? == position,
                 "events are missing after the first {position}"
             );
-            frequent = read_chunk(row)?.into();
+            frequent = read_chunk(row)?.into_iter();
             continue;
         } else {
             return next_fact.map(drop);
         }
-        *position += 1;
+        position += 1;
     }
 }
 

@@ -1,10 +1,11 @@
 //! Which files have probes on them, and for whom.
 
+use std::cell::Cell;
 use std::fs::File;
-
 use std::num::NonZeroU32;
-
+use std::os::unix::fs::MetadataExt as _;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use memprof_common::Cookie;
@@ -15,10 +16,23 @@ use crate::capture::probes::{Plan, Policy};
 use crate::host::FileVersion;
 use crate::model::Library;
 
+/// An unused library stays probed for this long, so that the next job is seen from its first call.
+const LONG_GRACE: Duration = Duration::from_secs(3600);
+const SHORT_GRACE: Duration = Duration::from_secs(5);
+
 /// Held open, so that its inode is not reused.
 struct PlannedFile {
     file: File,
     plan: Plan,
+    last_used: Cell<Instant>,
+}
+
+impl PlannedFile {
+    fn is_idle(&self) -> bool {
+        let is_deleted = || self.file.metadata().is_ok_and(|it| it.nlink() == 0);
+        let unused = self.last_used.get().elapsed();
+        unused > LONG_GRACE || unused > SHORT_GRACE && (self.plan.sites.is_empty() || is_deleted())
+    }
 }
 
 struct Attachment {
@@ -53,7 +67,10 @@ impl Attachments {
     ) -> Result<&Plan> {
         if !self.files.contains_key(&version) {
             let plan = Plan::new(&file, library, self.policy)?;
-            self.files.insert(version, Rc::new(PlannedFile { file, plan }));
+            self.files.insert(
+                version,
+                Rc::new(PlannedFile { file, plan, last_used: Instant::now().into() }),
+            );
         }
         let is_new = !self.by_id.values().any(|known| (known.version, known.pid) == (version, pid));
         if is_new {
@@ -106,9 +123,17 @@ impl Attachments {
         self.detach_if(|attachment| attachment.pid == Some(pid));
     }
 
-    pub fn detach_rewritten_files(&mut self) {
+    /// Returns whether any other file has probes that are due to go.
+    pub fn note_use<'a>(&self, used: impl Iterator<Item = &'a FileVersion>) -> bool {
+        let now = Instant::now();
+        used.filter_map(|version| self.files.get(version)).for_each(|it| it.last_used.set(now));
+        self.files.values().any(|it| !it.plan.sites.is_empty() && it.is_idle())
+    }
+
+    /// An open file would keep a finished container's image on the disk.
+    pub fn detach_rewritten_and_idle_files(&mut self) {
         self.files.retain(|&version, planned| {
-            FileVersion::of(&planned.file).is_ok_and(|now| now == version)
+            FileVersion::of(&planned.file).is_ok_and(|now| now == version) && !planned.is_idle()
         });
         let intact: Vec<_> = self.files.keys().copied().collect();
         self.detach_if(|attachment| !intact.contains(&attachment.version));

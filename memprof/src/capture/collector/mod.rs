@@ -22,6 +22,8 @@ use super::protocol::{self, Order, Report};
 
 /// The probes do not wake the collector, so the ring must hold this long's events, and more.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// For an agent's slow samples, while nothing is heard. Waking is most of what it costs.
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How often to say that nothing happened, which lets the samples of that time be recorded.
 const HEARTBEAT_NANOS: u64 = 100_000_000;
 
@@ -70,7 +72,11 @@ impl Session {
         send(&self.socket, &Report::Ready)?;
         loop {
             let (mut exiting, mut is_last) = (Vec::new(), false);
-            for message in inbox.wait(POLL_INTERVAL)? {
+            for message in inbox.wait(if self.tracer.may_doze() {
+                IDLE_POLL_INTERVAL
+            } else {
+                POLL_INTERVAL
+            })? {
                 match message {
                     Message::Order(Order::Sampled) => {
                         self.samples_asked = self.samples_asked.saturating_sub(1)

@@ -46,7 +46,7 @@ pub struct Program {
     pub pools: Option<PoolWatch>,
     /// When its mappings were last read.
     pub scanned: u64,
-    files: Vec<FileVersion>,
+    pub files: Vec<FileVersion>,
     libraries: BTreeSet<Library>,
     knows_visibility: bool,
     /// The attachment heard first at each address. Containers of one image show one inode as

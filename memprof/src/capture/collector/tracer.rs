@@ -15,9 +15,10 @@ use crate::capture::protocol::Request;
 use crate::capture::stacks::Shared;
 use crate::capture::{Clock, Target};
 use crate::host::{self, process};
-use crate::model::{Event, Fact, Library, Nanos, ProcessId};
+use crate::model::{Event, Fact, Level, Library, Nanos, ProcessId};
 
 const EVENTS_A_BATCH: usize = 8192;
+const SLOW_INTERVAL_NANOS: u64 = 1_000_000_000;
 const FILE_CHECK_NANOS: u64 = 100_000_000;
 
 /// Takes a batch of events, and the time up to which no more will come.
@@ -39,6 +40,7 @@ pub struct Tracer {
     files_checked: u64,
     interval: Nanos,
     next_poll: Nanos,
+    last_heard: Nanos,
 }
 
 impl Tracer {
@@ -72,6 +74,7 @@ impl Tracer {
             files_checked: 0,
             interval: interval.as_nanos() as Nanos,
             next_poll: 0,
+            last_heard: 0,
             target,
             clock,
             ring,
@@ -122,9 +125,16 @@ impl Tracer {
         }
         if now - self.files_checked > FILE_CHECK_NANOS {
             self.files_checked = now;
-            self.attachments.detach_rewritten_files();
+            self.release_files();
         }
         sink(std::mem::take(&mut self.events), time)
+    }
+
+    /// No probe has fired for a while, and only driver calls can.
+    pub fn may_doze(&self) -> bool {
+        self.coverage.level < Level::Tensor
+            && self.interval >= SLOW_INTERVAL_NANOS
+            && self.clock.now().saturating_sub(self.last_heard) > SLOW_INTERVAL_NANOS
     }
 
     pub fn poll_pools_soon(&mut self) {
@@ -161,6 +171,19 @@ impl Tracer {
         self.attachments.detach_all();
     }
 
+    fn release_files(&mut self) {
+        let note_use = |tracer: &Self| {
+            tracer.attachments.note_use(tracer.processes.values().flat_map(|it| &it.program.files))
+        };
+        if note_use(self) {
+            // A forked child that has made no call yet may still have it.
+            self.survey();
+            note_use(self);
+        }
+        self.attachments.detach_rewritten_and_idle_files();
+        self.stacks.modules.release_if_idle();
+    }
+
     /// Every event up to `time` has been handled, and all later ones will follow these readings.
     fn poll_pools(&mut self, time: Nanos) {
         let is_due = time >= self.next_poll;
@@ -179,6 +202,7 @@ impl Tracer {
     fn read_ring(&mut self, limit: u64, sink: &mut Sink) -> Result<()> {
         while let Some(record) = self.ring.next_until(limit) {
             let time = self.clock.since_origin(record.time());
+            self.last_heard = time;
             self.route(time, &record);
             if self.events.len() >= EVENTS_A_BATCH {
                 sink(std::mem::take(&mut self.events), time)?;

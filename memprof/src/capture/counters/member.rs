@@ -14,7 +14,7 @@ use crate::model::{Event, Fact, GpuIndex, Level, ProcessId, Sample};
 /// An exiting process leaves the GPU's list first. Taking that for zero would erase what it held.
 const ABSENCE_BEFORE_ZERO: Duration = Duration::from_secs(2);
 /// Reading private bytes walks page tables under the job's lock, so it gets one part in this many.
-const PRIVATE_BYTES_REST: u32 = 100;
+pub const PRIVATE_BYTES_REST: u32 = 100;
 const CHEAP_READING: Duration = Duration::from_millis(50);
 
 /// Only for the GPUs that have a list.
@@ -76,7 +76,14 @@ impl Member {
         events.extend(facts.into_iter().map(|fact| Event::fact(0, self.id, fact)));
     }
 
-    pub fn sample(&mut self, charges: &AllCharges, occasion: Occasion, events: &mut Vec<Event>) {
+    /// `rest` is how many times its cost must pass before the private bytes are read again.
+    pub fn sample(
+        &mut self,
+        charges: &AllCharges,
+        occasion: Occasion,
+        rest: u32,
+        events: &mut Vec<Event>,
+    ) {
         let is_routine = occasion == Occasion::Routine;
         // While the driver does not answer, the last figure is not passed off as the current one.
         for (&gpu, (sent, _)) in self.gpus.iter_mut().filter(|it| !charges.contains_key(it.0)) {
@@ -109,7 +116,7 @@ impl Member {
         let Some((resident, peak)) = process::resident_bytes(self.id.pid()) else { return };
         let sample = Sample::Host {
             resident,
-            private: self.private_bytes(is_routine),
+            private: self.private_bytes(is_routine, rest),
             peak: self.is_seen_whole.then_some(peak),
         };
         if self.host.replace(sample) != Some(sample) || !is_routine {
@@ -133,9 +140,9 @@ impl Member {
         events.extend(pools.poll().into_iter().map(|kind| Event::new(0, self.id, kind)));
     }
 
-    fn private_bytes(&mut self, is_routine: bool) -> Option<u64> {
+    fn private_bytes(&mut self, is_routine: bool, rest: u32) -> Option<u64> {
         if let Some((bytes, read, cost)) = self.private
-            && read.elapsed() < cost * PRIVATE_BYTES_REST
+            && read.elapsed() < cost * rest
             && (is_routine || cost > CHEAP_READING)
         {
             return bytes;

@@ -15,7 +15,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use self::cards::Cards;
 pub use self::life::Life;
-use self::member::{AllCharges, Occasion};
+use self::member::{AllCharges, Occasion, PRIVATE_BYTES_REST};
 use self::roster::Roster;
 use super::{Clock, Target};
 use crate::host::{Gpus, HostMemory};
@@ -50,7 +50,10 @@ impl Sampler {
         output: UnboundedSender<Vec<Event>>,
     ) -> Result<Self> {
         let (sender, wishes) = mpsc::channel();
+        // On a whole node all processes share that part, which shrinks as the samples get slower.
+        let node_rest = (interval.as_millis().min(10_000) as u32).max(PRIVATE_BYTES_REST);
         let mut poller = Poller {
+            node_rest: matches!(target, Target::Node).then_some(node_rest),
             roster: Roster::new(target),
             gpus,
             clock,
@@ -109,6 +112,7 @@ struct Poller {
     clock: Clock,
     output: UnboundedSender<Vec<Event>>,
     reads_pools: bool,
+    node_rest: Option<u32>,
     cards: Cards,
     /// The last sample of each GPU and, as `None`, of the host.
     node: BTreeMap<Option<GpuIndex>, Sample>,
@@ -150,11 +154,13 @@ impl Poller {
             self.poll_node(&mut events);
             self.roster.update(&charges, &mut events);
         }
+        let count = self.roster.members().count() as u32;
+        let rest = self.node_rest.map_or(PRIVATE_BYTES_REST, |rest| rest.saturating_mul(count));
         for member in self.roster.members() {
             match only {
-                None => member.sample(&charges, Occasion::Routine, &mut events),
+                None => member.sample(&charges, Occasion::Routine, rest, &mut events),
                 Some((process, occasion)) if process == member.id => {
-                    member.sample(&charges, occasion, &mut events)
+                    member.sample(&charges, occasion, rest, &mut events)
                 }
                 Some(_) => {}
             }

@@ -28,7 +28,7 @@ const REGION_LEFT: u64 = u64::from_be_bytes(*b"memprof)");
 #[derive(Default)]
 pub struct Shared {
     pub catalog: Catalog,
-    modules: Modules,
+    pub modules: Modules,
 }
 
 /// One process's.

@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use memprof_common::{Header, NativePage};
 use rustc_hash::FxHashMap;
@@ -10,16 +11,18 @@ use rustc_hash::FxHashMap;
 use super::{Catalog, Sources};
 use crate::binary::{Module, Registers, Workbench};
 use crate::capture::probes::library_at;
-use crate::host::{FileVersion, Mapping};
+use crate::host::{FileVersion, Mapping, process};
 use crate::model::{FrameId, Library, Stack};
 
 const MOST_FRAMES: usize = 128;
+const IDLE_TIME: Duration = Duration::from_secs(10);
 
 /// The files that any stack has passed through. Each is read when the first does.
 #[derive(Default)]
 pub struct Modules {
     by_version: FxHashMap<FileVersion, Option<Rc<Module>>>,
     bench: Workbench,
+    last_used: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -105,7 +108,8 @@ impl NativeStacks {
         };
         let mut registers = Registers::new(hit.address, copy.stack_pointer, copy.frame_pointer);
         let mut stack = Stack { is_cut: true, ..Stack::default() };
-        let mut place = hit.address;
+        let (mut place, mut checked) = (hit.address, None);
+        modules.last_used = Some(Instant::now());
         while stack.frames.len() < MOST_FRAMES {
             let Some((_, code)) = self
                 .code
@@ -120,6 +124,9 @@ impl NativeStacks {
             }
             let CodeMapping { mapping, module, frames, .. } = code;
             let Some(module) = module.get_or_init(|| modules.open(mapping, sources)) else { break };
+            if checked.replace(mapping.start) != Some(mapping.start) && !module.is_intact() {
+                break;
+            }
             let Some(address) =
                 module.address((place - mapping.start).wrapping_add(mapping.offset))
             else {
@@ -143,6 +150,16 @@ impl NativeStacks {
 }
 
 impl Modules {
+    /// PyTorch's symbols take 40 MB, and a warm job needs none of them.
+    pub fn release_if_idle(&mut self) {
+        if self.last_used.take_if(|used| used.elapsed() > IDLE_TIME).is_some() {
+            self.bench = Workbench::default();
+            self.by_version
+                .retain(|_, module| module.as_ref().is_some_and(|it| Rc::strong_count(it) > 1));
+            process::trim_own_heap();
+        }
+    }
+
     fn open(&mut self, mapping: &Mapping, sources: &Sources) -> Option<Rc<Module>> {
         let file = mapping.open(sources.files()).ok()?;
         self.by_version

@@ -34,6 +34,7 @@ const TREND_WINDOW: Duration = Duration::from_secs(6 * 3600);
 const MOST_PAST_FAILURES: usize = 64;
 
 #[derive(Args)]
+#[command(mut_arg("ring_size", |it| it.default_value("16MiB")))]
 pub struct Arguments {
     /// Where to serve /metrics, /healthz and /findings
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9477", value_parser = address)]
@@ -79,6 +80,7 @@ struct Agent {
     interval: Duration,
     due: Instant,
     trends_began: Instant,
+    has_forgotten: bool,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -119,6 +121,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         interval: *interval,
         due: Instant::now(),
         trends_began: Instant::now(),
+        has_forgotten: false,
     };
     let ended = session.follow(&mut agent, None)?;
     agent.investigator.stop();
@@ -168,7 +171,12 @@ impl Referee for Agent {
         let start = Instant::now();
         if start >= self.due && book.ledger.node.resident.current().is_some() {
             self.publish(book);
+            let count = book.ledger.processes().len();
             book.ledger.forget_exited(book.ledger.duration.saturating_sub(AFTERLIFE));
+            // The round after, when the recording has let go of them too.
+            if std::mem::replace(&mut self.has_forgotten, book.ledger.processes().len() < count) {
+                crate::host::process::trim_own_heap();
+            }
             if self.trends_began.elapsed() >= TREND_WINDOW {
                 self.trends_began = start;
                 book.ledger.restart_trends();
