@@ -50,6 +50,8 @@ pub struct FlightRecorder {
     options: FlightOptions,
     prelude: Prelude,
     recent: VecDeque<Event>,
+    /// How many the ledger had. What an agent's forgets is of no use here either.
+    processes: usize,
     /// Each process's failures so far, and the live blocks of those whose bundles are yet to be written.
     failures: BTreeMap<ProcessId, u64>,
     pending: BTreeMap<ProcessId, (Instant, Value)>,
@@ -75,6 +77,7 @@ impl FlightRecorder {
             options: options.clone(),
             prelude,
             recent,
+            processes: 0,
             failures,
             pending,
             rested: Instant::now(),
@@ -108,6 +111,10 @@ impl FlightRecorder {
 
     /// Writes the bundles that are due, or at the end all of them.
     pub fn tick(&mut self, ledger: &Ledger, is_last: bool) {
+        if std::mem::replace(&mut self.processes, ledger.processes().len()) > self.processes {
+            self.recent
+                .retain(|it| it.process == ProcessId::NODE || ledger.process(it.process).is_some());
+        }
         self.failures.retain(|&id, _| ledger.process(id).is_some());
         self.prelude.keep_only(|id| ledger.process(id).is_some());
         let due: Vec<_> = self

@@ -87,7 +87,11 @@ fn write_all(
         let written = writer.append(&pending);
         is_failing.store(written.is_err(), Ordering::Relaxed);
         match written {
-            Ok(()) => pending.clear(),
+            Ok(()) => {
+                let needed = pending.len();
+                pending.clear();
+                pending.shrink_to(4 * needed);
+            }
             Err(error) => {
                 if first_error.is_none() {
                     log::warn!(

@@ -43,7 +43,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR", default_value = "/var/lib/memprof")]
     dir: PathBuf,
     /// Time between samples of the counters
-    #[arg(short, long, value_name = "S", default_value = "1", value_parser = options::interval)]
+    #[arg(short, long, value_name = "S", default_value = "2", value_parser = options::interval)]
     interval: Duration,
     /// The most processes that have metrics of their own, largest first
     #[arg(long, value_name = "N", default_value_t = 256)]
