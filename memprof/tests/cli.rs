@@ -109,3 +109,22 @@ fn a_wrong_file_gets_its_cause_and_its_fix() {
     folder.fails("analyze missing", "No such file", "memprof run");
     folder.fails("analyze .", "directory", "memprof run");
 }
+
+/// The figures are those of `torch.cuda.memory_stats()` in the job. Never record this file again.
+#[test]
+fn format_1_still_opens() {
+    let folder = Folder(tempfile::tempdir().unwrap());
+    fs::write(folder.path("old"), include_bytes!("format-1.memprof")).unwrap();
+    let summary: serde_json::Value =
+        serde_json::from_str(&folder.succeeds("analyze old --format json")).unwrap();
+
+    let gpu = &summary["processes"][0]["devices"][0];
+    let figures = ["allocated_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "allocations"];
+    assert_eq!(
+        figures.map(|it| gpu[it].as_u64().unwrap()),
+        [1_130_395_648, 2_139_414_528, 2_206_203_904, 6621]
+    );
+    assert_eq!(summary["findings"][0]["cause"], "oversized_request");
+    assert_eq!(summary["findings"][1]["site"]["function"], "evaluate");
+    assert_eq!(summary["processes"][0]["rank"], 0);
+}

@@ -292,3 +292,15 @@ def test_the_pace_of_a_leak_in_bursts_and_of_a_second_loop(lab):
     for name in ["bursts", "second"]:
         (finding,) = warnings(lab.run(*lab.torch(source), name))
         assert finding["evidence"]["bytes_per_step"] == pytest.approx(16 * MIB, rel=0.03), name
+
+
+def test_the_forecast_leaves_room_for_what_a_step_needs_for_a_moment(lab):
+    source = """
+        cuda = Cuda()
+        for step in range(100):
+            cuda.library.cuMemAlloc_v2(byref(c_uint64()), c_uint64(20 * MIB))
+            cuda.free(cuda.allocate(2000 * MIB))
+        """
+    (finding,) = warnings(lab.run(*lab.python(source)))
+
+    assert finding["evidence"]["steps_until_full"] == (8192 - 300 - 2000) // 20 - 100

@@ -3,7 +3,7 @@
 use super::{Finding, Severity};
 use crate::analysis::rows::Row;
 use crate::analysis::seconds;
-use crate::ledger::TrendPoint;
+use crate::ledger::{Gauge, TrendPoint};
 use crate::model::words::{counted, duration, size};
 
 const FEWEST_RISES: usize = 5;
@@ -154,7 +154,7 @@ impl Pace {
     /// Adds the pace to `finding`, with how long the device lasts and how bad that is. `others` is
     /// how many times faster the device fills than this one pace says.
     pub fn forecast(&self, mut finding: Finding, row: &Row, others: f64) -> Finding {
-        let room = row.room().map(|room| room as f64 / others);
+        let room = row.room().map(|room| room.saturating_sub(passing_need(row)) as f64 / others);
         let seconds_left = room.map(|room| room / self.per_second);
         let left = room.zip(self.per_repetition).map(|(room, (bytes, unit))| (room / bytes, unit));
         let grown = (finding.wasted_bytes as f64 * others) as u64;
@@ -181,4 +181,12 @@ impl Pace {
             .with("steps_until_full", left.map(|(left, _)| left as u64))
             .with("seconds_until_full", seconds_left)
     }
+}
+
+/// What a step takes for a moment, above where the job ended. It fails when that no longer fits.
+fn passing_need(row: &Row) -> u64 {
+    let end = row.ledger.end_of(row.process);
+    let lately = end - (end - row.process.first_seen) / 10;
+    let above = |gauge: &Gauge| gauge.highest_since(lately)?.checked_sub(gauge.current()?);
+    row.allocated_bytes().gauge().and_then(above).unwrap_or(0)
 }
