@@ -8,13 +8,12 @@ import signal
 import statistics
 import time
 from contextlib import contextmanager
-from functools import partial
 
 from support import CACHE, JOBS, TORCH, TORCH_FOLDER
 
 from .table import heading, row, spread
 
-ROUNDS = 21
+ROUNDS = 15
 REPORT = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 ON_HOST = ["_ZN3c1025ProfiledCPUMemoryReporter" + it for it in ["3NewEPvm", "6DeleteEPv"]]
 WORKLOADS = {
@@ -24,7 +23,6 @@ WORKLOADS = {
     "cpu": "A small transformer that really trains, on the CPU",
 }
 NOISE, ALL, BPFTRACE = "plain again", 'PyTorch\'s recorder, stacks="all"', "bpftrace, counting"
-FLOOR = "bpftrace, at memprof's instruction"
 
 
 @contextmanager
@@ -47,8 +45,8 @@ def traced_at(level):
 
 
 @contextmanager
-def bpftrace(lab, job, workload, offset=""):
-    hooks = ON_HOST if workload == "cpu" else [REPORT + offset]
+def bpftrace(lab, job, workload):
+    hooks = ON_HOST if workload == "cpu" else [REPORT]
     probes = ",".join(f"uprobe:{TORCH_FOLDER}/lib/libc10.so:{hook}" for hook in hooks)
     script = f'{probes} {{ @hits = count(); }} interval:ms:100 {{ printf("ready\\n"); }}'
     counter = lab.start("bpftrace", "-B", "line", "-p", job.pid, "-e", script)
@@ -68,8 +66,6 @@ CONDITIONS = {
     ALL: ("all", nothing),
     'PyTorch\'s recorder, stacks="python"': ("python", nothing),
     BPFTRACE: ("off", bpftrace),
-    # The pinned PyTorch has its first `push` there. No tracer's hit can cost less.
-    FLOOR: ("off", partial(bpftrace, offset="+7")),
     "gpu-memory-profiler's tracker": ("tracker", nothing),
 }
 
@@ -88,9 +84,7 @@ def measure(lab, job, workload):
         return job.result()["seconds"]
 
     # Neither PyTorch's recorder nor the tracker sees host tensors.
-    conditions = {
-        k: v for k, v in CONDITIONS.items() if workload != "cpu" or (v[0] == "off" and k != FLOOR)
-    }
+    conditions = {k: v for k, v in CONDITIONS.items() if workload != "cpu" or v[0] == "off"}
     ratios, plain = {name: [] for name in conditions}, [seconds()]
     for _ in range(ROUNDS):
         for name, (inside, around) in conditions.items():

@@ -4,7 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use super::format::{self, UNKNOWN, bytes, count, counted, percent, plain};
 use super::holders::place;
-use super::report::{write_cards, write_totals, write_unknowns};
+use super::process::write_totals;
+use super::report::{write_cards, write_unknowns};
 use crate::analysis::{DeviceSummary, ProcessSummary, Summary, ThreadSummary};
 use crate::model::BlockState;
 

@@ -1,65 +1,19 @@
 //! Why a request for memory failed.
 
-use serde::Serialize;
+mod cause;
+mod post_mortem;
 
+pub use self::cause::Cause;
+use self::cause::cause;
+pub use self::post_mortem::PostMortem;
+use self::post_mortem::{call_name, examine};
 use super::cache::{describe_pin, fragmentation_advice};
-use super::{Finding, Kind, Severity, frame};
-use crate::analysis::breakdown::CardShare;
-use crate::analysis::holders::frames;
+use super::{Finding, Kind, Severity};
 use crate::analysis::rows::Row;
 use crate::analysis::{DeviceName, seconds};
-use crate::ledger::{Failure, Incident, Site};
+use crate::ledger::{Incident, Site};
+use crate::model::Device;
 use crate::model::words::{self, size};
-use crate::model::{Device, Frame, Library, total};
-
-/// More than any context takes.
-const LARGEST_CONTEXT: u64 = 768 << 20;
-
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr, strum::VariantArray,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Cause {
-    LiveTensors,
-    Fragmentation,
-    CachedByFramework,
-    OutsideFramework,
-    OtherProcess,
-    OversizedRequest,
-    MemoryLimit,
-}
-
-/// The instant of one failure.
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct PostMortem {
-    pub seconds: f64,
-    /// "framework", the name of the call that failed, or "kernel" for its OOM killer.
-    pub failed: String,
-    /// It was seen only afterwards, so the live tensors are the allocator's peak.
-    pub is_from_peak: bool,
-    pub requested_bytes: Option<u64>,
-    pub requested_at: Option<Frame>,
-    pub stack: Vec<Frame>,
-    pub total_bytes: Option<u64>,
-    pub free_bytes: Option<u64>,
-    pub allocated_bytes: Option<u64>,
-    pub idle_cache_bytes: Option<u64>,
-    pub largest_free_block_bytes: Option<u64>,
-    pub unattributed_bytes: u64,
-    /// Each is the largest few.
-    pub sites: Vec<Holder>,
-    pub libraries: Vec<Holder>,
-    pub other_processes: Vec<CardShare>,
-}
-
-#[derive(Clone, Debug, Serialize)]
-pub struct Holder {
-    pub site: Option<Frame>,
-    pub owner: Option<String>,
-    pub before_tracing: bool,
-    pub bytes: u64,
-}
 
 /// The last failure of each cause.
 pub fn find(row: &Row) -> Vec<Finding> {
@@ -97,11 +51,6 @@ pub fn find(row: &Row) -> Vec<Finding> {
     findings
 }
 
-fn call_name<'a>(row: &Row<'a>, incident: &Incident) -> Option<&'a str> {
-    let (Failure::Call(id) | Failure::PoolCall(id)) = incident.request.failure else { return None };
-    Some(row.ledger.functions.get(&id).map_or("a driver call", String::as_str))
-}
-
 fn is_on(row: &Row, incident: &Incident) -> bool {
     match incident.request.device {
         _ if call_name(row, incident).is_some_and(|name| name.contains("Host")) => {
@@ -111,108 +60,6 @@ fn is_on(row: &Row, incident: &Incident) -> bool {
         Device::UnknownGpu => row.name == DeviceName::UnknownGpu && row.ordinal.is_none(),
         Device::Cpu => row.name == DeviceName::Cpu,
     }
-}
-
-fn examine(row: &Row, incident: &Incident) -> PostMortem {
-    let (ledger, request) = (row.ledger, incident.request);
-    let holders = |sites: &[(Site, u64)]| {
-        let holder = |(site, bytes): &(Site, u64)| Holder {
-            site: frame(ledger, site.frame),
-            owner: site.owner.as_ref().map(|owner| owner.name().to_owned()),
-            before_tracing: site.is_before_tracing,
-            bytes: *bytes,
-        };
-        sites.iter().map(holder).collect()
-    };
-    let card = row.gpu().and_then(|gpu| incident.cards.get(&gpu));
-    let others =
-        card.into_iter().flat_map(|card| &card.tenants).filter(|it| it.pid != row.process.id.pid());
-    let mut other_processes: Vec<_> = others.map(CardShare::from).collect();
-    other_processes.sort_by_key(|other| std::cmp::Reverse(other.used_bytes));
-    let own = [
-        incident.reserved.or(incident.allocated).unwrap_or(0),
-        incident.library_bytes,
-        incident.unattributed,
-    ];
-    let taken = total(
-        other_processes
-            .iter()
-            .filter_map(|it| it.used_bytes)
-            .chain(own)
-            .chain(card.and_then(|card| card.reserved)),
-    );
-    PostMortem {
-        seconds: seconds(request.time),
-        failed: call_name(row, incident).unwrap_or("framework").into(),
-        is_from_peak: false,
-        requested_bytes: request.size,
-        requested_at: frame(ledger, ledger.stacks.stack(request.stack).site.frame),
-        stack: frames(&ledger.stacks, request.stack),
-        total_bytes: row.capacity(),
-        free_bytes: row
-            .capacity()
-            .filter(|_| row.name != DeviceName::Cpu)
-            .map(|all| all.saturating_sub(taken)),
-        allocated_bytes: incident.allocated,
-        idle_cache_bytes: incident
-            .reserved
-            .zip(incident.allocated)
-            .map(|(pool, live)| pool.saturating_sub(live)),
-        largest_free_block_bytes: incident.holes.as_ref().map(|holes| holes.largest),
-        unattributed_bytes: incident.unattributed,
-        sites: holders(&incident.tensors),
-        libraries: holders(&incident.libraries),
-        other_processes,
-    }
-}
-
-/// With the bytes that are to blame.
-fn cause(row: &Row, incident: &Incident, facts: &PostMortem) -> (Cause, u64) {
-    let (asked, idle) = (facts.requested_bytes.unwrap_or(0), facts.idle_cache_bytes.unwrap_or(0));
-    let has_framework = incident.allocated.is_some();
-    let live = incident.allocated.unwrap_or(incident.library_bytes);
-    if facts.total_bytes.is_some_and(|all| asked > all) {
-        return (Cause::OversizedRequest, 0);
-    }
-    let is_library = matches!(incident.request.failure, Failure::Call(_));
-    let has_not_asked = incident.request.failure == Failure::Framework { asked_driver: false };
-    if row.name == DeviceName::Cpu || has_not_asked && row.has(Library::is_gpu_api) {
-        // A pool that has taken most of the device at the start is at its limit by design.
-        let is_bfc = !row.account.pool.states_totals;
-        return if is_bfc && idle >= asked.max(live / 8) {
-            (Cause::Fragmentation, idle)
-        } else if is_bfc && row.share(total([live, idle])) >= 0.7 {
-            (Cause::LiveTensors, live)
-        } else {
-            (Cause::MemoryLimit, 0)
-        };
-    }
-
-    let outside = total([
-        if has_framework { incident.library_bytes } else { 0 },
-        incident.unattributed.saturating_sub(LARGEST_CONTEXT),
-    ]);
-    let others = total(facts.other_processes.iter().filter_map(|other| other.used_bytes));
-    let shortfall = asked.saturating_sub(facts.free_bytes.unwrap_or(0)).max(1);
-    if is_library && idle >= shortfall && row.share(idle) >= 0.05 {
-        return (Cause::CachedByFramework, idle);
-    }
-    let suspects = [
-        (if is_library { Cause::CachedByFramework } else { Cause::Fragmentation }, idle),
-        (Cause::OutsideFramework, if has_framework { outside } else { 0 }),
-        (Cause::OtherProcess, others),
-    ];
-    // To be blamed, it must be large, and the request would have had to fit without it.
-    let is_guilty = |&(_, bytes): &(Cause, u64)| {
-        row.share(bytes) >= 0.1
-            && bytes >= live / 3
-            && (bytes >= shortfall || bytes > live.max(asked))
-    };
-    suspects
-        .into_iter()
-        .filter(is_guilty)
-        .max_by_key(|it| it.1)
-        .unwrap_or((Cause::LiveTensors, live))
 }
 
 fn explain(row: &Row, incident: &Incident) -> Finding {
