@@ -1,12 +1,12 @@
 //! Builds the kernel programs. The tools are pinned, so that the code comes out the same anywhere.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use object::{Object as _, ObjectSection as _, ObjectSymbol as _};
 
 use crate::machine::{self, CommandExt as _};
 use crate::workspace;
@@ -15,36 +15,44 @@ const RUST_VERSION: &str = "1.95.0";
 const LINKER_VERSION: &str = "0.13.0";
 const TARGET: &str = "bpfel-unknown-none";
 const OBJECT: &str = "memprof/ebpf/memprof.bpf.o";
+const ORIGIN: &str = "memprof/ebpf/memprof.bpf.origin";
 
+/// The compiler's output varies with the checkout's path, so a check builds the programs but
+/// compares what the object was made from.
 pub fn build(check: bool) -> Result<()> {
     cargo("build")?.run()?;
-    let built = fs::read(workspace::target().join(TARGET).join("ebpf/memprof-ebpf"))?;
-    let committed = workspace::root().join(OBJECT);
-    if fs::read(&committed).is_ok_and(|committed| meaning(&committed) == meaning(&built)) {
+    let root = workspace::root();
+    if check {
+        ensure!(
+            fs::read_to_string(root.join(ORIGIN)).ok() == Some(origin()?),
+            "{OBJECT} is stale. Run `cargo xtask build-ebpf` and commit the result"
+        );
         eprintln!("{OBJECT} is up to date");
         return Ok(());
     }
-    ensure!(!check, "{OBJECT} is stale. Run `cargo xtask build-ebpf` and commit the result");
-    fs::write(committed, built)?;
+    let built = fs::read(workspace::target().join(TARGET).join("ebpf/memprof-ebpf"))?;
+    fs::write(root.join(OBJECT), built)?;
+    fs::write(root.join(ORIGIN), origin()?)?;
     eprintln!("Wrote {OBJECT}");
     Ok(())
 }
 
-/// An object's sections and symbols, without the names that the compiler makes up: those hold a
-/// hash of where the toolchain and the dependencies lie on this machine.
-fn meaning(bytes: &[u8]) -> Option<impl PartialEq + '_> {
-    let file = object::File::parse(bytes).ok()?;
-    let sections: Vec<_> = file
-        .sections()
-        .filter(|section| !matches!(section.name(), Ok(".symtab" | ".strtab")))
-        .map(|section| (section.name(), section.data()))
-        .collect();
-    let is_given = |name: &&str| !name.starts_with("_R") && !name.starts_with("anon.");
-    let symbols: Vec<_> = file
-        .symbols()
-        .map(|s| (s.name().ok().filter(is_given), s.section(), s.address(), s.size()))
-        .collect();
-    Some((sections, symbols))
+/// The tools' and the dependencies' versions, and the checksums of the sources and the object.
+fn origin() -> Result<String> {
+    let tree =
+        "tree --locked --package memprof-ebpf --edges normal,no-proc-macro --prefix none --target";
+    let tree = workspace::cargo().args(tree.split(' ')).arg(TARGET).read()?;
+    let crates = tree.lines().filter_map(|line| line.split(" (").next());
+    let crates = Vec::from_iter(BTreeSet::from_iter(crates)).join("\n");
+    let sources = Command::new("find")
+        .args(["memprof-common", "memprof-ebpf", "-name", "*.rs", "-o", "-name", "Cargo.toml"])
+        .current_dir(workspace::root())
+        .read()?;
+    let sums = Command::new("sha256sum")
+        .args(BTreeSet::from_iter(sources.lines().chain([OBJECT])))
+        .current_dir(workspace::root())
+        .read()?;
+    Ok(format!("rustc {RUST_VERSION}\nbpf-linker {LINKER_VERSION}\n{crates}\n{sums}\n"))
 }
 
 /// A cargo command for the kernel programs' crate.
