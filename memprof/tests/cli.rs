@@ -101,13 +101,15 @@ fn a_wrong_file_gets_its_cause_and_its_fix() {
         (&newer[..], "newer memprof", "Upgrade"),
         (&recording[..recording.len() / 2], "is damaged", "copy the original"),
         (b"", "is empty", "record again"),
-        (b"time,bytes\n", "not a memprof recording", "memprof run"),
+        (b"time,bytes\n", "not a memprof recording", "needs a header"),
+        (b"\x1f\x8b\x00", "not a memprof recording", "memprof run"),
     ] {
         fs::write(folder.path("wrong"), contents).unwrap();
         folder.fails("analyze wrong", cause, fix);
     }
     folder.fails("analyze missing", "No such file", "memprof run");
-    folder.fails("analyze .", "directory", "memprof run");
+    fs::create_dir(folder.path("empty")).unwrap();
+    folder.fails("analyze empty", "holds no recording", "Give a file");
 }
 
 /// The figures are those of `torch.cuda.memory_stats()` in the job. Never record this file again.
