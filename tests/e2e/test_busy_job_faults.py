@@ -16,13 +16,15 @@ from support.lab import pick, wait_until
 CHURN = """
     import random, select, torch
     chance, kept = random.Random(1), [torch_bytes(MIB)] * 50
+    # With a buffer, `select` would miss a line that came with the one before.
+    orders = open(0, "rb", buffering=0)
     while True:
         report(**torch_counters())
-        order = sys.stdin.readline()
-        while order == "\\n" and not select.select([0], [], [], 0)[0]:
+        order = orders.readline()
+        while order == b"\\n" and not select.select([0], [], [], 0)[0]:
             for _ in range(100):
                 kept[chance.randrange(50)] = torch_bytes(chance.randrange(1, 20 * MIB))
-        if sys.stdin.readline() == "exec\\n":
+        if orders.readline() == b"exec\\n":
             os.execv("/bin/sleep", ["sleep", "60"])
     """
 TOTALS = ["allocated_bytes", "reserved_bytes"]
