@@ -100,7 +100,7 @@ def test_every_command_sees_the_job(lab, user):
     for program, verb, name, *flags in [
         ("gpumemprof", "monitor", "a.csv"),
         ("gpumemprof", "monitor", "b.json", "--pid", job.pid),
-        ("gpumemprof", "track", "c.csv", "--watchdog", "--oom-flight-recorder"),
+        ("gpumemprof", "track", "c.csv", "--watchdog", "--oom-flight-recorder", "--pid", job.pid),
         ("gpumemprof", "track", "d", "--format", "json", "--device", 0),
         ("gpumemprof", "diagnose", "e", "--pid", job.pid),
         ("tfmemprof", "monitor", "f.json", "--threshold", 500, "-v"),

@@ -17,8 +17,8 @@ pub struct Growth {
     pub from: TrendPoint,
     pub to: TrendPoint,
     pub rises: usize,
-    /// The floor as the last step began. What that step added is more than a whole number of steps' worth.
-    before_last_step: u64,
+    /// From the start of one step to the start of another, since a step can add many blocks.
+    per_step: Option<f64>,
 }
 
 /// The longest steady rise that lasts until `end`, the clock's last value.
@@ -71,9 +71,14 @@ fn steady_rise(points: &[TrendPoint], end: u64) -> Option<Growth> {
         let calm_high = calm.map(|point| point.high).fold(points[index + 1].high, u64::min);
         let is_no_cycle = gain > 1.5 * earlier_high.saturating_sub(calm_high) as f64;
         let is_new = is_from_the_start || (earlier_gain <= 0.7 * gain && is_no_cycle);
-        let in_last_step = floor.iter().find(|it| it.1.at.step == to.at.step);
-        let before_last_step = in_last_step.map_or(to.floor, |it| it.1.floor);
-        (is_steady && goes_on && is_new).then_some(Growth { from, to, rises, before_last_step })
+        let first_from = |step: u32| floor.iter().map(|it| it.1).find(|it| it.at.step >= step);
+        let edges = first_from(from.at.step.saturating_add(1)).zip(first_from(to.at.step));
+        let per_step =
+            edges.filter(|(first, last)| first.at.step < last.at.step).map(|(first, last)| {
+                last.floor.saturating_sub(first.floor) as f64
+                    / f64::from(last.at.step - first.at.step)
+            });
+        (is_steady && goes_on && is_new).then_some(Growth { from, to, rises, per_step })
     })
 }
 
@@ -133,8 +138,7 @@ impl Growth {
         let unit = units.into_iter().find(|&(count, _)| count >= FEWEST_RISES as u64);
         Pace {
             per_repetition: unit.map(|(count, name)| {
-                let in_whole_steps = self.before_last_step.saturating_sub(from.floor) as f64;
-                (if name[0] == "step" { in_whole_steps } else { bytes } / count as f64, name)
+                (self.per_step.filter(|_| name[0] == "step").unwrap_or(bytes / count as f64), name)
             }),
             per_second: bytes / seconds(to.at.time.saturating_sub(from.at.time).max(1)),
         }
