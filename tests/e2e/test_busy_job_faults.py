@@ -11,7 +11,7 @@ import time
 import pytest
 
 from support import MEMPROF, MIB, SIMULATOR
-from support.lab import pick, wait_until
+from support.lab import has_breakpoint, pick, wait_until
 
 CHURN = """
     import random, select, torch
@@ -146,14 +146,20 @@ def test_a_target_that_forks_in_mid_read_is_counted_alone(lab):
 
 def test_a_library_that_is_replaced_on_disk_is_still_traced(lab):
     library = shutil.copy(SIMULATOR / "libcuda.so.1", lab.folder)
-    source = f"cuda = Cuda({library!r})\npause()\ncuda.allocate(MIB)"
+    source = f"""
+        cuda = Cuda({library!r})
+        report(address=cuda.address("cuMemAlloc_v2"))
+        pause()
+        cuda.allocate(MIB)
+        """
     old = lab.start_paused(*lab.python(source))
     tracker = lab.track()
     subprocess.run(["install", SIMULATOR / "libcuda.so.1", library], check=True)
-    new = lab.start_paused(*lab.python(source))
-    wait_until(
-        lambda: new.pid in lab.analyze().pids and lab.analyze().process(new.pid)["libraries"], "it"
-    )
+    new = lab.start(*lab.python(source))
+    address = new.result()["address"]
+    wait_until(lambda: has_breakpoint(new.pid, address), "the probe")
+    # The return probes follow.
+    time.sleep(0.5)
 
     assert old.finish() == new.finish() == tracker.finish(signal.SIGINT) == 0
     assert [lab.analyze().calls(it.pid)["cuMemAlloc_v2"]["count"] for it in [old, new]] == [1, 1]
