@@ -56,4 +56,6 @@ pub struct Interpreter {
     /// The address of the pointer to the main interpreter, and where in that its garbage collector
     /// says that it is running.
     pub collecting_flag: [u64; 2],
+    /// That pointer, once the kernel has read it.
+    pub main: u64,
 }

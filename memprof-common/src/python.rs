@@ -14,8 +14,8 @@ pub const SHORT_LINE_TABLE: usize = 4 << 10;
 
 const PAGE: u64 = 4096;
 const BUFFER_MASK: usize = 8191;
-/// Where in the buffer a lone frame goes: past the page of frames.
-const LONE_FRAME: usize = PAGE as usize;
+/// Where in the buffer a lone frame or a thread's state goes: past a page, and a frame that ends beyond it.
+const ASIDE: usize = PAGE as usize + 256;
 
 /// glibc keeps the values of a thread's first 32 keys in its `struct pthread`, as pairs of a
 /// sequence number and the value.
@@ -78,13 +78,19 @@ pub struct Frames {
 /// Working space, which is too large for a kernel program's stack.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(8))]
-pub struct Buffer([u8; BUFFER_MASK + 1 + 8]);
+pub struct Buffer([u8; BUFFER_MASK + 1]);
 
 impl Buffer {
+    /// `offset` is rounded down: eBPF builds an unaligned word from its bytes, in 22 instructions.
     #[inline(always)]
     fn word(&self, offset: usize) -> u64 {
-        // SAFETY: the mask keeps all eight bytes inside.
-        unsafe { self.0.as_ptr().add(offset & BUFFER_MASK).cast::<u64>().read_unaligned() }
+        // SAFETY: the mask keeps all eight bytes inside, and aligned.
+        unsafe { self.0.as_ptr().add(offset & BUFFER_MASK & !7).cast::<u64>().read() }
+    }
+
+    #[inline(always)]
+    fn byte(&self, offset: usize) -> u8 {
+        self.0[offset & BUFFER_MASK]
     }
 }
 
@@ -95,83 +101,101 @@ fn word(memory: &impl Memory, address: u64, faults: &mut i64) -> u64 {
     word
 }
 
-/// The state of the thread whose `struct pthread` is at `thread`, if it has run Python. It is the
-/// thread's own value of one of the first keys, and names the thread in turn. The GIL has no part
-/// in this, as PyTorch releases it.
+/// What [`walk`] starts from, for the thread whose `struct pthread` is at `thread`, if it has run
+/// Python. Its state is its own value of one of the first keys, and names the thread in turn. The GIL
+/// has no part in this, as PyTorch releases it.
 #[inline(always)]
-pub fn thread_state(
+pub fn current_frame(
     memory: &impl Memory,
     layout: &Layout,
     thread: u64,
     buffer: &mut Buffer,
 ) -> Option<u64> {
     memory.read(thread.wrapping_add(THREAD_KEYS_OFFSET), &mut buffer.0[..THREAD_KEYS * 16]);
-    (0..THREAD_KEYS).map(|key| buffer.word(key * 16 + 8)).find(|&value| {
-        value != 0 && word(memory, value.wrapping_add(layout.thread_id.into()), &mut 0) == thread
-    })
+    for key in 0..THREAD_KEYS {
+        let state = buffer.word(key * 16 + 8);
+        if state != 0 {
+            // The frame comes before the id in every version, so one read gets both.
+            let id = usize::from(layout.thread_id);
+            memory.read(state, &mut buffer.0[ASIDE..][..id + 8]);
+            if buffer.word(ASIDE + id) == thread {
+                return Some(buffer.word(ASIDE + usize::from(layout.thread_frame)));
+            }
+        }
+    }
+    None
 }
 
-/// Fills `stack`, and returns a hash of it that starts from `seed`.
+/// The frames that the buffer begins with: those that start from `page` to `last` bytes after it.
+#[derive(Default)]
+struct Copied {
+    page: u64,
+    last: u64,
+}
+
+impl Copied {
+    /// From 3.11 a thread's frames lie one above the other, so one read gets `frame` and a page of callers.
+    #[inline(always)]
+    fn up_to(frame: u64, memory: &impl Memory, size: usize, buffer: &mut Buffer) -> Self {
+        let (page, last) = (frame & !(PAGE - 1), frame % PAGE);
+        if memory.read(page, &mut buffer.0[..last as usize + size]) == 0 {
+            Self { page, last }
+        } else {
+            Self::default()
+        }
+    }
+}
+
+/// Fills `stack`, and returns a hash of it that starts from `seed`. `current` is the word at
+/// [`Layout::thread_frame`] in a thread's state.
 #[inline(always)]
 pub fn walk(
     memory: &impl Memory,
     layout: &Layout,
-    thread_state: u64,
+    current: u64,
     seed: u64,
     buffer: &mut Buffer,
     stack: &mut Frames,
 ) -> u64 {
-    let mut frame = word(memory, thread_state.wrapping_add(layout.thread_frame.into()), &mut 0);
+    let mut frame = current;
     if matches!(layout.minor_version, 11 | 12) {
         frame = word(memory, frame.wrapping_add(layout.c_frame_frame.into()), &mut 0);
     }
-    let size = usize::from(layout.frame_size);
-    // The buffer holds the memory from the start of this address's page up to it.
-    let mut copied_until = 0_u64;
+    let (size, is_stacked) = (usize::from(layout.frame_size), layout.minor_version >= 11);
+    let mut copied = Copied::default();
+    if is_stacked && frame != 0 {
+        copied = Copied::up_to(frame, memory, size, buffer);
+    }
     let mut hash = seed;
     stack.count = 0;
     for _ in 0..MOST_FRAMES {
         if frame == 0 {
             break;
         }
-        let is_copied =
-            frame ^ copied_until < PAGE && frame.wrapping_add(size as u64) <= copied_until;
-        let start = if is_copied { (frame % PAGE) as usize } else { LONE_FRAME };
-        if !is_copied && memory.read(frame, &mut buffer.0[LONE_FRAME..][..size]) != 0 {
-            break;
+        let mut start = frame.wrapping_sub(copied.page) as usize;
+        if start as u64 > copied.last {
+            start = ASIDE;
+            if memory.read(frame, &mut buffer.0[ASIDE..][..size]) != 0 {
+                break;
+            }
+            // A generator's frame and an entry frame lie elsewhere, and their callers in the old page.
+            if is_stacked && buffer.byte(ASIDE + usize::from(layout.frame_owner)) == OWNED_BY_THREAD
+            {
+                copied = Copied::up_to(frame, memory, size, buffer);
+            }
         }
         let field = |offset: u8| buffer.word(start + usize::from(offset));
         // The low bits of the code's address are a tag in 3.14.
-        let found = Frame {
-            code: field(layout.frame_code) & !3,
-            instruction: field(layout.frame_instruction),
+        let (code, instruction) = (field(layout.frame_code) & !3, field(layout.frame_instruction));
+        frame = field(layout.frame_previous);
+        let instruction = match is_stacked {
+            true if buffer.byte(start + usize::from(layout.frame_owner)) >= OWNED_BY_C => continue,
+            true => instruction,
+            false => instruction & 0xffff_ffff,
         };
-        let previous = field(layout.frame_previous);
-        let owner = if layout.minor_version >= 11 {
-            field(layout.frame_owner) as u8
-        } else {
-            OWNED_BY_THREAD + 1
-        };
-
-        // From 3.11 a thread's frames lie one above the other, so one copy gets a page of callers.
-        if !is_copied && owner == OWNED_BY_THREAD {
-            let length = frame % PAGE;
-            copied_until = if memory.read(frame - length, &mut buffer.0[..length as usize]) == 0 {
-                frame
-            } else {
-                0
-            };
-        }
-        if owner < OWNED_BY_C {
-            let found = if layout.minor_version >= 11 {
-                found
-            } else {
-                Frame { instruction: found.instruction & 0xffff_ffff, ..found }
-            };
-            stack.push(found);
-            hash = mix(mix(hash, found.code), found.instruction);
-        }
-        frame = previous;
+        stack.push(Frame { code, instruction });
+        // The inner one need not wait for the frame before.
+        hash = mix(hash, mix(0, code) ^ instruction);
     }
     stack.is_cut = u32::from(frame != 0);
     mix(hash, stack.is_cut.into())

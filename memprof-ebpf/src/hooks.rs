@@ -24,17 +24,17 @@ pub fn hit(registers: Registers) {
     if cookie.has(Flags::CODE_FREED) {
         return python::forget_code(hit.header.pid, hit.arguments[0]);
     }
-    let owner = u64::from(cookie.attachment()) << 32 | bpf_get_current_pid_tgid() >> 32;
+    let owner = || u64::from(cookie.attachment()) << 32 | bpf_get_current_pid_tgid() >> 32;
 
     if cookie.has(Flags::ONCE) {
-        let key = [owner, hit.header.address];
+        let key = [owner(), hit.header.address];
         if SENT.get_ptr(key).is_some() {
             return;
         }
         remember(key);
     }
     if cookie.has(Flags::NAMED_OBJECT) {
-        let key = [owner, hit.arguments[0]];
+        let key = [owner(), hit.arguments[0]];
         if SENT.get_ptr(key).is_none() && send_name(&hit.header, hit.arguments[0]) {
             remember(key);
         }

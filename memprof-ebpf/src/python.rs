@@ -53,11 +53,15 @@ pub fn forget_code(pid: u32, code: u64) {
 
 #[inline(never)]
 pub fn is_collecting(pid: u32) -> bool {
-    // SAFETY: at worst the collector replaces it meanwhile.
-    let Some(interpreter) = (unsafe { INTERPRETERS.get(pid) }) else { return false };
-    let [pointer, offset] = interpreter.collecting_flag;
-    user::read::<u64>(pointer).and_then(|main| user::read::<u32>(main.wrapping_add(offset)))
-        == Some(1)
+    let Some(interpreter) = INTERPRETERS.get_ptr_mut(pid) else { return false };
+    // SAFETY: at worst the collector replaces it meanwhile, or another thread makes the same change.
+    let Interpreter { collecting_flag: [pointer, offset], main, layout, .. } =
+        unsafe { &mut *interpreter };
+    // Before 3.11 it is on the heap, and may be made anew.
+    if *main == 0 || layout.minor_version < 11 {
+        *main = user::read(*pointer).unwrap_or(0);
+    }
+    user::read::<u32>(main.wrapping_add(*offset)) == Some(1)
 }
 
 /// The stack's id, or 0 if there is none.
@@ -98,21 +102,21 @@ fn claim_workspace() -> Option<*mut Workspace> {
 /// False if the thread is in no Python code.
 #[inline(never)]
 fn walk(interpreter: &Interpreter, stack: &mut PythonStack, buffer: &mut Buffer) -> bool {
-    let Some(state) = thread_state(interpreter, buffer) else { return false };
+    let Some(frame) = current_frame(interpreter, buffer) else { return false };
     stack.epoch = interpreter.epoch;
     let seed = python::mix(interpreter.seed, stack.epoch);
     stack.id =
-        python::walk(&UserMemory, &interpreter.layout, state, seed, buffer, &mut stack.frames) | 1;
+        python::walk(&UserMemory, &interpreter.layout, frame, seed, buffer, &mut stack.frames) | 1;
     stack.frames.volatile_count() != 0
 }
 
 #[inline(always)]
-fn thread_state(interpreter: &Interpreter, buffer: &mut Buffer) -> Option<u64> {
+fn current_frame(interpreter: &Interpreter, buffer: &mut Buffer) -> Option<u64> {
     let offset = ring::SETTINGS.get(0)?.thread_pointer_offset;
     // SAFETY: the helper checks the address.
     let thread =
         unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.ok()?;
-    python::thread_state(&UserMemory, &interpreter.layout, thread, buffer)
+    python::current_frame(&UserMemory, &interpreter.layout, thread, buffer)
 }
 
 #[inline(never)]

@@ -57,7 +57,7 @@ pub struct Programs {
     /// `None` where each probe needs a perf event of its own.
     multi: Option<multi::Programs>,
     /// By PID, or why Python stacks cannot be had here.
-    interpreters: Result<HashMap<MapData, u32, [u64; 6]>, String>,
+    interpreters: Result<HashMap<MapData, u32, [u64; 7]>, String>,
     last_seed: u64,
 }
 
@@ -161,11 +161,16 @@ impl Programs {
         collecting_flag: [u64; 2],
     ) -> Result<(), String> {
         self.last_seed += 1;
-        let interpreter =
-            Interpreter { layout, seed: python::mix(0, self.last_seed), epoch: 0, collecting_flag };
+        let interpreter = Interpreter {
+            layout,
+            seed: python::mix(0, self.last_seed),
+            epoch: 0,
+            collecting_flag,
+            main: 0,
+        };
         let interpreters = self.interpreters.as_mut().map_err(|reason| reason.clone())?;
         interpreters
-            .insert(pid, bytemuck::cast::<_, [u64; 6]>(interpreter), 0)
+            .insert(pid, bytemuck::cast::<_, [u64; 7]>(interpreter), 0)
             .map_err(|error| error.to_string())
     }
 

@@ -124,7 +124,8 @@ impl PythonStacks {
         let (layout, mut buffer) = (self.build.layout, Buffer::zeroed());
         let mut walk = || {
             let mut frames = Frames::zeroed();
-            python::walk(memory, &layout, state, 0, &mut buffer, &mut frames);
+            let current = memory.word(state.wrapping_add(layout.thread_frame.into()));
+            python::walk(memory, &layout, current.unwrap_or(0), 0, &mut buffer, &mut frames);
             frames
         };
         let codes = |frames: &Frames| frames.frames.map(|frame| frame.code);
