@@ -5,11 +5,15 @@ use std::collections::BTreeMap;
 use super::DeviceName;
 use super::rows::rows;
 use crate::ledger::{Gauge, Ledger, Process};
-use crate::model::{Device, Event, EventKind, Nanos, Polled, ProcessId};
+use crate::model::{Device, Event, EventKind, Nanos, Polled, ProcessId, Sample};
 
-/// The highest that allocated has been on each device since it was last asked.
+/// The highest that allocated and used have been on each device since it was last asked. A gauge's
+/// history is too coarse to tell one short stretch from the next.
 #[derive(Default)]
-pub struct Highs(BTreeMap<(ProcessId, Device), u64>);
+pub struct Highs {
+    allocated: BTreeMap<(ProcessId, Device), u64>,
+    used: BTreeMap<(ProcessId, DeviceName), u64>,
+}
 
 impl Highs {
     /// `ledger` has just taken `event`.
@@ -17,6 +21,12 @@ impl Highs {
         let spike = match event.kind {
             EventKind::Polled(Polled::Bytes { device, allocated, .. }) => {
                 Some((device, allocated.peak))
+            }
+            EventKind::Sample(Sample::Host { resident, .. }) => {
+                return self.note_used(event, DeviceName::Cpu, resident);
+            }
+            EventKind::Sample(Sample::Gpu { gpu, used: Some(used) }) => {
+                return self.note_used(event, DeviceName::Gpu(gpu), used);
             }
             _ if event.kind.takes_memory() => None,
             _ => return,
@@ -29,16 +39,24 @@ impl Highs {
             Some((device, tally.bytes.current()?))
         });
         for (device, bytes) in now.chain(spike) {
-            let high = self.0.entry((process.id, device)).or_default();
+            let high = self.allocated.entry((process.id, device)).or_default();
             *high = bytes.max(*high);
         }
+    }
+
+    fn note_used(&mut self, event: &Event, device: DeviceName, bytes: u64) {
+        let high = self.used.entry((event.process, device)).or_default();
+        *high = bytes.max(*high);
     }
 
     /// One for each device of `process`.
     pub fn take(&mut self, ledger: &Ledger, process: &Process, time: Nanos) -> Vec<SampleRow> {
         let sample = |row: super::rows::Row| {
             let allocated = row.allocated_bytes();
-            let high = self.0.remove(&(process.id, row.device())).min(allocated.value(Gauge::peak));
+            let high = self
+                .allocated
+                .remove(&(process.id, row.device()))
+                .min(allocated.value(Gauge::peak));
             SampleRow {
                 time,
                 process: process.id,
@@ -48,6 +66,7 @@ impl Highs {
                 highest_allocated: high.max(allocated.value(Gauge::current)),
                 reserved: row.reserved(&allocated).value(Gauge::current),
                 used: row.used().value(Gauge::current),
+                highest_used: self.used.remove(&(process.id, row.name)),
             }
         };
         rows(ledger, process).map(sample).collect()
@@ -65,6 +84,8 @@ pub struct SampleRow {
     pub highest_allocated: Option<u64>,
     pub reserved: Option<u64>,
     pub used: Option<u64>,
+    /// Of the samples since the row before.
+    pub highest_used: Option<u64>,
 }
 
 pub struct Replay {

@@ -50,8 +50,8 @@ pub struct FlightRecorder {
     options: FlightOptions,
     prelude: Prelude,
     recent: VecDeque<Event>,
-    /// How many the ledger had. What an agent's forgets is of no use here either.
-    processes: usize,
+    /// How many processes the ledger had forgotten. Their events are of no use here either.
+    forgotten: usize,
     /// Each process's failures so far, and the live blocks of those whose bundles are yet to be written.
     failures: BTreeMap<ProcessId, u64>,
     pending: BTreeMap<ProcessId, (Instant, Value)>,
@@ -77,7 +77,7 @@ impl FlightRecorder {
             options: options.clone(),
             prelude,
             recent,
-            processes: 0,
+            forgotten: 0,
             failures,
             pending,
             rested: Instant::now(),
@@ -111,7 +111,7 @@ impl FlightRecorder {
 
     /// Writes the bundles that are due, or at the end all of them.
     pub fn tick(&mut self, ledger: &Ledger, is_last: bool) {
-        if std::mem::replace(&mut self.processes, ledger.processes().len()) > self.processes {
+        if std::mem::replace(&mut self.forgotten, ledger.forgotten) < ledger.forgotten {
             self.recent
                 .retain(|it| it.process == ProcessId::NODE || ledger.process(it.process).is_some());
         }

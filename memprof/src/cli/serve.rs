@@ -21,7 +21,7 @@ use crate::analysis::{DeviceName, Highs, Outline, SampleRow};
 use crate::capture;
 use crate::export::legacy::Telemetry;
 use crate::ledger::Ledger;
-use crate::model::{Device, Event, EventKind, Level, Library, ProcessId, Sample};
+use crate::model::{Device, Event, EventKind, Level, Library, ProcessId};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -53,8 +53,6 @@ struct Server {
     asked: Option<Question>,
     is_over: bool,
     highs: Highs,
-    /// Since the last reading. A gauge's history is too coarse to tell one region from the next.
-    highest_used: BTreeMap<DeviceName, u64>,
     telemetry: Telemetry,
     failures_claimed: u64,
 }
@@ -85,7 +83,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         asked: None,
         is_over: false,
         highs: Highs::default(),
-        highest_used: BTreeMap::new(),
         failures_claimed: 0,
         telemetry,
     };
@@ -108,17 +105,6 @@ impl Referee for Server {
     }
 
     fn enter(&mut self, book: &mut Book, events: Vec<Event>) {
-        for event in events.iter().filter(|it| it.process == self.process) {
-            let (device, used) = match event.kind {
-                EventKind::Sample(Sample::Host { resident, .. }) => (DeviceName::Cpu, resident),
-                EventKind::Sample(Sample::Gpu { gpu, used: Some(used) }) => {
-                    (DeviceName::Gpu(gpu), used)
-                }
-                _ => continue,
-            };
-            let highest = self.highest_used.entry(device).or_default();
-            *highest = used.max(*highest);
-        }
         book.fold_with(events, |event, ledger| self.highs.observe(event, ledger));
     }
 
@@ -168,7 +154,6 @@ impl Server {
         let Some(process) = ledger.process(self.process) else {
             return json!({ "devices": {}, "has_gpus": false, "sees_host_tensors": false });
         };
-        let highest_used = std::mem::take(&mut self.highest_used);
         let is_probed = ledger.level() == Level::Tensor && ledger.lost_events() == 0;
         let has_torch = process.libraries.iter().any(|it| it.library == Library::Torch);
         let describe = |row: SampleRow| {
@@ -184,7 +169,7 @@ impl Server {
                 "peak_allocated": row.highest_allocated,
                 "reserved": row.reserved,
                 "used": row.used,
-                "peak_used": highest_used.get(&row.device),
+                "peak_used": row.highest_used,
                 "allocations": pool.map(|pool| pool.allocated.allocations),
                 "frees": pool.map(|pool| pool.allocated.frees),
                 "is_exact": is_probed && pool.is_none_or(|pool| pool.states_totals || !pool.is_polled),

@@ -66,6 +66,8 @@ pub struct Ledger {
     /// The latest.
     pub alerts: VecDeque<(Nanos, Alert)>,
     pub alert_count: usize,
+    /// How many exited processes it has let go of.
+    pub forgotten: usize,
     /// When it begins, if it is a part of a longer trace.
     pub resumed: Option<Nanos>,
     pub cards: Cards,
@@ -142,6 +144,7 @@ impl Ledger {
         let count = self.processes.len();
         self.processes.retain(|process| process.exited.is_none_or(|time| time >= before));
         if self.processes.len() < count {
+            self.forgotten += count - self.processes.len();
             self.processes.shrink_to(2 * self.processes.len());
             self.positions = self.processes.iter().map(|process| process.id).zip(0..).collect();
             self.pids = self.processes.iter().map(|process| process.id.pid()).zip(0..).collect();

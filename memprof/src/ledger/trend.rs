@@ -11,7 +11,7 @@ pub struct Progress {
     pub clock: u64,
     pub time: Nanos,
     pub step: u32,
-    /// Forward or backward passes, whichever there have been more of.
+    /// See [`Training::passes`](super::Training::passes).
     pub passes: u32,
 }
 

@@ -171,10 +171,10 @@ impl Referee for Agent {
         let start = Instant::now();
         if start >= self.due && book.ledger.node.resident.current().is_some() {
             self.publish(book);
-            let count = book.ledger.processes().len();
+            let forgotten = book.ledger.forgotten;
             book.ledger.forget_exited(book.ledger.duration.saturating_sub(AFTERLIFE));
             // The round after, when the recording has let go of them too.
-            if std::mem::replace(&mut self.has_forgotten, book.ledger.processes().len() < count) {
+            if std::mem::replace(&mut self.has_forgotten, book.ledger.forgotten > forgotten) {
                 crate::host::process::trim_own_heap();
             }
             if self.trends_began.elapsed() >= TREND_WINDOW {
