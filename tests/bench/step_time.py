@@ -4,6 +4,8 @@ One process runs the step under each condition in turn, round after round. Each 
 against the plain ones just before and after it, so that all share the machine's luck.
 """
 
+import os
+import select
 import signal
 import statistics
 import time
@@ -11,9 +13,10 @@ from contextlib import contextmanager
 
 from support import CACHE, JOBS, TORCH, TORCH_FOLDER
 
-from .table import heading, row, spread
+from .table import heading, interval, row, spread
 
-ROUNDS = 15
+# The machine's speed drifts, so many short looks tell more than a few long ones.
+ROUNDS, WINDOW = 31, 0.1
 REPORT = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 ON_HOST = ["_ZN3c1025ProfiledCPUMemoryReporter" + it for it in ["3NewEPvm", "6DeleteEPv"]]
 WORKLOADS = {
@@ -23,6 +26,7 @@ WORKLOADS = {
     "cpu": "A small transformer that really trains, on the CPU",
 }
 NOISE, ALL, BPFTRACE = "plain again", 'PyTorch\'s recorder, stacks="all"', "bpftrace, counting"
+TENSOR = "memprof at level tensor"
 
 
 @contextmanager
@@ -34,8 +38,13 @@ def traced_at(level):
     @contextmanager
     def traced(lab, job, workload):
         tracker = lab.track("--pid", job.pid, "--level", level, "--quiet")
+        collector = os.pidfd_open(lab.collector_of(tracker)) if level != "counters" else None
         yield
         assert tracker.finish(signal.SIGINT) == 0
+        if collector:
+            # It takes the probes off after memprof has exited, which must not slow a plain step.
+            select.select([collector], [], [])
+            os.close(collector)
         trace = lab.analyze()
         assert trace.summary["lost_events"] == trace.process()["missing_stacks"] == 0
         assert any(site["line"] for site in trace.process()["sites"]) == (level == "tensor")
@@ -62,7 +71,7 @@ CONDITIONS = {
     NOISE: ("off", nothing),
     "memprof at level counters": ("off", traced_at("counters")),
     "memprof at level driver": ("off", traced_at("driver")),
-    "memprof at level tensor": ("off", traced_at("tensor")),
+    TENSOR: ("off", traced_at("tensor")),
     ALL: ("all", nothing),
     'PyTorch\'s recorder, stacks="python"': ("python", nothing),
     BPFTRACE: ("off", bpftrace),
@@ -79,7 +88,7 @@ def start_job(lab):
 
 def measure(lab, job, workload):
     def seconds(inside="off"):
-        job.stdin.write(f"{workload} {inside}\n")
+        job.stdin.write(f"{workload} {inside} {WINDOW}\n")
         job.stdin.flush()
         return job.result()["seconds"]
 
@@ -100,17 +109,13 @@ def steps(lab):
     for workload, title in WORKLOADS.items():
         ratios, plain = measure(lab, job, workload)
         heading(f"{title}: times the plain {plain * 1e3:.2f} ms")
-        middle = {name: statistics.median(values) for name, values in ratios.items()}
-        low, _, high = statistics.quantiles(ratios[NOISE], n=4)
         for name, values in ratios.items():
-            target = ()
-            if name.endswith(("counters", "driver")):
-                target = ("1.01, within the noise", middle[name] <= 1.01 + (high - low) / 2)
-            elif name.endswith("tensor"):
-                peers = [peer for peer in [ALL, BPFTRACE] if peer in middle]
-                words = 'stacks="all" and bpftrace' if ALL in peers else "bpftrace"
-                target = (words, middle[name] <= min(map(middle.get, peers)))
+            is_light = name.endswith(("counters", "driver"))
+            target = ("1.01, within the noise", interval(values)[0] <= 1.01) if is_light else ()
             row(name, spread(values), *target)
+        for peer in filter(ratios.get, [ALL, BPFTRACE]):
+            beside = [ours / theirs for ours, theirs in zip(ratios[TENSOR], ratios[peer])]
+            row(f"tensor / {peer}", spread(beside), "1", statistics.median(beside) <= 1)
 
 
 def attaching(lab):

@@ -1,5 +1,6 @@
 """The benchmarks' output: each figure beside its target."""
 
+import math
 import statistics
 
 
@@ -12,7 +13,14 @@ def row(name, figure, target="", holds=None):
     print(f"  {name:42} {figure:28} {verdict:7}{target}".rstrip(), flush=True)
 
 
-def spread(values, form="{:.2f}"):
-    """The median, and the middle half."""
-    low, middle, high = map(form.format, statistics.quantiles(values, n=4))
-    return f"{middle} ({low} to {high})"
+def interval(values):
+    """Where the true median lies, 19 times in 20: between two ranks, whatever the distribution."""
+    ranked, count = sorted(values), len(values)
+    chances = [math.comb(count, below) / 2**count for below in range(count)]
+    outside = sum(sum(chances[: rank + 1]) <= 0.025 for rank in range(1, count))
+    return ranked[outside], ranked[-1 - outside]
+
+
+def spread(values):
+    low, high = interval(values)
+    return f"{statistics.median(values):.2f} ({low:.2f} to {high:.2f})"

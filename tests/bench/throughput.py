@@ -83,7 +83,7 @@ def one_core(lab):
     # Real stacks and sizes are less alike than the loop's.
     memprof = lab.start_run(*TORCH, JOBS / "timed_steps.py", flags=["-q"])
     memprof.wait_for_pause()
-    memprof.stdin.write("\n" + "transformer off\n" * 200)
+    memprof.stdin.write("\n" + "transformer off 0.3\n" * 200)
     memprof.stdin.flush()
     for _ in range(200):
         memprof.result()

@@ -1,4 +1,4 @@
-"""For each line "WORKLOAD RECORDER" of its input, reports the median time of a step."""
+"""For each line "WORKLOAD RECORDER SECONDS" of its input, reports the median time of a step."""
 
 import statistics
 import sys
@@ -8,7 +8,8 @@ import models
 import torch
 from kit import pause, report
 
-SECONDS = 0.3
+# As PyTorch's guide to the recorder has it.
+ENTRIES = 100_000
 torch.set_num_threads(1)
 transformer = models.transformer()
 layer = torch.nn.TransformerEncoderLayer(64, nhead=4, dim_feedforward=256, batch_first=True)
@@ -30,9 +31,21 @@ def cpu():
     optimizer.step()
 
 
-def median_time(step):
+def fill_recorder(step):
+    """In a long run it is full, and each new entry pushes out an old one."""
+
+    def requests():
+        return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+    # An allocation makes one entry, and its free two.
+    enough = requests() + ENTRIES / 3
+    while requests() < enough:
+        step()
+
+
+def median_time(step, seconds):
     times = []
-    while sum(times) < SECONDS:
+    while sum(times) < seconds:
         start = time.perf_counter()
         step()
         times.append(time.perf_counter() - start)
@@ -44,15 +57,16 @@ for step in list(workloads.values()) * 5:
     step()
 pause()
 for line in sys.stdin:
-    workload, recorder = line.split()
+    workload, recorder, window = line.split()
     if recorder == "tracker":
         from gpumemprof.tracker import MemoryTracker
 
         tracker = MemoryTracker()
         tracker.start_tracking()
     elif recorder != "off":
-        torch.cuda.memory._record_memory_history(stacks=recorder, max_entries=100_000)
-    seconds = median_time(workloads[workload])
+        torch.cuda.memory._record_memory_history(stacks=recorder, max_entries=ENTRIES)
+        fill_recorder(workloads[workload])
+    seconds = median_time(workloads[workload], float(window))
     if recorder == "tracker":
         tracker.stop_tracking()
     torch.cuda.memory._record_memory_history(None)
