@@ -40,7 +40,7 @@ fn recording(bytes: &[u8]) {
     let facts = facts.filter_map(|line| serde_json::from_slice(line).ok());
     let mut events: Vec<_> = facts.map(|(process, fact)| Event::fact(0, process, fact)).collect();
     let chunk = zstd::encode_all(parts.next().unwrap_or_default(), -9).ok();
-    events.extend(chunk.and_then(|chunk| chunk::decode(&chunk)).unwrap_or_default());
+    chunk::decode(&chunk.unwrap_or_default(), |event| events.push(event));
     report(&events);
 }
 

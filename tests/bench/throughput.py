@@ -58,7 +58,10 @@ def draw(lab):
     page = lab.folder / "x.html"
     lab.memprof("plot", lab.recording, "--output", page)
     with Browser(lab.folder / "chromium") as browser:
-        # A user's browser is running already.
+        # A user's browser has no debugger that wants a stack for each Error: to make one, it would
+        # parse Plotly twice more.
+        browser.execute_cdp_cmd("Runtime.setMaxCallStackSizeToCapture", {"size": 0})
+        # And it is running already.
         browser.get(lab.script("<p>Ready</p>", "first.html").as_uri())
         time.sleep(3)
         seconds = browser.open(page)

@@ -43,8 +43,8 @@ pub fn encode(events: &[Event]) -> io::Result<Vec<u8>> {
     encoder.finish()
 }
 
-/// `None` if the chunk is damaged.
-pub fn decode(chunk: &[u8]) -> Option<Vec<Event>> {
+/// `None` if the chunk is damaged. Its checksum is tested before any event goes to `sink`.
+pub fn decode(chunk: &[u8], mut sink: impl FnMut(Event)) -> Option<()> {
     let mut bytes = Vec::new();
     zstd::Decoder::with_buffer(chunk).ok()?.take(MOST_BYTES as u64).read_to_end(&mut bytes).ok()?;
 
@@ -60,10 +60,10 @@ pub fn decode(chunk: &[u8]) -> Option<Vec<Event>> {
         });
     }
 
-    // A tag takes one byte.
-    let mut events =
-        Vec::with_capacity(columns.get(..SHARED_COLUMNS)?[0].bytes.len().min(MOST_EVENTS));
-    while !columns[0].bytes.is_empty() && events.len() < MOST_EVENTS {
+    for _ in 0..MOST_EVENTS {
+        if columns.get(..SHARED_COLUMNS)?[0].bytes.is_empty() {
+            break;
+        }
         let tag = u8::try_from(columns[0].next()?).ok()?;
         let (time, process) = (columns[1].next()?, ProcessId(columns[2].next()?));
         let (thread, stack) =
@@ -75,9 +75,9 @@ pub fn decode(chunk: &[u8]) -> Option<Vec<Event>> {
         for (value, column) in values.iter_mut().zip(own) {
             *value = column.next()?;
         }
-        events.push(Event { time, process, thread, stack, kind: fields::rebuild(tag, values)? });
+        sink(Event { time, process, thread, stack, kind: fields::rebuild(tag, values)? });
     }
-    columns.iter().all(|column| column.bytes.is_empty()).then_some(events)
+    columns.iter().all(|column| column.bytes.is_empty()).then_some(())
 }
 
 /// Each value is its difference from the one before, zigzagged, as a LEB128 integer.

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use rusqlite::{Connection, OpenFlags, Row, Rows};
+use rusqlite::{Connection, OpenFlags, Rows};
 
 use super::{APPLICATION_ID, FORMAT_VERSION, chunk, connect};
 use crate::model::{Event, EventKind, ProcessId};
@@ -140,34 +140,47 @@ fn play_in_batches(database: &Connection, sender: &SyncSender<Vec<Event>>) -> Re
 }
 
 /// Merges the two tables: facts know their positions, and the chunks' events fill the gaps.
-fn play(database: &Connection, mut sink: impl FnMut(Event)) -> Result<()> {
+fn play(database: &Connection, sink: impl FnMut(Event)) -> Result<()> {
     let mut facts = database
         .prepare("SELECT position, time_ns, process, thread, fact FROM facts ORDER BY position")?;
     let mut chunks = database.prepare("SELECT position, data FROM chunks ORDER BY position")?;
     let (mut facts, mut chunks) = (facts.query([])?, chunks.query([])?);
 
-    let mut next_fact = read_fact(&mut facts);
-    let mut frequent = Vec::new().into_iter();
-    let mut position = 0;
-    loop {
-        if let Ok(Some((at, fact))) = &next_fact
-            && *at == position
+    let mut merger = Merger { next_fact: read_fact(&mut facts), facts, position: 0, sink };
+    merger.play_due_facts();
+    while let Some(row) = chunks.next()? {
+        let position = merger.position;
+        ensure!(row.get::<_, i64>(0)? == position, "events are missing after the first {position}");
+        chunk::decode(row.get_ref(1)?.as_blob()?, |event| merger.play(event))
+            .context("a chunk of events fails its checksum")?;
+    }
+    merger.next_fact.map(drop)
+}
+
+struct Merger<'a, Sink> {
+    facts: Rows<'a>,
+    next_fact: Result<Option<(i64, Event)>>,
+    position: i64,
+    sink: Sink,
+}
+
+impl<Sink: FnMut(Event)> Merger<'_, Sink> {
+    #[inline]
+    fn play(&mut self, event: Event) {
+        (self.sink)(event);
+        self.position += 1;
+        self.play_due_facts();
+    }
+
+    #[inline]
+    fn play_due_facts(&mut self) {
+        while let Ok(Some((at, fact))) = &self.next_fact
+            && *at == self.position
         {
-            sink(fact.clone());
-            next_fact = read_fact(&mut facts);
-        } else if let Some(event) = frequent.next() {
-            sink(event);
-        } else if let Some(row) = chunks.next()? {
-            ensure!(
-                row.get::<_, i64>(0)? == position,
-                "events are missing after the first {position}"
-            );
-            frequent = read_chunk(row)?.into_iter();
-            continue;
-        } else {
-            return next_fact.map(drop);
+            (self.sink)(fact.clone());
+            self.position += 1;
+            self.next_fact = read_fact(&mut self.facts);
         }
-        position += 1;
     }
 }
 
@@ -181,8 +194,4 @@ fn read_fact(rows: &mut Rows) -> Result<Option<(i64, Event)>> {
         kind: EventKind::Fact(serde_json::from_str(row.get_ref(4)?.as_str()?)?),
     };
     Ok(Some((row.get(0)?, event)))
-}
-
-fn read_chunk(row: &Row) -> Result<Vec<Event>> {
-    chunk::decode(row.get_ref(1)?.as_blob()?).context("a chunk of events fails its checksum")
 }

@@ -65,6 +65,11 @@ fn a_kill_after_any_write_costs_only_that_commit() {
     assert_eq!(events_in(&path).unwrap(), written);
 }
 
+fn decode(chunk: &[u8]) -> Option<Vec<Event>> {
+    let mut events = Vec::new();
+    chunk::decode(chunk, |event| events.push(event)).map(|()| events)
+}
+
 proptest! {
     #![proptest_config(crate::seeded(48))]
 
@@ -89,9 +94,11 @@ proptest! {
     #[test]
     fn a_damaged_chunk_is_never_misread(events in arbitrary::events(200), place in any::<prop::sample::Index>(), flip in 1..=255_u8) {
         let mut bytes = chunk::encode(&events).unwrap();
-        let intact = chunk::decode(&bytes).unwrap();
+        let intact = decode(&bytes).unwrap();
         *place.get_mut(&mut bytes) ^= flip;
-        prop_assert!(chunk::decode(&bytes).is_none_or(|decoded| decoded == intact));
+        let mut played = Vec::new();
+        let is_whole = chunk::decode(&bytes, |event| played.push(event)).is_some();
+        prop_assert_eq!(played, if is_whole { intact } else { Vec::new() });
     }
 
     #[test]
@@ -100,7 +107,7 @@ proptest! {
         for (place, value) in changes {
             *place.get_mut(&mut columns) = value;
         }
-        let decoded = chunk::decode(&zstd::encode_all(&columns[..], 1).unwrap());
+        let decoded = decode(&zstd::encode_all(&columns[..], 1).unwrap());
         prop_assert!(decoded.is_none_or(|decoded| decoded.len() <= columns.len()));
     }
 }
