@@ -9,14 +9,16 @@ import select
 import signal
 import statistics
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from support import CACHE, JOBS, TORCH, TORCH_FOLDER
 
+from .empty_probe import empty_probe, first_push
 from .table import heading, interval, row, spread
 
 # The machine's speed drifts, so many short looks tell more than a few long ones.
 ROUNDS, WINDOW = 31, 0.1
+LIBRARY = TORCH_FOLDER / "lib/libc10.so"
 REPORT = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 ON_HOST = ["_ZN3c1025ProfiledCPUMemoryReporter" + it for it in ["3NewEPvm", "6DeleteEPv"]]
 WORKLOADS = {
@@ -53,10 +55,21 @@ def traced_at(level):
     return traced
 
 
+def hooks(workload):
+    return ON_HOST if workload == "cpu" else [REPORT]
+
+
+@contextmanager
+def trap_alone(lab, job, workload):
+    with ExitStack() as probes:
+        for hook in hooks(workload):
+            probes.enter_context(empty_probe(job.pid, LIBRARY, first_push(lab, LIBRARY, hook)))
+        yield
+
+
 @contextmanager
 def bpftrace(lab, job, workload):
-    hooks = ON_HOST if workload == "cpu" else [REPORT]
-    probes = ",".join(f"uprobe:{TORCH_FOLDER}/lib/libc10.so:{hook}" for hook in hooks)
+    probes = ",".join(f"uprobe:{LIBRARY}:{hook}" for hook in hooks(workload))
     script = f'{probes} {{ @hits = count(); }} interval:ms:100 {{ printf("ready\\n"); }}'
     counter = lab.start("bpftrace", "-B", "line", "-p", job.pid, "-e", script)
     counter.read_until("ready")
@@ -72,6 +85,7 @@ CONDITIONS = {
     "memprof at level counters": ("off", traced_at("counters")),
     "memprof at level driver": ("off", traced_at("driver")),
     TENSOR: ("off", traced_at("tensor")),
+    "an empty probe in the same place": ("off", trap_alone),
     ALL: ("all", nothing),
     'PyTorch\'s recorder, stacks="python"': ("python", nothing),
     BPFTRACE: ("off", bpftrace),
