@@ -88,9 +88,10 @@ impl Buffer {
         unsafe { self.0.as_ptr().add(offset & BUFFER_MASK & !7).cast::<u64>().read() }
     }
 
+    /// Through its word. The compiler drops a mask that only bounds, and Linux 6.1 then sees no bound.
     #[inline(always)]
     fn byte(&self, offset: usize) -> u8 {
-        self.0[offset & BUFFER_MASK]
+        (self.word(offset) >> (offset % 8 * 8)) as u8
     }
 }
 
