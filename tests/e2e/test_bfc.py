@@ -11,7 +11,8 @@ from support.lab import pick
 BFC_ON_CPU = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": 256}
 
 
-def test_tensorflows_pool_equals_get_memory_info(lab):
+@pytest.mark.parametrize("env", [BFC_ON_CPU, {"TF_ENABLE_ONEDNN_OPTS": 1}], ids=["asked", "oneDNN"])
+def test_tensorflows_pool_equals_get_memory_info(lab, env):
     source = """
         import tensorflow as tf
         # With a GPU library loaded, only the pool's name says that it is the host's.
@@ -23,7 +24,7 @@ def test_tensorflows_pool_equals_get_memory_info(lab):
         info = tf.config.experimental.get_memory_info("CPU:0")
         report(expected={"allocated_bytes": info["current"], "peak_allocated_bytes": info["peak"]})
         """
-    trace = lab.run(*lab.python(source, TENSORFLOW_PYTHON), env=BFC_ON_CPU)
+    trace = lab.run(*lab.python(source, TENSORFLOW_PYTHON), env=env)
 
     assert trace.result["expected"]["peak_allocated_bytes"] > 20 * MIB
     assert pick(trace.device("cpu"), trace.result["expected"]) == trace.result["expected"]

@@ -100,6 +100,8 @@ class Lab:
             "PYTHONDONTWRITEBYTECODE": "1",
             "LD_LIBRARY_PATH": str(SIMULATOR),
             "GPUSIM_LEDGER": str(folder / "gpus"),
+            # TensorFlow would decide by the CPU's model, and it changes the host's allocator.
+            "TF_ENABLE_ONEDNN_OPTS": "0",
         }
 
     def script(self, source, name="job.py"):
