@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::Instant;
 
-use crate::allocator::Peek;
+use crate::allocator::MemoryReader;
 use crate::allocator::torch::Allocator;
-use crate::analysis::{self, Detail, Story, Summary};
+use crate::analysis::{self, Detail, PlotData, Summary};
 use crate::binary::x86_64;
 use crate::cpython::line_table;
 use crate::ledger::Ledger;
@@ -30,7 +30,7 @@ fn report(events: &[Event]) {
     let detail = Detail { blocks: true, timeline_points: Some(7), ..Detail::default() };
     let mut summary = Summary::of(None, &ledger, detail);
     summary.optimization = Some(analysis::optimize(&summary));
-    std::hint::black_box((view::report(&summary).to_string(), Story::of(None, &ledger)));
+    std::hint::black_box((view::report(&summary).to_string(), PlotData::of(None, &ledger)));
 }
 
 /// Facts as lines of JSON, a zero, and a chunk before its compression.
@@ -69,7 +69,7 @@ impl Heap {
     pub const BASE: u64 = 1 << 32;
 }
 
-impl Peek for Heap {
+impl MemoryReader for Heap {
     fn gather(&self, spans: &[(u64, usize)]) -> Vec<u64> {
         let word =
             |address: u64| self.0.get((address.checked_sub(Self::BASE)? / 8) as usize).copied();

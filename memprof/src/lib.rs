@@ -9,6 +9,7 @@ pub mod analysis;
 pub mod binary;
 pub mod capture;
 pub mod cli;
+mod compat;
 pub mod cpython;
 pub mod export;
 #[cfg(any(test, fuzzing))]

@@ -4,8 +4,8 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use super::{Peek, Totals, WORD, is_pointer};
-use crate::model::{Counts, Device, Peaked};
+use super::{MemoryReader, Totals, WORD, is_pointer};
+use crate::model::{Counts, Device, PeakStat};
 
 pub const VTABLE_SYMBOLS: [&str; 2] =
     ["_ZTVN3tsl12BFCAllocatorE", "_ZTVN10tensorflow15GPUBFCAllocatorE"];
@@ -30,7 +30,7 @@ pub struct Allocator {
 
 /// Searches the end of `ranges` and shortens them, until none is left or `deadline` has come.
 pub fn search(
-    memory: &impl Peek,
+    memory: &impl MemoryReader,
     vtables: &[u64],
     ranges: &mut Vec<Range<u64>>,
     deadline: Instant,
@@ -54,7 +54,7 @@ pub fn search(
 }
 
 impl Allocator {
-    fn at(memory: &impl Peek, address: u64) -> Option<Self> {
+    fn at(memory: &impl MemoryReader, address: u64) -> Option<Self> {
         let words = memory.words(address, OBJECT_WORDS);
         // The first, since what follows the object may be another one.
         let stats =
@@ -63,12 +63,12 @@ impl Allocator {
         Some(Self { address, vtable: words[0], device, stats })
     }
 
-    pub fn is_alive(&self, memory: &impl Peek) -> bool {
+    pub fn is_alive(&self, memory: &impl MemoryReader) -> bool {
         memory.word_at(self.address) == self.vtable
     }
 
     /// `None` if every reading was torn.
-    pub fn totals(&self, memory: &impl Peek) -> Option<Totals> {
+    pub fn totals(&self, memory: &impl MemoryReader) -> Option<Totals> {
         let read = || parse(&memory.words(self.address, self.stats + STATS_WORDS), self.stats);
         let (allocations, allocated, reserved) = (0..100).find_map(|_| read())?;
         let counts = Counts { allocations, ..Counts::default() };
@@ -77,7 +77,7 @@ impl Allocator {
 }
 
 /// The count, the bytes in use and the pool's, if `object` has its stats at `index`.
-fn parse(object: &[u64], index: usize) -> Option<(u64, Peaked, Option<Peaked>)> {
+fn parse(object: &[u64], index: usize) -> Option<(u64, PeakStat, Option<PeakStat>)> {
     let stats: &[u64; STATS_WORDS] = object.get(index..)?.first_chunk()?;
     let [count, current, peak, largest, limit, has_limit, ..] = *stats;
     let is_set = |flag: u64| flag as u8 == 1;
@@ -93,14 +93,14 @@ fn parse(object: &[u64], index: usize) -> Option<(u64, Peaked, Option<Peaked>)> 
     // Two optional numbers, which some versions lack and some keep a word later.
     let pool = stats[11..].array_windows().find_map(|&[pool, has_pool, peak_pool, has_peak]| {
         (is_set(has_pool) && is_set(has_peak) && [current, pool, peak_pool].is_sorted())
-            .then_some(Peaked { current: pool, peak: peak_pool })
+            .then_some(PeakStat { current: pool, peak: peak_pool })
     });
-    fits.then_some((count, Peaked { current, peak }, pool))
+    fits.then_some((count, PeakStat { current, peak }, pool))
 }
 
 /// The device that a `std::string` at the start of `words` names, in libstdc++'s layout or in
 /// either of libc++'s.
-fn device_in_string(memory: &impl Peek, words: &[u64]) -> Option<Device> {
+fn device_in_string(memory: &impl MemoryReader, words: &[u64]) -> Option<Device> {
     let &[first, length, third] = words.first_chunk()?;
     let behind = |pointer: u64| {
         let text = (is_pointer(pointer) && length < 128).then(|| memory.name_at(pointer))?;

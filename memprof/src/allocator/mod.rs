@@ -7,8 +7,10 @@
 pub mod bfc;
 pub mod torch;
 
+#[doc(hidden)]
+pub use crate::compat::allocator::*;
 use crate::host::ProcessMemory;
-use crate::model::{Counts, Device, Peaked};
+use crate::model::{Counts, Device, PeakStat};
 
 const WORD: u64 = 8;
 
@@ -16,13 +18,13 @@ const WORD: u64 = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Totals {
     pub device: Device,
-    pub allocated: Peaked,
-    pub reserved: Option<Peaked>,
+    pub allocated: PeakStat,
+    pub reserved: Option<PeakStat>,
     pub counts: Counts,
 }
 
 /// Memory that may change as it is read.
-pub trait Peek {
+pub trait MemoryReader {
     /// The words of each span, given as address and count, end to end. They are read in order and
     /// close together in time. What is not mapped gives zeros.
     fn gather(&self, spans: &[(u64, usize)]) -> Vec<u64>;
@@ -43,7 +45,7 @@ pub trait Peek {
     }
 }
 
-impl Peek for ProcessMemory {
+impl MemoryReader for ProcessMemory {
     fn gather(&self, spans: &[(u64, usize)]) -> Vec<u64> {
         let mut words = vec![0; spans.iter().map(|&(_, count)| count).sum()];
         let spans = spans.iter().map(|&(address, count)| (address, count * WORD as usize));

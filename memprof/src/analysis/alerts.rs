@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::rows::{Row, rows};
 use super::{DeviceName, seconds};
-use crate::ledger::{Gauge, Ledger};
+use crate::ledger::{Ledger, TimeSeries};
 use crate::model::words::{percent, size};
 use crate::model::{Alert, AlertKind, GpuIndex, Nanos, ProcessId, total};
 
@@ -86,7 +86,7 @@ impl Alerts {
 
     fn check_gpu(&mut self, ledger: &Ledger, gpu: GpuIndex, rows: &[&Row]) -> Option<Alert> {
         let capacity = ledger.gpus().get(usize::from(gpu))?.total_bytes?;
-        let used = ledger.node.gpus.get(&gpu).and_then(Gauge::current)?;
+        let used = ledger.node.gpus.get(&gpu).and_then(TimeSeries::current)?;
         let pools = || rows.iter().filter(|row| row.idle().is_some());
         let tensors = total(pools().filter_map(|row| self.recent_peak(row)));
         let beside_pools = used

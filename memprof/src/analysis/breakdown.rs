@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::rows::Row;
 use super::seconds;
-use crate::ledger::{Holder, Ledger};
-use crate::model::{Card, Nanos, Tenant, total};
+use crate::ledger::{AttributionKey, Ledger};
+use crate::model::{GpuProcess, GpuSnapshot, Nanos, total};
 
 /// used = tensors + idle cache + libraries - managed + rest. What is unknown is in the rest.
 #[derive(Clone, Debug, Serialize)]
@@ -30,7 +30,7 @@ pub struct LibraryShare {
 
 /// total = free + reserved by the driver + processes + rest.
 #[derive(Clone, Debug, Serialize)]
-pub struct CardLedger {
+pub struct GpuBreakdown {
     pub seconds: f64,
     pub total_bytes: u64,
     pub free_bytes: u64,
@@ -49,8 +49,8 @@ pub struct CardShare {
     pub used_bytes: Option<u64>,
 }
 
-impl From<&Tenant> for CardShare {
-    fn from(tenant: &Tenant) -> Self {
+impl From<&GpuProcess> for CardShare {
+    fn from(tenant: &GpuProcess) -> Self {
         Self { pid: tenant.pid, title: tenant.title.clone(), used_bytes: tenant.used }
     }
 }
@@ -64,7 +64,7 @@ pub(super) fn break_down(
     let mut by_name: BTreeMap<&str, u64> = BTreeMap::new();
     for table in row.tables().iter().filter(|table| !table.is_allocated) {
         for (holder, holding) in table.attribution.holdings() {
-            if let Holder::Site(site) = holder
+            if let AttributionKey::Site(site) = holder
                 && holding.live > 0
             {
                 let bytes = by_name
@@ -87,7 +87,7 @@ pub(super) fn break_down(
     Breakdown { tensors_bytes: allocated, idle_cache_bytes, libraries, managed_bytes, rest_bytes }
 }
 
-pub(super) fn add_up(ledger: &Ledger, time: Nanos, card: &Card) -> Option<CardLedger> {
+pub(super) fn add_up(ledger: &Ledger, time: Nanos, card: &GpuSnapshot) -> Option<GpuBreakdown> {
     let (total_bytes, used) = (ledger.gpus().get(usize::from(card.gpu))?.total_bytes?, card.used?);
     let mut processes: Vec<_> = card.tenants.iter().map(CardShare::from).collect();
     processes.sort_by_key(|process| std::cmp::Reverse(process.used_bytes));
@@ -95,7 +95,7 @@ pub(super) fn add_up(ledger: &Ledger, time: Nanos, card: &Card) -> Option<CardLe
     let free_bytes = total_bytes.saturating_sub(unavailable);
     let parts =
         processes.iter().filter_map(|it| it.used_bytes).chain(card.reserved).chain([free_bytes]);
-    Some(CardLedger {
+    Some(GpuBreakdown {
         seconds: seconds(time),
         total_bytes,
         free_bytes,

@@ -10,8 +10,8 @@ use super::breakdown::{Breakdown, break_down};
 use super::holders::{frames, site};
 use super::rows::{Reading, Row, rows};
 use super::{Detail, seconds};
-use crate::ledger::{Account, Gauge, Ledger, Process, Tally};
-use crate::model::{Frame, GpuIndex, Library, Nanos, Obstacle};
+use crate::ledger::{Account, AllocationCounter, Ledger, Process, TimeSeries};
+use crate::model::{Frame, GpuIndex, Library, Nanos, PoolReadError};
 
 /// A device in the node's numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,8 +56,8 @@ pub struct DeviceSummary {
     pub allocations: Option<u64>,
     pub frees: Option<u64>,
     /// Of the allocations that were seen, and of those the ones that were freed.
-    pub sizes_bytes: Option<Spread>,
-    pub lifetimes_ns: Option<Spread>,
+    pub sizes_bytes: Option<Distribution>,
+    pub lifetimes_ns: Option<Distribution>,
     /// "framework" or "driver".
     pub allocated_from: Option<&'static str>,
     /// Allocated and reserved leave out what is older than the trace.
@@ -88,7 +88,7 @@ pub struct DeviceSummary {
 
 /// Each figure is the power of two at or above it.
 #[derive(Debug, Serialize)]
-pub struct Spread {
+pub struct Distribution {
     pub median: u64,
     pub p99: u64,
     pub max: u64,
@@ -96,8 +96,8 @@ pub struct Spread {
     pub histogram: Vec<(u64, u64)>,
 }
 
-impl Spread {
-    fn of(spread: &crate::ledger::Spread) -> Option<Self> {
+impl Distribution {
+    fn of(spread: &crate::ledger::Log2Histogram) -> Option<Self> {
         let histogram: Vec<_> = spread.classes().collect();
         let count: u64 = histogram.iter().map(|class| class.1).sum();
         let at = |share: f64| {
@@ -166,17 +166,17 @@ impl Row<'_> {
                 ),
             ),
             ("used", used.reason("the driver does not tell this process's share")),
-            ("blocks", lacks_table.then_some(Obstacle::Inconsistent.reason())),
+            ("blocks", lacks_table.then_some(PoolReadError::Inconsistent.reason())),
         ];
         let from_pool = pool.is_known();
         let is_late =
             self.is_late(if from_pool { Library::is_framework } else { Library::is_gpu_api });
         // A spike can fall between two samples, but the device held the whole pool at its peak.
-        let peak_used = used
-            .value(Gauge::peak)
-            .map(|peak| peak.max(reserved.value(Gauge::peak).filter(|_| !is_host).unwrap_or(0)));
+        let peak_used = used.value(TimeSeries::peak).map(|peak| {
+            peak.max(reserved.value(TimeSeries::peak).filter(|_| !is_host).unwrap_or(0))
+        });
         let [allocated_bytes, reserved_bytes, used_bytes] =
-            [&allocated, &reserved, &used].map(|reading| reading.value(Gauge::current));
+            [&allocated, &reserved, &used].map(|reading| reading.value(TimeSeries::current));
         let hooked_failures = (pool.out_of_memory > 0 || self.has(Library::is_framework))
             .then_some(pool.out_of_memory);
         let table = pool.table.as_ref();
@@ -187,24 +187,24 @@ impl Row<'_> {
             .map(|it| it.attribution)
             .max_by_key(|it| it.allocations);
         let end = self.ledger.end_of(self.process);
-        let average = |reading: &Reading<Gauge>| {
-            reading.gauge().map_or(reading.value(Gauge::current), |it| it.average(end))
+        let average = |reading: &Reading<TimeSeries>| {
+            reading.gauge().map_or(reading.value(TimeSeries::current), |it| it.average(end))
         };
         DeviceSummary {
             device: self.name,
             uuid: self.gpu().and_then(|gpu| self.ledger.gpus().get(usize::from(gpu))?.uuid.clone()),
             ordinal: self.ordinal,
             allocated_bytes,
-            peak_allocated_bytes: allocated.value(Gauge::peak).or(pool.allocated.bytes.peak()),
-            peak_allocated_seconds: allocated.gauge().and_then(Gauge::peak_time).map(seconds),
+            peak_allocated_bytes: allocated.value(TimeSeries::peak).or(pool.allocated.bytes.peak()),
+            peak_allocated_seconds: allocated.gauge().and_then(TimeSeries::peak_time).map(seconds),
             reserved_bytes,
-            peak_reserved_bytes: reserved.value(Gauge::peak),
+            peak_reserved_bytes: reserved.value(TimeSeries::peak),
             used_bytes,
             peak_used_bytes: peak_used,
             average_allocated_bytes: average(&allocated),
             average_used_bytes: average(&used),
-            sizes_bytes: blocks.and_then(|it| Spread::of(&it.sizes)),
-            lifetimes_ns: blocks.and_then(|it| Spread::of(&it.lifetimes)),
+            sizes_bytes: blocks.and_then(|it| Distribution::of(&it.sizes)),
+            lifetimes_ns: blocks.and_then(|it| Distribution::of(&it.lifetimes)),
             allocations: counts.0,
             frees: counts.1,
             allocated_from: allocated
@@ -214,8 +214,8 @@ impl Row<'_> {
                 && is_late
                 && !pool.states_totals
                 && !pool.is_polled,
-            driver_bytes: driver.value(Gauge::current),
-            peak_driver_bytes: driver.value(Gauge::peak),
+            driver_bytes: driver.value(TimeSeries::current),
+            peak_driver_bytes: driver.value(TimeSeries::peak),
             private_bytes: self.process.usage.private.current().filter(|_| is_host),
             peak_private_bytes: self.process.usage.private.peak().filter(|_| is_host),
             out_of_memory: hooked_failures.max(own.out_of_memory),
@@ -240,7 +240,7 @@ impl Row<'_> {
     }
 
     /// Of allocations and of frees. The hooks count them, unless they were off or some were lost.
-    fn counts(&self, tally: &Tally) -> (Option<u64>, Option<u64>) {
+    fn counts(&self, tally: &AllocationCounter) -> (Option<u64>, Option<u64>) {
         let hooked = (Some(tally.allocations), Some(tally.frees));
         match self.account.pool.counts.filter(|_| self.account.pool.is_known()) {
             Some(own) if !tally.is_used() => (Some(own.allocations), own.frees),
@@ -252,12 +252,12 @@ impl Row<'_> {
         }
     }
 
-    fn timeline(&self, readings: [&Reading<Gauge>; 3], count: usize) -> Vec<Point> {
+    fn timeline(&self, readings: [&Reading<TimeSeries>; 3], count: usize) -> Vec<Point> {
         let start = self.process.first_seen;
         let end = self.ledger.end_of(self.process);
         let [allocated, reserved, used] = readings.map(|reading| match reading.gauge() {
             Some(gauge) => gauge.history(start, end, count),
-            None => vec![reading.value(Gauge::current); count],
+            None => vec![reading.value(TimeSeries::current); count],
         });
         let time = |index: usize| {
             start + (u128::from(end - start) * index as u128 / count as u128) as Nanos

@@ -4,7 +4,9 @@ use serde::Serialize;
 
 use super::rows::rows;
 use super::{DeviceName, seconds};
-use crate::ledger::{Attribution, Holder, Holding, Ledger, Process, Site, Stacks, Training};
+use crate::ledger::{
+    Attribution, AttributionKey, Holding, Ledger, Process, Site, Stacks, Training,
+};
 use crate::model::{BlockState, Frame, FrameId, Region, StackId};
 
 /// A set of blocks whose holders are known.
@@ -39,7 +41,7 @@ pub struct SiteSummary {
 
 /// Of the memory that was allocated inside a function or a range.
 #[derive(Debug, Serialize)]
-pub struct Turnover {
+pub struct AllocationStats {
     pub allocations: u64,
     pub allocated_bytes: u64,
     pub freed_bytes: u64,
@@ -57,7 +59,7 @@ pub struct FunctionSummary {
     /// An estimate: the time between two allocations in a row that were both made in it.
     pub busy_seconds: f64,
     #[serde(flatten)]
-    pub memory: Turnover,
+    pub memory: AllocationStats,
 }
 
 #[derive(Debug, Serialize)]
@@ -72,10 +74,10 @@ pub struct RangeSummary {
 pub struct RangeDevice {
     pub device: DeviceName,
     #[serde(flatten)]
-    pub memory: Turnover,
+    pub memory: AllocationStats,
 }
 
-impl From<Holding> for Turnover {
+impl From<Holding> for AllocationStats {
     fn from(holding: Holding) -> Self {
         Self {
             allocations: holding.allocations,
@@ -119,7 +121,7 @@ pub(super) fn sites(stacks: &Stacks, tables: &[Table]) -> Vec<SiteSummary> {
     let mut sites = Vec::new();
     for table in tables {
         for (holder, holding) in table.attribution.holdings() {
-            if let Holder::Site(site) = holder
+            if let AttributionKey::Site(site) = holder
                 && holding.allocations > 0
             {
                 sites.push(summarize(table, site, holding));
@@ -135,7 +137,7 @@ pub(super) fn functions(stacks: &Stacks, tables: &[Table]) -> Vec<FunctionSummar
     let mut functions = Vec::new();
     for table in tables.iter().filter(|table| table.is_allocated) {
         for (holder, holding) in table.attribution.holdings() {
-            if let &Holder::Function(id) = holder
+            if let &AttributionKey::Function(id) = holder
                 && let Some(frame) = stacks.frame(id)
             {
                 let file = frame.file.clone().or(frame.library.clone());
@@ -160,7 +162,7 @@ pub(super) fn ranges(stacks: &Stacks, training: &Training, tables: &[Table]) -> 
         let on_device = |table: &Table| {
             Some(RangeDevice {
                 device: table.device,
-                memory: table.attribution.holding(&Holder::Range(id))?.into(),
+                memory: table.attribution.holding(&AttributionKey::Range(id))?.into(),
             })
         };
         let devices =
@@ -181,7 +183,7 @@ pub(super) fn regions(ledger: &Ledger, process: &Process) -> Vec<RangeSummary> {
         let device = rows(ledger, process)
             .find(|row| row.device() == sum.device)
             .map_or(DeviceName::Cpu, |row| row.name);
-        let memory = Turnover {
+        let memory = AllocationStats {
             allocations: 0,
             allocated_bytes: sum.allocated,
             freed_bytes: sum.freed,

@@ -7,38 +7,40 @@ mod budget;
 mod calls;
 mod caveats;
 mod compare;
+mod device_totals;
 mod devices;
 mod findings;
 mod holders;
 mod jobs;
 mod node;
 mod optimize;
-mod outline;
+mod plot_data;
 mod replay;
 mod rows;
-mod story;
 mod summary;
 mod training;
 
 pub use alerts::{AlertSummary, Alerts};
 pub use blocks::{BlockSummary, CacheSummary, SegmentSummary};
-pub use breakdown::{Breakdown, CardLedger};
+pub use breakdown::{Breakdown, GpuBreakdown};
 pub use budget::{Budget, Increase, Trigger};
 pub use calls::{CallSummary, FailureSummary};
 pub use compare::{Change, Comparison, compare};
-pub use devices::{DeviceName, DeviceSummary, Point, Spread, summarize_devices};
+pub use device_totals::{DeviceTotals, Sums};
+pub use devices::{DeviceName, DeviceSummary, Distribution, Point, summarize_devices};
 pub use findings::{Cause, Finding, Kind, PostMortem, Severity};
-pub use holders::{FunctionSummary, RangeSummary, SiteSummary, Turnover, live_blocks};
+pub use holders::{AllocationStats, FunctionSummary, RangeSummary, SiteSummary, live_blocks};
 pub use jobs::JobSummary;
 pub use node::{DeviceInfo, NodeInfo};
 pub use optimize::{Optimization, optimize};
-pub use outline::{Outline, Sums};
-pub use replay::{Highs, Replay, SampleRow};
+pub use plot_data::{FunctionRow, PlotData, Track};
+pub use replay::{HighWaterMarks, Replay, SampleRow};
 pub use rows::{block_sets, device_names};
-pub use story::{FunctionRow, Story, Track};
 pub use summary::{Detail, NodeDevice, ProcessSummary, RecordingSummary, Summary, ThreadSummary};
 pub use training::{StepSummary, TrainingSummary};
 
+#[doc(hidden)]
+pub use crate::compat::analysis::*;
 use crate::model::Nanos;
 
 pub fn seconds(time: Nanos) -> f64 {

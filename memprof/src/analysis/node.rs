@@ -3,10 +3,10 @@
 use serde::Serialize;
 
 use super::breakdown::add_up;
-use super::{Breakdown, CardLedger, Detail, DeviceName, summarize_devices};
+use super::{Breakdown, Detail, DeviceName, GpuBreakdown, summarize_devices};
 use crate::host::{Gpus, HostMemory, Source, System};
 use crate::ledger::Ledger;
-use crate::model::{Card, Level, Vendor};
+use crate::model::{GpuSnapshot, Level, Vendor};
 
 #[derive(Debug, Serialize)]
 pub struct NodeInfo {
@@ -31,12 +31,12 @@ pub struct DeviceInfo {
     pub free_bytes: Option<u64>,
     pub driver_reserved_bytes: Option<u64>,
     /// Null for the host, and where the driver has no list.
-    pub processes: Option<Vec<Tenant>>,
-    pub ledger: Option<CardLedger>,
+    pub processes: Option<Vec<GpuProcessInfo>>,
+    pub ledger: Option<GpuBreakdown>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Tenant {
+pub struct GpuProcessInfo {
     pub pid: u32,
     #[serde(flatten)]
     pub identity: crate::model::Identity,
@@ -109,14 +109,14 @@ impl NodeInfo {
 }
 
 /// Largest first.
-fn tenants(now: &Ledger, card: &Card) -> Vec<Tenant> {
-    let describe = |tenant: &crate::model::Tenant| {
+fn tenants(now: &Ledger, card: &GpuSnapshot) -> Vec<GpuProcessInfo> {
+    let describe = |tenant: &crate::model::GpuProcess| {
         let found = now.process_with_pid(tenant.pid);
         let devices =
             found.into_iter().flat_map(|it| summarize_devices(now, it, Detail::default()));
         let device = devices.into_iter().find(|device| device.device == DeviceName::Gpu(card.gpu));
         let device = device.as_ref();
-        Tenant {
+        GpuProcessInfo {
             pid: tenant.pid,
             identity: found.map(|it| it.identity.clone()).unwrap_or_default(),
             command: found.map(|it| it.command.join(" ")).filter(|command| !command.is_empty()),

@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 
 use super::DeviceName;
 use super::rows::rows;
-use crate::ledger::{Gauge, Ledger, Process};
+use crate::ledger::{Ledger, Process, TimeSeries};
 use crate::model::{Device, Event, EventKind, Nanos, Polled, ProcessId, Sample};
 
 /// The highest that allocated and used have been on each device since it was last asked. A gauge's
 /// history is too coarse to tell one short stretch from the next.
 #[derive(Default)]
-pub struct Highs {
+pub struct HighWaterMarks {
     allocated: BTreeMap<(ProcessId, Device), u64>,
     used: BTreeMap<(ProcessId, DeviceName), u64>,
 }
 
-impl Highs {
+impl HighWaterMarks {
     /// `ledger` has just taken `event`.
     pub fn observe(&mut self, event: &Event, ledger: &Ledger) {
         let spike = match event.kind {
@@ -56,16 +56,16 @@ impl Highs {
             let high = self
                 .allocated
                 .remove(&(process.id, row.device()))
-                .min(allocated.value(Gauge::peak));
+                .min(allocated.value(TimeSeries::peak));
             SampleRow {
                 time,
                 process: process.id,
                 device: row.name,
                 ordinal: row.ordinal,
-                allocated: allocated.value(Gauge::current),
-                highest_allocated: high.max(allocated.value(Gauge::current)),
-                reserved: row.reserved(&allocated).value(Gauge::current),
-                used: row.used().value(Gauge::current),
+                allocated: allocated.value(TimeSeries::current),
+                highest_allocated: high.max(allocated.value(TimeSeries::current)),
+                reserved: row.reserved(&allocated).value(TimeSeries::current),
+                used: row.used().value(TimeSeries::current),
                 highest_used: self.used.remove(&(process.id, row.name)),
             }
         };
@@ -90,7 +90,7 @@ pub struct SampleRow {
 
 pub struct Replay {
     ledger: Ledger,
-    highs: Highs,
+    highs: HighWaterMarks,
     interval: Nanos,
     stretch: u64,
     /// Those that have had an event in this stretch, and when they had their last.

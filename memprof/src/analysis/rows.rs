@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use super::DeviceName;
 use super::holders::Table;
-use crate::ledger::{Account, Gauge, Ledger, Process, Tally};
+use crate::ledger::{Account, AllocationCounter, Ledger, Process, TimeSeries};
 use crate::model::{Device, GpuIndex, Level, Library, total};
 
 const NOT_IMPORTED: &str = "the imported file does not have it";
@@ -66,12 +66,12 @@ pub(super) enum Reading<'a, T> {
     Unknown(&'static str),
 }
 
-impl<'a> Reading<'a, Gauge> {
-    pub fn gauge(&self) -> Option<&'a Gauge> {
+impl<'a> Reading<'a, TimeSeries> {
+    pub fn gauge(&self) -> Option<&'a TimeSeries> {
         if let Self::Followed(gauge) = self { Some(gauge) } else { None }
     }
 
-    pub fn value(&self, read: fn(&Gauge) -> Option<u64>) -> Option<u64> {
+    pub fn value(&self, read: fn(&TimeSeries) -> Option<u64>) -> Option<u64> {
         if matches!(self, Self::Zero) { Some(0) } else { self.gauge().and_then(read) }
     }
 
@@ -79,7 +79,7 @@ impl<'a> Reading<'a, Gauge> {
     pub fn reason(&self, lapse: &'static str) -> Option<&'static str> {
         match self {
             Self::Unknown(reason) => Some(reason),
-            _ => self.value(Gauge::current).is_none().then_some(lapse),
+            _ => self.value(TimeSeries::current).is_none().then_some(lapse),
         }
     }
 }
@@ -112,7 +112,7 @@ impl<'a> Row<'a> {
     }
 
     /// A framework's pool if it spoke; otherwise the driver's calls, where they are the tensors.
-    pub fn allocated(&self) -> Reading<'a, Tally> {
+    pub fn allocated(&self) -> Reading<'a, AllocationCounter> {
         let Account { pool, driver, stream_ordered, .. } = self.account;
         let has_framework = self.has(Library::is_framework);
         if pool.is_known() {
@@ -163,7 +163,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    pub fn reserved(&self, allocated: &Reading<Gauge>) -> Reading<'a, Gauge> {
+    pub fn reserved(&self, allocated: &Reading<TimeSeries>) -> Reading<'a, TimeSeries> {
         let pool = &self.account.pool;
         match allocated {
             _ if pool.is_polled && pool.reserved.current().is_some() => {
@@ -189,7 +189,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    pub fn used(&self) -> Reading<'a, Gauge> {
+    pub fn used(&self) -> Reading<'a, TimeSeries> {
         let usage = &self.process.usage;
         match self.name {
             DeviceName::Cpu if usage.resident.current().is_some() => {
@@ -244,7 +244,7 @@ impl<'a> Row<'a> {
         bytes as f64 / self.capacity().or(held).unwrap_or(0).max(1) as f64
     }
 
-    pub fn allocated_bytes(&self) -> Reading<'a, Gauge> {
+    pub fn allocated_bytes(&self) -> Reading<'a, TimeSeries> {
         match self.allocated() {
             Reading::Followed(tally) => Reading::Followed(&tally.bytes),
             Reading::Zero => Reading::Zero,
@@ -265,9 +265,9 @@ impl<'a> Row<'a> {
             Some((_, Some((_, card)))) => total([card.used?, card.reserved.unwrap_or(0)]),
             Some(_) => self
                 .used()
-                .value(Gauge::current)
+                .value(TimeSeries::current)
                 .or(self.account.pool.reserved.current())
-                .or(self.allocated_bytes().value(Gauge::current))?,
+                .or(self.allocated_bytes().value(TimeSeries::current))?,
             None => node.resident.peak()?,
         };
         Some(self.capacity()?.saturating_sub(taken).saturating_add(self.idle().unwrap_or(0)))

@@ -10,11 +10,11 @@ use super::breakdown::add_up;
 use super::calls::summarize_calls;
 use super::training::summarize_training;
 use super::{
-    AlertSummary, CallSummary, CardLedger, DeviceName, DeviceSummary, Finding, FunctionSummary,
+    AlertSummary, CallSummary, DeviceName, DeviceSummary, Finding, FunctionSummary, GpuBreakdown,
     JobSummary, Optimization, RangeSummary, SiteSummary, TrainingSummary, caveats, findings,
     holders, jobs, rows, seconds, summarize_devices,
 };
-use crate::ledger::{Gauge, Ledger, Process};
+use crate::ledger::{Ledger, Process, TimeSeries};
 use crate::model::{Frame, Identity, Level, Library, LossReason, Thresholds};
 
 const SCHEMA_VERSION: u32 = 1;
@@ -83,7 +83,7 @@ pub struct NodeDevice {
     pub used_bytes: Option<u64>,
     pub peak_used_bytes: Option<u64>,
     /// When the traced processes were last on it.
-    pub ledger: Option<CardLedger>,
+    pub ledger: Option<GpuBreakdown>,
 }
 
 #[derive(Debug, Serialize)]
@@ -192,14 +192,14 @@ impl Summary {
 fn summarize_recording(path: Option<&Path>, ledger: &Ledger) -> RecordingSummary {
     let session = ledger.session.as_ref();
     let rows: Vec<_> = ledger.processes().iter().flat_map(|it| rows::rows(ledger, it)).collect();
-    let device = |device, uuid, name, total_bytes, used: Option<&Gauge>| NodeDevice {
+    let device = |device, uuid, name, total_bytes, used: Option<&TimeSeries>| NodeDevice {
         device,
         uuid,
         name,
         total_bytes,
-        used_bytes: used.and_then(Gauge::current),
+        used_bytes: used.and_then(TimeSeries::current),
         // The node's samples can miss what one pool is known to have held.
-        peak_used_bytes: used.and_then(Gauge::peak).map(|sampled| {
+        peak_used_bytes: used.and_then(TimeSeries::peak).map(|sampled| {
             let own = rows.iter().filter(|row| row.name == device && device != DeviceName::Cpu);
             own.filter_map(|row| row.account.pool.reserved.traced_peak()).fold(sampled, u64::max)
         }),

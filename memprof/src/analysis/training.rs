@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use super::holders::{Table, Turnover};
+use super::holders::{AllocationStats, Table};
 use super::{DeviceName, seconds};
-use crate::ledger::{Holder, Phase, Roles, Training};
+use crate::ledger::{AttributionKey, Phase, Roles, Training};
 
 #[derive(Debug, Serialize)]
 pub struct TrainingSummary {
@@ -19,7 +19,7 @@ pub struct TrainingSummary {
 pub struct PhaseSummary {
     pub phase: Phase,
     #[serde(flatten)]
-    pub memory: Turnover,
+    pub memory: AllocationStats,
     pub bytes_at_peak: u64,
 }
 
@@ -38,8 +38,8 @@ pub struct StepSummary {
 pub(super) fn summarize_training(training: &Training, table: &Table) -> Option<TrainingSummary> {
     let attribution =
         Some(table.attribution).filter(|_| table.is_allocated && training.has_loop)?;
-    let phase = |(holder, holding): (&Holder, crate::ledger::Holding)| match *holder {
-        Holder::Phase(phase) => {
+    let phase = |(holder, holding): (&AttributionKey, crate::ledger::Holding)| match *holder {
+        AttributionKey::Phase(phase) => {
             Some(PhaseSummary { phase, memory: holding.into(), bytes_at_peak: holding.at_peak })
         }
         _ => None,

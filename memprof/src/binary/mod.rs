@@ -6,5 +6,7 @@ mod elf;
 mod module;
 pub mod x86_64;
 
+#[doc(hidden)]
+pub use crate::compat::binary::*;
 pub use elf::{Elf, Symbol};
-pub use module::{Module, Registers, Workbench};
+pub use module::{Module, Registers, UnwindContext};

@@ -40,12 +40,12 @@ impl Deref for Section {
 }
 
 /// What all modules share.
-pub struct Workbench {
+pub struct UnwindContext {
     rules: CacheX86_64,
     symbolizer: Symbolizer,
 }
 
-impl Default for Workbench {
+impl Default for UnwindContext {
     fn default() -> Self {
         // The job's files must not send root to look for others.
         let symbolizer =
@@ -102,7 +102,7 @@ impl Module {
     /// in the process: `None` in the outermost frame.
     pub fn caller(
         &self,
-        bench: &mut Workbench,
+        bench: &mut UnwindContext,
         address: u64,
         registers: &mut Registers,
         stack: impl Fn(u64) -> Option<u64>,
@@ -114,7 +114,7 @@ impl Module {
     }
 
     /// The function at `address`, after those inlined into it. It has at least one frame.
-    pub fn frames(&self, bench: &Workbench, address: u64, path: &str) -> Vec<Frame> {
+    pub fn frames(&self, bench: &UnwindContext, address: u64, path: &str) -> Vec<Frame> {
         let frame = |function: Option<&str>, place: Option<&CodeInfo>| Frame {
             function: function.map(|name| name.chars().take(LONGEST_NAME).collect()),
             file: place.map(|place| place.to_path().to_string_lossy().into_owned()),

@@ -36,7 +36,7 @@ use self::remote::{Batch, Listening};
 pub use self::remote::{Collector, connect_to_memprof};
 pub use self::snapshot::snapshot;
 use crate::host::{Gpus, HostMemory, System};
-use crate::model::{Event, Fact, Level, Nanos, ProcessId, Session};
+use crate::model::{Event, Fact, Level, Nanos, ProcessId, SessionInfo};
 
 pub const COLLECTOR_DIED: &str = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
 /// How long a driver that hangs may delay the start or the end.
@@ -71,9 +71,9 @@ impl Target {
     }
 }
 
-pub fn describe_session(level: Level, started: SystemTime, gpus: &Gpus) -> Session {
+pub fn describe_session(level: Level, started: SystemTime, gpus: &Gpus) -> SessionInfo {
     let system = System::describe();
-    Session {
+    SessionInfo {
         started: started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
         level,
         memprof_version: env!("CARGO_PKG_VERSION").into(),

@@ -9,7 +9,7 @@ use clap::Args;
 use super::budget::{self, BudgetOptions};
 use super::options::Report;
 use super::{input, plot};
-use crate::analysis::{self, Budget, Detail, Increase, Story};
+use crate::analysis::{self, Budget, Detail, Increase, PlotData};
 use crate::view;
 use crate::view::plot::{Kind, Style};
 
@@ -49,7 +49,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
 
 /// Of each run's main track.
 fn overlay(arguments: &Arguments, path: &Path) -> Result<()> {
-    let mut both = Story::default();
+    let mut both = PlotData::default();
     for (name, file) in [("before", &arguments.before), ("after", &arguments.after)] {
         let mut story = input::story(std::slice::from_ref(file))?;
         let Some(mut track) = story.main_track().map(|index| story.tracks.swap_remove(index))

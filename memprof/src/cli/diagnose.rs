@@ -14,7 +14,9 @@ use super::session::{Plan, Session};
 use super::track::{self, UntilExit};
 use super::whom::{Whom, WhomOptions};
 use super::{budget, info, output};
-use crate::analysis::{self, Detail, DeviceName, Finding, NodeInfo, Outline, Story, Summary};
+use crate::analysis::{
+    self, Detail, DeviceName, DeviceTotals, Finding, NodeInfo, PlotData, Summary,
+};
 use crate::capture;
 use crate::export::legacy;
 use crate::ledger::Ledger;
@@ -85,7 +87,7 @@ fn diagnose(arguments: &Arguments, tool: &str) -> Result<ExitCode> {
         false => ("FAILED", 1),
     };
 
-    let outline = Outline::new(&ledger, device, !whom.target.roots().is_empty());
+    let outline = DeviceTotals::new(&ledger, device, !whom.target.roots().is_empty());
     let versions = if tool == "memprof" { String::new() } else { super::legacy::frameworks() };
     bundle.add_json("environment.json", &legacy::environment(&node, &outline, &versions))?;
     bundle.add_json(
@@ -95,7 +97,7 @@ fn diagnose(arguments: &Arguments, tool: &str) -> Result<ExitCode> {
     bundle.add_json("diagnostic_summary.json", &legacy::diagnostic_summary(&outline, &summary))?;
     bundle.add(
         "dashboard.html",
-        view::plot::dashboard(&Story::of(Some(bundle::RECORDING.as_ref()), &ledger))?,
+        view::plot::dashboard(&PlotData::of(Some(bundle::RECORDING.as_ref()), &ledger))?,
     )?;
     bundle.add_json("summary.json", &summary)?;
     bundle.add("report.txt", format!("{}\n{}", view::info(&node, true), view::report(&summary)))?;

@@ -14,7 +14,7 @@ use super::options::{self, ProbeOptions};
 use super::session::{Referee, Session};
 use super::track;
 use super::whom::Whom;
-use crate::analysis::{Detail, Story, Summary};
+use crate::analysis::{Detail, PlotData, Summary};
 use crate::model::Level;
 use crate::recording::Writer;
 use crate::view::top::TIMELINE_POINTS;
@@ -22,14 +22,14 @@ use crate::view::top::TIMELINE_POINTS;
 pub struct Feed {
     latest: Arc<Mutex<Arc<Summary>>>,
     /// Each asks for the story. Dropping this ends the trace.
-    requests: Option<Sender<Sender<Story>>>,
+    requests: Option<Sender<Sender<PlotData>>>,
     thread: Option<JoinHandle<Result<()>>>,
     folder: TempDir,
 }
 
 struct Publisher {
     latest: Arc<Mutex<Arc<Summary>>>,
-    requests: Receiver<Sender<Story>>,
+    requests: Receiver<Sender<PlotData>>,
     interval: Duration,
     due: Instant,
 }
@@ -69,7 +69,7 @@ impl Feed {
         self.folder.path().join(super::bundle::RECORDING)
     }
 
-    pub fn story(&self) -> Result<Story> {
+    pub fn story(&self) -> Result<PlotData> {
         let (answer, story) = mpsc::channel();
         self.requests.iter().for_each(|requests| drop(requests.send(answer.clone())));
         drop(answer);
@@ -103,7 +103,7 @@ impl Referee for Publisher {
             self.due = start + (self.interval / 2).max(start.elapsed() * 10);
         }
         let request = self.requests.try_recv();
-        request.iter().for_each(|answer| drop(answer.send(Story::of(None, &book.ledger))));
+        request.iter().for_each(|answer| drop(answer.send(PlotData::of(None, &book.ledger))));
         matches!(request, Err(TryRecvError::Disconnected))
     }
 }

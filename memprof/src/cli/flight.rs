@@ -11,11 +11,11 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use super::bundle::{self, Bundle};
-use crate::analysis::{self, Detail, Kind, Story, Summary};
+use crate::analysis::{self, Detail, Kind, PlotData, Summary};
 use crate::export::legacy;
 use crate::ledger::{Ledger, Process};
 use crate::model::{Event, Fact, ProcessId, title};
-use crate::recording::Prelude;
+use crate::recording::Checkpoint;
 use crate::view;
 
 const USUAL_FOLDER: &str = "oom_dumps";
@@ -48,7 +48,7 @@ pub struct FlightOptions {
 
 pub struct FlightRecorder {
     options: FlightOptions,
-    prelude: Prelude,
+    prelude: Checkpoint,
     recent: VecDeque<Event>,
     /// How many processes the ledger had forgotten. Their events are of no use here either.
     forgotten: usize,
@@ -180,7 +180,7 @@ impl FlightRecorder {
             "command": title(&process.command),
             "event_count": legacy::FAILURE_EVENTS + 1,
         });
-        let mut story = Story::of(Some(Path::new(&name)), ledger);
+        let mut story = PlotData::of(Some(Path::new(&name)), ledger);
         story.summary.recordings.iter_mut().for_each(|recording| recording.caveats.clear());
         let older_files = legacy::failure_files(ledger, process, failure);
         let post_mortem = json!({ "failure": failure, "findings": summary.findings });

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::analysis::{Detail, Story, Summary};
+use crate::analysis::{Detail, PlotData, Summary};
 use crate::export::Sink;
 use crate::ledger::Ledger;
 use crate::model::Event;
@@ -135,8 +135,8 @@ pub fn summary(paths: &[PathBuf], detail: Detail) -> Result<Summary> {
     Ok(summary)
 }
 
-pub fn story(paths: &[PathBuf]) -> Result<Story> {
-    let mut story = Story::default();
+pub fn story(paths: &[PathBuf]) -> Result<PlotData> {
+    let mut story = PlotData::default();
     each_ledger(paths, |path, ledger, is_brief| story.add(Some(path), ledger, is_brief))?;
     story.conclude();
     Ok(story)

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use clap::{Args, ValueEnum as _};
 
 use super::{input, output};
-use crate::analysis::Story;
+use crate::analysis::PlotData;
 use crate::view::plot::{self, Format, Kind, Metric, Palette, Style};
 
 #[derive(Args)]
@@ -84,14 +84,14 @@ pub fn format_of(path: &Path) -> Result<Format> {
     })
 }
 
-pub fn write(story: &Story, kind: Kind, style: &Style, path: &Path) -> Result<()> {
+pub fn write(story: &PlotData, kind: Kind, style: &Style, path: &Path) -> Result<()> {
     output::write_report(path, plot::render(story, kind, format_of(path)?, style)?)?;
     log::info!("Wrote {}", path.display());
     Ok(())
 }
 
 /// Every plot that the story has data for.
-pub fn write_all(story: &Story, folder: &Path) -> Result<()> {
+pub fn write_all(story: &PlotData, folder: &Path) -> Result<()> {
     output::create_folder(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let plots = [
         (Kind::Dashboard, "dashboard.html"),

@@ -17,7 +17,7 @@ use super::session::{Referee, Session};
 use super::signals::Received;
 use super::whom::WhomOptions;
 use super::{output, track};
-use crate::analysis::{DeviceName, Highs, Outline, SampleRow};
+use crate::analysis::{DeviceName, DeviceTotals, HighWaterMarks, SampleRow};
 use crate::capture;
 use crate::export::legacy::Telemetry;
 use crate::ledger::Ledger;
@@ -52,7 +52,7 @@ struct Server {
     questions: mpsc::UnboundedReceiver<Question>,
     asked: Option<Question>,
     is_over: bool,
-    highs: Highs,
+    highs: HighWaterMarks,
     telemetry: Telemetry,
     failures_claimed: u64,
 }
@@ -82,7 +82,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         questions,
         asked: None,
         is_over: false,
-        highs: Highs::default(),
+        highs: HighWaterMarks::default(),
         failures_claimed: 0,
         telemetry,
     };
@@ -130,7 +130,7 @@ impl Server {
     fn tick(&mut self, book: &mut Book, gpu: Option<u8>, is_last: bool) -> Value {
         book.check_now();
         let device = gpu.map_or(DeviceName::Cpu, |gpu| self.node_name(&book.ledger, gpu));
-        self.telemetry.tick(&Outline::new(&book.ledger, Some(device), true));
+        self.telemetry.tick(&DeviceTotals::new(&book.ledger, Some(device), true));
         self.telemetry.moments.drain(..self.telemetry.moments.len() - 1);
         if is_last {
             self.telemetry.stop();

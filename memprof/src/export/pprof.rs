@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::Options;
 use crate::analysis::{DeviceName, block_sets};
-use crate::ledger::{Holder, Ledger};
+use crate::ledger::{AttributionKey, Ledger};
 use crate::model::Frame;
 
 const SAMPLE_TYPES: [[&str; 2]; 4] = [
@@ -98,7 +98,7 @@ pub fn write(ledger: &Ledger, options: &Options, out: impl Write) -> Result<()> 
         let labels = [("pid", process.id.pid().to_string()), ("device", device.to_string())];
         let labels = labels.map(|(key, text)| Pair(builder.string(key), builder.string(&text)));
         for (holder, holding) in blocks.holdings() {
-            let &Holder::Stack(stack) = holder else { continue };
+            let &AttributionKey::Stack(stack) = holder else { continue };
             let mut locations: Vec<_> =
                 ledger.stacks.frames(stack).map(|frame| builder.location(frame)).collect();
             let name = if ledger.stacks.stack(stack).site.is_before_tracing {

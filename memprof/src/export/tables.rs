@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::{Options, Source};
-use crate::analysis::{Detail, DeviceName, Replay, SampleRow, Summary, Turnover, seconds};
+use crate::analysis::{AllocationStats, Detail, DeviceName, Replay, SampleRow, Summary, seconds};
 
 const USUAL_INTERVAL: u64 = 100_000_000;
 
@@ -137,9 +137,14 @@ fn results(
         summary.processes.iter().filter(|process| options.pid.is_none_or(|pid| pid == process.pid))
     {
         let (pid, maybe) = (process.pid, |it: &Option<String>| it.as_deref().map(&text));
-        let row = |device, kind, name: &str, seconds, memory: &Turnover| {
-            let Turnover {
-                allocations, allocated_bytes, freed_bytes, peak_bytes, live_bytes, ..
+        let row = |device, kind, name: &str, seconds, memory: &AllocationStats| {
+            let AllocationStats {
+                allocations,
+                allocated_bytes,
+                freed_bytes,
+                peak_bytes,
+                live_bytes,
+                ..
             } = *memory;
             Function {
                 pid,

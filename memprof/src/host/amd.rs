@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::gpus::{Charges, Counters, GpuMemory};
+use super::gpus::{Counters, GpuMemory, UsageByPid};
 use crate::model::{Gpu, Vendor};
 
 pub(super) struct Amd {
@@ -75,7 +75,7 @@ impl Counters for Amd {
         GpuMemory { used, free, reserved: None }
     }
 
-    fn charges(&mut self, index: usize) -> Result<Charges, String> {
+    fn charges(&mut self, index: usize) -> Result<UsageByPid, String> {
         if !self.processes.is_dir() {
             return Err(format!("{} is missing", self.processes.display()));
         }
@@ -139,7 +139,7 @@ mod tests {
         );
         assert_eq!(amd.memory(0), GpuMemory { used: Some(300), free: Some(700), reserved: None });
         assert_eq!(amd.memory(1), GpuMemory::default());
-        assert_eq!(amd.charges(0), Ok(Charges::from([(41, Some(200))])));
-        assert_eq!(amd.charges(1), Ok(Charges::new()));
+        assert_eq!(amd.charges(0), Ok(UsageByPid::from([(41, Some(200))])));
+        assert_eq!(amd.charges(1), Ok(UsageByPid::new()));
     }
 }

@@ -18,7 +18,7 @@ pub struct GpuMemory {
 }
 
 /// Bytes by PID. The inner `None` is a process whose bytes the driver does not tell.
-pub type Charges = BTreeMap<u32, Option<u64>>;
+pub type UsageByPid = BTreeMap<u32, Option<u64>>;
 
 /// One vendor's counters. `index` is into what `gpus` returned.
 pub(super) trait Counters: Send {
@@ -26,7 +26,7 @@ pub(super) trait Counters: Send {
     fn version(&self) -> Option<String>;
     fn memory(&self, index: usize) -> GpuMemory;
     /// The error says why there is no list.
-    fn charges(&mut self, index: usize) -> Result<Charges, String>;
+    fn charges(&mut self, index: usize) -> Result<UsageByPid, String>;
 }
 
 /// Whether a vendor's counters work here.
@@ -81,7 +81,7 @@ impl Gpus {
         self.vendors[vendor].memory(index)
     }
 
-    pub fn charges(&mut self, gpu: GpuIndex) -> Result<Charges, String> {
+    pub fn charges(&mut self, gpu: GpuIndex) -> Result<UsageByPid, String> {
         let (vendor, index) = self.places[usize::from(gpu)];
         self.vendors[vendor].charges(index)
     }

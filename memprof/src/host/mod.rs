@@ -13,8 +13,10 @@ pub mod process;
 mod system;
 mod user;
 
+#[doc(hidden)]
+pub use crate::compat::host::*;
 pub use file_version::FileVersion;
-pub use gpus::{Charges, GpuMemory, Gpus, Source};
+pub use gpus::{GpuMemory, Gpus, Source, UsageByPid};
 pub use job_files::JobFiles;
 pub use mappings::{Mapping, heaps, keep_first_of_each_file, mappings};
 pub use memory::ProcessMemory;

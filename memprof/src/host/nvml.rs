@@ -8,7 +8,7 @@ use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlMemory_t;
 
-use super::gpus::{Charges, Counters, GpuMemory};
+use super::gpus::{Counters, GpuMemory, UsageByPid};
 use crate::model::{Gpu, Vendor};
 
 /// The graphics list takes milliseconds, under a driver lock that the job needs too.
@@ -95,7 +95,7 @@ impl Counters for Nvidia {
         self.memory_info(index).map(|(_, memory)| memory).unwrap_or_default()
     }
 
-    fn charges(&mut self, index: usize) -> Result<Charges, String> {
+    fn charges(&mut self, index: usize) -> Result<UsageByPid, String> {
         let explain = |error: NvmlError| format!("NVML lists no processes: {error}");
         let device = self.nvml.device_by_index(index as u32).map_err(explain)?;
         let compute = match device.running_compute_processes() {

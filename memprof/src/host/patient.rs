@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::time::Duration;
 
-use super::gpus::{Charges, Counters, GpuMemory};
+use super::gpus::{Counters, GpuMemory, UsageByPid};
 use crate::model::Gpu;
 
 /// Without its persistence daemon, NVML takes seconds to start on a node of many GPUs.
@@ -72,7 +72,7 @@ impl<C: Counters + 'static> Counters for Patient<C> {
         self.call(move |counters| counters.memory(index)).unwrap_or_default()
     }
 
-    fn charges(&mut self, index: usize) -> Result<Charges, String> {
+    fn charges(&mut self, index: usize) -> Result<UsageByPid, String> {
         self.call(move |counters| counters.charges(index)).unwrap_or(Err(HUNG.into()))
     }
 }

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::layouts::{Contents, Sample};
 use crate::model::{
-    self, Device, Event, EventKind, Fact, Gpu, Identity, Level, Peaked, Polled, PoolTotals,
-    ProcessId, Region, Session, Vendor,
+    self, Device, Event, EventKind, Fact, Gpu, Identity, Level, PeakStat, Polled, PoolTotals,
+    ProcessId, Region, SessionInfo, Vendor,
 };
 
 /// One list for each host.
@@ -46,7 +46,7 @@ fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
         minor: None,
         total_bytes: capacity(Some(index)),
     };
-    let session = Session {
+    let session = SessionInfo {
         started,
         level: Level::Counters,
         memprof_version: env!("CARGO_PKG_VERSION").into(),
@@ -80,7 +80,7 @@ fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
             );
             BTreeMap::new()
         });
-        let steady = |current| Peaked { current, peak: current };
+        let steady = |current| PeakStat { current, peak: current };
         // A tick repeats its figures on several rows.
         let figures = (sample.allocated, sample.reserved, sample.used);
         if let Some(allocated) =
@@ -88,7 +88,7 @@ fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
         {
             emit(EventKind::Polled(Polled::Bytes {
                 device,
-                allocated: Peaked {
+                allocated: PeakStat {
                     current: allocated,
                     peak: contents
                         .peak

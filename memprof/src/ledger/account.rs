@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::moment::Moment;
-use super::{Attribution, Pool, Tally};
+use super::{AllocationCounter, Attribution, Pool};
 use crate::model::{Device, Owner, StackId};
 
 pub type Accounts = BTreeMap<Device, Account>;
@@ -13,9 +13,9 @@ pub type Accounts = BTreeMap<Device, Account>;
 pub struct Account {
     pub pool: Pool,
     /// All that the driver gave; on the host, that is pinned memory.
-    pub driver: Tally,
+    pub driver: AllocationCounter,
     /// The part of `driver` that came from the driver's own pools.
-    pub stream_ordered: Tally,
+    pub stream_ordered: AllocationCounter,
     /// The part that is managed memory, which a GPU does not charge.
     pub managed: u64,
     /// The framework's own driver allocations: its segments or, if it keeps no pool, its tensors.

@@ -2,13 +2,13 @@
 
 use rustc_hash::FxHashMap;
 
-use super::history::{SiteHistory, Spread};
-use super::holding::{Holder, Holding};
+use super::history::{Log2Histogram, SiteHistory};
+use super::holding::{AttributionKey, Holding};
 use super::moment::Moment;
 use super::roles::{Birth, Roles};
+use super::site_timeline::{SiteTimeline, Stratum};
 use super::stacks::Site;
 use super::steps::{StepRow, Steps};
-use super::strata::{Strata, Stratum};
 use super::training::{Nest, Phase, Sequence, Training};
 use crate::model::{IN_COLLECTION, Nanos, StackId};
 
@@ -21,8 +21,8 @@ pub struct Attribution {
     pub missing_stacks: u64,
     /// Of the blocks that were seen being allocated, and of those the ones that were freed.
     pub allocations: u64,
-    pub sizes: Spread,
-    pub lifetimes: Spread,
+    pub sizes: Log2Histogram,
+    pub lifetimes: Log2Histogram,
     /// By the number of the site's holding.
     histories: FxHashMap<u32, SiteHistory>,
     /// By address, or any other key.
@@ -30,8 +30,8 @@ pub struct Attribution {
     live: u64,
     peak: u64,
     peak_sequence: Sequence,
-    holdings: Vec<(Holder, Holding)>,
-    holding_numbers: FxHashMap<Holder, u32>,
+    holdings: Vec<(AttributionKey, Holding)>,
+    holding_numbers: FxHashMap<AttributionKey, u32>,
     /// Blocks made in the same circumstances have the same holders, which are looked up once.
     circumstances: Vec<Circumstances>,
     circumstance_numbers: FxHashMap<(StackId, Phase, Nest), u32>,
@@ -39,7 +39,7 @@ pub struct Attribution {
     freed_since_peak: Roles,
     renews_gradients: bool,
     steps: Steps,
-    strata: Strata,
+    strata: SiteTimeline,
     /// The numbers of the sites' holdings.
     site_numbers: Vec<u32>,
 }
@@ -71,13 +71,13 @@ impl Attribution {
         self.blocks.iter().map(|(&key, block)| (key, block.size))
     }
 
-    pub fn holdings(&self) -> impl Iterator<Item = (&Holder, Holding)> {
+    pub fn holdings(&self) -> impl Iterator<Item = (&AttributionKey, Holding)> {
         self.holdings
             .iter()
             .map(|(holder, holding)| (holder, *holding.clone().settle(self.peak_sequence)))
     }
 
-    pub fn holding(&self, holder: &Holder) -> Option<Holding> {
+    pub fn holding(&self, holder: &AttributionKey) -> Option<Holding> {
         let mut holding = self.holdings[*self.holding_numbers.get(holder)? as usize].1;
         Some(*holding.settle(self.peak_sequence))
     }
@@ -272,15 +272,15 @@ impl Attribution {
         *self.circumstance_numbers.entry((at.stack, at.phase, at.nest)).or_insert_with(|| {
             let known = at.stacks.stack(at.stack);
             let holders = [
-                Holder::Site(known.site.clone()),
-                Holder::Stack(at.stack),
-                Holder::Phase(at.phase),
+                AttributionKey::Site(known.site.clone()),
+                AttributionKey::Stack(at.stack),
+                AttributionKey::Phase(at.phase),
             ]
             .into_iter();
             let holders = holders
-                .chain(known.functions.iter().copied().map(Holder::Function))
-                .chain(at.training.ranges_in(at.nest).map(Holder::Range));
-            let number = |holder: Holder| {
+                .chain(known.functions.iter().copied().map(AttributionKey::Function))
+                .chain(at.training.ranges_in(at.nest).map(AttributionKey::Range));
+            let number = |holder: AttributionKey| {
                 *self.holding_numbers.entry(holder).or_insert_with_key(|holder| {
                     self.holdings.push((holder.clone(), Holding::new(at.stack)));
                     self.holdings.len() as u32 - 1
@@ -308,7 +308,7 @@ impl Attribution {
     }
 }
 
-fn largest(sites: &[u32], holdings: &[(Holder, Holding)]) -> Vec<(u32, u64)> {
+fn largest(sites: &[u32], holdings: &[(AttributionKey, Holding)]) -> Vec<(u32, u64)> {
     let mut live: Vec<_> = sites
         .iter()
         .map(|&site| (site, holdings[site as usize].1.live))

@@ -1,4 +1,4 @@
-use super::{Cards, Stacks};
+use super::{GpuSnapshots, Stacks};
 use crate::model::{Gpu, Level};
 
 /// What a process's events are read against.
@@ -7,5 +7,5 @@ pub(super) struct Context<'a> {
     pub gpus: &'a [Gpu],
     pub level: Level,
     pub stacks: &'a Stacks,
-    pub cards: &'a Cards,
+    pub cards: &'a GpuSnapshots,
 }

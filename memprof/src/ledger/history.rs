@@ -54,15 +54,15 @@ impl Garbage {
 
 /// Counts by power of two.
 #[derive(Clone, Debug)]
-pub struct Spread([u64; 65]);
+pub struct Log2Histogram([u64; 65]);
 
-impl Default for Spread {
+impl Default for Log2Histogram {
     fn default() -> Self {
         Self([0; 65])
     }
 }
 
-impl Spread {
+impl Log2Histogram {
     pub(super) fn record(&mut self, value: u64) {
         self.0[(u64::BITS - value.saturating_sub(1).leading_zeros()) as usize] += 1;
     }

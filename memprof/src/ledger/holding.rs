@@ -6,7 +6,7 @@ use crate::model::{FrameId, Nanos, RangeId, StackId};
 
 /// A block is held at once by its site, its stack, its phase, and each function and range around it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Holder {
+pub enum AttributionKey {
     Site(Site),
     Stack(StackId),
     Phase(Phase),
@@ -36,7 +36,7 @@ pub struct Holding {
     peak_seen: Sequence,
 }
 
-impl Holder {
+impl AttributionKey {
     pub(super) fn as_site(&self) -> Option<&Site> {
         if let Self::Site(site) = self { Some(site) } else { None }
     }

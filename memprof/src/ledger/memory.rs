@@ -5,7 +5,8 @@ use super::moment::Moment;
 use super::virtual_memory::VirtualMemory;
 use super::{Accounts, Pool, SegmentUse};
 use crate::model::{
-    Block, BlockState, BlockTable, Device, DriverChange, MemoryKind, PoolTotals, Purpose, Segment,
+    Block, BlockState, BlockTable, Device, DriverChange, MemoryKind, PoolTotals, Segment,
+    TableReason,
 };
 
 #[derive(Debug, Default)]
@@ -51,8 +52,14 @@ impl Memory {
         &mut self.accounts.entry(device).or_default().pool
     }
 
-    pub fn see_table(&mut self, at: &Moment, device: Device, purpose: Purpose, table: &BlockTable) {
-        if purpose != Purpose::Look {
+    pub fn see_table(
+        &mut self,
+        at: &Moment,
+        device: Device,
+        purpose: TableReason,
+        table: &BlockTable,
+    ) {
+        if purpose != TableReason::Look {
             self.pool(device).states_totals = true;
             let plain = table.segments.iter().filter(|segment| segment.reservation.is_none());
             let plain = plain.map(|segment| (segment.address, segment.size())).collect();

@@ -4,22 +4,22 @@ mod account;
 mod allocations;
 mod attribution;
 mod calls;
-mod cards;
 mod context;
 mod copies;
-mod gauge;
+mod gpu_snapshots;
 mod history;
 mod holding;
-mod incidents;
 mod memory;
 mod moment;
+mod oom_events;
 mod pool;
 mod process;
 mod roles;
+mod site_timeline;
 mod stacks;
 mod steps;
-mod strata;
 mod teardown;
+mod time_series;
 mod training;
 mod trend;
 mod usage;
@@ -32,29 +32,31 @@ use rustc_hash::FxHashMap;
 pub use self::account::{Account, Accounts};
 pub use self::attribution::Attribution;
 pub use self::calls::{Calls, Failures};
-pub use self::cards::Cards;
 use self::context::Context;
-pub use self::gauge::{Gauge, Tally};
-pub use self::history::{SiteHistory, Spread};
-pub use self::holding::{Holder, Holding};
-pub use self::incidents::{Failure, Incident};
-pub use self::pool::{Pin, Pool, SegmentUse};
+pub use self::gpu_snapshots::GpuSnapshots;
+pub use self::history::{Log2Histogram, SiteHistory};
+pub use self::holding::{AttributionKey, Holding};
+pub use self::oom_events::{Failure, OomEvent};
+pub use self::pool::{Pool, SegmentBlocker, SegmentUse};
 pub use self::process::{ProbedLibrary, Process, Thread};
 pub use self::roles::Roles;
 pub use self::stacks::{Site, Stacks};
+pub use self::time_series::{AllocationCounter, TimeSeries};
 pub use self::training::{Phase, RangeTimes, Training};
 pub use self::trend::{Progress, Trend, TrendPoint};
 pub use self::usage::Usage;
+#[doc(hidden)]
+pub use crate::compat::ledger::*;
 use crate::model::{
-    Alert, Event, EventKind, Fact, FunctionId, Gpu, Level, LossReason, Nanos, ProcessId, Session,
-    Thresholds,
+    Alert, Event, EventKind, Fact, FunctionId, Gpu, Level, LossReason, Nanos, ProcessId,
+    SessionInfo, Thresholds,
 };
 
 const MOST_ALERTS: usize = 1000;
 
 #[derive(Debug, Default)]
 pub struct Ledger {
-    pub session: Option<Session>,
+    pub session: Option<SessionInfo>,
     /// The recording ended in good order.
     pub closed: bool,
     pub duration: Nanos,
@@ -70,7 +72,7 @@ pub struct Ledger {
     pub forgotten: usize,
     /// When it begins, if it is a part of a longer trace.
     pub resumed: Option<Nanos>,
-    pub cards: Cards,
+    pub cards: GpuSnapshots,
     pub stacks: Stacks,
     pub functions: BTreeMap<FunctionId, String>,
     /// In the order in which they were first seen.

@@ -3,16 +3,16 @@
 use rustc_hash::FxHashMap;
 
 use super::moment::Moment;
-use super::{Attribution, Gauge, Phase, Site, Tally, Trend};
+use super::{AllocationCounter, Attribution, Phase, Site, TimeSeries, Trend};
 use crate::model::{
-    BEFORE_TRACING, BlockState, BlockTable, Counts, Nanos, Peaked, PoolTotals, Purpose, Segment,
-    StackId,
+    BEFORE_TRACING, BlockState, BlockTable, Counts, Nanos, PeakStat, PoolTotals, Segment, StackId,
+    TableReason,
 };
 
 #[derive(Debug, Default)]
 pub struct Pool {
-    pub allocated: Tally,
-    pub reserved: Gauge,
+    pub allocated: AllocationCounter,
+    pub reserved: TimeSeries,
     /// The framework states its totals, so they are right even after a late attach or a loss.
     pub states_totals: bool,
     /// Its totals have been read from outside.
@@ -34,7 +34,7 @@ pub struct Pool {
 
 /// The blocks that keep a segment from going back to the driver.
 #[derive(Clone, Debug)]
-pub struct Pin {
+pub struct SegmentBlocker {
     pub segment_bytes: u64,
     pub live_bytes: u64,
     pub blocks: usize,
@@ -73,7 +73,7 @@ impl Pool {
     }
 
     /// Of the segment in `table` that has the most idle bytes and cannot be released.
-    pub fn worst_pin(&self, table: &BlockTable) -> Option<Pin> {
+    pub fn worst_pin(&self, table: &BlockTable) -> Option<SegmentBlocker> {
         let idle = |segment: &Segment| segment.bytes_in(BlockState::Inactive);
         let pinned =
             table.segments.iter().filter(|it| it.private_pool.is_none() && idle(it) < it.size());
@@ -82,7 +82,7 @@ impl Pool {
         let live =
             || segment.placed_blocks().filter(|(_, block)| block.state != BlockState::Inactive);
         let largest = live().max_by_key(|(_, block)| block.size);
-        Some(Pin {
+        Some(SegmentBlocker {
             segment_bytes: segment.size(),
             live_bytes: segment.size() - idle(segment),
             blocks: live().count(),
@@ -163,14 +163,14 @@ impl Pool {
         self.counts = Some(counts);
     }
 
-    pub(super) fn poll(&mut self, at: &Moment, allocated: Peaked, reserved: Option<Peaked>) {
+    pub(super) fn poll(&mut self, at: &Moment, allocated: PeakStat, reserved: Option<PeakStat>) {
         let time = at.time;
         if self.counts.is_none() && !self.allocated.is_used() {
             self.trend.record(at.progress(time), allocated.current, allocated.peak);
         }
         self.is_polled = true;
         let gauges = [(&mut self.allocated.bytes, Some(allocated)), (&mut self.reserved, reserved)];
-        for (gauge, Peaked { current, peak }) in
+        for (gauge, PeakStat { current, peak }) in
             gauges.into_iter().filter_map(|(it, to)| Some((it, to?)))
         {
             // A spike between two readings, unless the hooks have shown when it was.
@@ -182,7 +182,7 @@ impl Pool {
     }
 
     /// Makes the live blocks those of `table`. One that was already known keeps its stack.
-    pub(super) fn reconcile(&mut self, at: &Moment, purpose: Purpose, table: &BlockTable) {
+    pub(super) fn reconcile(&mut self, at: &Moment, purpose: TableReason, table: &BlockTable) {
         let live = table.blocks().filter(|(.., block)| block.state == BlockState::ActiveAllocated);
         let mut missing: FxHashMap<_, _> =
             live.map(|(_, address, it)| (address, it.size)).collect();
@@ -195,7 +195,9 @@ impl Pool {
             }
         }
         let at = match purpose {
-            Purpose::Attach => Moment { stack: BEFORE_TRACING, phase: Phase::BeforeTracing, ..*at },
+            TableReason::Attach => {
+                Moment { stack: BEFORE_TRACING, phase: Phase::BeforeTracing, ..*at }
+            }
             _ => *at,
         };
         self.tensors.inherit(&at, missing, allocated);

@@ -4,16 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::context::Context;
 use super::copies::Doubt;
-use super::incidents::{Failure, Incidents, Request};
 use super::memory::Memory;
 use super::moment::Moment;
+use super::oom_events::{Failure, OomEvents, Request};
 use super::teardown::{Teardown, Verdict};
 use super::training::Sequence;
 use super::{Accounts, Calls, Phase, SegmentUse, Stacks, Training, Trend, Usage};
 use crate::model::{
     BEFORE_TRACING, Device, DriverChange, Event, EventKind, Fact, FunctionId, Gpu, GpuIndex,
-    Identity, Level, Library, Nanos, OUT_OF_MEMORY, Obstacle, Owner, Polled, ProcessId, Region,
-    Sample, Segment, StackId, Vendor, Visibility,
+    Identity, Level, Library, Nanos, OUT_OF_MEMORY, Owner, Polled, PoolReadError, ProcessId,
+    Region, Sample, Segment, StackId, Vendor, Visibility,
 };
 
 #[derive(Debug)]
@@ -30,12 +30,12 @@ pub struct Process {
     pub training: Training,
     /// The framework whose allocator is looked for from outside, and what is in the way.
     pub framework: Option<Library>,
-    pub obstacle: Option<Obstacle>,
+    pub obstacle: Option<PoolReadError>,
     pub threads: Vec<Thread>,
     /// For each name, how many calls there were, and their sums but for the peak.
     pub regions: BTreeMap<String, (u64, Region)>,
     pub identity: Identity,
-    pub incidents: Incidents,
+    pub incidents: OomEvents,
     /// Once its parent has died: since when it has been idle, if it is.
     pub orphan: Option<Option<Nanos>>,
     /// When the kernel killed it for want of host memory, and its limit.
@@ -82,7 +82,7 @@ impl Process {
             threads: Vec::new(),
             regions: BTreeMap::new(),
             identity: Identity::default(),
-            incidents: Incidents::default(),
+            incidents: OomEvents::default(),
             orphan: None,
             oom_kill: None,
             is_at_work: false,
@@ -132,7 +132,7 @@ impl Process {
 
     /// All so far only restated how things stood.
     pub(super) fn resume(&mut self) {
-        self.incidents = Incidents::default();
+        self.incidents = OomEvents::default();
         self.training.skip_setup();
         self.restart_trends();
     }
@@ -365,7 +365,7 @@ impl Process {
     fn note_used(&mut self, time: Nanos, node: &[Gpu]) {
         for (ordinal, gpu) in self.gpus(node) {
             let device = Device::Gpu(ordinal);
-            if let Some(used) = self.usage.gpus.get(&gpu).and_then(super::Gauge::current)
+            if let Some(used) = self.usage.gpus.get(&gpu).and_then(super::TimeSeries::current)
                 && let Some(account) = self.memory.accounts.get_mut(&device)
             {
                 account.note_used(used);

@@ -59,7 +59,7 @@ fn a_block_in_a_segment_counts_once_in_each_layer() {
     let ledger = fold(steps.map(|kind| (1, kind)));
     let Account { pool, driver, .. } = account(&ledger);
     assert_eq!(
-        [&pool.allocated.bytes, &pool.reserved, &driver.bytes].map(Gauge::current),
+        [&pool.allocated.bytes, &pool.reserved, &driver.bytes].map(TimeSeries::current),
         [30, 500, 570].map(Some)
     );
     assert_eq!(pool.reserved.peak(), Some(700));
@@ -156,7 +156,7 @@ proptest! {
 
     #[test]
     fn thinning_never_drops_a_peak(values in prop::collection::vec((0..1_u64 << 26, any::<u32>()), 1..3000), parts in 1..100_usize) {
-        let (mut gauge, mut time) = (Gauge::default(), 0);
+        let (mut gauge, mut time) = (TimeSeries::default(), 0);
         for &(pause, value) in &values {
             time += pause;
             gauge.set(time, Some(value.into()));

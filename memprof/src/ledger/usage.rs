@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::{Gauge, Progress, Trend};
+use super::{Progress, TimeSeries, Trend};
 use crate::model::{GpuIndex, Nanos, Sample};
 
 #[derive(Debug, Default)]
 pub struct Usage {
-    pub gpus: BTreeMap<GpuIndex, Gauge>,
-    pub resident: Gauge,
-    pub private: Gauge,
+    pub gpus: BTreeMap<GpuIndex, TimeSeries>,
+    pub resident: TimeSeries,
+    pub private: TimeSeries,
     /// These two go by time.
     pub gpu_trends: BTreeMap<GpuIndex, Trend>,
     pub private_trend: Trend,

@@ -86,8 +86,8 @@ fn kind() -> impl Strategy<Value = EventKind> {
                 }
                 28 => EventKind::Polled(Polled::Bytes {
                     device,
-                    allocated: Peaked { current: size, peak: address },
-                    reserved: flag.then_some(Peaked { current: other, peak: size }),
+                    allocated: PeakStat { current: size, peak: address },
+                    reserved: flag.then_some(PeakStat { current: other, peak: size }),
                 }),
                 29 => EventKind::Polled(Polled::Counts {
                     device,
@@ -100,15 +100,15 @@ fn kind() -> impl Strategy<Value = EventKind> {
                 }),
                 30 => fact(Fact::Allocator {
                     framework: Some(Library::Torch),
-                    obstacle: flag.then_some(Obstacle::NotFound),
+                    obstacle: flag.then_some(PoolReadError::NotFound),
                     may_be_copy: size == 0,
                 }),
                 31 => fact(Fact::EarlierPeaks { device, allocated: size, reserved: maybe }),
-                32 => fact(Fact::Card(Card {
+                32 => fact(Fact::Card(GpuSnapshot {
                     gpu: address as u16,
                     used: maybe,
                     reserved: Some(size),
-                    tenants: vec![Tenant { pid: size as u32, title: "a".into(), used: maybe }],
+                    tenants: vec![GpuProcess { pid: size as u32, title: "a".into(), used: maybe }],
                 })),
                 33 => {
                     let states = [BlockState::ActiveAllocated, BlockState::Inactive];
@@ -120,8 +120,8 @@ fn kind() -> impl Strategy<Value = EventKind> {
                         reservation: maybe.map(|size| [address, size]),
                         blocks: states.map(|state| Block { size, requested: other, state }).into(),
                     };
-                    let purpose =
-                        [Purpose::Attach, Purpose::Loss, Purpose::Look][other as usize % 3];
+                    let purpose = [TableReason::Attach, TableReason::Loss, TableReason::Look]
+                        [other as usize % 3];
                     fact(Fact::Blocks {
                         device,
                         purpose,

@@ -33,16 +33,16 @@ pub struct Gpu {
 
 /// Everyone on one GPU at one moment, traced or not.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Card {
+pub struct GpuSnapshot {
     pub gpu: GpuIndex,
     pub used: Option<u64>,
     /// What the driver keeps for itself; not part of `used`.
     pub reserved: Option<u64>,
-    pub tenants: Vec<Tenant>,
+    pub tenants: Vec<GpuProcess>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tenant {
+pub struct GpuProcess {
     pub pid: u32,
     /// Its program and script, without arguments.
     pub title: String,

@@ -5,15 +5,15 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Alert, BlockTable, Card, Device, Frame, FrameId, FunctionId, Gpu, Identity, Obstacle, Purpose,
-    RangeId, Stack, StackId, Thresholds, Visibility,
+    Alert, BlockTable, Device, Frame, FrameId, FunctionId, Gpu, GpuSnapshot, Identity,
+    PoolReadError, RangeId, Stack, StackId, TableReason, Thresholds, Visibility,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fact {
     /// The first event of every recording.
-    Session(Session),
+    Session(SessionInfo),
     /// The last event of a recording that was closed.
     Closed,
     Function {
@@ -40,7 +40,7 @@ pub enum Fact {
     Note {
         text: String,
     },
-    Card(Card),
+    Card(GpuSnapshot),
     Thresholds(Thresholds),
     Alert(Alert),
     /// The events so far only restate what was live when this part of a longer trace began.
@@ -73,7 +73,7 @@ pub enum Fact {
     Allocator {
         /// `None` if even that cannot be told.
         framework: Option<Library>,
-        obstacle: Option<Obstacle>,
+        obstacle: Option<PoolReadError>,
         /// It may be no more than a forked child's copy of its parent's.
         may_be_copy: bool,
     },
@@ -86,7 +86,7 @@ pub enum Fact {
     /// It was read just after its time, so the events that follow may already be in it.
     Blocks {
         device: Device,
-        purpose: Purpose,
+        purpose: TableReason,
         table: BlockTable,
     },
     /// One call of a profiled function, measured as a whole.
@@ -113,7 +113,7 @@ pub struct Region {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Session {
+pub struct SessionInfo {
     /// Nanoseconds since 1970 at time 0.
     pub started: u64,
     pub level: Level,

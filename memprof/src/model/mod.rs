@@ -13,16 +13,20 @@ mod process;
 mod stack;
 pub mod words;
 
+#[doc(hidden)]
+pub use crate::compat::model::*;
 pub use alert::{Alert, AlertKind, Thresholds};
-pub use device::{Card, Device, Gpu, GpuIndex, Tenant, Vendor};
+pub use device::{Device, Gpu, GpuIndex, GpuProcess, GpuSnapshot, Vendor};
 pub use event::{
     DriverChange, Event, EventKind, FunctionId, Mark, MemoryKind, Nanos, OUT_OF_MEMORY, PoolTotals,
     Sample,
 };
-pub use fact::{Ending, Fact, Level, Library, LossReason, Region, Session};
+pub use fact::{Ending, Fact, Level, Library, LossReason, Region, SessionInfo};
 pub use identity::Identity;
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};
-pub use pool::{Block, BlockState, BlockTable, Counts, Obstacle, Peaked, Polled, Purpose, Segment};
+pub use pool::{
+    Block, BlockState, BlockTable, Counts, PeakStat, Polled, PoolReadError, Segment, TableReason,
+};
 pub use process::{ProcessId, title};
 pub use stack::{
     BEFORE_TRACING, Frame, FrameId, IN_COLLECTION, Origin, Owner, RangeId, Stack, StackId,

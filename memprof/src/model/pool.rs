@@ -8,12 +8,12 @@ use super::Device;
 /// before, and counts since the trace began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Polled {
-    Bytes { device: Device, allocated: Peaked, reserved: Option<Peaked> },
+    Bytes { device: Device, allocated: PeakStat, reserved: Option<PeakStat> },
     Counts { device: Device, counts: Counts },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Peaked {
+pub struct PeakStat {
     pub current: u64,
     pub peak: u64,
 }
@@ -31,7 +31,7 @@ pub struct Counts {
 /// Why an allocator could not be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Obstacle {
+pub enum PoolReadError {
     NoPermission,
     AsyncBackend,
     OtherBackend,
@@ -42,7 +42,7 @@ pub enum Obstacle {
 /// Why a block table was read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Purpose {
+pub enum TableReason {
     /// For the blocks that are older than the trace.
     Attach,
     /// For those whose events were lost.
@@ -97,7 +97,7 @@ impl Polled {
     }
 }
 
-impl Obstacle {
+impl PoolReadError {
     pub fn reason(self) -> &'static str {
         match self {
             Self::NoPermission => {

@@ -2,7 +2,7 @@
 
 use crate::model::DriverChange::{self, *};
 use crate::model::{
-    Counts, Device, EventKind, Mark, MemoryKind, Peaked, Polled, PoolTotals, Sample,
+    Counts, Device, EventKind, Mark, MemoryKind, PeakStat, Polled, PoolTotals, Sample,
 };
 
 pub const MOST_FIELDS: usize = 5;
@@ -49,7 +49,7 @@ pub fn flatten(kind: &EventKind) -> Option<(u8, Fields)> {
         EventKind::Mark(Mark::BackwardEnded) => (23, pad([])),
         EventKind::Polled(Polled::Bytes {
             device,
-            allocated: Peaked { current, peak },
+            allocated: PeakStat { current, peak },
             reserved,
         }) => match reserved {
             None => (24, pad([number(device), current, peak])),
@@ -111,8 +111,8 @@ pub fn rebuild(tag: u8, [a, b, c, d, e]: Fields) -> Option<EventKind> {
         23 => EventKind::Mark(Mark::BackwardEnded),
         24 | 25 => EventKind::Polled(Polled::Bytes {
             device: device(a)?,
-            allocated: Peaked { current: b, peak: c },
-            reserved: (tag == 25).then_some(Peaked { current: d, peak: e }),
+            allocated: PeakStat { current: b, peak: c },
+            reserved: (tag == 25).then_some(PeakStat { current: d, peak: e }),
         }),
         26 => {
             let [frees, out_of_memory, retries] = [c, d, e].map(optional);

@@ -4,9 +4,9 @@
 //! appended, new pages first, and there is no journal beside the file. So a kill costs at most the
 //! last write.
 
+mod checkpoint;
 pub(crate) mod chunk;
 mod fields;
-mod prelude;
 mod reader;
 mod recorder;
 mod write_order;
@@ -18,10 +18,12 @@ use std::path::Path;
 
 use rusqlite::{Connection, OpenFlags};
 
-pub use self::prelude::Prelude;
+pub use self::checkpoint::Checkpoint;
 pub use self::reader::{is_recording, length, read};
 pub use self::recorder::Recorder;
 pub use self::writer::Writer;
+#[doc(hidden)]
+pub use crate::compat::recording::*;
 
 pub const EXTENSION: &str = "memprof";
 

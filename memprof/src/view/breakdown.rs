@@ -1,14 +1,14 @@
 //! The sums that say where a GPU's memory is.
 
 use super::format::{self, bytes, plain, signed_bytes};
-use crate::analysis::{Breakdown, CardLedger, DeviceName};
+use crate::analysis::{Breakdown, DeviceName, GpuBreakdown};
 
 const BAR_WIDTH: usize = 20;
 
 /// `inside` gives a process's own sum, where it is known.
 pub fn card<'a>(
     device: DeviceName,
-    card: &CardLedger,
+    card: &GpuBreakdown,
     inside: impl Fn(u32) -> Option<&'a Breakdown>,
 ) -> String {
     let row = |size: i64, label: String| {

@@ -4,7 +4,8 @@ use std::fmt::{self, Formatter};
 
 use super::format::{self, bytes, count, counted, duration, plain, shortened};
 use crate::analysis::{
-    DeviceName, DeviceSummary, ProcessSummary, SiteSummary, StepSummary, TrainingSummary, Turnover,
+    AllocationStats, DeviceName, DeviceSummary, ProcessSummary, SiteSummary, StepSummary,
+    TrainingSummary,
 };
 use crate::model::Frame;
 
@@ -222,7 +223,7 @@ fn write_functions(
     process: &ProcessSummary,
     device: DeviceName,
 ) -> fmt::Result {
-    let figures = |memory: Option<&Turnover>| {
+    let figures = |memory: Option<&AllocationStats>| {
         memory
             .map_or([0; 3], |memory| {
                 [memory.allocated_bytes, memory.freed_bytes, memory.peak_bytes]

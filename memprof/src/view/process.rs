@@ -4,7 +4,9 @@ use std::fmt::{self, Formatter};
 
 use super::format::{self, UNKNOWN, bytes, count, counted, duration, plain};
 use super::holders::{place, write_holders};
-use crate::analysis::{CallSummary, DeviceName, DeviceSummary, Point, ProcessSummary, Spread};
+use crate::analysis::{
+    CallSummary, DeviceName, DeviceSummary, Distribution, Point, ProcessSummary,
+};
 use crate::model::Frame;
 
 /// The points that a summary needs for its sparklines.
@@ -94,7 +96,7 @@ fn device_row(device: &DeviceSummary) -> Vec<String> {
 /// The average of allocated, and how large and how long-lived its allocations are.
 fn habits(device: &DeviceSummary) -> Option<Vec<String>> {
     let average = device.average_allocated_bytes.filter(|_| device.peak_allocated_bytes > Some(0));
-    let bounds = |spread: &Option<Spread>, words: fn(u64) -> String| match spread {
+    let bounds = |spread: &Option<Distribution>, words: fn(u64) -> String| match spread {
         Some(spread) => [spread.median, spread.max].map(|bound| format!("≤ {}", words(bound))),
         None => [UNKNOWN.into(), UNKNOWN.into()],
     };

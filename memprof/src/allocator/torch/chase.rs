@@ -10,7 +10,7 @@ use std::time::Instant;
 use super::block::RawBlock;
 use super::stats::{self, Stats};
 use super::table::Reader;
-use crate::allocator::Peek;
+use crate::allocator::MemoryReader;
 use crate::model::{BlockState, BlockTable};
 
 const COPIES_A_CHASE: usize = 200;
@@ -81,7 +81,7 @@ impl Outline {
 
 /// `None` if the segments change first.
 pub fn catch(
-    memory: &impl Peek,
+    memory: &impl MemoryReader,
     reader: &Reader,
     outline: &Outline,
     deadline: Instant,

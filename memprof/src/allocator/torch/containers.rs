@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use crate::allocator::{Peek, WORD, is_pointer};
+use crate::allocator::{MemoryReader, WORD, is_pointer};
 
 pub const MOST_ITEMS: usize = 1 << 20;
 /// A `std::set` of libstdc++: a comparator, and a header of colour, root, first, last and count.
@@ -24,7 +24,7 @@ pub struct HashTable {
 }
 
 impl Object {
-    pub fn read(memory: &impl Peek, address: u64, count: usize) -> Self {
+    pub fn read(memory: &impl MemoryReader, address: u64, count: usize) -> Self {
         Self { address, words: memory.words(address, count) }
     }
 
@@ -62,7 +62,7 @@ impl Object {
 }
 
 /// The values in all the sets of `objects`. A tree that changes meanwhile may give too few.
-pub fn set_values(memory: &impl Peek, objects: &[&Object]) -> Vec<u64> {
+pub fn set_values(memory: &impl MemoryReader, objects: &[&Object]) -> Vec<u64> {
     let roots = objects.iter().flat_map(|object| {
         object.sets().map(|index| {
             (object.words[index + 2], object.address.wrapping_add((index as u64 + 1) * WORD))
@@ -106,7 +106,7 @@ impl HashTable {
     }
 
     /// Nothing unless entries of `N` words explain its count, give or take a change under way.
-    pub fn items<const N: usize>(&self, memory: &impl Peek) -> Vec<[u64; N]> {
+    pub fn items<const N: usize>(&self, memory: &impl MemoryReader) -> Vec<[u64; N]> {
         if self.len == 0 {
             return Vec::new();
         }

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use self::pools::Pools;
 use self::stats::Stats;
-use super::{Peek, Totals, WORD, is_pointer};
-use crate::model::{BlockTable, Device, Obstacle};
+use super::{MemoryReader, Totals, WORD, is_pointer};
+use crate::model::{BlockTable, Device, PoolReadError};
 
 /// Each points to the backend that is in use.
 pub const BACKEND_SYMBOLS: [&str; 2] = [
@@ -38,11 +38,11 @@ pub struct Allocator {
 
 impl Allocator {
     /// `symbol` is where one of [`BACKEND_SYMBOLS`] lies in the process.
-    pub fn find(memory: &impl Peek, symbol: u64) -> Result<Self, Obstacle> {
+    pub fn find(memory: &impl MemoryReader, symbol: u64) -> Result<Self, PoolReadError> {
         let backend = memory.word_at(symbol);
         match class_name(memory, backend) {
-            name if name.contains("MallocAsync") => return Err(Obstacle::AsyncBackend),
-            name if name.contains("Pluggable") => return Err(Obstacle::OtherBackend),
+            name if name.contains("MallocAsync") => return Err(PoolReadError::AsyncBackend),
+            name if name.contains("Pluggable") => return Err(PoolReadError::OtherBackend),
             _ => {}
         }
         let vectors = memory.words(backend, BACKEND_WORDS);
@@ -60,14 +60,14 @@ impl Allocator {
             };
             (!devices.is_empty() && devices.iter().all(is_allocator)).then_some(devices)
         });
-        devices.map(|devices| Self { devices }).ok_or(Obstacle::NotFound)
+        devices.map(|devices| Self { devices }).ok_or(PoolReadError::NotFound)
     }
 
     /// For each device that it has ever been asked for.
-    pub fn totals(&self, memory: &impl Peek) -> Result<Vec<Totals>, Obstacle> {
+    pub fn totals(&self, memory: &impl MemoryReader) -> Result<Vec<Totals>, PoolReadError> {
         let mut all = Vec::new();
         for &(ordinal, address) in &self.devices {
-            let stats = read_stats(memory, address).ok_or(Obstacle::Inconsistent)?;
+            let stats = read_stats(memory, address).ok_or(PoolReadError::Inconsistent)?;
             all.push(totals(ordinal, stats));
         }
         Ok(all)
@@ -76,7 +76,7 @@ impl Allocator {
     /// A device's blocks, and the totals that they add up to. It tries until `deadline`.
     pub fn table(
         &self,
-        memory: &impl Peek,
+        memory: &impl MemoryReader,
         device: Device,
         deadline: Instant,
     ) -> Option<(Totals, BlockTable)> {
@@ -91,7 +91,7 @@ fn totals(ordinal: u8, Stats { allocated, reserved, counts, .. }: Stats) -> Tota
     Totals { device: Device::Gpu(ordinal), allocated, reserved: Some(reserved), counts }
 }
 
-fn read_stats(memory: &impl Peek, allocator: u64) -> Option<Stats> {
+fn read_stats(memory: &impl MemoryReader, allocator: u64) -> Option<Stats> {
     let start = Instant::now();
     loop {
         // Memory that has gone reads as zeros, which are good stats. The sets after them are not zero.
@@ -108,7 +108,7 @@ fn read_stats(memory: &impl Peek, allocator: u64) -> Option<Stats> {
 }
 
 /// From a C++ object's type information.
-fn class_name(memory: &impl Peek, object: u64) -> String {
+fn class_name(memory: &impl MemoryReader, object: u64) -> String {
     let type_info = memory.word_at(memory.word_at(object).wrapping_sub(WORD));
     memory.name_at(memory.word_at(type_info.wrapping_add(WORD)))
 }

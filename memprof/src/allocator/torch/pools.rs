@@ -1,7 +1,7 @@
 //! One device's pools, and the blocks that their containers name.
 
 use super::containers::{self, HashTable, MOST_ITEMS, Object};
-use crate::allocator::{Peek, is_pointer};
+use crate::allocator::{MemoryReader, is_pointer};
 
 const ALLOCATOR_WORDS: usize = 512;
 const PRIVATE_POOL_WORDS: usize = 96;
@@ -23,11 +23,11 @@ pub struct Pool {
 
 impl Pools {
     /// Whether an object has the sets that a large and a small pool need.
-    pub fn are_in(memory: &impl Peek, allocator: u64) -> bool {
+    pub fn are_in(memory: &impl MemoryReader, allocator: u64) -> bool {
         Object::read(memory, allocator, ALLOCATOR_WORDS).sets().count() >= 2
     }
 
-    pub fn read(memory: &impl Peek, allocator: u64) -> Self {
+    pub fn read(memory: &impl MemoryReader, allocator: u64) -> Self {
         let allocator = Object::read(memory, allocator, ALLOCATOR_WORDS);
         let mut private: Vec<_> = (allocator.hash_tables().take(MOST_HASH_TABLES))
             .filter(|table| table.len <= MOST_PRIVATE_POOLS as u64)
@@ -47,7 +47,7 @@ impl Pools {
     }
 
     /// Free blocks are in the pools' sets, and the rest in a hash set. Not all of these are blocks.
-    pub fn candidates(&self, memory: &impl Peek) -> Vec<u64> {
+    pub fn candidates(&self, memory: &impl MemoryReader) -> Vec<u64> {
         let owners: Vec<_> =
             self.private.iter().map(|(_, object)| object).chain([&self.allocator]).collect();
         let mut found = containers::set_values(memory, &owners);
@@ -62,7 +62,7 @@ impl Pools {
     /// The span of the entries of the hash set that holds the blocks in use.
     pub fn active_set(
         &self,
-        memory: &impl Peek,
+        memory: &impl MemoryReader,
         is_block: impl Fn(u64) -> bool,
     ) -> Option<(u64, usize)> {
         let mut tables = self.allocator.hash_tables().take(MOST_HASH_TABLES);

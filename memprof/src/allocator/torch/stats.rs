@@ -3,7 +3,7 @@
 //! It opens with nine arrays, each of three stats (all, small, large), each of four words. Some
 //! versions put another field between two of the arrays.
 
-use crate::model::{Counts, Peaked};
+use crate::model::{Counts, PeakStat};
 
 /// How much of the allocator holds its stats, wherever they are.
 pub const WORDS: usize = LATEST_START + ARRAYS * ARRAY + LONGEST_GAP + 2;
@@ -18,8 +18,8 @@ const SEGMENT_GRANULE: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
-    pub allocated: Peaked,
-    pub reserved: Peaked,
+    pub allocated: PeakStat,
+    pub reserved: PeakStat,
     pub counts: Counts,
     pub blocks: u64,
     pub segments: u64,
@@ -83,8 +83,8 @@ fn parse_as(words: &[u64], start: usize, (before, gap): (usize, usize)) -> Optio
     };
     let &[retries, out_of_memory] = words.get(place(ARRAYS)..)?.first_chunk()?;
     (holds_for(0) && holds_for(1) && retries.max(out_of_memory) < 1 << 32).then_some(Stats {
-        allocated: Peaked { current: allocated[0], peak: allocated[1] },
-        reserved: Peaked { current: reserved[0], peak: reserved[1] },
+        allocated: PeakStat { current: allocated[0], peak: allocated[1] },
+        reserved: PeakStat { current: reserved[0], peak: reserved[1] },
         counts: Counts {
             allocations: blocks[2],
             frees: Some(blocks[3]),

@@ -11,14 +11,14 @@ use super::block::{self, Layout, RawBlock};
 use super::chase::{self, Outline};
 use super::pools::Pools;
 use super::stats::{self, Stats};
-use crate::allocator::Peek;
+use crate::allocator::MemoryReader;
 use crate::model::{Block, BlockState, BlockTable, Segment};
 
 const LAYOUT_SAMPLES: usize = 64;
 
 /// `None` if no attempt before `deadline` added up.
 pub fn read(
-    memory: &impl Peek,
+    memory: &impl MemoryReader,
     allocator: u64,
     device: u8,
     deadline: Instant,
@@ -56,12 +56,12 @@ pub fn read(
     }
 }
 
-pub fn has_blocks(memory: &impl Peek, allocator: u64) -> bool {
+pub fn has_blocks(memory: &impl MemoryReader, allocator: u64) -> bool {
     let pools = Pools::read(memory, allocator);
     infer_layout(memory, &pools, &pools.candidates(memory)).is_some()
 }
 
-fn infer_layout(memory: &impl Peek, pools: &Pools, candidates: &[u64]) -> Option<Layout> {
+fn infer_layout(memory: &impl MemoryReader, pools: &Pools, candidates: &[u64]) -> Option<Layout> {
     let spread = candidates.iter().step_by(candidates.len().div_ceil(LAYOUT_SAMPLES).max(1));
     let words = memory.gather(&spread.map(|&at| (at, block::WORDS)).collect::<Vec<_>>());
     Layout::infer(&words.chunks(block::WORDS).collect::<Vec<_>>(), |pool| pools.at(pool).is_some())

@@ -6,7 +6,7 @@ use super::{Cause, Finding, Kind, Severity};
 use crate::analysis::DeviceName;
 use crate::analysis::blocks::summarize_cache;
 use crate::analysis::rows::Row;
-use crate::ledger::{Pin, SegmentUse};
+use crate::ledger::{SegmentBlocker, SegmentUse};
 use crate::model::words::{counted, percent, size};
 use crate::model::{BlockState, BlockTable, Library, Segment, total};
 
@@ -52,7 +52,7 @@ pub fn fragmentation_advice(row: &Row, is_expandable: bool) -> &'static str {
     }
 }
 
-pub fn describe_pin(pin: &Pin) -> String {
+pub fn describe_pin(pin: &SegmentBlocker) -> String {
     let blocks = counted(pin.blocks as u64, "block", "blocks");
     let verb = if pin.blocks == 1 { "pins" } else { "pin" };
     format!("{} in {blocks} {verb} a segment of {}", size(pin.live_bytes), size(pin.segment_bytes))

@@ -3,7 +3,7 @@
 use super::{Finding, Severity};
 use crate::analysis::rows::Row;
 use crate::analysis::seconds;
-use crate::ledger::{Gauge, TrendPoint};
+use crate::ledger::{TimeSeries, TrendPoint};
 use crate::model::words::{counted, duration, size};
 
 const FEWEST_RISES: usize = 5;
@@ -191,6 +191,6 @@ impl Pace {
 fn passing_need(row: &Row) -> u64 {
     let end = row.ledger.end_of(row.process);
     let lately = end - (end - row.process.first_seen) / 10;
-    let above = |gauge: &Gauge| gauge.highest_since(lately)?.checked_sub(gauge.current()?);
+    let above = |gauge: &TimeSeries| gauge.highest_since(lately)?.checked_sub(gauge.current()?);
     row.allocated_bytes().gauge().and_then(above).unwrap_or(0)
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Finding, Kind, REAL_SHARE, Severity};
 use crate::analysis::DeviceName;
 use crate::analysis::rows::{Row, rows};
-use crate::ledger::Gauge;
+use crate::ledger::TimeSeries;
 use crate::model::words::{counted, size};
 use crate::model::{Nanos, title, total};
 
@@ -27,12 +27,12 @@ pub fn find(all: &[Row]) -> Vec<Finding> {
 }
 
 fn held(row: &Row) -> u64 {
-    row.used().value(Gauge::current).unwrap_or(0)
+    row.used().value(TimeSeries::current).unwrap_or(0)
 }
 
 fn most_taken(row: &Row) -> Option<u64> {
     let libraries = row.account.library_calls.sites().map(|(_, holding)| holding.peak);
-    Some(row.allocated_bytes().value(Gauge::peak)?.max(total(libraries)))
+    Some(row.allocated_bytes().value(TimeSeries::peak)?.max(total(libraries)))
 }
 
 fn works_elsewhere(row: &Row) -> bool {

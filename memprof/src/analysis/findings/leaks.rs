@@ -101,7 +101,7 @@ fn describe(row: &Row, leak: &Leak, sum: u64) -> Finding {
             .account
             .pool
             .tensors
-            .holding(&crate::ledger::Holder::Phase(Phase::Forward))
+            .holding(&crate::ledger::AttributionKey::Phase(Phase::Forward))
             .is_some_and(|it| it.peak >= growth.bytes());
     let advice = match (is_tensor, is_forward) {
         _ if is_pinned => "Reuse a few pinned buffers, and drop the references to the rest.",

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Finding, Kind, Severity};
 use crate::analysis::rows::Row;
 use crate::analysis::{DeviceName, seconds};
-use crate::ledger::Gauge;
+use crate::ledger::TimeSeries;
 use crate::model::words::{percent, size};
 use crate::model::{Thresholds, title, total};
 
@@ -43,12 +43,12 @@ fn on<'a, 'b>(all: &'a [Row<'b>], name: DeviceName) -> Vec<&'a Row<'b>> {
 }
 
 /// What moves, which is the tensors where there is a pool, and what is taken to stay as it ended.
-fn parts_of<'a>(row: &Row<'a>) -> (Option<&'a Gauge>, u64) {
+fn parts_of<'a>(row: &Row<'a>) -> (Option<&'a TimeSeries>, u64) {
     let (pool, used) = (&row.account.pool, row.used());
     match row.allocated_bytes().gauge() {
         Some(allocated) if pool.is_known() || used.gauge().is_none() => {
             let inside = pool.reserved.current().or(allocated.current()).unwrap_or(0);
-            (Some(allocated), used.value(Gauge::current).unwrap_or(0).saturating_sub(inside))
+            (Some(allocated), used.value(TimeSeries::current).unwrap_or(0).saturating_sub(inside))
         }
         _ => (used.gauge(), 0),
     }
@@ -101,7 +101,7 @@ fn judge(rows: &[&Row], thresholds: Thresholds) -> Option<Finding> {
 
     let most = |row: &Row| {
         let (gauge, fixed) = parts_of(row);
-        gauge.and_then(Gauge::traced_peak).unwrap_or(0).saturating_add(fixed)
+        gauge.and_then(TimeSeries::traced_peak).unwrap_or(0).saturating_add(fixed)
     };
     let largest = rows.iter().max_by_key(|row| most(row))?;
     let tenants = largest

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::{Counts, Device, Event, EventKind, Peaked, Polled, ProcessId};
+use crate::model::{Counts, Device, Event, EventKind, PeakStat, Polled, ProcessId};
 
 /// How many units a job keeps after each step.
 #[derive(Clone, Copy, Debug)]
@@ -92,7 +92,7 @@ impl Job {
             let current = (self.warm_up * step.min(3) + kept + extra) * self.unit;
             let (device, counts) =
                 (Device::Gpu(0), Counts { allocations: step * 10, ..Counts::default() });
-            let allocated = Peaked { current, peak: current };
+            let allocated = PeakStat { current, peak: current };
             [Polled::Bytes { device, allocated, reserved: None }, Polled::Counts { device, counts }]
                 .map(EventKind::Polled)
         };

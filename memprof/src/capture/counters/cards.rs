@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::member::AllCharges;
 use crate::host::{Gpus, process};
-use crate::model::{self, Card, Event, Fact, GpuIndex, ProcessId, Tenant};
+use crate::model::{self, Event, Fact, GpuIndex, GpuProcess, GpuSnapshot, ProcessId};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -15,20 +15,20 @@ pub struct Cards {
 }
 
 struct Latest {
-    card: Card,
+    card: GpuSnapshot,
     is_sent: bool,
     last_sent: Instant,
 }
 
 impl Cards {
-    pub fn read(&self, gpus: &mut Gpus, charges: &AllCharges) -> Vec<Card> {
-        let read = |(&gpu, charges): (_, &crate::host::Charges)| {
+    pub fn read(&self, gpus: &mut Gpus, charges: &AllCharges) -> Vec<GpuSnapshot> {
+        let read = |(&gpu, charges): (_, &crate::host::UsageByPid)| {
             let known = self.latest.get(&gpu).map_or(&[][..], |latest| &latest.card.tenants);
             let tenant = |(&pid, &used)| {
                 let known = known.iter().find(|tenant| tenant.pid == pid && tenant.used == used);
                 let title = known.map(|tenant| tenant.title.clone());
                 let title = title.unwrap_or_else(|| model::title(&process::command(pid)));
-                Tenant { pid, title, used }
+                GpuProcess { pid, title, used }
             };
             let (memory, tenants) = (gpus.memory(gpu), charges.iter().map(tenant).collect());
             // A process has freed memory, gone, or taken a lot between the two readings.
@@ -37,7 +37,7 @@ impl Cards {
                 .used
                 .is_some_and(|used| used.checked_sub(listed).is_none_or(|rest| rest > listed / 4))
                 && gpus.charges(gpu).as_ref() != Ok(charges);
-            (!is_torn).then_some(Card {
+            (!is_torn).then_some(GpuSnapshot {
                 gpu,
                 used: memory.used,
                 reserved: memory.reserved,
@@ -48,9 +48,10 @@ impl Cards {
     }
 
     /// Adds `card` after the samples in `events`, unless it is no news or too soon.
-    pub fn record(&mut self, card: Card, is_urgent: bool, events: &mut Vec<Event>) {
-        let event = |card: &Card| Event::fact(0, ProcessId::NODE, Fact::Card(card.clone()));
-        let pids = |card: &Card| card.tenants.iter().map(|tenant| tenant.pid).collect::<Vec<_>>();
+    pub fn record(&mut self, card: GpuSnapshot, is_urgent: bool, events: &mut Vec<Event>) {
+        let event = |card: &GpuSnapshot| Event::fact(0, ProcessId::NODE, Fact::Card(card.clone()));
+        let pids =
+            |card: &GpuSnapshot| card.tenants.iter().map(|tenant| tenant.pid).collect::<Vec<_>>();
         let mut latest = Latest { card, is_sent: false, last_sent: Instant::now() };
         let mut is_due = true;
         if let Some(old) = self.latest.remove(&latest.card.gpu) {

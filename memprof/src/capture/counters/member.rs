@@ -8,7 +8,7 @@ use nix::time::ClockId;
 use super::Life;
 use crate::capture::Clock;
 use crate::capture::pools::{Past, PoolWatch};
-use crate::host::{Charges, process};
+use crate::host::{UsageByPid, process};
 use crate::model::{Event, Fact, GpuIndex, Level, ProcessId, Sample};
 
 /// An exiting process leaves the GPU's list first. Taking that for zero would erase what it held.
@@ -18,7 +18,7 @@ pub const PRIVATE_BYTES_REST: u32 = 100;
 const CHEAP_READING: Duration = Duration::from_millis(50);
 
 /// Only for the GPUs that have a list.
-pub type AllCharges = BTreeMap<GpuIndex, Charges>;
+pub type AllCharges = BTreeMap<GpuIndex, UsageByPid>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {

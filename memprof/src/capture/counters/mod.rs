@@ -19,7 +19,7 @@ use self::member::{AllCharges, Occasion, PRIVATE_BYTES_REST};
 use self::roster::Roster;
 use super::{Clock, Target};
 use crate::host::{Gpus, HostMemory};
-use crate::model::{Card, Event, Fact, GpuIndex, ProcessId, Sample};
+use crate::model::{Event, Fact, GpuIndex, GpuSnapshot, ProcessId, Sample};
 
 /// Polling NVML much faster holds the driver's lock against the job.
 const SHORTEST_HURRIED_INTERVAL: Duration = Duration::from_millis(50);
@@ -199,7 +199,7 @@ pub fn read_node(gpus: &Gpus) -> Vec<Sample> {
     on_gpus.chain(on_host).collect()
 }
 
-pub fn read_cards(gpus: &mut Gpus, notes: &mut Vec<Event>) -> Vec<Card> {
+pub fn read_cards(gpus: &mut Gpus, notes: &mut Vec<Event>) -> Vec<GpuSnapshot> {
     let mut cards = BTreeMap::new();
     // A torn one is left out, and so read again.
     for notes in [notes, &mut Vec::new(), &mut Vec::new()] {

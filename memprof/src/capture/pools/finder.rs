@@ -9,7 +9,7 @@ use crate::capture::probes::library_at;
 use crate::capture::{symbols, visibility};
 use crate::cpython::{Build, Runtime};
 use crate::host::{self, JobFiles, Mapping, ProcessMemory, process};
-use crate::model::{Library, Obstacle, ProcessId, Vendor, Visibility};
+use crate::model::{Library, PoolReadError, ProcessId, Vendor, Visibility};
 
 /// Larger mappings are data, and heaps of this size are searched only at their ends.
 const LARGEST_SEARCH: u64 = 1 << 30;
@@ -19,7 +19,7 @@ const REST_WITH_SOME: u32 = 300;
 
 pub struct Finder {
     pub memory: ProcessMemory,
-    pub torch: Option<Result<torch::Allocator, Obstacle>>,
+    pub torch: Option<Result<torch::Allocator, PoolReadError>>,
     pub python: Option<Runtime>,
     id: ProcessId,
     files: Option<JobFiles>,
@@ -67,11 +67,11 @@ impl Finder {
     }
 
     /// The framework that it has, and what stands in the way of reading it.
-    pub fn status(&self) -> Option<(Library, Option<Obstacle>)> {
+    pub fn status(&self) -> Option<(Library, Option<PoolReadError>)> {
         let torch =
             self.torch.as_ref().map(|found| (Library::Torch, found.as_ref().err().copied()));
         let bfc = (self.bfc.as_ref())
-            .map(|bfc| (Library::Xla, bfc.found.is_empty().then_some(Obstacle::NotFound)));
+            .map(|bfc| (Library::Xla, bfc.found.is_empty().then_some(PoolReadError::NotFound)));
         torch.into_iter().chain(bfc).min_by_key(|(_, obstacle)| obstacle.is_some())
     }
 
@@ -116,7 +116,7 @@ impl Finder {
         let find = |names| symbols::addresses(mapping, self.files.as_ref(), names);
         if torch::is_in_library(&mapping.path) {
             self.torch_symbol = self.torch_symbol.or(find(&torch::BACKEND_SYMBOLS).pop());
-            self.torch.get_or_insert(Err(Obstacle::NotFound));
+            self.torch.get_or_insert(Err(PoolReadError::NotFound));
         } else if library_at(&mapping.path) == Some(Library::Xla) {
             let bfc = self.bfc.get_or_insert_with(BfcSearch::new);
             let vtables = find(&bfc::VTABLE_SYMBOLS).into_iter();

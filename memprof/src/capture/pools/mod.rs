@@ -18,7 +18,8 @@ use crate::allocator::Totals;
 use crate::cpython::Runtime;
 use crate::host::{ProcessMemory, process};
 use crate::model::{
-    BlockTable, Device, EventKind, Fact, Level, Library, Obstacle, Peaked, ProcessId, Purpose,
+    BlockTable, Device, EventKind, Fact, Level, Library, PeakStat, PoolReadError, ProcessId,
+    TableReason,
 };
 
 /// How long one poll may try for a block table, or search a heap.
@@ -33,7 +34,7 @@ const RACE_WINDOW: Duration = Duration::from_millis(100);
 pub struct PoolWatch {
     id: ProcessId,
     level: Level,
-    finder: Result<Finder, Obstacle>,
+    finder: Result<Finder, PoolReadError>,
     /// Of what is found from now on.
     past: Past,
     may_be_copy: bool,
@@ -42,11 +43,11 @@ pub struct PoolWatch {
     series: BTreeMap<Device, Series>,
     /// The probes' events alone do not give BFC's totals.
     has_missed_events: bool,
-    wanted: Option<Purpose>,
+    wanted: Option<TableReason>,
     is_urgent: bool,
     began: Instant,
     /// The last round of tables: when it ended, why, and the totals of each.
-    tables: Option<(Instant, Purpose)>,
+    tables: Option<(Instant, TableReason)>,
     tabled: BTreeMap<Device, Totals>,
 }
 
@@ -58,8 +59,8 @@ impl PoolWatch {
             id,
             level,
             finder: Finder::new(id).map_err(|error| match error.kind() {
-                ErrorKind::PermissionDenied => Obstacle::NoPermission,
-                _ => Obstacle::NotFound,
+                ErrorKind::PermissionDenied => PoolReadError::NoPermission,
+                _ => PoolReadError::NotFound,
             }),
             past: if is_fork && !is_late { Past::Untraced } else { past },
             may_be_copy: is_fork,
@@ -67,7 +68,7 @@ impl PoolWatch {
             knows_visibility: false,
             series: BTreeMap::new(),
             has_missed_events: is_late,
-            wanted: is_late.then_some(Purpose::Attach),
+            wanted: is_late.then_some(TableReason::Attach),
             is_urgent: is_late,
             began: Instant::now(),
             tables: None,
@@ -95,18 +96,19 @@ impl PoolWatch {
 
     /// Something has happened that its table should be seen for.
     pub fn look_now(&mut self) {
-        self.wanted.get_or_insert(Purpose::Look);
+        self.wanted.get_or_insert(TableReason::Look);
         self.is_urgent = true;
     }
 
     pub fn note_loss(&mut self) {
         self.has_missed_events = true;
-        self.wanted = self.wanted.filter(|&it| it == Purpose::Attach).or(Some(Purpose::Loss));
+        self.wanted =
+            self.wanted.filter(|&it| it == TableReason::Attach).or(Some(TableReason::Loss));
     }
 
     /// The driver took some of its memory back, `age` ago.
     pub fn note_release(&mut self, age: Duration) {
-        if let Some((read, purpose @ (Purpose::Attach | Purpose::Loss))) = self.tables
+        if let Some((read, purpose @ (TableReason::Attach | TableReason::Loss))) = self.tables
             && read.elapsed() < age + RACE_WINDOW
         {
             self.wanted = Some(purpose);
@@ -121,14 +123,14 @@ impl PoolWatch {
         let search = if is_urgent && self.status.is_none() { FIRST_SEARCH } else { patience };
         match &mut self.finder {
             Ok(finder) => finder.update(Instant::now() + search),
-            Err(Obstacle::NoPermission) => {
-                self.report_status(None, Some(Obstacle::NoPermission), &mut events);
+            Err(PoolReadError::NoPermission) => {
+                self.report_status(None, Some(PoolReadError::NoPermission), &mut events);
             }
             Err(_) => {}
         }
         let Ok(finder) = &self.finder else { return events };
         let (status, is_searching) = (finder.status(), finder.is_searching());
-        let purpose = self.wanted.or_else(|| self.is_table_due().then_some(Purpose::Look));
+        let purpose = self.wanted.or_else(|| self.is_table_due().then_some(TableReason::Look));
         let readings = self.read(finder, purpose, Instant::now() + patience);
 
         if finder.has_ended() {
@@ -148,7 +150,7 @@ impl PoolWatch {
         if let Some((framework, obstacle)) = status {
             self.may_be_copy &= obstacle.is_none() || is_searching;
             let is_torn = readings.is_none() && self.series.is_empty();
-            let obstacle = obstacle.or(is_torn.then_some(Obstacle::Inconsistent));
+            let obstacle = obstacle.or(is_torn.then_some(PoolReadError::Inconsistent));
             self.report_status(Some(framework), obstacle, &mut events);
         } else {
             self.may_be_copy = false;
@@ -172,7 +174,7 @@ impl PoolWatch {
     fn read(
         &self,
         finder: &Finder,
-        purpose: Option<Purpose>,
+        purpose: Option<TableReason>,
         deadline: Instant,
     ) -> Option<Vec<Reading>> {
         let mut readings: Vec<Reading> = Vec::new();
@@ -183,7 +185,7 @@ impl PoolWatch {
                     || self.series.contains_key(&totals.device);
                 let is_known = self.tabled.get(&totals.device) == Some(&totals);
                 let wants_table =
-                    is_used && purpose.is_some_and(|it| it != Purpose::Look || !is_known);
+                    is_used && purpose.is_some_and(|it| it != TableReason::Look || !is_known);
                 let read = || torch.table(&finder.memory, totals.device, deadline);
                 let (totals, table) = match wants_table.then(read).flatten() {
                     Some((totals, table)) => (totals, Some(table)),
@@ -212,10 +214,10 @@ impl PoolWatch {
     fn record(
         &mut self,
         readings: Vec<Reading>,
-        purpose: Option<Purpose>,
+        purpose: Option<TableReason>,
         events: &mut Vec<EventKind>,
     ) {
-        let repairs = purpose.is_some_and(|purpose| purpose != Purpose::Look);
+        let repairs = purpose.is_some_and(|purpose| purpose != TableReason::Look);
         if !readings.iter().any(|reading| reading.lacks_table) || !repairs {
             self.wanted = None;
         }
@@ -236,7 +238,7 @@ impl PoolWatch {
             }
             if let Some((table, purpose)) = table.zip(purpose) {
                 self.tabled.insert(device, series.last());
-                let purpose = if self.level == Level::Tensor { purpose } else { Purpose::Look };
+                let purpose = if self.level == Level::Tensor { purpose } else { TableReason::Look };
                 events.push(Fact::Blocks { device, purpose, table }.into());
             }
         }
@@ -245,7 +247,7 @@ impl PoolWatch {
     fn report_status(
         &mut self,
         framework: Option<Library>,
-        obstacle: Option<Obstacle>,
+        obstacle: Option<PoolReadError>,
         events: &mut Vec<EventKind>,
     ) {
         let status = Fact::Allocator { framework, obstacle, may_be_copy: self.may_be_copy };
@@ -266,9 +268,9 @@ struct Reading {
 impl Reading {
     /// Another pool on the same device. Their peaks need not have come together.
     fn add(&mut self, other: Totals) {
-        let join = |a: Peaked, b: Peaked| {
+        let join = |a: PeakStat, b: PeakStat| {
             let current = a.current.saturating_add(b.current);
-            Peaked { current, peak: current.max(a.peak).max(b.peak) }
+            PeakStat { current, peak: current.max(a.peak).max(b.peak) }
         };
         let totals = &mut self.totals;
         totals.allocated = join(totals.allocated, other.allocated);

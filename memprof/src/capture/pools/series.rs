@@ -2,7 +2,7 @@
 //! trace, and the job can reset them at any time.
 
 use crate::allocator::Totals;
-use crate::model::{Counts, EventKind, Fact, Peaked, Polled};
+use crate::model::{Counts, EventKind, Fact, PeakStat, Polled};
 
 #[derive(Debug)]
 pub struct Series {
@@ -63,7 +63,7 @@ impl Series {
 
     /// A peak that has changed was reached since the last reading, whether or not it was reset.
     pub fn advance_peaks(&mut self, now: Totals) {
-        let follow = |highest: &mut u64, old: &mut Peaked, new: Peaked| {
+        let follow = |highest: &mut u64, old: &mut PeakStat, new: PeakStat| {
             if std::mem::replace(&mut old.peak, new.peak) != new.peak {
                 *highest = new.peak.max(*highest);
             }
@@ -80,7 +80,7 @@ impl Series {
         let peaks = std::mem::take(&mut self.peaks);
         if std::mem::replace(&mut self.sent_bytes, bytes) != bytes || peaks != (0, 0) || is_forced {
             let with =
-                |Peaked { current, .. }, peak: u64| Peaked { current, peak: peak.max(current) };
+                |PeakStat { current, .. }, peak: u64| PeakStat { current, peak: peak.max(current) };
             let (allocated, reserved) =
                 (with(allocated, peaks.0), reserved.map(|it| with(it, peaks.1)));
             events.push(EventKind::Polled(Polled::Bytes { device, allocated, reserved }));
@@ -104,7 +104,7 @@ mod tests {
     fn resets_by_the_job_lose_no_peak_and_no_count() {
         let reading = |(current, peak, allocations)| Totals {
             device: Device::Gpu(0),
-            allocated: Peaked { current, peak },
+            allocated: PeakStat { current, peak },
             reserved: None,
             counts: Counts { allocations, ..Counts::default() },
         };

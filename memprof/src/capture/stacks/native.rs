@@ -9,7 +9,7 @@ use memprof_common::{Header, NativePage};
 use rustc_hash::FxHashMap;
 
 use super::{Catalog, Sources};
-use crate::binary::{Module, Registers, Workbench};
+use crate::binary::{Module, Registers, UnwindContext};
 use crate::capture::probes::library_at;
 use crate::host::{FileVersion, Mapping, process};
 use crate::model::{FrameId, Library, Stack};
@@ -21,7 +21,7 @@ const IDLE_TIME: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Modules {
     by_version: FxHashMap<FileVersion, Option<Rc<Module>>>,
-    bench: Workbench,
+    bench: UnwindContext,
     last_used: Option<Instant>,
 }
 
@@ -153,7 +153,7 @@ impl Modules {
     /// PyTorch's symbols take 40 MB, and a warm job needs none of them.
     pub fn release_if_idle(&mut self) {
         if self.last_used.take_if(|used| used.elapsed() > IDLE_TIME).is_some() {
-            self.bench = Workbench::default();
+            self.bench = UnwindContext::default();
             self.by_version
                 .retain(|_, module| module.as_ref().is_some_and(|it| Rc::strong_count(it) > 1));
             process::trim_own_heap();

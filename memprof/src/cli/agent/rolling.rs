@@ -10,7 +10,7 @@ use clap::Args;
 use crate::cli::{bundle, options, output};
 use crate::ledger::Ledger;
 use crate::model::{Event, Fact, Nanos, ProcessId};
-use crate::recording::{self, Prelude, Recorder, Writer};
+use crate::recording::{self, Checkpoint, Recorder, Writer};
 
 pub const PREFIXES: [&str; 2] = ["agent-", "investigation-"];
 /// A file takes about this share of either cap.
@@ -32,7 +32,7 @@ pub struct RollingOptions {
 pub struct Rolling {
     folder: PathBuf,
     options: RollingOptions,
-    prelude: Prelude,
+    prelude: Checkpoint,
     part: Option<Part>,
     checked: Option<Instant>,
     count: u64,
@@ -51,7 +51,7 @@ impl Rolling {
         Self {
             folder: folder.into(),
             options: options.clone(),
-            prelude: Prelude::default(),
+            prelude: Checkpoint::default(),
             part: None,
             checked: None,
             count: 0,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 
-use crate::analysis::{DeviceName, Outline};
+use crate::analysis::{DeviceName, DeviceTotals};
 use crate::cli::book::{Book, WatchOptions};
 use crate::cli::options::{self, ProbeOptions};
 use crate::cli::session::{Referee, Session};
@@ -130,10 +130,10 @@ impl Watch<'_> {
 
 impl Ticker {
     /// With no device given, it is the first GPU until the job takes one, and then that for good.
-    fn outline<'a>(&mut self, ledger: &'a Ledger) -> Outline<'a> {
-        let outline = Outline::new(ledger, self.device, self.were_named);
+    fn outline<'a>(&mut self, ledger: &'a Ledger) -> DeviceTotals<'a> {
+        let outline = DeviceTotals::new(ledger, self.device, self.were_named);
         if self.device.is_none() && outline.device == DeviceName::Cpu {
-            return Outline::new(ledger, Some(DeviceName::Gpu(0)), self.were_named);
+            return DeviceTotals::new(ledger, Some(DeviceName::Gpu(0)), self.were_named);
         }
         self.device = self.device.or((outline.current().allocated > 0).then_some(outline.device));
         outline

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::analysis::{DeviceName, Finding, Kind, NodeInfo, Outline, Summary};
+use crate::analysis::{DeviceName, DeviceTotals, Finding, Kind, NodeInfo, Summary};
 use crate::ledger::{Ledger, Process};
 use crate::model::Vendor;
 use crate::model::words::size;
@@ -21,7 +21,7 @@ pub fn backend(ledger: &Ledger) -> &'static str {
 }
 
 /// `versions` has lines such as `Python Version: 3.12.1`.
-pub fn environment(node: &NodeInfo, outline: &Outline, versions: &str) -> Value {
+pub fn environment(node: &NodeInfo, outline: &DeviceTotals, versions: &str) -> Value {
     let version = |name: &str| {
         let rest =
             versions.lines().find_map(|it| it.strip_prefix(name)?.strip_prefix(" Version: "))?;
@@ -69,7 +69,7 @@ pub fn environment(node: &NodeInfo, outline: &Outline, versions: &str) -> Value 
     })
 }
 
-pub fn timeline(outline: &Outline, duration: Duration, interval: Duration) -> Value {
+pub fn timeline(outline: &DeviceTotals, duration: Duration, interval: Duration) -> Value {
     let count = (duration.div_duration_f64(interval).ceil() as usize).min(MOST_POINTS);
     let (ledger, history) = (outline.ledger, outline.history(count));
     let start = ledger.session.as_ref().map_or(0, |session| session.started) as f64;
@@ -82,7 +82,7 @@ pub fn timeline(outline: &Outline, duration: Duration, interval: Duration) -> Va
     })
 }
 
-pub fn diagnostic_summary(outline: &Outline, summary: &Summary) -> Value {
+pub fn diagnostic_summary(outline: &DeviceTotals, summary: &Summary) -> Value {
     let (now, capacity) = (outline.current(), outline.capacity());
     let risks = || summary.findings.iter().filter(|finding| finding.is_risk());
     let has = |kind| risks().any(|finding| finding.kind == kind);
@@ -114,7 +114,7 @@ pub fn failure_files(
     process: &Process,
     failure: Option<&Finding>,
 ) -> [(&'static str, Value); 3] {
-    let outline = Outline::new(ledger, failure.map(|failure| failure.device), true);
+    let outline = DeviceTotals::new(ledger, failure.map(|failure| failure.device), true);
     let facts = failure.and_then(|failure| failure.post_mortem.as_ref());
     let start = ledger.session.as_ref().map_or(0, |session| session.started) as f64;
     let mut previous = 0;

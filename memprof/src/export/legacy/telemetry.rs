@@ -7,7 +7,7 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::analysis::{AlertSummary, DeviceName, Outline, Sums, seconds};
+use crate::analysis::{AlertSummary, DeviceName, DeviceTotals, Sums, seconds};
 use crate::model::words::size;
 use crate::model::{AlertKind, Nanos};
 
@@ -70,7 +70,7 @@ impl Telemetry {
         Self { pid, interval_ms: interval.as_millis() as u64, is_sampled, ..Self::default() }
     }
 
-    pub fn tick(&mut self, outline: &Outline) {
+    pub fn tick(&mut self, outline: &DeviceTotals) {
         let time =
             SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
         let ledger = outline.ledger;

@@ -8,7 +8,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::{Kind, Metric, Style, functions};
-use crate::analysis::{FunctionRow, Point, Story, Track};
+use crate::analysis::{FunctionRow, PlotData, Point, Track};
 use crate::view::format::{duration, plain, shortened, size};
 
 pub const DOTS_AN_INCH: f64 = 100.0;
@@ -28,7 +28,7 @@ struct Line {
     colour: RGBColor,
 }
 
-pub fn svg(story: &Story, kind: Kind, style: &Style) -> Result<String> {
+pub fn svg(story: &PlotData, kind: Kind, style: &Style) -> Result<String> {
     let mut text = String::new();
     let dots = ((style.size.0 * DOTS_AN_INCH) as u32, (style.size.1 * DOTS_AN_INCH) as u32);
     let area = SVGBackend::with_string(&mut text, dots).into_drawing_area();
@@ -60,7 +60,7 @@ fn colour(style: &Style, index: usize) -> RGBColor {
     RGBColor(red, green, blue)
 }
 
-fn timeline(area: &Area, story: &Story, style: &Style) -> Result<()> {
+fn timeline(area: &Area, story: &PlotData, style: &Style) -> Result<()> {
     let earliest = story.summary.recordings.iter().map(|it| it.started).min().unwrap_or(0);
     let offset = |track: &Track| {
         if style.overlay {

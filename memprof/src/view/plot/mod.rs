@@ -1,4 +1,4 @@
-//! Pictures of a [`Story`]: a page for a browser, or an SVG or PNG that needs none.
+//! Pictures of a [`PlotData`]: a page for a browser, or an SVG or PNG that needs none.
 
 mod drawing;
 mod page;
@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 
-use crate::analysis::{FunctionRow, Story};
+use crate::analysis::{FunctionRow, PlotData};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -72,7 +72,7 @@ impl Default for Style {
     }
 }
 
-pub fn render(story: &Story, kind: Kind, format: Format, style: &Style) -> Result<Vec<u8>> {
+pub fn render(story: &PlotData, kind: Kind, format: Format, style: &Style) -> Result<Vec<u8>> {
     ensure!(
         !story.tracks.is_empty(),
         "there is nothing to plot, as no process's memory was recorded. Record again while the job runs"
@@ -100,11 +100,11 @@ pub fn render(story: &Story, kind: Kind, format: Format, style: &Style) -> Resul
 }
 
 /// Even with nothing to plot, it shows the findings and why.
-pub fn dashboard(story: &Story) -> Result<String> {
+pub fn dashboard(story: &PlotData) -> Result<String> {
     page::html(story, Kind::Dashboard, &Style::default())
 }
 
-pub fn functions(story: &Story) -> &[FunctionRow] {
+pub fn functions(story: &PlotData) -> &[FunctionRow] {
     let tracks =
         story.main_track().map(|index| &story.tracks[index]).into_iter().chain(&story.tracks);
     tracks.map(|track| &track.functions[..]).find(|rows| !rows.is_empty()).unwrap_or_default()

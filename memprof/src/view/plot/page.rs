@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{Kind, Style};
-use crate::analysis::Story;
+use crate::analysis::PlotData;
 
 const SCRIPTS: [&str; 3] =
     [include_str!("page/common.js"), include_str!("page/charts.js"), include_str!("page/page.js")];
@@ -13,7 +13,7 @@ const MOST_RECORDINGS: usize = 64;
 /// Nothing may be fetched, whatever a name in the data says.
 const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:";
 
-pub fn html(story: &Story, kind: Kind, style: &Style) -> Result<String> {
+pub fn html(story: &PlotData, kind: Kind, style: &Style) -> Result<String> {
     let summary = &story.summary;
     let hex = |[red, green, blue]: [u8; 3]| format!("#{red:02x}{green:02x}{blue:02x}");
     let earliest = summary.recordings.iter().map(|it| it.started).min().unwrap_or(0);

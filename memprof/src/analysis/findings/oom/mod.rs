@@ -11,7 +11,7 @@ use super::cache::{describe_pin, fragmentation_advice};
 use super::{Finding, Kind, Severity};
 use crate::analysis::rows::Row;
 use crate::analysis::{DeviceName, seconds};
-use crate::ledger::{Incident, Site};
+use crate::ledger::{OomEvent, Site};
 use crate::model::Device;
 use crate::model::words::{self, size};
 
@@ -51,7 +51,7 @@ pub fn find(row: &Row) -> Vec<Finding> {
     findings
 }
 
-fn is_on(row: &Row, incident: &Incident) -> bool {
+fn is_on(row: &Row, incident: &OomEvent) -> bool {
     match incident.request.device {
         _ if call_name(row, incident).is_some_and(|name| name.contains("Host")) => {
             row.name == DeviceName::Cpu
@@ -62,7 +62,7 @@ fn is_on(row: &Row, incident: &Incident) -> bool {
     }
 }
 
-fn explain(row: &Row, incident: &Incident) -> Finding {
+fn explain(row: &Row, incident: &OomEvent) -> Finding {
     let at_the_peak = incident.at_the_peak();
     let incident = at_the_peak.as_ref().unwrap_or(incident);
     let facts = PostMortem { is_from_peak: at_the_peak.is_some(), ..examine(row, incident) };

@@ -7,7 +7,7 @@ use crate::analysis::findings::frame;
 use crate::analysis::holders::frames;
 use crate::analysis::rows::Row;
 use crate::analysis::{DeviceName, seconds};
-use crate::ledger::{Failure, Incident, Site};
+use crate::ledger::{Failure, OomEvent, Site};
 use crate::model::{Frame, total};
 
 /// The instant of one failure.
@@ -28,28 +28,28 @@ pub struct PostMortem {
     pub largest_free_block_bytes: Option<u64>,
     pub unattributed_bytes: u64,
     /// Each is the largest few.
-    pub sites: Vec<Holder>,
-    pub libraries: Vec<Holder>,
+    pub sites: Vec<MemoryConsumer>,
+    pub libraries: Vec<MemoryConsumer>,
     pub other_processes: Vec<CardShare>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-pub struct Holder {
+pub struct MemoryConsumer {
     pub site: Option<Frame>,
     pub owner: Option<String>,
     pub before_tracing: bool,
     pub bytes: u64,
 }
 
-pub(super) fn call_name<'a>(row: &Row<'a>, incident: &Incident) -> Option<&'a str> {
+pub(super) fn call_name<'a>(row: &Row<'a>, incident: &OomEvent) -> Option<&'a str> {
     let (Failure::Call(id) | Failure::PoolCall(id)) = incident.request.failure else { return None };
     Some(row.ledger.functions.get(&id).map_or("a driver call", String::as_str))
 }
 
-pub(super) fn examine(row: &Row, incident: &Incident) -> PostMortem {
+pub(super) fn examine(row: &Row, incident: &OomEvent) -> PostMortem {
     let (ledger, request) = (row.ledger, incident.request);
     let holders = |sites: &[(Site, u64)]| {
-        let holder = |(site, bytes): &(Site, u64)| Holder {
+        let holder = |(site, bytes): &(Site, u64)| MemoryConsumer {
             site: frame(ledger, site.frame),
             owner: site.owner.as_ref().map(|owner| owner.name().to_owned()),
             before_tracing: site.is_before_tracing,

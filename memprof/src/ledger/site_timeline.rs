@@ -14,14 +14,14 @@ pub struct Stratum {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Strata {
+pub(super) struct SiteTimeline {
     pub moments: Vec<Stratum>,
     doublings: u32,
     /// The last change: when it was, and whether it was an allocation.
     last: Option<(Nanos, bool)>,
 }
 
-impl Strata {
+impl SiteTimeline {
     /// Call it before each change. `sites` is asked only at a local peak or before a pause.
     pub fn before_change(
         &mut self,

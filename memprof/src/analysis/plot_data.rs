@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::holders::Table;
 use super::rows::{Row, rows};
 use super::{Detail, DeviceName, Point, Summary, seconds};
-use crate::ledger::{Holder, Holding, Ledger, Site};
+use crate::ledger::{AttributionKey, Holding, Ledger, Site};
 use crate::model::{BlockState, Origin, title};
 
 const POINTS: usize = 600;
@@ -21,7 +21,7 @@ const MOST_STEP_MARKS: usize = 200;
 const FINEST: u64 = 400;
 
 #[derive(Default)]
-pub struct Story {
+pub struct PlotData {
     pub summary: Summary,
     /// Largest first.
     pub tracks: Vec<Track>,
@@ -79,7 +79,7 @@ pub struct FunctionRow {
     pub peak_bytes: u64,
 }
 
-impl Story {
+impl PlotData {
     pub fn of(path: Option<&Path>, ledger: &Ledger) -> Self {
         let mut story = Self::default();
         story.add(path, ledger, false);
@@ -150,7 +150,7 @@ impl Story {
 }
 
 fn function_rows(process: &super::ProcessSummary, device: DeviceName) -> Vec<FunctionRow> {
-    let row = |name: String, seconds, calls, memory: &super::Turnover| FunctionRow {
+    let row = |name: String, seconds, calls, memory: &super::AllocationStats| FunctionRow {
         name,
         seconds,
         calls,
@@ -281,7 +281,9 @@ fn flame<'a>(
 ) -> Vec<FlameBox> {
     let mut paths: BTreeMap<Vec<(String, bool)>, u64> = BTreeMap::new();
     for (holder, holding) in tables.flat_map(|table| table.attribution.holdings()) {
-        let (&Holder::Stack(stack), bytes @ 1..) = (holder, measure(&holding)) else { continue };
+        let (&AttributionKey::Stack(stack), bytes @ 1..) = (holder, measure(&holding)) else {
+            continue;
+        };
         let has_python = ledger.stacks.frames(stack).any(|frame| frame.is_python());
         let frames =
             ledger.stacks.frames(stack).filter(|frame| frame.is_python() == has_python).enumerate();

@@ -8,7 +8,7 @@ const MAX_SPANS: usize = 1024;
 const FINEST_SHIFT: u32 = 20;
 
 #[derive(Clone, Debug, Default)]
-pub struct Gauge {
+pub struct TimeSeries {
     current: Option<u64>,
     peak: Option<(u64, Nanos)>,
     /// A peak from before the trace.
@@ -28,7 +28,7 @@ struct Span {
     last: Option<u64>,
 }
 
-impl Gauge {
+impl TimeSeries {
     pub fn current(&self) -> Option<u64> {
         self.current
     }
@@ -136,13 +136,13 @@ fn push(spans: &mut Vec<Span>, span: Span) {
 
 /// Bytes held, and the allocations and frees that made them so.
 #[derive(Clone, Debug, Default)]
-pub struct Tally {
-    pub bytes: Gauge,
+pub struct AllocationCounter {
+    pub bytes: TimeSeries,
     pub allocations: u64,
     pub frees: u64,
 }
 
-impl Tally {
+impl AllocationCounter {
     pub fn allocate(&mut self, time: Nanos, size: u64) {
         self.allocations += 1;
         self.bytes.add(time, size);

@@ -2,22 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::{Card, GpuIndex, Nanos};
+use crate::model::{GpuIndex, GpuSnapshot, Nanos};
 
 #[derive(Debug, Default)]
-pub struct Cards {
-    pub(super) latest: BTreeMap<GpuIndex, Card>,
+pub struct GpuSnapshots {
+    pub(super) latest: BTreeMap<GpuIndex, GpuSnapshot>,
     /// With how many traced processes each shows as they ended.
-    at_the_end: BTreeMap<GpuIndex, (usize, Nanos, Card)>,
+    at_the_end: BTreeMap<GpuIndex, (usize, Nanos, GpuSnapshot)>,
 }
 
-impl Cards {
-    pub fn latest(&self, gpu: GpuIndex) -> Option<&Card> {
+impl GpuSnapshots {
+    pub fn latest(&self, gpu: GpuIndex) -> Option<&GpuSnapshot> {
         self.latest.get(&gpu)
     }
 
     /// The last that shows the most of them: by the end of a recording, they have usually left.
-    pub fn at_the_end(&self, gpu: GpuIndex) -> Option<(Nanos, &Card)> {
+    pub fn at_the_end(&self, gpu: GpuIndex) -> Option<(Nanos, &GpuSnapshot)> {
         self.at_the_end.get(&gpu).map(|(_, time, card)| (*time, card))
     }
 
@@ -27,7 +27,7 @@ impl Cards {
         }
     }
 
-    pub(super) fn record(&mut self, time: Nanos, card: &Card, traced: usize) {
+    pub(super) fn record(&mut self, time: Nanos, card: &GpuSnapshot, traced: usize) {
         self.latest.insert(card.gpu, card.clone());
         if self.at_the_end.get(&card.gpu).is_none_or(|&(most, ..)| traced >= most) {
             self.at_the_end.insert(card.gpu, (traced, time, card.clone()));

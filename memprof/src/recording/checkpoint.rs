@@ -7,11 +7,11 @@ use rustc_hash::FxHashMap;
 
 use crate::model::{
     BEFORE_TRACING, BlockState, Device, DriverChange, Event, EventKind, Fact, Nanos, Polled,
-    PoolTotals, ProcessId, Purpose, Sample,
+    PoolTotals, ProcessId, Sample, TableReason,
 };
 
 #[derive(Default)]
-pub struct Prelude {
+pub struct Checkpoint {
     processes: FxHashMap<ProcessId, Standing>,
     count: u64,
 }
@@ -37,7 +37,7 @@ enum Key {
     Fact(Discriminant<Fact>, Option<Device>, u64),
 }
 
-impl Prelude {
+impl Checkpoint {
     pub fn absorb(&mut self, event: &Event) {
         self.count += 1;
         let standing = self.processes.entry(event.process).or_default();
@@ -130,7 +130,7 @@ impl Standing {
             Fact::Library { path: text, .. } | Fact::Note { text } => (None, text_key(text)),
             Fact::EarlierPeaks { device, .. } => (Some(*device), 0),
             Fact::Blocks { device, purpose, table } => {
-                if *purpose != Purpose::Look {
+                if *purpose != TableReason::Look {
                     let live = table
                         .blocks()
                         .filter(|(.., block)| block.state == BlockState::ActiveAllocated);
@@ -187,7 +187,7 @@ impl Standing {
                 }
                 EventKind::Fact(fact) => {
                     if let Fact::Blocks { purpose, .. } = &mut **fact {
-                        *purpose = Purpose::Look;
+                        *purpose = TableReason::Look;
                     }
                 }
                 _ => {}

@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 
 use super::memory::Memory;
-use super::{Pin, Pool, Site};
+use super::{Pool, SegmentBlocker, Site};
 use crate::model::{
-    BlockState, BlockTable, Card, Device, FunctionId, GpuIndex, Nanos, Segment, StackId, total,
+    BlockState, BlockTable, Device, FunctionId, GpuIndex, GpuSnapshot, Nanos, Segment, StackId,
+    total,
 };
 
 /// The first few and the last few are kept.
@@ -39,7 +40,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Debug)]
-pub struct Incident {
+pub struct OomEvent {
     pub request: Request,
     pub allocated: Option<u64>,
     pub reserved: Option<u64>,
@@ -51,7 +52,7 @@ pub struct Incident {
     pub library_bytes: u64,
     pub holes: Option<Holes>,
     /// The last before it, or the first after.
-    pub cards: BTreeMap<GpuIndex, Card>,
+    pub cards: BTreeMap<GpuIndex, GpuSnapshot>,
     later_cards: Vec<GpuIndex>,
     /// The totals are an older poll's.
     awaits_totals: bool,
@@ -64,26 +65,26 @@ pub struct Holes {
     /// What `empty_cache()` would give back.
     pub releasable: u64,
     pub is_expandable: bool,
-    pub pin: Option<Pin>,
+    pub pin: Option<SegmentBlocker>,
 }
 
 #[derive(Debug, Default)]
-pub struct Incidents {
-    pub kept: Vec<Incident>,
+pub struct OomEvents {
+    pub kept: Vec<OomEvent>,
     /// With those that were not kept.
     pub count: u64,
     /// A pool's failed call, until the same thread's next word.
-    pub pending: Option<Incident>,
+    pub pending: Option<OomEvent>,
 }
 
-impl Incidents {
+impl OomEvents {
     pub(super) fn record(
         &mut self,
         request: Request,
         memory: &Memory,
-        cards: &BTreeMap<GpuIndex, Card>,
+        cards: &BTreeMap<GpuIndex, GpuSnapshot>,
     ) {
-        let look = || Incident::new(request, memory, cards.clone());
+        let look = || OomEvent::new(request, memory, cards.clone());
         if matches!(request.failure, Failure::PoolCall(_)) {
             return self.pending = Some(look());
         }
@@ -137,7 +138,7 @@ impl Incidents {
         }
     }
 
-    pub(super) fn note_card(&mut self, time: Nanos, card: &Card) {
+    pub(super) fn note_card(&mut self, time: Nanos, card: &GpuSnapshot) {
         for incident in self.recent(time).filter(|it| !it.later_cards.contains(&card.gpu)) {
             incident.later_cards.push(card.gpu);
             let known = incident.cards.entry(card.gpu).or_insert_with(|| card.clone());
@@ -152,17 +153,17 @@ impl Incidents {
                 .chain(gone.filter(|_| card.used < known.used))
                 .cloned()
                 .collect();
-            *known = Card { tenants, ..card.clone() };
+            *known = GpuSnapshot { tenants, ..card.clone() };
         }
     }
 
-    fn recent(&mut self, time: Nanos) -> impl Iterator<Item = &mut Incident> {
+    fn recent(&mut self, time: Nanos) -> impl Iterator<Item = &mut OomEvent> {
         let all = self.kept.iter_mut().chain(&mut self.pending);
         all.filter(move |incident| time.saturating_sub(incident.request.time) < AFTERMATH)
     }
 }
 
-impl Incident {
+impl OomEvent {
     /// One that was only counted is seen late, and the job may have let go of its tensors since. A
     /// pool that fails has released its empty segments, so unless it is still fragmented like that,
     /// this gives the incident as of the allocator's peak.
@@ -180,7 +181,7 @@ impl Incident {
         })
     }
 
-    fn new(request: Request, memory: &Memory, cards: BTreeMap<GpuIndex, Card>) -> Self {
+    fn new(request: Request, memory: &Memory, cards: BTreeMap<GpuIndex, GpuSnapshot>) -> Self {
         let nothing = super::Account::default();
         let account = memory.accounts.get(&request.device).unwrap_or(&nothing);
         let pool = &account.pool;

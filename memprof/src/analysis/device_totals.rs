@@ -2,17 +2,17 @@
 
 use super::DeviceName;
 use super::rows::{Row, rows};
-use crate::ledger::{Gauge, Ledger};
+use crate::ledger::{Ledger, TimeSeries};
 use crate::model::{Nanos, total};
 
 /// Where a process's allocated or reserved bytes are unknown, its used bytes stand in.
-pub struct Outline<'a> {
+pub struct DeviceTotals<'a> {
     pub ledger: &'a Ledger,
     pub device: DeviceName,
     rows: Vec<Row<'a>>,
     were_named: bool,
     /// With no process to go by, the whole device's figure.
-    whole: Option<&'a Gauge>,
+    whole: Option<&'a TimeSeries>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Sums {
     pub used: u64,
 }
 
-impl<'a> Outline<'a> {
+impl<'a> DeviceTotals<'a> {
     /// With no `device`, the GPU on which the processes hold the most, or else the host. Unless
     /// the processes `were_named`, the host is that of the whole node.
     pub fn new(ledger: &'a Ledger, device: Option<DeviceName>, were_named: bool) -> Self {
@@ -31,7 +31,7 @@ impl<'a> Outline<'a> {
         let fullest = all
             .iter()
             .filter(|row| row.name != DeviceName::Cpu)
-            .max_by_key(|row| gauges(row)[0].and_then(Gauge::peak));
+            .max_by_key(|row| gauges(row)[0].and_then(TimeSeries::peak));
         let first = (!ledger.gpus().is_empty() && !were_named).then_some(DeviceName::Gpu(0));
         let device = device.or(fullest.map(|row| row.name)).or(first).unwrap_or(DeviceName::Cpu);
         all.retain(|row| row.name == device && (were_named || device != DeviceName::Cpu));
@@ -72,7 +72,7 @@ impl<'a> Outline<'a> {
     /// Of the processes that are still there or, once all that were named have gone, of those as they ended.
     pub fn current(&self) -> Sums {
         let is_over = self.were_named && self.rows.iter().all(|row| row.process.exited.is_some());
-        self.sum(|row| is_over || row.process.exited.is_none(), Gauge::current)
+        self.sum(|row| is_over || row.process.exited.is_none(), TimeSeries::current)
     }
 
     /// Of those that are still there: the highest that each has been since `time`.
@@ -118,7 +118,11 @@ impl<'a> Outline<'a> {
             .collect()
     }
 
-    fn sum(&self, counts: impl Fn(&Row) -> bool, read: impl Fn(&Gauge) -> Option<u64>) -> Sums {
+    fn sum(
+        &self,
+        counts: impl Fn(&Row) -> bool,
+        read: impl Fn(&TimeSeries) -> Option<u64>,
+    ) -> Sums {
         let all =
             || self.rows.iter().filter(|row| counts(row)).map(gauges).chain([[self.whole; 3]]);
         let [allocated, reserved, used] =
@@ -128,11 +132,11 @@ impl<'a> Outline<'a> {
 }
 
 /// Allocated, reserved and used. `None` is nothing.
-fn gauges<'a>(row: &Row<'a>) -> [Option<&'a Gauge>; 3] {
+fn gauges<'a>(row: &Row<'a>) -> [Option<&'a TimeSeries>; 3] {
     let (allocated, used) = (row.allocated_bytes(), row.used().gauge());
     let reserved = row.reserved(&allocated);
-    let or_used = |it: &super::rows::Reading<'a, Gauge>| {
-        if it.value(Gauge::current).is_some() { it.gauge() } else { used }
+    let or_used = |it: &super::rows::Reading<'a, TimeSeries>| {
+        if it.value(TimeSeries::current).is_some() { it.gauge() } else { used }
     };
     [
         or_used(&allocated),

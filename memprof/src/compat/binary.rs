@@ -1,0 +1,4 @@
+//! Former names in [`crate::binary`].
+
+#[deprecated = "renamed to `UnwindContext`"]
+pub type Workbench = crate::binary::UnwindContext;

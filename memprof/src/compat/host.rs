@@ -1,0 +1,4 @@
+//! Former names in [`crate::host`].
+
+#[deprecated = "renamed to `UsageByPid`"]
+pub type Charges = crate::host::UsageByPid;
