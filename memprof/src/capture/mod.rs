@@ -35,10 +35,12 @@ pub use self::protocol::{Features, Request};
 use self::remote::{Batch, Listening};
 pub use self::remote::{Collector, connect_to_memprof};
 pub use self::snapshot::snapshot;
+#[doc(hidden)]
+pub use crate::compat::capture::*;
 use crate::host::{Gpus, HostMemory, System};
 use crate::model::{Event, Fact, Level, Nanos, ProcessId, SessionInfo};
 
-pub const COLLECTOR_DIED: &str = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
+pub(crate) const COLLECTOR_DIED_NOTE: &str = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
 /// How long a driver that hangs may delay the start or the end.
 const SAMPLER_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -95,6 +97,7 @@ pub struct Capture {
     waiting: VecDeque<Event>,
     complete_until: Nanos,
     is_stopping: bool,
+    collector_died: bool,
 }
 
 impl Capture {
@@ -121,6 +124,7 @@ impl Capture {
             waiting,
             complete_until: 0,
             is_stopping: false,
+            collector_died: false,
         })
     }
 
@@ -137,7 +141,8 @@ impl Capture {
                 collector.is_active = false;
                 let mut events = Vec::new();
                 if end.is_none() {
-                    let text = COLLECTOR_DIED;
+                    self.collector_died = true;
+                    let text = COLLECTOR_DIED_NOTE;
                     log::warn!("{text}");
                     events.push(Event::fact(
                         self.clock.now(),
@@ -172,6 +177,12 @@ impl Capture {
             );
         }
         events
+    }
+
+    /// Whether the collector exited without being told to stop. This is true from the moment
+    /// that [`Self::next`] or [`Self::catch_up`] has returned the note that says so.
+    pub fn collector_died(&self) -> bool {
+        self.collector_died
     }
 
     pub fn stop(&mut self) {
