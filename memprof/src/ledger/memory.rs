@@ -3,7 +3,7 @@
 use super::allocations::{Allocation, Allocations};
 use super::moment::Moment;
 use super::virtual_memory::VirtualMemory;
-use super::{Accounts, Pool, SegmentUse};
+use super::{Accounts, Pool, SegmentUse, TotalsSource};
 use crate::model::{
     Block, BlockState, BlockTable, Device, DriverChange, MemoryKind, PoolTotals, Segment,
     TableReason,
@@ -60,7 +60,7 @@ impl Memory {
         table: &BlockTable,
     ) {
         if purpose != TableReason::Look {
-            self.pool(device).states_totals = true;
+            self.pool(device).update_totals_source(TotalsSource::after_report);
             let plain = table.segments.iter().filter(|segment| segment.reservation.is_none());
             let plain = plain.map(|segment| (segment.address, segment.size())).collect();
             self.allocations.reconcile(&mut self.accounts, at, device, plain);
@@ -193,7 +193,7 @@ impl Memory {
     /// the framework's next report will tell.
     fn doubt_reserved(&mut self, at: &Moment) {
         for pool in self.accounts.values_mut().map(|account| &mut account.pool) {
-            if pool.states_totals && !pool.is_reconciled && !pool.is_polled {
+            if pool.totals_source() == (TotalsSource::Reported { also_polled: false }) {
                 pool.reserved.set(at.time, None);
             }
         }

@@ -188,8 +188,8 @@ impl OomEvent {
         let largest = |table: &super::Attribution| {
             table.live_sites().into_iter().take(MOST_HOLDERS).collect()
         };
-        let has_own_totals =
-            matches!(request.failure, Failure::Framework { .. }) && pool.states_totals;
+        let has_own_totals = matches!(request.failure, Failure::Framework { .. })
+            && pool.totals_source().is_reported();
         let is_async = !pool.is_known() && account.stream_ordered.is_used();
         let is_current = |table: &&BlockTable| {
             Some(table.bytes_in(BlockState::ActiveAllocated)) == pool.allocated.bytes.current()

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::moment::Moment;
-use super::{AllocationCounter, Attribution, Phase, Site, TimeSeries, Trend};
+use super::{AllocationCounter, Attribution, Phase, Site, TimeSeries, TotalsSource, Trend};
 use crate::model::{
     BEFORE_TRACING, BlockState, BlockTable, Counts, Nanos, PeakStat, PoolTotals, Segment, StackId,
     TableReason,
@@ -13,11 +13,11 @@ use crate::model::{
 pub struct Pool {
     pub allocated: AllocationCounter,
     pub reserved: TimeSeries,
-    /// The framework states its totals, so they are right even after a late attach or a loss.
+    #[deprecated = "use `totals_source().is_reported()`"]
     pub states_totals: bool,
-    /// Its totals have been read from outside.
+    #[deprecated = "use `totals_source().is_polled()`"]
     pub is_polled: bool,
-    /// Its blocks have been put right from a table, so its segments are all known.
+    #[deprecated = "use `totals_source().is_reconciled()`"]
     pub is_reconciled: bool,
     /// The allocator's own counts, which need no probe.
     pub counts: Option<Counts>,
@@ -60,7 +60,7 @@ impl SegmentUse {
 impl Pool {
     /// The framework has spoken of it, by a hook or in its own totals.
     pub fn is_known(&self) -> bool {
-        self.allocated.is_used() || self.is_polled
+        self.allocated.is_used() || self.totals_source().is_polled()
     }
 
     /// How many allocations it has had or, where they are not counted, the time.
@@ -110,7 +110,7 @@ impl Pool {
             self.allocated.allocations += 1;
             return self.adopt(at, totals);
         }
-        if self.is_polled {
+        if self.totals_source().is_polled() {
             return self.allocated.allocations += 1;
         }
         if let Some(replaced) = replaced {
@@ -136,7 +136,7 @@ impl Pool {
             }
             self.allocated.frees += 1;
             self.adopt(at, totals);
-        } else if self.is_polled {
+        } else if self.totals_source().is_polled() {
             self.allocated.frees += 1;
         } else if let Some(size) = known_size {
             self.allocated.free(at.time, size);
@@ -168,13 +168,14 @@ impl Pool {
         if self.counts.is_none() && !self.allocated.is_used() {
             self.trend.record(at.progress(time), allocated.current, allocated.peak);
         }
-        self.is_polled = true;
+        self.update_totals_source(TotalsSource::after_poll);
+        let is_reported = self.totals_source().is_reported();
         let gauges = [(&mut self.allocated.bytes, Some(allocated)), (&mut self.reserved, reserved)];
         for (gauge, PeakStat { current, peak }) in
             gauges.into_iter().filter_map(|(it, to)| Some((it, to?)))
         {
             // A spike between two readings, unless the hooks have shown when it was.
-            if peak > current && (!self.states_totals || Some(peak) > gauge.traced_peak()) {
+            if peak > current && (!is_reported || Some(peak) > gauge.traced_peak()) {
                 gauge.set(time, Some(peak));
             }
             gauge.set(time, Some(current));
@@ -201,19 +202,20 @@ impl Pool {
             _ => *at,
         };
         self.tensors.inherit(&at, missing, allocated);
-        self.is_reconciled = true;
+        self.update_totals_source(TotalsSource::after_reconcile);
         self.adopt(&at, PoolTotals { allocated, reserved: table.reserved() });
     }
 
     /// A framework reports no change of its segments by itself, so the driver's calls stand in.
     pub(super) fn resize(&mut self, at: &Moment, change: SegmentChange) {
         let known = self.reserved.current().is_some();
+        let source = self.totals_source();
         match change {
-            _ if self.is_polled && !self.states_totals => {}
+            _ if source == TotalsSource::Polled => {}
             // The report that follows an allocation includes its new segment.
-            SegmentChange::Found(_) if self.states_totals => {}
+            SegmentChange::Found(_) if source.is_reported() => {}
             SegmentChange::Found(size) => self.reserved.add(at.time, size),
-            SegmentChange::Grown(size) if known || !self.states_totals => {
+            SegmentChange::Grown(size) if known || !source.is_reported() => {
                 self.reserved.add(at.time, size)
             }
             SegmentChange::Grown(_) => {}
@@ -229,7 +231,7 @@ impl Pool {
     }
 
     fn adopt(&mut self, at: &Moment, totals: PoolTotals) {
-        self.states_totals = true;
+        self.update_totals_source(TotalsSource::after_report);
         self.allocated.bytes.set(at.time, Some(totals.allocated));
         if self.reserved.current() != Some(totals.reserved) {
             self.reserved.set(at.time, Some(totals.reserved));
