@@ -1,65 +1,82 @@
-//! What an agent tells any local user: metrics, and findings without paths, code or commands.
+//! What the agent serves to any local user: Prometheus metrics, and findings without paths, code or commands.
 
-use prometheus_client::metrics::counter::Counter;
+use std::cmp::Reverse;
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::encoding::{prometheus_text, text};
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use serde_json::{Value, json};
-use std::sync::atomic::AtomicU64;
 use strum::VariantArray as _;
 
 use crate::analysis::{
     Cause, DeviceName, DeviceSummary, Finding, Kind, NodeDevice, ProcessSummary, Severity, Summary,
     seconds,
 };
-use crate::host::process;
 use crate::ledger::Ledger;
 use crate::model::{Event, EventKind};
 
-type Labels = Vec<(&'static str, String)>;
-type Figure<T> = fn(&T) -> Option<f64>;
+const PREFIX: &str = "memprof";
 
-const PROCESS_GAUGES: [(&str, &str, Figure<DeviceSummary>); 6] = [
-    ("process_allocated_bytes", "Live tensors", |it| real(it.allocated_bytes)),
-    ("process_reserved_bytes", "The framework's pool", |it| real(it.reserved_bytes)),
-    ("process_used_bytes", "What the device charges the process", |it| real(it.used_bytes)),
-    ("process_peak_allocated_bytes", "The most that live tensors have been", |it| {
-        real(it.peak_allocated_bytes)
+type Labels = Vec<(&'static str, String)>;
+/// A gauge's name, its help text, and how to read its value. An unknown value has no series.
+type GaugeSpec<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
+
+const PROCESS_GAUGES: [GaugeSpec<DeviceSummary>; 6] = [
+    ("process_allocated_bytes", "Bytes in live tensors", |it| float(it.allocated_bytes)),
+    ("process_reserved_bytes", "Bytes in the framework's pool", |it| float(it.reserved_bytes)),
+    ("process_used_bytes", "Bytes that the device charges the process", |it| float(it.used_bytes)),
+    ("process_peak_allocated_bytes", "Peak bytes in live tensors", |it| {
+        float(it.peak_allocated_bytes)
     }),
-    ("process_largest_free_block_bytes", "The largest hole in the pool", |it| {
-        real(Some(it.cache?.largest_free_block_bytes))
+    ("process_largest_free_block_bytes", "Size of the largest free block in the pool", |it| {
+        Some(it.cache?.largest_free_block_bytes as f64)
     }),
     (
         "process_fragmentation_ratio",
-        "The share of the idle cache that one request cannot get",
+        "Share of the idle cache that a single request cannot get",
         |it| Some(it.cache?.fragmentation),
     ),
 ];
-const DEVICE_GAUGES: [(&str, &str, Figure<NodeDevice>); 2] = [
-    ("device_total_bytes", "All the memory of the device", |it| real(it.total_bytes)),
-    ("device_used_bytes", "What is in use on the device, by anyone", |it| real(it.used_bytes)),
+const DEVICE_GAUGES: [GaugeSpec<NodeDevice>; 2] = [
+    ("device_total_bytes", "Total memory of the device", |it| float(it.total_bytes)),
+    ("device_used_bytes", "Memory in use on the device, by all processes", |it| {
+        float(it.used_bytes)
+    }),
 ];
 
-fn real(bytes: Option<u64>) -> Option<f64> {
+fn float(bytes: Option<u64>) -> Option<f64> {
     bytes.map(|bytes| bytes as f64)
 }
 
-/// The series that outlive processes.
+/// The agent's own health and overhead. The overhead includes its collector's.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct AgentStatus {
+    /// Whether the rolling recording is being written.
+    pub is_recording: bool,
+    pub cpu_seconds: f64,
+    pub resident_bytes: u64,
+}
+
+/// The series that outlive processes. The others are read from a [`Summary`] at each scrape.
 pub struct Metrics {
-    most_processes: usize,
-    failures: Family<Labels, Counter>,
+    max_processes: usize,
+    ooms: Family<Labels, Counter>,
     latencies: Family<Labels, Histogram, fn() -> Histogram>,
 }
 
 impl Metrics {
-    pub fn new(most_processes: usize) -> Self {
+    /// Only the `max_processes` largest processes get series, which bounds the cardinality.
+    pub fn new(max_processes: usize) -> Self {
         let latencies = Family::new_with_constructor(
             (|| Histogram::new(exponential_buckets(1e-5, 10.0, 6))) as fn() -> Histogram,
         );
-        let metrics = Self { most_processes, failures: Family::default(), latencies };
-        // So that `increase` sees the first.
-        Cause::VARIANTS.iter().for_each(|&cause| metrics.count_failures(cause, 0));
+        let metrics = Self { max_processes, ooms: Family::default(), latencies };
+        // PromQL's `increase` misses the first OOM unless the series starts at zero.
+        Cause::VARIANTS.iter().for_each(|&cause| metrics.count_ooms(cause, 0));
         metrics
     }
 
@@ -73,129 +90,135 @@ impl Metrics {
         }
     }
 
-    pub fn count_failures(&self, cause: Cause, count: u64) {
-        self.failures.get_or_create(&vec![("cause", <&str>::from(cause).into())]).inc_by(count);
+    pub fn count_ooms(&self, cause: Cause, count: u64) {
+        self.ooms.get_or_create(&vec![("cause", <&str>::from(cause).into())]).inc_by(count);
     }
 
-    /// `summary` has only the processes that are running.
-    pub fn render(&self, summary: &Summary, is_recording: bool) -> String {
-        let mut registry = Registry::with_prefix("memprof");
-        let mut gauge = |name, help, series: Vec<(Labels, f64)>| {
-            let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
-            for (labels, value) in &series {
-                family.get_or_create(labels).set(*value);
-            }
-            registry.register(name, help, family);
-        };
-        let mut processes: Vec<_> = summary.processes.iter().collect();
-        processes.sort_by_key(|process| {
-            std::cmp::Reverse(
-                process
-                    .devices
-                    .iter()
-                    .map(|it| (it.device != DeviceName::Cpu, it.used_bytes))
-                    .max(),
-            )
-        });
-        let omitted = processes.split_off(self.most_processes.min(processes.len()));
-        for (name, help, figure) in PROCESS_GAUGES {
-            let rows = processes
-                .iter()
-                .flat_map(|process| process.devices.iter().map(move |device| (process, device)));
-            gauge(
-                name,
-                help,
-                rows.filter_map(|(process, device)| {
-                    Some((process_labels(process, device), figure(device)?))
-                })
-                .collect(),
-            );
-        }
-        for (name, help, figure) in DEVICE_GAUGES {
-            let devices = summary.recordings.iter().flat_map(|recording| &recording.devices);
-            gauge(
-                name,
-                help,
-                devices
-                    .filter_map(|it| {
-                        Some((
-                            labels([
-                                ("device", Some(it.device.to_string())),
-                                ("uuid", it.uuid.clone()),
-                            ]),
-                            figure(it)?,
-                        ))
-                    })
-                    .collect(),
-            );
-        }
-        let classes = Kind::VARIANTS
-            .iter()
-            .flat_map(|&kind| Severity::VARIANTS.iter().map(move |&severity| (kind, severity)));
-        let findings = classes.map(|class| {
-            let count =
-                summary.findings.iter().filter(|it| (it.kind, it.severity) == class).count();
-            (
-                vec![("kind", class.0.name().into()), ("severity", class.1.name().into())],
-                count as f64,
-            )
-        });
-        gauge("findings", "Findings about the processes that are running", findings.collect());
-        let (cpu_seconds, resident) = process::own_cost();
-        for (name, help, value) in [
-            (
-                "omitted_processes",
-                "Processes past --max-processes, which have no series",
-                omitted.len() as f64,
-            ),
-            ("agent_resident_memory_bytes", "Of the agent and its collector", resident as f64),
-            (
-                "agent_recording",
-                "1 if the rolling recording is being written",
-                f64::from(u8::from(is_recording)),
-            ),
-        ] {
-            gauge(name, help, vec![(Vec::new(), value)]);
-        }
-        for (name, help, value) in [
-            ("lost_events", "Events that were lost", summary.lost_events as f64),
-            ("agent_cpu_seconds", "Of the agent and its collector", cpu_seconds),
-        ] {
-            let counter = Counter::<f64, AtomicU64>::default();
-            counter.inc_by(value);
-            registry.register(name, help, counter);
-        }
-        registry.register("ooms", "Requests for memory that failed", self.failures.clone());
+    /// All series, in the Prometheus text format 0.0.4. `summary` must hold only running processes.
+    pub fn encode(&self, summary: &Summary, agent: AgentStatus) -> String {
+        let mut registry = Registry::with_prefix(PREFIX);
+        let (processes, omitted) = largest_processes(summary, self.max_processes);
+        register_processes(&mut registry, &processes);
+        register_devices(&mut registry, summary);
+        register_findings(&mut registry, summary);
         registry.register(
+            "omitted_processes",
+            "Processes beyond --max-processes, which have no series",
+            ConstGauge::new(omitted as f64),
+        );
+        register_agent(&mut registry, agent);
+        registry.register(
+            "lost_events",
+            "Events that were lost",
+            ConstCounter::new(summary.lost_events as f64),
+        );
+        registry.register("ooms", "Allocations that ran out of memory", self.ooms.clone());
+
+        let mut histograms = Registry::with_prefix(PREFIX);
+        histograms.register(
             "driver_call_duration_seconds",
-            "How long CUDA and HIP calls took",
+            "Latency of CUDA and HIP calls",
             self.latencies.clone(),
         );
-        let mut text = String::new();
-        let _ = prometheus_client::encoding::text::encode_registry(&mut text, &registry);
-        in_classic_format(text)
+
+        // Writing to a `String` cannot fail.
+        let mut exposition = String::new();
+        let _ = prometheus_text::encode(&mut exposition, &registry);
+        // A histogram has the same syntax in OpenMetrics, and that encoder writes `le="1.0"`. The
+        // other writes `le="1"`, which Prometheus 2 would store as a different series.
+        let _ = text::encode_registry(&mut exposition, &histograms);
+        exposition
     }
 }
 
-/// Every Prometheus reads it. Unlike OpenMetrics, it names a counter with its suffix.
-fn in_classic_format(mut text: String) -> String {
-    for counter in ["memprof_lost_events", "memprof_agent_cpu_seconds", "memprof_ooms"] {
-        text = text.replace(&format!(" {counter} "), &format!(" {counter}_total "));
-    }
-    text.replace("{} ", " ")
+/// The `limit` processes that use the most memory, GPU users first, and how many are left out.
+fn largest_processes(summary: &Summary, limit: usize) -> (Vec<&ProcessSummary>, usize) {
+    let mut processes: Vec<_> = summary.processes.iter().collect();
+    processes.sort_by_key(|process| {
+        let usage = process.devices.iter().map(|it| (it.device != DeviceName::Cpu, it.used_bytes));
+        Reverse(usage.max())
+    });
+    processes.truncate(limit);
+    let omitted = summary.processes.len() - processes.len();
+    (processes, omitted)
 }
 
-/// The encoder escapes nothing, so only harmless characters pass.
+fn register_gauge(
+    registry: &mut Registry,
+    name: &str,
+    help: &str,
+    series: impl Iterator<Item = (Labels, f64)>,
+) {
+    let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
+    for (labels, value) in series {
+        family.get_or_create(&labels).set(value);
+    }
+    registry.register(name, help, family);
+}
+
+fn register_processes(registry: &mut Registry, processes: &[&ProcessSummary]) {
+    for (name, help, read) in PROCESS_GAUGES {
+        let series = processes.iter().flat_map(|process| {
+            let devices = process.devices.iter();
+            devices.filter_map(move |device| Some((process_labels(process, device), read(device)?)))
+        });
+        register_gauge(registry, name, help, series);
+    }
+}
+
+fn register_devices(registry: &mut Registry, summary: &Summary) {
+    for (name, help, read) in DEVICE_GAUGES {
+        let devices = summary.recordings.iter().flat_map(|recording| &recording.devices);
+        let series = devices.filter_map(|it| {
+            let pairs = [("device", Some(it.device.to_string())), ("uuid", it.uuid.clone())];
+            Some((labels(pairs), read(it)?))
+        });
+        register_gauge(registry, name, help, series);
+    }
+}
+
+/// Every kind and severity has a series, so that an alert rule sees zero and not a gap.
+fn register_findings(registry: &mut Registry, summary: &Summary) {
+    let series = Kind::VARIANTS.iter().flat_map(|&kind| {
+        Severity::VARIANTS.iter().map(move |&severity| {
+            let matching =
+                summary.findings.iter().filter(|it| it.kind == kind && it.severity == severity);
+            let labels = vec![("kind", kind.name().into()), ("severity", severity.name().into())];
+            (labels, matching.count() as f64)
+        })
+    });
+    register_gauge(registry, "findings", "Findings about running processes", series);
+}
+
+fn register_agent(registry: &mut Registry, agent: AgentStatus) {
+    registry.register(
+        "agent_resident_memory_bytes",
+        "Resident memory of the agent and its collector",
+        ConstGauge::new(agent.resident_bytes as f64),
+    );
+    registry.register(
+        "agent_recording",
+        "1 if the rolling recording is being written",
+        ConstGauge::new(f64::from(u8::from(agent.is_recording))),
+    );
+    registry.register(
+        "agent_cpu_seconds",
+        "CPU time of the agent and its collector",
+        ConstCounter::new(agent.cpu_seconds),
+    );
+}
+
+/// Drops the labels with no value. Jobs choose the values, so unusual characters become `_`.
 fn labels<const N: usize>(all: [(&'static str, Option<String>); N]) -> Labels {
-    let harmless = |text: String| {
+    let sanitize = |text: String| {
         text.chars()
             .map(|c| if c.is_alphanumeric() || "-_.:@?/".contains(c) { c } else { '_' })
             .collect()
     };
-    all.into_iter().filter_map(|(name, value)| Some((name, harmless(value?)))).collect()
+    all.into_iter().filter_map(|(name, value)| Some((name, sanitize(value?)))).collect()
 }
 
-/// `job` is Prometheus's own label.
+/// The job's label is `job_id`, because Prometheus reserves `job` for the scrape target.
 fn process_labels(process: &ProcessSummary, device: &DeviceSummary) -> Labels {
     let identity = process.identity.clone();
     labels([
@@ -212,7 +235,8 @@ fn process_labels(process: &ProcessSummary, device: &DeviceSummary) -> Labels {
     ])
 }
 
-/// A finding's own summary names lines and commands, so this has a plain one.
+/// A finding as any local user may see it. Its own summary names source lines and commands,
+/// so a generic one replaces it.
 pub fn public_finding(finding: &Finding, ledger: &Ledger) -> Value {
     let cause =
         finding.cause.map(|cause| format!(" ({})", <&str>::from(cause))).unwrap_or_default();
