@@ -17,10 +17,10 @@ use crate::{import, view};
 pub fn parse(input: &[u8]) {
     match input {
         [b'r', rest @ ..] => recording(rest),
-        [b'i', rest @ ..] => older_file(rest),
+        [b'i', rest @ ..] => legacy_file(rest),
         [b'l', a, b, rest @ ..] => line_tables(rest, u16::from_le_bytes([*a, *b]).into()),
         [b'a', rest @ ..] => allocator(rest),
-        [b'p', rest @ ..] => probe_sites(rest),
+        [b'p', rest @ ..] => probe_points(rest),
         _ => {}
     }
 }
@@ -44,7 +44,7 @@ fn recording(bytes: &[u8]) {
     report(&events);
 }
 
-fn older_file(bytes: &[u8]) {
+fn legacy_file(bytes: &[u8]) {
     let hosts = import::from_bytes(Path::new("/nonexistent/file"), bytes);
     hosts.unwrap_or_default().iter().take(3).for_each(|events| report(events));
 }
@@ -55,9 +55,9 @@ fn line_tables(table: &[u8], offset: u64) {
     }
 }
 
-fn probe_sites(code: &[u8]) {
-    let sites = x86_64::exits(code).returns.into_iter().chain([x86_64::cheap_site(code)]);
-    sites.for_each(|site| assert!(site == 0 || site < code.len() as u64));
+fn probe_points(code: &[u8]) {
+    let points = x86_64::exits(code).returns.into_iter().chain([x86_64::cheap_site(code)]);
+    points.for_each(|point| assert!(point == 0 || point < code.len() as u64));
     std::hint::black_box((x86_64::wrapped_functions(code), x86_64::returned_field_offset(code)));
 }
 
@@ -92,8 +92,7 @@ fn allocator(bytes: &[u8]) {
 
 #[test]
 fn the_corpus_is_parsed_without_a_panic() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/corpus");
-    let inputs =
-        folder.read_dir().unwrap().map(|file| std::fs::read(file.unwrap().path()).unwrap());
+    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fuzz/corpus");
+    let inputs = dir.read_dir().unwrap().map(|file| std::fs::read(file.unwrap().path()).unwrap());
     assert!(inputs.inspect(|input| parse(input)).count() >= 5);
 }

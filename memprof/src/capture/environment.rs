@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::symbols;
 use crate::host::{self, JobFiles, ProcessMemory, process};
 
-const MOST_VARIABLES: u64 = 8192;
-const LONGEST_VARIABLE: usize = 2048;
+const MAX_VARIABLES: u64 = 8192;
+const MAX_VARIABLE_BYTES: usize = 2048;
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -36,10 +36,10 @@ fn parse<'a>(entries: impl DoubleEndedIterator<Item = &'a [u8]>) -> Variables {
 fn live_environment(pid: u32, files: Option<&JobFiles>) -> Option<Vec<Vec<u8>>> {
     let memory = ProcessMemory::open(pid).ok()?;
     let table = memory.word(environ_address(pid, files)?)?;
-    let entries = (0..MOST_VARIABLES).map(|index| memory.word(table.wrapping_add(index * 8)));
+    let entries = (0..MAX_VARIABLES).map(|index| memory.word(table.wrapping_add(index * 8)));
     entries
         .take_while(|&entry| entry != Some(0))
-        .map(|entry| memory.text(entry?, LONGEST_VARIABLE))
+        .map(|entry| memory.text(entry?, MAX_VARIABLE_BYTES))
         .collect()
 }
 

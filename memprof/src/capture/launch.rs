@@ -18,7 +18,7 @@ pub struct GatedCommand {
     pub id: ProcessId,
     gate: Option<PipeWriter>,
     /// Closes at the exec, or tells why that failed.
-    failure: PipeReader,
+    exec_error: PipeReader,
 }
 
 impl GatedCommand {
@@ -32,14 +32,14 @@ impl GatedCommand {
         user: Option<&SudoUser>,
     ) -> Result<Self> {
         let (mut wait, gate) = io::pipe()?;
-        let (failure, mut report) = io::pipe()?;
+        let (exec_error, mut report) = io::pipe()?;
         // SAFETY: the caller's promise.
         match unsafe { unistd::fork() }.context("cannot start the command")? {
             ForkResult::Parent { child } => {
                 let id = process::identify(child.as_raw() as u32)
                     .context("cannot read /proc; mount it")?
                     .id;
-                Ok(Self { id, gate: Some(gate), failure })
+                Ok(Self { id, gate: Some(gate), exec_error })
             }
             ForkResult::Child => {
                 drop(gate);
@@ -61,7 +61,7 @@ impl GatedCommand {
     pub fn open(&mut self) -> io::Result<()> {
         self.gate = None;
         let mut errno = [0; 4];
-        match self.failure.read_exact(&mut errno) {
+        match self.exec_error.read_exact(&mut errno) {
             Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
             Err(_) => Ok(()),
         }

@@ -3,38 +3,36 @@
 
 mod clock;
 mod collector;
-mod counters;
-mod decode;
 mod environment;
 mod identity;
-mod kernel;
 mod launch;
+mod libraries;
 mod pools;
-mod probes;
 mod protocol;
 mod remote;
+mod sampler;
 mod snapshot;
 mod stacks;
 mod symbols;
+mod target;
 mod visibility;
 
 use std::collections::VecDeque;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 pub use self::clock::Clock;
-pub use self::collector::serve;
-use self::counters::Sampler;
+pub use self::collector::{check_probes, connect_to_memprof, return_probes_are_safe, serve};
 pub use self::identity::identify;
-pub use self::kernel::{check as check_probes, return_probes_are_safe};
 pub use self::launch::GatedCommand;
 pub use self::protocol::{Features, Request};
-use self::remote::{Batch, Listening};
-pub use self::remote::{Collector, connect_to_memprof};
+pub use self::remote::Collector;
+use self::remote::{Batch, CollectorConnection};
+use self::sampler::Sampler;
 pub use self::snapshot::snapshot;
+pub use self::target::Target;
 #[doc(hidden)]
 pub use crate::compat::capture::*;
 use crate::host::{Gpus, HostMemory, System};
@@ -42,36 +40,7 @@ use crate::model::{Event, Fact, Level, Nanos, ProcessId, SessionInfo};
 
 pub(crate) const COLLECTOR_DIED_NOTE: &str = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
 /// How long a driver that hangs may delay the start or the end.
-const SAMPLER_PATIENCE: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Target {
-    Node,
-    Processes {
-        roots: Vec<ProcessId>,
-        children: bool,
-    },
-    /// A child of memprof that has yet to exec, and all its descendants.
-    Command {
-        process: ProcessId,
-        hold: bool,
-    },
-}
-
-impl Target {
-    /// The processes that the user named.
-    pub fn roots(&self) -> &[ProcessId] {
-        match self {
-            Self::Node => &[],
-            Self::Processes { roots, .. } => roots,
-            Self::Command { process, .. } => std::slice::from_ref(process),
-        }
-    }
-
-    fn includes_children(&self) -> bool {
-        !matches!(self, Self::Processes { children: false, .. })
-    }
-}
+const SAMPLER_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub fn describe_session(level: Level, started: SystemTime, gpus: &Gpus) -> SessionInfo {
     let system = System::describe();
@@ -92,7 +61,7 @@ pub struct Capture {
     clock: Clock,
     sampler: Sampler,
     samples: mpsc::UnboundedReceiver<Vec<Event>>,
-    collector: Option<Listening>,
+    collector: Option<CollectorConnection>,
     /// Samples that wait for the collector's events of their time.
     waiting: VecDeque<Event>,
     complete_until: Nanos,
@@ -112,10 +81,11 @@ impl Capture {
         let (sender, mut samples) = mpsc::unbounded_channel();
         let sampler = Sampler::start(target, gpus, interval, clock, collector.is_none(), sender)?;
         // The baseline goes before every probed event: it tells which GPU a running job is on.
-        let baseline = tokio::time::timeout(SAMPLER_PATIENCE, samples.recv()).await.ok().flatten();
+        let baseline = tokio::time::timeout(SAMPLER_TIMEOUT, samples.recv()).await.ok().flatten();
         let waiting =
             baseline.into_iter().flatten().map(|event| Event { time: 0, ..event }).collect();
-        let collector = collector.map(|collector| collector.listen(sampler.clone())).transpose()?;
+        let collector =
+            collector.map(|collector| collector.connect(sampler.clone())).transpose()?;
         Ok(Self {
             clock,
             sampler,
@@ -205,10 +175,7 @@ impl Capture {
             return Some(std::mem::take(&mut self.waiting).into());
         }
         if self.is_stopping {
-            return tokio::time::timeout(SAMPLER_PATIENCE, self.samples.recv())
-                .await
-                .ok()
-                .flatten();
+            return tokio::time::timeout(SAMPLER_TIMEOUT, self.samples.recv()).await.ok().flatten();
         }
         self.samples.recv().await
     }

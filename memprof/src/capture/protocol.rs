@@ -7,10 +7,11 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Clock, Target};
+use super::clock::Clock;
+use super::target::Target;
 use crate::model::{Event, Level, Nanos, ProcessId};
 
-const LONGEST_MESSAGE: u32 = 256 << 20;
+const MAX_MESSAGE_BYTES: u32 = 256 << 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
@@ -31,9 +32,9 @@ pub struct Features {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
+pub enum CollectorCommand {
     Start(Request),
-    /// Answers one [`Report::SampleNow`].
+    /// Answers one [`CollectorMessage::SampleNow`].
     Sampled,
     /// Asks for a reading of the pools and a report, at once.
     Flush,
@@ -41,7 +42,7 @@ pub enum Order {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
+pub enum CollectorMessage {
     /// Probes are on all that the target has loaded so far.
     Ready,
     Failed(String),
@@ -68,7 +69,7 @@ pub fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
 pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
     let mut length = [0; 4];
     stream.read_exact(&mut length)?;
-    let mut body = vec![0; u32::from_le_bytes(length).min(LONGEST_MESSAGE) as usize];
+    let mut body = vec![0; u32::from_le_bytes(length).min(MAX_MESSAGE_BYTES) as usize];
     stream.read_exact(&mut body)?;
     postcard::from_bytes(&body).map_err(io::Error::other)
 }

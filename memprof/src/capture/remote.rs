@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher as _, RandomState};
 use std::io::{self, BufReader, Write as _};
-use std::os::fd::{AsFd as _, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt as _;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::os::unix::process::CommandExt as _;
@@ -11,15 +11,14 @@ use std::thread;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt};
-use nix::unistd::{self, ForkResult};
 use tokio::sync::mpsc;
 
-use super::counters::Sampler;
-use super::protocol::{self, Order, Report, Request};
+use super::protocol::{self, CollectorCommand, CollectorMessage, Request};
+use super::sampler::Sampler;
 use crate::model::{Event, EventKind, Fact, Nanos};
 
 /// With a few batches in flight, a stalled reader soon shows as a counted loss in the ring.
-const BATCHES_IN_FLIGHT: usize = 8;
+const MAX_QUEUED_BATCHES: usize = 8;
 
 /// A collector whose probes are on.
 pub struct Collector {
@@ -27,7 +26,7 @@ pub struct Collector {
     child: Option<Child>,
 }
 
-pub(super) struct Listening {
+pub(super) struct CollectorConnection {
     /// Closes when the collector exits.
     pub batches: mpsc::Receiver<Batch>,
     pub is_active: bool,
@@ -47,25 +46,25 @@ impl Collector {
         } else {
             spawn().context("cannot start the collector")?
         };
-        let answer =
-            send(&socket, &Order::Start(request)).and_then(|()| protocol::receive(&mut socket));
-        let failure = match answer {
-            Ok(Report::Ready) => return Ok(Self { socket, child }),
-            Ok(Report::Failed(reason)) => anyhow!(reason),
+        let reply = send(&socket, &CollectorCommand::Start(request))
+            .and_then(|()| protocol::receive(&mut socket));
+        let error = match reply {
+            Ok(CollectorMessage::Ready) => return Ok(Self { socket, child }),
+            Ok(CollectorMessage::Failed(reason)) => anyhow!(reason),
             _ => anyhow!("the collector died as it started; -v shows more"),
         };
         drop(socket);
         reap(child);
-        Err(failure)
+        Err(error)
     }
 
-    pub(super) fn listen(self, sampler: Sampler) -> Result<Listening> {
-        let (sender, batches) = mpsc::channel(BATCHES_IN_FLIGHT);
+    pub(super) fn connect(self, sampler: Sampler) -> Result<CollectorConnection> {
+        let (sender, batches) = mpsc::channel(MAX_QUEUED_BATCHES);
         let socket = self.socket.try_clone()?;
         thread::Builder::new().name("listener".into()).spawn(move || {
-            let mut reports = BufReader::new(&self.socket);
-            while let Ok(report) = protocol::receive(&mut reports) {
-                if let Some(batch) = self.handle(report, &sampler)
+            let mut messages = BufReader::new(&self.socket);
+            while let Ok(message) = protocol::receive(&mut messages) {
+                if let Some(batch) = self.handle(message, &sampler)
                     && sender.blocking_send(batch).is_err()
                 {
                     return;
@@ -73,46 +72,46 @@ impl Collector {
             }
             reap(self.child);
         })?;
-        Ok(Listening { batches, is_active: true, socket })
+        Ok(CollectorConnection { batches, is_active: true, socket })
     }
 
-    fn handle(&self, report: Report, sampler: &Sampler) -> Option<Batch> {
-        match report {
-            Report::Events { events, complete_until } => {
+    fn handle(&self, message: CollectorMessage, sampler: &Sampler) -> Option<Batch> {
+        match message {
+            CollectorMessage::Events { events, complete_until } => {
                 for event in &events {
                     if let Some(Fact::Process { command, .. }) = event.as_fact() {
-                        sampler.adopt(event.process, command.clone());
+                        sampler.add_process(event.process, command.clone());
                     }
                 }
                 if events.iter().any(|event| matches!(event.kind, EventKind::Driver(_))) {
-                    sampler.hurry();
+                    sampler.sample_soon();
                 }
                 Some(Batch::Events(events, complete_until))
             }
-            Report::SampleNow { process, is_exiting } => {
+            CollectorMessage::SampleNow { process, is_exiting } => {
                 sampler.sample_now(process, is_exiting);
-                let _ = send(&self.socket, &Order::Sampled);
+                let _ = send(&self.socket, &CollectorCommand::Sampled);
                 None
             }
-            Report::Stopped => Some(Batch::Stopped),
-            Report::Ready | Report::Failed(_) => None,
+            CollectorMessage::Stopped => Some(Batch::Stopped),
+            CollectorMessage::Ready | CollectorMessage::Failed(_) => None,
         }
     }
 }
 
-impl Listening {
+impl CollectorConnection {
     pub fn flush(&self) {
-        let _ = send(&self.socket, &Order::Flush);
+        let _ = send(&self.socket, &CollectorCommand::Flush);
     }
 
     pub fn stop(&self) {
         // If it has died, `batches` closes instead.
-        let _ = send(&self.socket, &Order::Stop);
+        let _ = send(&self.socket, &CollectorCommand::Stop);
     }
 }
 
-fn send(mut socket: &UnixStream, order: &Order) -> io::Result<()> {
-    socket.write_all(&protocol::encode(order)?)
+fn send(mut socket: &UnixStream, command: &CollectorCommand) -> io::Result<()> {
+    socket.write_all(&protocol::encode(command)?)
 }
 
 fn reap(child: Option<Child>) {
@@ -162,26 +161,4 @@ fn spawn_through_sudo() -> Result<UnixStream> {
         }
     }
     bail!("the collector that sudo started did not connect as root. Run memprof itself under sudo")
-}
-
-/// The collector's end: standard input, or the socket of this name, after which it detaches.
-pub fn connect_to_memprof(name: Option<&str>) -> Result<UnixStream> {
-    let Some(name) = name else {
-        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-        socket
-            .local_addr()
-            .map_err(|_| anyhow!("`collect` is for memprof's own use; try `memprof track`"))?;
-        return Ok(socket);
-    };
-    let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    // The end of sudo's terminal must not end us.
-    // SAFETY: ignoring a signal installs no handler.
-    unsafe {
-        nix::sys::signal::signal(nix::sys::signal::SIGHUP, nix::sys::signal::SigHandler::SigIgn)
-    }?;
-    // SAFETY: there is one thread so far.
-    if let ForkResult::Parent { .. } = unsafe { unistd::fork() }? {
-        std::process::exit(0);
-    }
-    Ok(socket)
 }

@@ -15,11 +15,11 @@ pub fn read(pid: u32, files: Option<&JobFiles>, vendor: Vendor) -> Option<Visibi
 
 /// A container numbers only the GPUs whose files it was given.
 fn device_files(pid: u32, vendor: Vendor) -> Option<Vec<u32>> {
-    let (folder, prefix) = match vendor {
+    let (dir, prefix) = match vendor {
         Vendor::Nvidia => ("dev", "nvidia"),
         Vendor::Amd => ("dev/dri", "renderD"),
     };
-    let entries = fs::read_dir(format!("/proc/{pid}/root/{folder}")).ok()?.flatten().take(1 << 16);
+    let entries = fs::read_dir(format!("/proc/{pid}/root/{dir}")).ok()?.flatten().take(1 << 16);
     let mut minors: Vec<u32> = entries
         .filter_map(|entry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok())
         .collect();

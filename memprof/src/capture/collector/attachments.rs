@@ -11,19 +11,19 @@ use anyhow::Result;
 use memprof_common::Cookie;
 use rustc_hash::FxHashMap;
 
-use crate::capture::kernel::{Closer, Link, Program, Programs};
-use crate::capture::probes::{Plan, Policy};
+use super::kernel::{Link, LinkCloser, Program, Programs};
+use super::probes::{ProbePlan, ProbePolicy};
 use crate::host::FileVersion;
 use crate::model::Library;
 
 /// An unused library stays probed for this long, so that the next job is seen from its first call.
-const LONG_GRACE: Duration = Duration::from_secs(3600);
-const SHORT_GRACE: Duration = Duration::from_secs(5);
+const UNUSED_FILE_TIMEOUT: Duration = Duration::from_secs(3600);
+const DISPOSABLE_FILE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Held open, so that its inode is not reused.
 struct PlannedFile {
     file: File,
-    plan: Plan,
+    plan: ProbePlan,
     last_used: Cell<Instant>,
 }
 
@@ -31,7 +31,8 @@ impl PlannedFile {
     fn is_idle(&self) -> bool {
         let is_deleted = || self.file.metadata().is_ok_and(|it| it.nlink() == 0);
         let unused = self.last_used.get().elapsed();
-        unused > LONG_GRACE || unused > SHORT_GRACE && (self.plan.sites.is_empty() || is_deleted())
+        unused > UNUSED_FILE_TIMEOUT
+            || unused > DISPOSABLE_FILE_TIMEOUT && (self.plan.points.is_empty() || is_deleted())
     }
 }
 
@@ -44,17 +45,17 @@ struct Attachment {
 
 pub struct Attachments {
     pub programs: Programs,
-    closer: Closer,
-    policy: Policy,
+    closer: LinkCloser,
+    policy: ProbePolicy,
     files: FxHashMap<FileVersion, Rc<PlannedFile>>,
     by_id: FxHashMap<u32, Attachment>,
     last_id: u32,
 }
 
 impl Attachments {
-    pub fn new(programs: Programs, policy: Policy) -> Result<Self> {
+    pub fn new(programs: Programs, policy: ProbePolicy) -> Result<Self> {
         let (files, by_id) = Default::default();
-        Ok(Self { programs, closer: Closer::start()?, policy, files, by_id, last_id: 0 })
+        Ok(Self { programs, closer: LinkCloser::start()?, policy, files, by_id, last_id: 0 })
     }
 
     /// Probes `file` for `pid`, or for every process, unless that has been done.
@@ -64,9 +65,9 @@ impl Attachments {
         version: FileVersion,
         library: Library,
         pid: Option<u32>,
-    ) -> Result<&Plan> {
+    ) -> Result<&ProbePlan> {
         if !self.files.contains_key(&version) {
-            let plan = Plan::new(&file, library, self.policy)?;
+            let plan = ProbePlan::new(&file, library, self.policy)?;
             self.files.insert(
                 version,
                 Rc::new(PlannedFile { file, plan, last_used: Instant::now().into() }),
@@ -94,14 +95,17 @@ impl Attachments {
         links: &mut Vec<Link>,
     ) -> Result<()> {
         for program in Program::ALL {
-            let sites = planned.plan.sites.iter().filter(|site| site.program == program);
-            let points: Vec<_> = sites
-                .map(|site| {
-                    (site.offset, Cookie::new(self.last_id, site.probe, site.flags, site.parameter))
+            let points = planned.plan.points.iter().filter(|point| point.program == program);
+            let points: Vec<_> = points
+                .map(|point| {
+                    (
+                        point.offset,
+                        Cookie::new(self.last_id, point.probe, point.flags, point.parameter),
+                    )
                 })
                 .collect();
             if !points.is_empty() {
-                self.closer.give_way();
+                self.closer.defer_for_attach();
                 self.programs.attach(
                     program,
                     &planned.file,
@@ -124,10 +128,10 @@ impl Attachments {
     }
 
     /// Returns whether any other file has probes that are due to go.
-    pub fn note_use<'a>(&self, used: impl Iterator<Item = &'a FileVersion>) -> bool {
+    pub fn mark_used<'a>(&self, used: impl Iterator<Item = &'a FileVersion>) -> bool {
         let now = Instant::now();
         used.filter_map(|version| self.files.get(version)).for_each(|it| it.last_used.set(now));
-        self.files.values().any(|it| !it.plan.sites.is_empty() && it.is_idle())
+        self.files.values().any(|it| !it.plan.points.is_empty() && it.is_idle())
     }
 
     /// An open file would keep a finished container's image on the disk.

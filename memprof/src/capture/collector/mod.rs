@@ -2,10 +2,15 @@
 //! socket, and touches none of the user's files. It ends when that socket closes.
 
 mod attachments;
-mod herald;
-mod holder;
-mod inbox;
-mod traced;
+mod connect;
+mod decode;
+mod input;
+mod kernel;
+mod probes;
+mod process_info;
+mod ptrace_hold;
+mod stacks;
+mod traced_process;
 mod tracer;
 
 use std::io::Write as _;
@@ -16,9 +21,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use self::inbox::{Inbox, Message};
+pub use self::connect::connect_to_memprof;
+use self::input::{Input, InputQueue};
+pub use self::kernel::{check_probes, return_probes_are_safe};
 use self::tracer::Tracer;
-use super::protocol::{self, Order, Report};
+use super::protocol::{self, CollectorCommand, CollectorMessage};
 
 /// The probes do not wake the collector, so the ring must hold this long's events, and more.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -30,26 +37,26 @@ const HEARTBEAT_NANOS: u64 = 100_000_000;
 pub fn serve(mut socket: UnixStream) -> Result<()> {
     // Ctrl-C and Ctrl-Z are for the job and for memprof, which then tells us what to do.
     let _ = nix::unistd::setsid();
-    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    if let Ok((_, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit);
     }
-    let Order::Start(request) = protocol::receive(&mut socket)? else {
+    let CollectorCommand::Start(request) = protocol::receive(&mut socket)? else {
         bail!("expected a request")
     };
-    let inbox = Inbox::new(socket.try_clone()?)?;
-    let tracer = match Tracer::start(request, &inbox) {
+    let inputs = InputQueue::new(socket.try_clone()?)?;
+    let tracer = match Tracer::start(request, &inputs) {
         Ok(tracer) => tracer,
-        Err(error) => return send(&socket, &Report::Failed(format!("{error:#}"))),
+        Err(error) => return send(&socket, &CollectorMessage::Failed(format!("{error:#}"))),
     };
-    let mut session =
-        Session { socket, tracer, held: Vec::new(), samples_asked: 0, last_report: None };
-    if let Err(error) = session.run(&inbox) {
+    let mut event_loop =
+        EventLoop { socket, tracer, held: Vec::new(), pending_samples: 0, last_sent: None };
+    if let Err(error) = event_loop.run(&inputs) {
         log::debug!("memprof has gone: {error:#}");
     }
 
     // Detaching can outlast memprof. Nobody may wait for it: not the job, nor a reader of our output.
-    let Session { tracer, held, socket, .. } = session;
-    drop((inbox, held));
+    let EventLoop { tracer, held, socket, .. } = event_loop;
+    drop((inputs, held));
     if let Ok(null) = std::fs::File::options().write(true).open("/dev/null") {
         let _ = nix::unistd::dup2_stderr(null);
     }
@@ -58,72 +65,72 @@ pub fn serve(mut socket: UnixStream) -> Result<()> {
     Ok(())
 }
 
-struct Session {
+struct EventLoop {
     socket: UnixStream,
     tracer: Tracer,
     /// Dropping one of these lets a held thread go on.
     held: Vec<Sender<()>>,
-    samples_asked: usize,
-    last_report: Option<u64>,
+    pending_samples: usize,
+    last_sent: Option<u64>,
 }
 
-impl Session {
-    fn run(&mut self, inbox: &Inbox) -> Result<()> {
-        send(&self.socket, &Report::Ready)?;
+impl EventLoop {
+    fn run(&mut self, inputs: &InputQueue) -> Result<()> {
+        send(&self.socket, &CollectorMessage::Ready)?;
         loop {
             let (mut exiting, mut is_last) = (Vec::new(), false);
-            for message in inbox.wait(if self.tracer.may_doze() {
+            for input in inputs.wait(if self.tracer.is_idle() {
                 IDLE_POLL_INTERVAL
             } else {
                 POLL_INTERVAL
             })? {
-                match message {
-                    Message::Order(Order::Sampled) => {
-                        self.samples_asked = self.samples_asked.saturating_sub(1)
+                match input {
+                    Input::Command(CollectorCommand::Sampled) => {
+                        self.pending_samples = self.pending_samples.saturating_sub(1)
                     }
-                    Message::Order(Order::Flush) => {
+                    Input::Command(CollectorCommand::Flush) => {
                         self.tracer.poll_pools_soon();
-                        self.last_report = None;
+                        self.last_sent = None;
                     }
-                    Message::Order(_) => is_last = true,
-                    Message::Held { exiting: pid, release } => {
+                    Input::Command(_) => is_last = true,
+                    Input::Held { exiting: pid, release } => {
                         exiting.extend(pid);
                         self.held.push(release);
                     }
-                    Message::HoldTimedOut => self.tracer.note_missed_hold(),
+                    Input::HoldTimedOut => self.tracer.on_hold_timeout(),
                 }
             }
-            self.tracer.look_at_pools(|pid| is_last || exiting.contains(&pid));
+            self.tracer.request_block_tables(|pid| is_last || exiting.contains(&pid));
             // All that a held thread did is in the rings by now.
             self.catch_up()?;
             for (process, is_exiting) in self.tracer.take_endings(&exiting) {
-                self.samples_asked += 1;
-                send(&self.socket, &Report::SampleNow { process, is_exiting })?;
+                self.pending_samples += 1;
+                send(&self.socket, &CollectorMessage::SampleNow { process, is_exiting })?;
             }
-            if self.samples_asked == 0 {
+            if self.pending_samples == 0 {
                 self.held.clear();
             }
             if is_last {
-                return send(&self.socket, &Report::Stopped);
+                return send(&self.socket, &CollectorMessage::Stopped);
             }
         }
     }
 
     fn catch_up(&mut self) -> Result<()> {
-        let Self { socket, tracer, last_report, .. } = self;
+        let Self { socket, tracer, last_sent, .. } = self;
         tracer.catch_up(&mut |events, complete_until| {
             if events.is_empty()
-                && last_report
+                && last_sent
                     .is_some_and(|last| complete_until.saturating_sub(last) < HEARTBEAT_NANOS)
             {
                 return Ok(());
             }
-            *last_report = Some(complete_until);
-            send(socket, &Report::Events { events, complete_until })
+            *last_sent = Some(complete_until);
+            send(socket, &CollectorMessage::Events { events, complete_until })
         })
     }
 }
 
-fn send(mut socket: &UnixStream, report: &Report) -> Result<()> {
-    Ok(socket.write_all(&protocol::encode(report)?)?)
+fn send(mut socket: &UnixStream, message: &CollectorMessage) -> Result<()> {
+    Ok(socket.write_all(&protocol::encode(message)?)?)
 }

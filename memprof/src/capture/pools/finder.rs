@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::allocator::{Totals, bfc, torch};
 use crate::binary::Elf;
-use crate::capture::probes::library_at;
+use crate::capture::libraries::library_at;
 use crate::capture::{symbols, visibility};
 use crate::cpython::{Build, Runtime};
 use crate::host::{self, JobFiles, Mapping, ProcessMemory, process};
@@ -17,7 +17,7 @@ const LARGEST_SEARCH: u64 = 1 << 30;
 const REST_WITH_NONE: u32 = 10;
 const REST_WITH_SOME: u32 = 300;
 
-pub struct Finder {
+pub struct AllocatorFinder {
     pub memory: ProcessMemory,
     pub torch: Option<Result<torch::Allocator, PoolReadError>>,
     pub python: Option<Runtime>,
@@ -41,7 +41,7 @@ struct BfcSearch {
     next: Instant,
 }
 
-impl Finder {
+impl AllocatorFinder {
     pub fn new(id: ProcessId) -> std::io::Result<Self> {
         let memory = ProcessMemory::open(id.pid())?;
         let (torch, python, files, code_size, inodes, torch_symbol, bfc) = Default::default();

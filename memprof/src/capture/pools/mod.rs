@@ -11,9 +11,9 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use self::finder::Finder;
-pub use self::series::Past;
-use self::series::Series;
+use self::finder::AllocatorFinder;
+use self::series::PoolSeries;
+pub use self::series::PriorActivity;
 use crate::allocator::Totals;
 use crate::cpython::Runtime;
 use crate::host::{ProcessMemory, process};
@@ -23,56 +23,56 @@ use crate::model::{
 };
 
 /// How long one poll may try for a block table, or search a heap.
-const ROUTINE_PATIENCE: Duration = Duration::from_millis(20);
-const URGENT_PATIENCE: Duration = Duration::from_millis(120);
-const FIRST_SEARCH: Duration = Duration::from_millis(700);
+const POLL_TIMEOUT: Duration = Duration::from_millis(20);
+const URGENT_POLL_TIMEOUT: Duration = Duration::from_millis(120);
+const FIRST_SEARCH_TIMEOUT: Duration = Duration::from_millis(700);
 /// Tables come a quarter of the trace's age apart, but at least this often.
-const LONGEST_BETWEEN_TABLES: Duration = Duration::from_secs(600);
+const MAX_TABLE_INTERVAL: Duration = Duration::from_secs(600);
 /// A driver call this soon after a table may be in it already, and would count twice.
 const RACE_WINDOW: Duration = Duration::from_millis(100);
 
-pub struct PoolWatch {
+pub struct PoolMonitor {
     id: ProcessId,
     level: Level,
-    finder: Result<Finder, PoolReadError>,
+    finder: Result<AllocatorFinder, PoolReadError>,
     /// Of what is found from now on.
-    past: Past,
+    prior: PriorActivity,
     may_be_copy: bool,
     status: Option<Fact>,
-    knows_visibility: bool,
-    series: BTreeMap<Device, Series>,
+    has_read_visibility: bool,
+    series: BTreeMap<Device, PoolSeries>,
     /// The probes' events alone do not give BFC's totals.
     has_missed_events: bool,
-    wanted: Option<TableReason>,
+    requested_table: Option<TableReason>,
     is_urgent: bool,
-    began: Instant,
+    started: Instant,
     /// The last round of tables: when it ended, why, and the totals of each.
-    tables: Option<(Instant, TableReason)>,
-    tabled: BTreeMap<Device, Totals>,
+    last_tables: Option<(Instant, TableReason)>,
+    totals_at_last_table: BTreeMap<Device, Totals>,
 }
 
-impl PoolWatch {
-    pub fn new(id: ProcessId, level: Level, past: Past) -> Self {
+impl PoolMonitor {
+    pub fn new(id: ProcessId, level: Level, prior: PriorActivity) -> Self {
         let is_fork = process::identify(id.pid()).is_some_and(|identity| identity.is_fork);
-        let is_late = past != Past::Traced;
+        let is_late = prior != PriorActivity::Traced;
         Self {
             id,
             level,
-            finder: Finder::new(id).map_err(|error| match error.kind() {
+            finder: AllocatorFinder::new(id).map_err(|error| match error.kind() {
                 ErrorKind::PermissionDenied => PoolReadError::NoPermission,
                 _ => PoolReadError::NotFound,
             }),
-            past: if is_fork && !is_late { Past::Untraced } else { past },
+            prior: if is_fork && !is_late { PriorActivity::Untraced } else { prior },
             may_be_copy: is_fork,
             status: None,
-            knows_visibility: false,
+            has_read_visibility: false,
             series: BTreeMap::new(),
             has_missed_events: is_late,
-            wanted: is_late.then_some(TableReason::Attach),
+            requested_table: is_late.then_some(TableReason::Attach),
             is_urgent: is_late,
-            began: Instant::now(),
-            tables: None,
-            tabled: BTreeMap::new(),
+            started: Instant::now(),
+            last_tables: None,
+            totals_at_last_table: BTreeMap::new(),
         }
     }
 
@@ -95,23 +95,25 @@ impl PoolWatch {
     }
 
     /// Something has happened that its table should be seen for.
-    pub fn look_now(&mut self) {
-        self.wanted.get_or_insert(TableReason::Look);
+    pub fn request_table(&mut self) {
+        self.requested_table.get_or_insert(TableReason::Look);
         self.is_urgent = true;
     }
 
-    pub fn note_loss(&mut self) {
+    pub fn on_events_lost(&mut self) {
         self.has_missed_events = true;
-        self.wanted =
-            self.wanted.filter(|&it| it == TableReason::Attach).or(Some(TableReason::Loss));
+        self.requested_table = self
+            .requested_table
+            .filter(|&it| it == TableReason::Attach)
+            .or(Some(TableReason::Loss));
     }
 
     /// The driver took some of its memory back, `age` ago.
-    pub fn note_release(&mut self, age: Duration) {
-        if let Some((read, purpose @ (TableReason::Attach | TableReason::Loss))) = self.tables
+    pub fn on_driver_release(&mut self, age: Duration) {
+        if let Some((read, purpose @ (TableReason::Attach | TableReason::Loss))) = self.last_tables
             && read.elapsed() < age + RACE_WINDOW
         {
-            self.wanted = Some(purpose);
+            self.requested_table = Some(purpose);
         }
     }
 
@@ -119,8 +121,9 @@ impl PoolWatch {
     pub fn poll(&mut self) -> Vec<EventKind> {
         let mut events = Vec::new();
         let is_urgent = std::mem::take(&mut self.is_urgent);
-        let patience = if is_urgent { URGENT_PATIENCE } else { ROUTINE_PATIENCE };
-        let search = if is_urgent && self.status.is_none() { FIRST_SEARCH } else { patience };
+        let timeout = if is_urgent { URGENT_POLL_TIMEOUT } else { POLL_TIMEOUT };
+        let search =
+            if is_urgent && self.status.is_none() { FIRST_SEARCH_TIMEOUT } else { timeout };
         match &mut self.finder {
             Ok(finder) => finder.update(Instant::now() + search),
             Err(PoolReadError::NoPermission) => {
@@ -130,21 +133,22 @@ impl PoolWatch {
         }
         let Ok(finder) = &self.finder else { return events };
         let (status, is_searching) = (finder.status(), finder.is_searching());
-        let purpose = self.wanted.or_else(|| self.is_table_due().then_some(TableReason::Look));
-        let readings = self.read(finder, purpose, Instant::now() + patience);
+        let purpose =
+            self.requested_table.or_else(|| self.is_table_due().then_some(TableReason::Look));
+        let readings = self.read(finder, purpose, Instant::now() + timeout);
 
         if finder.has_ended() {
-            for Reading { totals, .. } in readings.into_iter().flatten() {
+            for PoolReading { totals, .. } in readings.into_iter().flatten() {
                 let is_polled = self.level < Level::Tensor && finder.memory.is_current();
                 if let Some(series) = self.series.get_mut(&totals.device).filter(|_| is_polled) {
                     series.advance_peaks(totals);
-                    series.send_bytes(false, &mut events);
+                    series.emit_bytes(false, &mut events);
                 }
             }
             return events;
         }
         let is_on_gpu = readings.iter().flatten().any(|it| it.totals.device != Device::Cpu);
-        if is_on_gpu && !std::mem::replace(&mut self.knows_visibility, true) {
+        if is_on_gpu && !std::mem::replace(&mut self.has_read_visibility, true) {
             events.extend(finder.visibility().map(|it| Fact::Visibility(it).into()));
         }
         if let Some((framework, obstacle)) = status {
@@ -158,32 +162,32 @@ impl PoolWatch {
         if let Some(readings) = readings {
             self.record(readings, purpose, &mut events);
             if !is_searching {
-                self.past = Past::Traced;
+                self.prior = PriorActivity::Traced;
             }
         }
         events
     }
 
     fn is_table_due(&self) -> bool {
-        self.tables.is_none_or(|(read, _)| {
-            read.elapsed() >= (self.began.elapsed() / 4).min(LONGEST_BETWEEN_TABLES)
+        self.last_tables.is_none_or(|(read, _)| {
+            read.elapsed() >= (self.started.elapsed() / 4).min(MAX_TABLE_INTERVAL)
         })
     }
 
     /// One for each device that has been used; `None` if the totals would not hold still.
     fn read(
         &self,
-        finder: &Finder,
+        finder: &AllocatorFinder,
         purpose: Option<TableReason>,
         deadline: Instant,
-    ) -> Option<Vec<Reading>> {
-        let mut readings: Vec<Reading> = Vec::new();
+    ) -> Option<Vec<PoolReading>> {
+        let mut readings: Vec<PoolReading> = Vec::new();
         if let Some(Ok(torch)) = &finder.torch {
             for totals in torch.totals(&finder.memory).ok()? {
                 let is_used = totals.reserved.is_some_and(|reserved| reserved.peak > 0)
                     || totals.counts.out_of_memory > Some(0)
                     || self.series.contains_key(&totals.device);
-                let is_known = self.tabled.get(&totals.device) == Some(&totals);
+                let is_known = self.totals_at_last_table.get(&totals.device) == Some(&totals);
                 let wants_table =
                     is_used && purpose.is_some_and(|it| it != TableReason::Look || !is_known);
                 let read = || torch.table(&finder.memory, totals.device, deadline);
@@ -192,7 +196,7 @@ impl PoolWatch {
                     None => (totals, None),
                 };
                 let lacks_table = wants_table && table.is_none();
-                readings.extend(is_used.then_some(Reading {
+                readings.extend(is_used.then_some(PoolReading {
                     totals,
                     table,
                     lacks_table,
@@ -203,9 +207,12 @@ impl PoolWatch {
         for totals in finder.bfc_totals()? {
             match readings.iter_mut().find(|other| other.totals.device == totals.device) {
                 Some(other) => other.add(totals),
-                None => {
-                    readings.push(Reading { totals, table: None, lacks_table: false, is_bfc: true })
-                }
+                None => readings.push(PoolReading {
+                    totals,
+                    table: None,
+                    lacks_table: false,
+                    is_bfc: true,
+                }),
             }
         }
         Some(readings)
@@ -213,31 +220,33 @@ impl PoolWatch {
 
     fn record(
         &mut self,
-        readings: Vec<Reading>,
+        readings: Vec<PoolReading>,
         purpose: Option<TableReason>,
         events: &mut Vec<EventKind>,
     ) {
         let repairs = purpose.is_some_and(|purpose| purpose != TableReason::Look);
         if !readings.iter().any(|reading| reading.lacks_table) || !repairs {
-            self.wanted = None;
+            self.requested_table = None;
         }
         if let Some(purpose) = purpose.filter(|_| !readings.is_empty()) {
-            self.tables = Some((Instant::now(), purpose));
+            self.last_tables = Some((Instant::now(), purpose));
         }
-        for Reading { totals, table, is_bfc, .. } in readings {
+        for PoolReading { totals, table, is_bfc, .. } in readings {
             let device = totals.device;
-            let series =
-                self.series.entry(device).or_insert_with(|| Series::new(totals, self.past, events));
+            let series = self
+                .series
+                .entry(device)
+                .or_insert_with(|| PoolSeries::new(totals, self.prior, events));
             series.advance(totals);
             let is_polled = self.level < Level::Tensor || (is_bfc && self.has_missed_events);
             if is_polled || (repairs && !is_bfc) {
-                series.send_bytes(!is_polled, events);
+                series.emit_bytes(!is_polled, events);
             }
             if is_polled || table.is_some() {
-                series.send_counts(events);
+                series.emit_counts(events);
             }
             if let Some((table, purpose)) = table.zip(purpose) {
-                self.tabled.insert(device, series.last());
+                self.totals_at_last_table.insert(device, series.last());
                 let purpose = if self.level == Level::Tensor { purpose } else { TableReason::Look };
                 events.push(Fact::Blocks { device, purpose, table }.into());
             }
@@ -258,14 +267,14 @@ impl PoolWatch {
     }
 }
 
-struct Reading {
+struct PoolReading {
     totals: Totals,
     table: Option<BlockTable>,
     lacks_table: bool,
     is_bfc: bool,
 }
 
-impl Reading {
+impl PoolReading {
     /// Another pool on the same device. Their peaks need not have come together.
     fn add(&mut self, other: Totals) {
         let join = |a: PeakStat, b: PeakStat| {

@@ -5,7 +5,7 @@ use crate::allocator::Totals;
 use crate::model::{Counts, EventKind, Fact, PeakStat, Polled};
 
 #[derive(Debug)]
-pub struct Series {
+pub struct PoolSeries {
     last: Totals,
     counts: Counts,
     /// What has been sent. Peaks wait here until they can be.
@@ -16,23 +16,23 @@ pub struct Series {
 
 /// What a first reading's peaks and counts are of.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Past {
+pub enum PriorActivity {
     Traced,
     Untraced,
     /// Untraced, but its counts are wanted.
-    Counted,
+    UntracedWithCounts,
 }
 
-impl Series {
-    pub fn new(first: Totals, past: Past, events: &mut Vec<EventKind>) -> Self {
+impl PoolSeries {
+    pub fn new(first: Totals, prior: PriorActivity, events: &mut Vec<EventKind>) -> Self {
         let mut last = first;
-        if past == Past::Traced {
+        if prior == PriorActivity::Traced {
             (last.allocated, last.reserved) = Default::default();
         } else {
             let (allocated, reserved) = (first.allocated.peak, first.reserved.map(|it| it.peak));
             events.push(Fact::EarlierPeaks { device: first.device, allocated, reserved }.into());
         }
-        if past != Past::Untraced {
+        if prior != PriorActivity::Untraced {
             last.counts = Counts::default();
         }
         Self { last, counts: Counts::default(), sent_bytes: None, sent_counts: None, peaks: (0, 0) }
@@ -74,7 +74,7 @@ impl Series {
         }
     }
 
-    pub fn send_bytes(&mut self, is_forced: bool, events: &mut Vec<EventKind>) {
+    pub fn emit_bytes(&mut self, is_forced: bool, events: &mut Vec<EventKind>) {
         let Totals { device, allocated, reserved, .. } = self.last;
         let bytes = Some((allocated.current, reserved.map(|reserved| reserved.current)));
         let peaks = std::mem::take(&mut self.peaks);
@@ -87,7 +87,7 @@ impl Series {
         }
     }
 
-    pub fn send_counts(&mut self, events: &mut Vec<EventKind>) {
+    pub fn emit_counts(&mut self, events: &mut Vec<EventKind>) {
         let (device, counts) = (self.last.device, self.counts);
         if self.sent_counts.replace(counts) != Some(counts) {
             events.push(EventKind::Polled(Polled::Counts { device, counts }));
@@ -110,10 +110,10 @@ mod tests {
         };
         let readings = [(5, 90, 100), (6, 90, 110), (7, 40, 3), (7, 40, 4)].map(reading);
         let mut events = Vec::new();
-        let mut series = Series::new(readings[0], Past::Untraced, &mut events);
+        let mut series = PoolSeries::new(readings[0], PriorActivity::Untraced, &mut events);
         for reading in readings {
             series.advance(reading);
-            series.send_bytes(false, &mut events);
+            series.emit_bytes(false, &mut events);
         }
         let peaks = events.iter().filter_map(|event| match event {
             EventKind::Polled(Polled::Bytes { allocated, .. }) => Some(allocated.peak),

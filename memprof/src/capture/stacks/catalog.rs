@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::model::{Fact, Frame, FrameId, RangeId, Stack, StackId};
 
 /// A job may put the step's number in each range's name.
-const MOST_RANGE_NAMES: usize = 4096;
+const MAX_RANGE_NAMES: usize = 4096;
 
 #[derive(Default)]
 pub struct Catalog {
@@ -20,7 +20,7 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn frame(&mut self, frame: Frame) -> FrameId {
-        number(&mut self.frames, frame, |id, frame| {
+        intern(&mut self.frames, frame, |id, frame| {
             self.definitions.push(Fact::Frame { id, frame })
         })
     }
@@ -29,19 +29,19 @@ impl Catalog {
         if stack == Stack::default() {
             return 0;
         }
-        number(&mut self.stacks, stack, |id, stack| {
+        intern(&mut self.stacks, stack, |id, stack| {
             self.definitions.push(Fact::Stack { id, stack })
         })
     }
 
     pub fn range(&mut self, name: String) -> RangeId {
-        let has_room = self.ranges.len() < MOST_RANGE_NAMES || self.ranges.contains_key(&name);
+        let has_room = self.ranges.len() < MAX_RANGE_NAMES || self.ranges.contains_key(&name);
         let name = if has_room { name } else { "(other ranges)".into() };
-        number(&mut self.ranges, name, |id, name| self.definitions.push(Fact::Range { id, name }))
+        intern(&mut self.ranges, name, |id, name| self.definitions.push(Fact::Range { id, name }))
     }
 }
 
-fn number<T: Clone + Eq + Hash>(
+fn intern<T: Clone + Eq + Hash>(
     known: &mut FxHashMap<T, u32>,
     item: T,
     define: impl FnOnce(u32, T),

@@ -5,15 +5,16 @@ use memprof_common::PythonStack;
 use memprof_common::python::{self, Buffer, Code, Frames};
 use rustc_hash::FxHashMap;
 
-use super::{Catalog, Sources};
+use super::catalog::Catalog;
+use super::sources::SourceCache;
 use crate::cpython::{Build, Function};
 use crate::host::ProcessMemory;
 use crate::model::{Frame, FrameId, Origin, Stack, StackId};
 
 /// Past this many, those that can never come again are dropped.
-const TIDY_ABOVE: usize = 1 << 16;
-const LONGEST_LINE_TABLE: u64 = 1 << 20;
-const MOST_WALKS: usize = 100;
+const PRUNE_THRESHOLD: usize = 1 << 16;
+const MAX_LINE_TABLE_BYTES: u64 = 1 << 20;
+const MAX_WALK_ATTEMPTS: usize = 100;
 
 pub struct PythonStacks {
     pid: u32,
@@ -67,7 +68,7 @@ impl PythonStacks {
     pub fn define_stack(
         &mut self,
         sent: &PythonStack,
-        sources: &mut Sources,
+        sources: &mut SourceCache,
         catalog: &mut Catalog,
     ) {
         let mut stack = Stack { is_cut: sent.frames.is_cut != 0, ..Stack::default() };
@@ -85,7 +86,7 @@ impl PythonStacks {
                 outermost = Some(code);
                 stack.frames.push(*frames.entry(instruction).or_insert_with(|| {
                     let (file, name) = (Some(function.file.clone()), Some(function.name.clone()));
-                    catalog.frame(sources.quote(Frame {
+                    catalog.frame(sources.with_source_line(Frame {
                         function: name,
                         file,
                         line: function.line(instruction),
@@ -94,7 +95,7 @@ impl PythonStacks {
                 }));
             }
         }
-        if self.stacks.len() >= TIDY_ABOVE && self.stacks.len() == self.stacks.capacity() {
+        if self.stacks.len() >= PRUNE_THRESHOLD && self.stacks.len() == self.stacks.capacity() {
             self.stacks.retain(|_, known| known.epoch.saturating_add(1) >= sent.epoch);
         }
         let file = outermost
@@ -118,7 +119,7 @@ impl PythonStacks {
         &mut self,
         memory: &ProcessMemory,
         state: u64,
-        sources: &mut Sources,
+        sources: &mut SourceCache,
         catalog: &mut Catalog,
     ) -> StackId {
         let (layout, mut buffer) = (self.build.layout, Buffer::zeroed());
@@ -130,7 +131,8 @@ impl PythonStacks {
         };
         let codes = |frames: &Frames| frames.frames.map(|frame| frame.code);
         let pairs = std::iter::repeat_with(|| (walk(), walk()));
-        let Some((frames, _)) = pairs.take(MOST_WALKS).find(|(a, b)| codes(a) == codes(b)) else {
+        let Some((frames, _)) = pairs.take(MAX_WALK_ATTEMPTS).find(|(a, b)| codes(a) == codes(b))
+        else {
             return catalog.stack(Stack { is_cut: true, ..Stack::default() });
         };
         let mut code = Code::zeroed();
@@ -138,7 +140,7 @@ impl PythonStacks {
             if !self.functions.contains_key(&frame.code) {
                 code.read(memory, &layout, frame.code);
                 self.define_code(&code);
-                let size = code.line_table_size.min(LONGEST_LINE_TABLE) as usize;
+                let size = code.line_table_size.min(MAX_LINE_TABLE_BYTES) as usize;
                 let table = memory.bytes(code.line_table_address, size).unwrap_or_default();
                 self.extend_line_table(frame.code, &table);
             }

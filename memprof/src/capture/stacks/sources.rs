@@ -5,16 +5,16 @@ use rustc_hash::FxHashMap;
 use crate::host::JobFiles;
 use crate::model::{Frame, Origin, ProcessId};
 
-const LONGEST_LINE: usize = 200;
-const MOST_FILES: usize = 64;
+const MAX_LINE_CHARS: usize = 200;
+const MAX_CACHED_FILES: usize = 64;
 
-pub struct Sources {
+pub struct SourceCache {
     process: ProcessId,
     files: Option<JobFiles>,
     texts: FxHashMap<String, Option<String>>,
 }
 
-impl Sources {
+impl SourceCache {
     pub fn new(process: ProcessId) -> Self {
         Self { process, files: None, texts: FxHashMap::default() }
     }
@@ -29,14 +29,14 @@ impl Sources {
     }
 
     /// Only for frames that can be a site.
-    pub fn quote(&mut self, mut frame: Frame) -> Frame {
+    pub fn with_source_line(&mut self, mut frame: Frame) -> Frame {
         let Some((path, line)) =
             frame.file.as_ref().zip(frame.line).filter(|_| frame.origin() >= Origin::Package)
         else {
             return frame;
         };
         if !self.texts.contains_key(path) {
-            if self.texts.len() == MOST_FILES {
+            if self.texts.len() == MAX_CACHED_FILES {
                 self.texts.clear();
             }
             self.refresh();
@@ -46,7 +46,7 @@ impl Sources {
             .as_deref()
             .and_then(|text| text.lines().nth((line as usize).checked_sub(1)?));
         frame.source = text.map(|text| {
-            text.trim_start_matches('\u{feff}').trim().chars().take(LONGEST_LINE).collect()
+            text.trim_start_matches('\u{feff}').trim().chars().take(MAX_LINE_CHARS).collect()
         });
         frame
     }

@@ -20,15 +20,15 @@ use aya::util::KernelVersion;
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use memprof_common::{Cookie, Interpreter, Settings, python};
 
-pub use self::links::{Closer, Link};
-pub use self::ring::{Record, Ring};
+pub use self::links::{Link, LinkCloser};
+pub use self::ring::{Record, RingBuffer};
 pub use self::seccomp::return_probes_are_safe;
-pub use self::watcher::{Change, Lifecycle, Watcher};
+pub use self::watcher::{ProcessChange, ProcessEvent, ProcessWatcher};
 
 /// `cargo xtask build-ebpf` makes it, so that nobody else needs the eBPF toolchain.
-const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/memprof.bpf.o");
+const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../ebpf/memprof.bpf.o");
 /// `PROC_PID_INIT_INO`.
-const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
+const PROC_PID_INIT_INO: u64 = 0xefff_fffc;
 
 /// In the order of attaching: a call must not be seen to start before it can be seen to end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,25 +55,25 @@ impl Program {
 pub struct Programs {
     ebpf: Ebpf,
     /// `None` where each probe needs a perf event of its own.
-    multi: Option<multi::Programs>,
+    multi: Option<multi::MultiPrograms>,
     /// By PID, or why Python stacks cannot be had here.
     interpreters: Result<HashMap<MapData, u32, [u64; 7]>, String>,
     last_seed: u64,
 }
 
 /// Whether probes work here; if not, why not and what to do.
-pub fn check() -> Result<()> {
+pub fn check_probes() -> Result<()> {
     load(1 << 12, true).map(drop)
 }
 
 /// The error names the cause and the fix.
-pub fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Programs, Ring, Watcher)> {
+pub fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Programs, RingBuffer, ProcessWatcher)> {
     let attempt = || {
         ensure!(cfg!(target_arch = "x86_64"), "probes are built for x86-64 only");
         // Enterprise kernels backport what we need, so only the hopeless are not tried.
         ensure!(!is_older_than(4, 18), "it has no BPF ring buffer");
         let (programs, ring) = Programs::load(ring_bytes, allow_multi)?;
-        Ok((programs, ring, Watcher::open()?))
+        Ok((programs, ring, ProcessWatcher::open()?))
     };
     attempt().map_err(|error| explain(&error))
 }
@@ -105,7 +105,7 @@ fn explain(error: &anyhow::Error) -> anyhow::Error {
 }
 
 impl Programs {
-    fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Self, Ring)> {
+    fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Self, RingBuffer)> {
         // A log of every instruction takes minutes to make.
         let mut ebpf = EbpfLoader::new()
             .btf(None)
@@ -119,7 +119,7 @@ impl Programs {
             ..Settings::default()
         };
         let namespace = std::fs::metadata("/proc/self/ns/pid")?;
-        if namespace.ino() != FIRST_PID_NAMESPACE {
+        if namespace.ino() != PROC_PID_INIT_INO {
             (settings.namespace_device, settings.namespace_inode) =
                 (namespace.dev(), namespace.ino());
         }
@@ -129,7 +129,7 @@ impl Programs {
             0,
         )?;
 
-        let multi = allow_multi.then(|| multi::Programs::load(OBJECT, &ebpf));
+        let multi = allow_multi.then(|| multi::MultiPrograms::load(OBJECT, &ebpf));
         let multi = multi.and_then(|loaded| {
             loaded.inspect_err(|error| log::debug!("no uprobe_multi: {error:#}")).ok()
         });
@@ -145,7 +145,7 @@ impl Programs {
                 programs.uprobe(program)?.load()?;
             }
         }
-        let ring = Ring::take(&mut programs.ebpf)?;
+        let ring = RingBuffer::take(&mut programs.ebpf)?;
         Ok((programs, ring))
     }
 
@@ -154,7 +154,7 @@ impl Programs {
     }
 
     /// From now on, hits in this process get their Python stacks. The error says why not.
-    pub fn describe_interpreter(
+    pub fn register_interpreter(
         &mut self,
         pid: u32,
         layout: python::Layout,
@@ -174,7 +174,7 @@ impl Programs {
             .map_err(|error| error.to_string())
     }
 
-    pub fn forget_interpreter(&mut self, pid: u32) {
+    pub fn unregister_interpreter(&mut self, pid: u32) {
         if let Ok(interpreters) = &mut self.interpreters {
             // Most processes have none.
             let _ = interpreters.remove(&pid);

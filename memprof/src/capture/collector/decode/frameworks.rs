@@ -4,7 +4,7 @@ use memprof_common::{Hit, Name};
 use rustc_hash::FxHashMap;
 
 use crate::allocator::bfc;
-use crate::capture::probes::Hook;
+use crate::capture::collector::probes::Hook;
 use crate::model::{Device, EventKind, PoolTotals};
 
 #[derive(Debug, Default)]

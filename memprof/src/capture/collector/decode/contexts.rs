@@ -3,19 +3,19 @@
 use memprof_common::{Header, Return};
 use rustc_hash::FxHashMap;
 
-use crate::capture::probes::Call;
+use crate::capture::collector::probes::Call;
 use crate::model::{Device, DriverChange};
 
-const DEEPEST_STACK: usize = 64;
+const MAX_CONTEXT_DEPTH: usize = 64;
 
 /// A device, and a context on it; 0 is the primary one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Owner {
+pub(super) struct DeviceContext {
     pub device: Device,
     pub context: u64,
 }
 
-impl Owner {
+impl DeviceContext {
     fn primary(device: Device) -> Self {
         Self { device, context: 0 }
     }
@@ -31,14 +31,14 @@ pub(super) struct Contexts {
     pub missed_start: bool,
     /// The runtime holds primary contexts in ways that the probes may not see.
     pub uses_runtime: bool,
-    threads: FxHashMap<u32, Thread>,
-    owners: FxHashMap<u64, Owner>,
+    threads: FxHashMap<u32, ThreadContexts>,
+    owners: FxHashMap<u64, DeviceContext>,
     primary_references: FxHashMap<Device, u64>,
     pool_devices: FxHashMap<u64, Device>,
 }
 
 #[derive(Debug, Default)]
-struct Thread {
+struct ThreadContexts {
     /// As chosen through the runtime.
     device: Option<Device>,
     /// The driver's stack of contexts, and when its top was set.
@@ -60,11 +60,13 @@ pub(super) fn location(word: u64) -> Option<Device> {
 }
 
 impl Contexts {
-    pub fn current(&self, thread: u32) -> Owner {
+    pub fn current(&self, thread: u32) -> DeviceContext {
         let default = if self.missed_start { Device::UnknownGpu } else { Device::Gpu(0) };
-        let Some(thread) = self.threads.get(&thread) else { return Owner::primary(default) };
+        let Some(thread) = self.threads.get(&thread) else {
+            return DeviceContext::primary(default);
+        };
         let known = thread.stack.last().and_then(|context| self.owners.get(context));
-        known.copied().unwrap_or(Owner::primary(thread.device.unwrap_or(default)))
+        known.copied().unwrap_or(DeviceContext::primary(thread.device.unwrap_or(default)))
     }
 
     pub fn pool_device(&self, pool: u64) -> Option<Device> {
@@ -80,7 +82,7 @@ impl Contexts {
 
     pub fn push(&mut self, header: &Header, context: u64) {
         let thread = self.threads.entry(header.thread).or_default();
-        if thread.stack.len() == DEEPEST_STACK {
+        if thread.stack.len() == MAX_CONTEXT_DEPTH {
             thread.stack.remove(0);
         }
         thread.stack.push(context);
@@ -98,7 +100,7 @@ impl Contexts {
     }
 
     /// Follows a call that succeeded.
-    pub fn follow(&mut self, call: Call, record: &Return) -> Option<DriverChange> {
+    pub fn apply(&mut self, call: Call, record: &Return) -> Option<DriverChange> {
         let (header, arguments) = (&record.entry.header, record.entry.arguments);
         match call {
             Call::SetDevice => self.set_device(header, ordinal(arguments[0])),
@@ -110,7 +112,7 @@ impl Contexts {
             }
             Call::RetainPrimaryContext => {
                 let device = ordinal(arguments[1]);
-                self.owners.insert(record.result, Owner::primary(device));
+                self.owners.insert(record.result, DeviceContext::primary(device));
                 let references = self.primary_references.entry(device).or_default();
                 *references += 1;
                 return (*references == 1).then_some(DriverChange::ContextOpened { device });
@@ -120,11 +122,11 @@ impl Contexts {
                 let references = self.primary_references.get_mut(&device)?;
                 *references = references.checked_sub(1)?;
                 let was_last = *references == 0 && !self.missed_start && !self.uses_runtime;
-                return was_last.then_some(Owner::primary(device).closed());
+                return was_last.then_some(DeviceContext::primary(device).closed());
             }
             Call::CreateContext { device_argument } => {
                 let device = ordinal(arguments[device_argument]);
-                self.owners.insert(record.result, Owner { device, context: record.result });
+                self.owners.insert(record.result, DeviceContext { device, context: record.result });
                 self.push(header, record.result);
                 return Some(DriverChange::ContextOpened { device });
             }
@@ -132,13 +134,13 @@ impl Contexts {
                 if let Some(thread) = self.threads.get_mut(&header.thread) {
                     thread.stack.pop_if(|context| *context == arguments[0]);
                 }
-                return self.owners.remove(&arguments[0]).map(Owner::closed);
+                return self.owners.remove(&arguments[0]).map(DeviceContext::closed);
             }
             Call::ResetPrimaryContext => {
-                return Some(Owner::primary(ordinal(arguments[0])).closed());
+                return Some(DeviceContext::primary(ordinal(arguments[0])).closed());
             }
             Call::ResetDevice => {
-                return Some(Owner::primary(self.current(header.thread).device).closed());
+                return Some(DeviceContext::primary(self.current(header.thread).device).closed());
             }
             _ => {}
         }
@@ -152,7 +154,7 @@ impl Contexts {
             thread.stack.pop();
         } else if let Some(&context) = thread.stack.last() {
             // The runtime made this context current for the device, which tells whose it is.
-            self.owners.entry(context).or_insert(Owner::primary(device));
+            self.owners.entry(context).or_insert(DeviceContext::primary(device));
         }
     }
 }

@@ -8,12 +8,12 @@ use crate::model::{Fact, Identity, ProcessId};
 
 /// It is idle if it ran for under a twentieth of a window at least this long.
 const IDLE_WINDOW: Duration = Duration::from_millis(300);
-const IDLE_SHARE: u32 = 20;
+const IDLE_CPU_DIVISOR: u32 = 20;
 /// A large process takes this long to die.
-const LONGEST_DEATH: Duration = Duration::from_secs(2);
+const OOM_KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Life {
+pub struct Lifecycle {
     identity: Option<Identity>,
     group: Option<MemoryGroup>,
     group_killed: Option<Instant>,
@@ -24,7 +24,7 @@ pub struct Life {
     reported_idle: Option<bool>,
 }
 
-impl Life {
+impl Lifecycle {
     /// It is read again when the process gets to work, by when it has usually set its own variables.
     pub fn identify(&mut self, id: ProcessId, is_on_gpu: bool) -> Option<Fact> {
         let pid = id.pid();
@@ -34,8 +34,8 @@ impl Life {
             environment::initial(pid)
         };
         // One that is exiting has none.
-        let is_worse = variables.is_none() && self.identity.is_some();
-        let identity = identity::read(pid, variables).filter(|_| !is_worse)?;
+        let lost_variables = variables.is_none() && self.identity.is_some();
+        let identity = identity::read(pid, variables).filter(|_| !lost_variables)?;
         self.group = MemoryGroup::of(pid).or(self.group.take());
         (self.identity.as_ref() != Some(&identity))
             .then(|| Fact::Identity(Box::new(self.identity.insert(identity).clone())))
@@ -53,7 +53,7 @@ impl Life {
             Some((start, _)) if start.elapsed() < IDLE_WINDOW => {}
             window => {
                 self.is_idle = window.map_or(!now.is_on_cpu, |(start, before)| {
-                    now.cpu_time.saturating_sub(before) * IDLE_SHARE < start.elapsed()
+                    now.cpu_time.saturating_sub(before) * IDLE_CPU_DIVISOR < start.elapsed()
                 });
                 self.window = Some((Instant::now(), now.cpu_time));
             }
@@ -64,12 +64,12 @@ impl Life {
     }
 
     /// For a process that has exited.
-    pub fn cause_of_death(&mut self, pid: u32, log: Option<&mut KernelLog>) -> Option<Fact> {
+    pub fn oom_kill(&mut self, pid: u32, log: Option<&mut KernelLog>) -> Option<Fact> {
         let was_killed = match log {
             Some(log) => log.names(pid),
             None => {
                 self.group.as_mut().is_some_and(MemoryGroup::has_killed)
-                    || self.group_killed.is_some_and(|time| time.elapsed() < LONGEST_DEATH)
+                    || self.group_killed.is_some_and(|time| time.elapsed() < OOM_KILL_TIMEOUT)
             }
         };
         was_killed

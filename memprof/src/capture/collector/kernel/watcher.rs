@@ -11,18 +11,18 @@ use crate::host::Mapping;
 
 const RING_BYTES: usize = 128 << 10;
 /// `PERF_RECORD_MISC_COMM_EXEC`.
-const NAMED_BY_EXEC: u16 = 1 << 13;
+const PERF_RECORD_MISC_COMM_EXEC: u16 = 1 << 13;
 
 #[derive(Clone, Debug)]
-pub struct Lifecycle {
+pub struct ProcessEvent {
     /// `CLOCK_MONOTONIC`, as in the probes' records.
     pub time: u64,
     pub pid: u32,
-    pub change: Change,
+    pub change: ProcessChange,
 }
 
 #[derive(Clone, Debug)]
-pub enum Change {
+pub enum ProcessChange {
     Forked {
         parent: u32,
     },
@@ -37,13 +37,13 @@ pub enum Change {
     Missed,
 }
 
-pub struct Watcher {
+pub struct ProcessWatcher {
     rings: Vec<Sampler>,
     /// Read, but not due yet.
-    early: Vec<Lifecycle>,
+    pending: Vec<ProcessEvent>,
 }
 
-impl Watcher {
+impl ProcessWatcher {
     pub(super) fn open() -> Result<Self> {
         let cpus =
             aya::util::online_cpus().map_err(|(path, error)| anyhow!(error).context(path))?;
@@ -54,7 +54,10 @@ impl Watcher {
             builder.sample(SampleFlag::TIME).sample_id_all(true).clockid(Clock::MONOTONIC);
             builder.build()?.sampled(RING_BYTES)
         };
-        Ok(Self { rings: cpus.into_iter().map(open).collect::<Result<_, _>>()?, early: Vec::new() })
+        Ok(Self {
+            rings: cpus.into_iter().map(open).collect::<Result<_, _>>()?,
+            pending: Vec::new(),
+        })
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -63,20 +66,19 @@ impl Watcher {
     }
 
     /// All that happened up to `limit`, in order.
-    pub fn read_until(&mut self, limit: u64) -> Vec<Lifecycle> {
+    pub fn read_until(&mut self, limit: u64) -> Vec<ProcessEvent> {
         for ring in &mut self.rings {
             while let Some(record) = ring.next_record() {
-                self.early.extend(parse(&record));
+                self.pending.extend(parse(&record));
             }
         }
-        let mut due: Vec<_> =
-            self.early.extract_if(.., |lifecycle| lifecycle.time <= limit).collect();
-        due.sort_by_key(|lifecycle| lifecycle.time);
+        let mut due: Vec<_> = self.pending.extract_if(.., |event| event.time <= limit).collect();
+        due.sort_by_key(|event| event.time);
         due
     }
 }
 
-fn parse(raw: &perf_event::Record) -> Option<Lifecycle> {
+fn parse(raw: &perf_event::Record) -> Option<ProcessEvent> {
     // The crate leaves the padding and the sample id at the end of a name.
     let text = |bytes: &[u8]| {
         let name = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -84,10 +86,10 @@ fn parse(raw: &perf_event::Record) -> Option<Lifecycle> {
     };
     let (pid, change) = match raw.parse_record().ok()? {
         Record::Fork(fork) if fork.pid == fork.tid => {
-            (fork.pid, Change::Forked { parent: fork.ppid })
+            (fork.pid, ProcessChange::Forked { parent: fork.ppid })
         }
-        Record::Comm(comm) if raw.misc() & NAMED_BY_EXEC != 0 => {
-            (comm.pid, Change::Executed { name: text(&comm.comm) })
+        Record::Comm(comm) if raw.misc() & PERF_RECORD_MISC_COMM_EXEC != 0 => {
+            (comm.pid, ProcessChange::Executed { name: text(&comm.comm) })
         }
         Record::Mmap2(mmap) => {
             let (pid, path, inode) =
@@ -95,7 +97,7 @@ fn parse(raw: &perf_event::Record) -> Option<Lifecycle> {
             let (start, end) = (mmap.addr, mmap.addr.saturating_add(mmap.len));
             (
                 pid,
-                Change::MappedCode(Mapping {
+                ProcessChange::MappedCode(Mapping {
                     pid,
                     path,
                     inode,
@@ -106,11 +108,11 @@ fn parse(raw: &perf_event::Record) -> Option<Lifecycle> {
                 }),
             )
         }
-        Record::Exit(exit) => (exit.pid, Change::ThreadExited { thread: exit.tid }),
-        Record::Lost(_) => (0, Change::Missed),
+        Record::Exit(exit) => (exit.pid, ProcessChange::ThreadExited { thread: exit.tid }),
+        Record::Lost(_) => (0, ProcessChange::Missed),
         _ => return None,
     };
     // The time is the only part of the sample id that was asked for, so it ends each record.
     let time = u64::from_ne_bytes(*raw.to_contiguous().last_chunk()?);
-    Some(Lifecycle { time, pid, change })
+    Some(ProcessEvent { time, pid, change })
 }

@@ -15,34 +15,34 @@ use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
 
-use super::inbox::{Message, Postbox};
+use super::input::{Input, InputSender};
 
 /// If memprof is stopped or stuck, the job waits this long, once.
-const LONGEST_HOLD: Duration = Duration::from_secs(5);
+const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Follows `pid` and all its descendants until they exit, or we do.
-pub fn start(pid: u32, postbox: Postbox) -> Result<()> {
+pub fn start(pid: u32, sender: InputSender) -> Result<()> {
     let (seized, outcome) = mpsc::channel();
     // A tracee belongs to the thread that seized it.
-    thread::Builder::new().name("holder".into()).spawn(move || {
+    thread::Builder::new().name("ptrace-hold".into()).spawn(move || {
         let options = Options::PTRACE_O_TRACEFORK
             | Options::PTRACE_O_TRACEVFORK
             | Options::PTRACE_O_TRACECLONE
             | Options::PTRACE_O_TRACEEXEC
             | Options::PTRACE_O_TRACEEXIT;
         let _ = seized.send(ptrace::seize(Pid::from_raw(pid as i32), options));
-        Holder { postbox, overdue: None }.run();
+        PtraceHold { sender, overdue: None }.run();
     })?;
     Ok(outcome.recv()??)
 }
 
-struct Holder {
-    postbox: Postbox,
+struct PtraceHold {
+    sender: InputSender,
     /// A hold that timed out. None is tried until the collector has got to it.
     overdue: Option<Receiver<()>>,
 }
 
-impl Holder {
+impl PtraceHold {
     /// Uses libc directly: nix cannot pass on a real-time signal.
     fn run(&mut self) {
         loop {
@@ -53,7 +53,7 @@ impl Holder {
             }) {
                 Ok(thread) if libc::WIFSTOPPED(status) => {
                     let (request, signal) =
-                        self.answer(thread, libc::WSTOPSIG(status), status >> 16);
+                        self.on_stop(thread, libc::WSTOPSIG(status), status >> 16);
                     // SAFETY: these requests take no pointer. They fail only if the thread was killed.
                     unsafe { libc::ptrace(request, thread, 0_usize, signal as usize) };
                 }
@@ -64,9 +64,9 @@ impl Holder {
     }
 
     /// How to let a stopped thread go on, and with what signal.
-    fn answer(&mut self, thread: i32, signal: i32, event: i32) -> (libc::c_uint, i32) {
+    fn on_stop(&mut self, thread: i32, signal: i32, event: i32) -> (libc::c_uint, i32) {
         match event {
-            0 if is_ours(thread, signal) => self.hold(None),
+            0 if is_hold_signal(thread, signal) => self.hold(None),
             0 => return (libc::PTRACE_CONT, signal),
             // Job control: it stays stopped until SIGCONT, as it would without us.
             libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => return (libc::PTRACE_LISTEN, 0),
@@ -88,16 +88,16 @@ impl Holder {
             return;
         }
         let (release, released) = mpsc::channel();
-        self.postbox.post(Message::Held { exiting, release });
+        self.sender.send(Input::Held { exiting, release });
         self.overdue = None;
-        if released.recv_timeout(LONGEST_HOLD) == Err(RecvTimeoutError::Timeout) {
+        if released.recv_timeout(HOLD_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
             self.overdue = Some(released);
-            self.postbox.post(Message::HoldTimedOut);
+            self.sender.send(Input::HoldTimedOut);
         }
     }
 }
 
-fn is_ours(thread: i32, signal: i32) -> bool {
+fn is_hold_signal(thread: i32, signal: i32) -> bool {
     signal == HOLD_SIGNAL
         && ptrace::getsiginfo(Pid::from_raw(thread))
             .is_ok_and(|info| info.si_code == libc::SI_KERNEL)

@@ -61,7 +61,7 @@ impl Record {
     }
 }
 
-pub struct Ring {
+pub struct RingBuffer {
     records: RingBuf<MapData>,
     /// A record that was read but is not due yet.
     next: Option<Record>,
@@ -70,7 +70,7 @@ pub struct Ring {
     logger: EbpfLogger<&'static dyn log::Log>,
 }
 
-impl Ring {
+impl RingBuffer {
     pub(super) fn take(ebpf: &mut Ebpf) -> Result<Self> {
         Ok(Self {
             records: ebpf.take_map("RING").context("no map")?.try_into()?,
@@ -108,7 +108,7 @@ impl Ring {
     }
 }
 
-impl AsFd for Ring {
+impl AsFd for RingBuffer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.records.as_fd()
     }

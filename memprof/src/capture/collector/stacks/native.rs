@@ -8,20 +8,20 @@ use std::time::{Duration, Instant};
 use memprof_common::{Header, NativePage};
 use rustc_hash::FxHashMap;
 
-use super::{Catalog, Sources};
 use crate::binary::{Module, Registers, UnwindContext};
-use crate::capture::probes::library_at;
+use crate::capture::libraries::library_at;
+use crate::capture::stacks::{Catalog, SourceCache};
 use crate::host::{FileVersion, Mapping, process};
 use crate::model::{FrameId, Library, Stack};
 
-const MOST_FRAMES: usize = 128;
-const IDLE_TIME: Duration = Duration::from_secs(10);
+const MAX_FRAMES: usize = 128;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The files that any stack has passed through. Each is read when the first does.
 #[derive(Default)]
-pub struct Modules {
+pub struct ModuleCache {
     by_version: FxHashMap<FileVersion, Option<Rc<Module>>>,
-    bench: UnwindContext,
+    unwinder: UnwindContext,
     last_used: Option<Instant>,
 }
 
@@ -96,8 +96,8 @@ impl NativeStacks {
         &mut self,
         hit: &Header,
         until_python: bool,
-        modules: &mut Modules,
-        sources: &mut Sources,
+        modules: &mut ModuleCache,
+        sources: &mut SourceCache,
         catalog: &mut Catalog,
     ) -> Option<Stack> {
         let copy = self.copies.get(&hit.thread).filter(|copy| copy.time == hit.time)?;
@@ -108,14 +108,11 @@ impl NativeStacks {
         };
         let mut registers = Registers::new(hit.address, copy.stack_pointer, copy.frame_pointer);
         let mut stack = Stack { is_cut: true, ..Stack::default() };
-        let (mut place, mut checked) = (hit.address, None);
+        let (mut pc, mut checked) = (hit.address, None);
         modules.last_used = Some(Instant::now());
-        while stack.frames.len() < MOST_FRAMES {
-            let Some((_, code)) = self
-                .code
-                .range_mut(..=place)
-                .next_back()
-                .filter(|(_, code)| place < code.mapping.end)
+        while stack.frames.len() < MAX_FRAMES {
+            let Some((_, code)) =
+                self.code.range_mut(..=pc).next_back().filter(|(_, code)| pc < code.mapping.end)
             else {
                 break;
             };
@@ -127,18 +124,20 @@ impl NativeStacks {
             if checked.replace(mapping.start) != Some(mapping.start) && !module.is_intact() {
                 break;
             }
-            let Some(address) =
-                module.address((place - mapping.start).wrapping_add(mapping.offset))
+            let Some(address) = module.address((pc - mapping.start).wrapping_add(mapping.offset))
             else {
                 break;
             };
             stack.frames.extend_from_slice(frames.entry(address).or_insert_with(|| {
-                let frames = module.frames(&modules.bench, address, &mapping.path);
-                frames.into_iter().map(|frame| catalog.frame(sources.quote(frame))).collect()
+                let frames = module.frames(&modules.unwinder, address, &mapping.path);
+                frames
+                    .into_iter()
+                    .map(|frame| catalog.frame(sources.with_source_line(frame)))
+                    .collect()
             }));
-            match module.caller(&mut modules.bench, address, &mut registers, read) {
+            match module.caller(&mut modules.unwinder, address, &mut registers, read) {
                 // A return address is just past its call.
-                Ok(Some(caller)) => place = caller.wrapping_sub(1),
+                Ok(Some(caller)) => pc = caller.wrapping_sub(1),
                 end => {
                     stack.is_cut = end.is_err();
                     break;
@@ -149,18 +148,18 @@ impl NativeStacks {
     }
 }
 
-impl Modules {
+impl ModuleCache {
     /// PyTorch's symbols take 40 MB, and a warm job needs none of them.
     pub fn release_if_idle(&mut self) {
-        if self.last_used.take_if(|used| used.elapsed() > IDLE_TIME).is_some() {
-            self.bench = UnwindContext::default();
+        if self.last_used.take_if(|used| used.elapsed() > IDLE_TIMEOUT).is_some() {
+            self.unwinder = UnwindContext::default();
             self.by_version
                 .retain(|_, module| module.as_ref().is_some_and(|it| Rc::strong_count(it) > 1));
             process::trim_own_heap();
         }
     }
 
-    fn open(&mut self, mapping: &Mapping, sources: &Sources) -> Option<Rc<Module>> {
+    fn open(&mut self, mapping: &Mapping, sources: &SourceCache) -> Option<Rc<Module>> {
         let file = mapping.open(sources.files()).ok()?;
         self.by_version
             .entry(FileVersion::of(&file).ok()?)

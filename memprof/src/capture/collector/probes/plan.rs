@@ -5,16 +5,17 @@ use std::fs::File;
 use anyhow::Result;
 use memprof_common::Flags;
 
-use super::{Action, Hook, PROBES, Probe};
+use super::table::PROBES;
+use super::{Action, Hook, Probe};
 use crate::binary::{Elf, Symbol, x86_64};
-use crate::capture::kernel::Program;
+use crate::capture::collector::kernel::Program;
 use crate::cpython::Build;
 use crate::model::{Level, Library};
 
 const BFC_NAME_GETTER: &str = "_ZN3tsl12BFCAllocator4Name*Ev";
 
 #[derive(Clone, Copy, Debug)]
-pub struct Policy {
+pub struct ProbePolicy {
     pub level: Level,
     /// A holder is there to catch a stopped thread.
     pub hold: bool,
@@ -23,7 +24,7 @@ pub struct Policy {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Site {
+pub struct ProbePoint {
     pub program: Program,
     pub offset: u64,
     /// The row of [`PROBES`].
@@ -33,16 +34,16 @@ pub struct Site {
 }
 
 #[derive(Debug, Default)]
-pub struct Plan {
-    pub sites: Vec<Site>,
+pub struct ProbePlan {
+    pub points: Vec<ProbePoint>,
     /// Functions whose returns cannot be seen without return probes.
     pub skipped: Vec<&'static str>,
     /// The Python in this file, or why it is not understood.
     pub interpreter: Option<Result<Build, String>>,
 }
 
-impl Plan {
-    pub fn new(file: &File, library: Library, policy: Policy) -> Result<Self> {
+impl ProbePlan {
+    pub fn new(file: &File, library: Library, policy: ProbePolicy) -> Result<Self> {
         let elf = Elf::read(file)?;
         let rows = || {
             let rows = PROBES.iter().enumerate().map(|(row, probe)| (row as u8, probe));
@@ -99,10 +100,10 @@ impl Plan {
 
 struct Planner<'a> {
     elf: &'a Elf<'a>,
-    policy: Policy,
+    policy: ProbePolicy,
     /// Where a BFC allocator keeps its name.
     name_offset: Option<u16>,
-    plan: Plan,
+    plan: ProbePlan,
 }
 
 impl Planner<'_> {
@@ -115,42 +116,43 @@ impl Planner<'_> {
             }
             Action::Hook(hook) => self.hook_flags(probe.library, hook),
         };
-        let mut places = Vec::new();
+        let mut targets = Vec::new();
         match probe.action {
             Action::Call(_) if self.policy.return_probes => {
-                places.extend([(Program::Call, 0), (Program::Return, 0)])
+                targets.extend([(Program::Call, 0), (Program::Return, 0)])
             }
             Action::Call(_) => match x86_64::exits(&code) {
                 x86_64::Exits { returns, has_others: false } if !returns.is_empty() => {
-                    places.push((Program::Call, 0));
-                    places
-                        .extend(returns.into_iter().map(|site| (Program::RetOpcode, site as i64)));
+                    targets.push((Program::Call, 0));
+                    targets.extend(
+                        returns.into_iter().map(|point| (Program::RetOpcode, point as i64)),
+                    );
                 }
                 _ => self.plan.skipped.push(probe.symbol),
             },
             Action::Hook(Hook::BackwardLeave) => {
-                places.extend(
+                targets.extend(
                     x86_64::exits(&code)
                         .returns
                         .into_iter()
-                        .map(|site| (Program::Hook, site as i64)),
+                        .map(|point| (Program::Hook, point as i64)),
                 );
             }
             Action::Hook(hook) => {
-                places.push((Program::Hook, x86_64::cheap_site(&code) as i64));
+                targets.push((Program::Hook, x86_64::cheap_site(&code) as i64));
                 if matches!(hook, Hook::Ending(_)) && probe.symbol == "Py_FinalizeEx" {
-                    places.extend(
+                    targets.extend(
                         x86_64::wrapped_functions(&code)
                             .into_iter()
-                            .map(|site| (Program::Hook, site)),
+                            .map(|point| (Program::Hook, point)),
                     );
                 }
             }
         }
-        for (program, within) in places {
+        for (program, within) in targets {
             if let Some(offset) = self.elf.code_offset(function.address.wrapping_add_signed(within))
             {
-                self.plan.sites.push(Site { program, offset, probe: row, flags, parameter });
+                self.plan.points.push(ProbePoint { program, offset, probe: row, flags, parameter });
             }
         }
     }
@@ -160,7 +162,7 @@ impl Planner<'_> {
         if let Some(Ok(build)) = &self.plan.interpreter
             && let Some(offset) = self.elf.code_offset(build.code_dealloc)
         {
-            self.plan.sites.push(Site {
+            self.plan.points.push(ProbePoint {
                 program: Program::Hook,
                 offset,
                 probe: row,

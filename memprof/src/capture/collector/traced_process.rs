@@ -7,13 +7,14 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::attachments::Attachments;
-use super::herald::Herald;
+use super::decode::Decoder;
+use super::kernel::Record;
+use super::probes::{Action, Hook, Probe};
+use super::process_info::PendingProcessInfo;
+use super::stacks::{SharedStacks, StackTracker};
 use crate::capture::clock::monotonic;
-use crate::capture::decode::Decoder;
-use crate::capture::kernel::Record;
-use crate::capture::pools::{Past, PoolWatch};
-use crate::capture::probes::{Action, Hook, Probe, library_at};
-use crate::capture::stacks::{Shared, Stacks};
+use crate::capture::libraries::library_at;
+use crate::capture::pools::{PoolMonitor, PriorActivity};
 use crate::capture::visibility;
 use crate::cpython::Runtime;
 use crate::host::{self, FileVersion, Mapping, process};
@@ -24,60 +25,60 @@ use crate::model::{
 
 /// Which libraries to probe, and for whom.
 #[derive(Clone, Copy)]
-pub struct Coverage {
+pub struct TraceScope {
     pub whole_node: bool,
     pub hold: bool,
     pub level: Level,
 }
 
-pub struct Traced {
+pub struct TracedProcess {
     pub id: ProcessId,
-    pub herald: Herald,
+    pub info: PendingProcessInfo,
     /// Its main thread has exited.
-    pub is_leaving: bool,
-    pub program: Program,
+    pub main_thread_exited: bool,
+    pub image: ProcessImage,
 }
 
 /// All that an exec replaces.
-pub struct Program {
+pub struct ProcessImage {
     pub decoder: Decoder,
-    pub stacks: Stacks,
+    pub stacks: StackTracker,
     /// From when it has a framework.
-    pub pools: Option<PoolWatch>,
+    pub pools: Option<PoolMonitor>,
     /// When its mappings were last read.
     pub scanned: u64,
     pub files: Vec<FileVersion>,
     libraries: BTreeSet<Library>,
-    knows_visibility: bool,
+    has_read_visibility: bool,
     /// The attachment heard first at each address. Containers of one image show one inode as
     /// several files, and then each hit comes once for each.
     attachments: FxHashMap<u64, u32>,
 }
 
-impl Program {
+impl ProcessImage {
     pub fn new(id: ProcessId) -> Self {
-        let (decoder, scanned, files, libraries, knows_visibility, attachments) =
+        let (decoder, scanned, files, libraries, has_read_visibility, attachments) =
             Default::default();
         Self {
-            stacks: Stacks::new(id),
+            stacks: StackTracker::new(id),
             pools: None,
             decoder,
             scanned,
             files,
             libraries,
-            knows_visibility,
+            has_read_visibility,
             attachments,
         }
     }
 }
 
-impl Traced {
+impl TracedProcess {
     pub fn new(id: ProcessId, parent: Option<u32>, command: Vec<String>) -> Self {
         Self {
             id,
-            herald: Herald::new(id, parent, command),
-            is_leaving: false,
-            program: Program::new(id),
+            info: PendingProcessInfo::new(id, parent, command),
+            main_thread_exited: false,
+            image: ProcessImage::new(id),
         }
     }
 
@@ -86,30 +87,30 @@ impl Traced {
         &mut self,
         time: Nanos,
         late: bool,
-        coverage: Coverage,
+        scope: TraceScope,
         attachments: &mut Attachments,
         events: &mut Vec<Event>,
     ) {
-        self.program.scanned = monotonic();
+        self.image.scanned = monotonic();
         // After a new library, an address may be another probe's.
-        self.program.attachments.clear();
-        self.program.stacks.refresh_files();
+        self.image.attachments.clear();
+        self.image.stacks.refresh_files();
         let libraries = self.libraries();
         // Many a program links to CUDA and never calls it.
         if libraries.iter().any(|(library, _)| library.is_framework()) {
-            self.herald.announce(time, events);
-            let past = if late { Past::Untraced } else { Past::Traced };
-            self.program.pools.get_or_insert_with(|| PoolWatch::new(self.id, coverage.level, past));
+            self.info.announce(time, events);
+            let prior = if late { PriorActivity::Untraced } else { PriorActivity::Traced };
+            self.image.pools.get_or_insert_with(|| PoolMonitor::new(self.id, scope.level, prior));
         }
         let allocates = libraries.iter().any(|(library, _)| library.allocates());
         for (library, mapping) in libraries {
             let is_wanted = match library {
-                Library::Loader => coverage.hold,
-                Library::Python => allocates || !coverage.whole_node,
+                Library::Loader => scope.hold,
+                Library::Python => allocates || !scope.whole_node,
                 _ => true,
             };
             let probed = if is_wanted {
-                self.probe(library, &mapping, late, coverage, attachments)
+                self.probe(library, &mapping, late, scope, attachments)
             } else {
                 continue;
             };
@@ -120,14 +121,14 @@ impl Traced {
                 {
                     return Vec::new();
                 }
-                self.herald.announce(time, events);
+                self.info.announce(time, events);
                 vec![note(format!(
                     "Cannot probe {}: {}. What it allocates is not traced.",
                     mapping.path,
                     error.root_cause()
                 ))]
             });
-            facts.into_iter().for_each(|fact| self.herald.tell(time, fact, events));
+            facts.into_iter().for_each(|fact| self.info.emit(time, fact, events));
         }
     }
 
@@ -137,7 +138,7 @@ impl Traced {
         mappings
             .iter()
             .filter(|mapping| mapping.is_code)
-            .for_each(|code| self.program.stacks.map_code(code.clone()));
+            .for_each(|code| self.image.stacks.map_code(code.clone()));
         host::keep_first_of_each_file(&mut mappings);
         let mut libraries: Vec<_> = mappings
             .iter()
@@ -165,44 +166,43 @@ impl Traced {
         library: Library,
         mapping: &Mapping,
         late: bool,
-        coverage: Coverage,
+        scope: TraceScope,
         attachments: &mut Attachments,
     ) -> Result<Vec<Fact>> {
-        let (pid, path, program) = (mapping.pid, &mapping.path, &mut self.program);
-        let file = mapping.open(program.stacks.files())?;
+        let (pid, path, image) = (mapping.pid, &mapping.path, &mut self.image);
+        let file = mapping.open(image.stacks.files())?;
         let version = FileVersion::of(&file)?;
-        if program.files.contains(&version) {
+        if image.files.contains(&version) {
             return Ok(Vec::new());
         }
-        program.files.push(version);
+        image.files.push(version);
         let plan =
-            attachments.attach(file, version, library, (!coverage.whole_node).then_some(pid))?;
-        log::debug!("process {pid}: {} probes on {path}", plan.sites.len());
+            attachments.attach(file, version, library, (!scope.whole_node).then_some(pid))?;
+        log::debug!("process {pid}: {} probes on {path}", plan.points.len());
 
         let mut facts = Vec::new();
         if !plan.skipped.is_empty() {
             let names = plan.skipped.join(", ");
             facts.push(note(format!("Not traced in {path}: {names}. They need return probes, which are unsafe or turned off here.")));
         }
-        if library.allocates() && plan.sites.is_empty() && plan.skipped.is_empty() {
+        if library.allocates() && plan.points.is_empty() && plan.skipped.is_empty() {
             facts.push(note(format!(
                 "{path} has none of the functions that memprof probes; it may be stripped."
             )));
         } else if library.allocates() {
-            program.decoder.library_probed(library, late);
-            program.libraries.insert(library);
+            image.decoder.library_probed(library, late);
+            image.libraries.insert(library);
             facts.push(Fact::Library { library, path: path.clone(), late });
         }
-        if let Some(build) = plan.interpreter.clone().filter(|_| !program.stacks.has_interpreter())
-        {
+        if let Some(build) = plan.interpreter.clone().filter(|_| !image.stacks.has_interpreter()) {
             match build.and_then(|build| {
                 if !host::mappings(pid, |path| path.contains("/ld-musl")).is_empty() {
                     return Err("a thread's state is found through glibc, and this is musl".into());
                 }
                 let flag = Runtime::new(build, mapping.load_address()).collecting_flag();
-                attachments.programs.describe_interpreter(pid, build.layout, flag).map(|()| build)
+                attachments.programs.register_interpreter(pid, build.layout, flag).map(|()| build)
             }) {
-                Ok(build) => program.stacks.set_interpreter(build, mapping),
+                Ok(build) => image.stacks.set_interpreter(build, mapping),
                 Err(reason) => facts.push(note(format!("No Python stacks from {path}: {reason}."))),
             }
         }
@@ -210,36 +210,36 @@ impl Traced {
     }
 
     /// Decodes one of its records into `events`.
-    pub fn hear(
+    pub fn on_record(
         &mut self,
         time: Nanos,
         record: &Record,
         probe: &Probe,
-        shared: &mut Shared,
+        shared: &mut SharedStacks,
         events: &mut Vec<Event>,
     ) {
-        let (header, program) = (record.header(), &mut self.program);
+        let (header, image) = (record.header(), &mut self.image);
         let attachment = header.cookie.attachment();
         let is_sent_once = matches!(
             record,
             Record::PythonCode(_) | Record::PythonLineTable { .. } | Record::PythonStack(_)
         );
         if !is_sent_once
-            && *program.attachments.entry(header.address).or_insert(attachment) != attachment
+            && *image.attachments.entry(header.address).or_insert(attachment) != attachment
         {
             return;
         }
         if probe.library.allocates() {
-            self.herald.announce(time, events);
-        } else if !self.herald.is_announced() {
+            self.info.announce(time, events);
+        } else if !self.info.is_announced() {
             return;
         }
 
         let (start, process, thread) = (events.len(), self.id, header.thread);
-        let stack = program.stacks.follow(record, probe.action, shared, |mark| {
+        let stack = image.stacks.on_record(record, probe.action, shared, |mark| {
             events.push(Event { time, process, thread, stack: 0, kind: EventKind::Mark(mark) });
         });
-        program.decoder.decode(record, &mut |kind| {
+        image.decoder.decode(record, &mut |kind| {
             events.push(Event {
                 time,
                 process,
@@ -248,30 +248,32 @@ impl Traced {
                 kind,
             });
         });
-        if !program.knows_visibility && shows_driver_started(probe, &events[start..]) {
-            program.knows_visibility = true;
+        if !image.has_read_visibility && shows_driver_started(probe, &events[start..]) {
+            image.has_read_visibility = true;
             let is_amd = probe.library == Library::Hip
-                || (probe.library.is_framework() && program.libraries.contains(&Library::Hip));
+                || (probe.library.is_framework() && image.libraries.contains(&Library::Hip));
             if let Some(visibility) = visibility::read(
                 process.pid(),
-                program.stacks.files(),
+                image.stacks.files(),
                 if is_amd { Vendor::Amd } else { Vendor::Nvidia },
             ) {
                 events.insert(start, Event::fact(time, process, Fact::Visibility(visibility)));
             }
         }
-        if let Some(pools) = &mut program.pools {
+        if let Some(pools) = &mut image.pools {
             for event in &events[start..] {
                 match &event.kind {
                     EventKind::Driver(
                         DriverChange::Freed { .. } | DriverChange::Unmapped { .. },
                     ) => {
-                        pools.note_release(Duration::from_nanos(
+                        pools.on_driver_release(Duration::from_nanos(
                             monotonic().saturating_sub(record.time()),
                         ));
                     }
-                    kind if kind.is_out_of_memory() => pools.look_now(),
-                    EventKind::Fact(fact) if matches!(**fact, Fact::Ending(_)) => pools.look_now(),
+                    kind if kind.is_out_of_memory() => pools.request_table(),
+                    EventKind::Fact(fact) if matches!(**fact, Fact::Ending(_)) => {
+                        pools.request_table()
+                    }
                     _ => {}
                 }
             }

@@ -5,27 +5,27 @@ use rustc_hash::FxHashSet;
 use crate::model::{Mark, Stack};
 
 #[derive(Debug, Default)]
-pub struct Backward {
-    call: Option<Call>,
+pub struct BackwardTracker {
+    call: Option<BackwardCall>,
     /// Those that have worked with no Python frames of their own during a backward pass.
     engine_threads: FxHashSet<u32>,
 }
 
 #[derive(Debug)]
-struct Call {
+struct BackwardCall {
     thread: u32,
     stack: Stack,
     /// Checkpointing can call `backward()` from inside a backward pass.
     depth: u32,
 }
 
-impl Call {
+impl BackwardCall {
     fn encloses(&self, stack: &Stack) -> bool {
         stack.frames.is_empty() || stack.is_cut || stack.frames.ends_with(&self.stack.frames)
     }
 }
 
-impl Backward {
+impl BackwardTracker {
     pub fn is_running(&self) -> bool {
         self.call.is_some()
     }
@@ -38,7 +38,7 @@ impl Backward {
                 None
             }
             _ => {
-                self.call = Some(Call { thread, stack: stack.clone(), depth: 0 });
+                self.call = Some(BackwardCall { thread, stack: stack.clone(), depth: 0 });
                 Some(Mark::BackwardBegan)
             }
         }
@@ -58,7 +58,12 @@ impl Backward {
     }
 
     /// If this thread works for the pass, its own frames with the caller's beneath them.
-    pub fn charge(&mut self, thread: u32, own: &Stack, starts_in_framework: bool) -> Option<Stack> {
+    pub fn attribute(
+        &mut self,
+        thread: u32,
+        own: &Stack,
+        starts_in_framework: bool,
+    ) -> Option<Stack> {
         let call = self.call.as_ref()?;
         if thread == call.thread && !own.frames.is_empty() {
             return Some(Stack { in_backward: true, ..own.clone() });

@@ -5,7 +5,7 @@ use memprof_common::{Cookie, Hit, Return};
 use rustc_hash::FxHashMap;
 
 use super::contexts::{Contexts, location};
-use crate::capture::probes::Call;
+use crate::capture::collector::probes::Call;
 use crate::model::{Device, DriverChange, EventKind, MemoryKind};
 
 #[derive(Debug, Default)]
@@ -53,7 +53,7 @@ impl Calls {
         );
 
         let succeeded = record.status == 0;
-        let context_change = succeeded.then(|| contexts.follow(call, record)).flatten();
+        let context_change = succeeded.then(|| contexts.apply(call, record)).flatten();
         if !stack.is_empty() {
             // The runtime opens its contexts inside other calls.
             let opened = context_change

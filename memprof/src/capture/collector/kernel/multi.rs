@@ -20,12 +20,12 @@ use memprof_common::Cookie;
 use super::Program;
 
 /// `BPF_F_UPROBE_MULTI_RETURN`.
-const AT_RETURN: u32 = 1;
+const BPF_F_UPROBE_MULTI_RETURN: u32 = 1;
 
 /// In the order of [`Program::ALL`].
-pub(super) struct Programs(Vec<OwnedFd>);
+pub(super) struct MultiPrograms(Vec<OwnedFd>);
 
-impl Programs {
+impl MultiPrograms {
     /// Loads the programs of `object` for this kind of link, over the maps that aya made from it.
     pub fn load(object: &[u8], ebpf: &Ebpf) -> Result<Self> {
         let mut object = Object::parse(object)?;
@@ -98,7 +98,7 @@ impl Programs {
             probes.offsets = offsets.as_ptr() as u64;
             probes.cookies = cookies.as_ptr() as u64;
             probes.cnt = offsets.len().min(cookies.len()) as u32;
-            probes.flags = if program == Program::Return { AT_RETURN } else { 0 };
+            probes.flags = if program == Program::Return { BPF_F_UPROBE_MULTI_RETURN } else { 0 };
             probes.pid = pid;
         })
     }

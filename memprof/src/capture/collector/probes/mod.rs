@@ -5,8 +5,8 @@ mod table;
 
 use memprof_common::{ExtraRead, Flags};
 
-pub use self::plan::{Plan, Policy};
-pub use self::table::{PROBES, library_at};
+pub use self::plan::{ProbePlan, ProbePolicy};
+pub use self::table::PROBES;
 use crate::model::{Ending, Level, Library, MemoryKind};
 
 /// A row of the table.

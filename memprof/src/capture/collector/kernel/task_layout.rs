@@ -3,12 +3,12 @@
 use anyhow::{Context as _, Result};
 use btf_rs::{Backend, Btf, Type};
 
-const KERNEL_TYPES: &str = "/sys/kernel/btf/vmlinux";
+const KERNEL_BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 
 pub fn thread_pointer_offset() -> Result<u64> {
     // Only newer kernels let the file be mapped, which is several times faster.
-    let types = Btf::from_file_with_backend(KERNEL_TYPES, Backend::Mmap)
-        .or_else(|_| Btf::from_file_with_backend(KERNEL_TYPES, Backend::Cache))?;
+    let types = Btf::from_file_with_backend(KERNEL_BTF_PATH, Backend::Mmap)
+        .or_else(|_| Btf::from_file_with_backend(KERNEL_BTF_PATH, Backend::Cache))?;
     let offset = |structure, field| {
         let mut members = types.resolve_types_by_name(structure).ok()?.into_iter().flat_map(
             |found| match found {

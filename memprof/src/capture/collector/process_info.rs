@@ -4,18 +4,24 @@
 use crate::host::process;
 use crate::model::{Event, Fact, Nanos, ProcessId};
 
-pub struct Herald {
+pub struct PendingProcessInfo {
     id: ProcessId,
     parent: Option<u32>,
     command: Vec<String>,
     /// An exec is reported a moment before its arguments can be read.
-    awaits_command: bool,
+    is_command_pending: bool,
     unsent: Option<Vec<Fact>>,
 }
 
-impl Herald {
+impl PendingProcessInfo {
     pub fn new(id: ProcessId, parent: Option<u32>, command: Vec<String>) -> Self {
-        Self { id, parent, awaits_command: command.is_empty(), command, unsent: Some(Vec::new()) }
+        Self {
+            id,
+            parent,
+            is_command_pending: command.is_empty(),
+            command,
+            unsent: Some(Vec::new()),
+        }
     }
 
     pub fn command(&self) -> &[String] {
@@ -27,14 +33,14 @@ impl Herald {
     }
 
     /// memprof itself says who the processes are that the user named.
-    pub fn announced_elsewhere(&mut self) {
+    pub fn mark_announced(&mut self) {
         self.unsent = None;
     }
 
     pub fn announce(&mut self, time: Nanos, events: &mut Vec<Event>) {
         if let Some(unsent) = self.unsent.take() {
             events.extend(
-                [self.identity()]
+                [self.process_fact()]
                     .into_iter()
                     .chain(unsent)
                     .map(|fact| Event::fact(time, self.id, fact)),
@@ -42,7 +48,7 @@ impl Herald {
         }
     }
 
-    pub fn tell(&mut self, time: Nanos, fact: Fact, events: &mut Vec<Event>) {
+    pub fn emit(&mut self, time: Nanos, fact: Fact, events: &mut Vec<Event>) {
         match &mut self.unsent {
             Some(unsent) => unsent.push(fact),
             None => events.push(Event::fact(time, self.id, fact)),
@@ -50,27 +56,29 @@ impl Herald {
     }
 
     /// It became another program. `name` stands in for a command that can no longer be read.
-    pub fn exec(&mut self, time: Nanos, name: String, events: &mut Vec<Event>) {
-        (self.command, self.awaits_command) = (vec![name], true);
+    pub fn on_exec(&mut self, time: Nanos, name: String, events: &mut Vec<Event>) {
+        (self.command, self.is_command_pending) = (vec![name], true);
         match &mut self.unsent {
             Some(unsent) => unsent.clear(),
-            None => events
-                .extend([Fact::Exec, self.identity()].map(|fact| Event::fact(time, self.id, fact))),
+            None => events.extend(
+                [Fact::Exec, self.process_fact()].map(|fact| Event::fact(time, self.id, fact)),
+            ),
         }
         self.read_command(time, events);
     }
 
     pub fn read_command(&mut self, time: Nanos, events: &mut Vec<Event>) {
-        let command = if self.awaits_command { process::command(self.id.pid()) } else { return };
+        let command =
+            if self.is_command_pending { process::command(self.id.pid()) } else { return };
         if !command.is_empty() {
-            (self.command, self.awaits_command) = (command, false);
+            (self.command, self.is_command_pending) = (command, false);
             if self.is_announced() {
-                events.push(Event::fact(time, self.id, self.identity()));
+                events.push(Event::fact(time, self.id, self.process_fact()));
             }
         }
     }
 
-    fn identity(&self) -> Fact {
+    fn process_fact(&self) -> Fact {
         Fact::Process { parent: self.parent, command: self.command.clone() }
     }
 }

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use aya::programs::uprobe::UProbeLink;
 
 /// Processes tend to start in bursts, as a data loader's workers do.
-const QUIET_TIME: Duration = Duration::from_millis(250);
-const MOST_THREADS: usize = 64;
+const CLOSE_DELAY: Duration = Duration::from_millis(250);
+const MAX_CLOSING_THREADS: usize = 64;
 
 /// Keeps probes attached until it is dropped.
 #[expect(dead_code, reason = "a link is only held")]
@@ -19,33 +19,35 @@ pub enum Link {
     Perf(UProbeLink),
 }
 
-pub struct Closer {
+pub struct LinkCloser {
     links: Sender<Link>,
     /// When probes were last attached; `None` once no more will be.
     last_attach: Arc<Mutex<Option<Instant>>>,
     thread: JoinHandle<()>,
 }
 
-impl Closer {
+impl LinkCloser {
     pub fn start() -> std::io::Result<Self> {
         let (links, queue) = mpsc::channel();
         let last_attach = Arc::new(Mutex::new(None::<Instant>));
         let attached = Arc::clone(&last_attach);
         let is_busy = move || {
-            attached.lock().is_ok_and(|time| time.is_some_and(|time| time.elapsed() < QUIET_TIME))
+            attached.lock().is_ok_and(|time| time.is_some_and(|time| time.elapsed() < CLOSE_DELAY))
         };
         let thread = thread::Builder::new().name("closer".into()).spawn(move || {
             while let Ok(first) = queue.recv() {
                 // These close one at a time, under a lock that attaching needs.
                 if let Link::Perf(_) = first {
                     while is_busy() {
-                        thread::sleep(QUIET_TIME);
+                        thread::sleep(CLOSE_DELAY);
                     }
                     continue;
                 }
                 // These share their waits.
                 thread::scope(|scope| {
-                    for link in [first].into_iter().chain(queue.try_iter().take(MOST_THREADS)) {
+                    for link in
+                        [first].into_iter().chain(queue.try_iter().take(MAX_CLOSING_THREADS))
+                    {
                         let _ = thread::Builder::new().spawn_scoped(scope, move || drop(link));
                     }
                 });
@@ -60,7 +62,7 @@ impl Closer {
     }
 
     /// Makes closing give way to the attaching that is about to happen.
-    pub fn give_way(&self) {
+    pub fn defer_for_attach(&self) {
         self.set_last_attach(Some(Instant::now()));
     }
 

@@ -1,0 +1,31 @@
+//! The collector's end of the socket to memprof.
+
+use std::io;
+use std::os::fd::AsFd as _;
+use std::os::linux::net::SocketAddrExt as _;
+use std::os::unix::net::{SocketAddr, UnixStream};
+
+use anyhow::{Result, anyhow};
+use nix::unistd::{self, ForkResult};
+
+/// The collector's end: standard input, or the socket of this name, after which it detaches.
+pub fn connect_to_memprof(name: Option<&str>) -> Result<UnixStream> {
+    let Some(name) = name else {
+        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        socket
+            .local_addr()
+            .map_err(|_| anyhow!("`collect` is for memprof's own use; try `memprof track`"))?;
+        return Ok(socket);
+    };
+    let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
+    // The end of sudo's terminal must not end us.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe {
+        nix::sys::signal::signal(nix::sys::signal::SIGHUP, nix::sys::signal::SigHandler::SigIgn)
+    }?;
+    // SAFETY: there is one thread so far.
+    if let ForkResult::Parent { .. } = unsafe { unistd::fork() }? {
+        std::process::exit(0);
+    }
+    Ok(socket)
+}

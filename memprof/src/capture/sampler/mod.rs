@@ -1,0 +1,192 @@
+//! Polls the counters that need no eBPF, on a thread of its own: NVML's calls share a lock, and can hang.
+
+mod gpu_snapshots;
+mod lifecycle;
+mod process_set;
+mod sampled_process;
+mod usage;
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use tokio::sync::mpsc::UnboundedSender;
+
+use self::gpu_snapshots::GpuSnapshotter;
+pub use self::gpu_snapshots::read_gpu_snapshots;
+pub use self::lifecycle::Lifecycle;
+use self::process_set::ProcessSet;
+use self::sampled_process::{PRIVATE_BYTES_BACKOFF, SampleReason};
+pub use self::usage::read_node;
+use self::usage::read_usage;
+use super::{Clock, Target};
+use crate::host::Gpus;
+use crate::model::{Event, GpuIndex, ProcessId, Sample};
+
+/// Polling NVML much faster holds the driver's lock against the job.
+const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a held process may wait for its last sample.
+const SAMPLE_TIMEOUT: Duration = Duration::from_secs(1);
+
+enum SamplerCommand {
+    AddProcess(ProcessId, Vec<String>),
+    SampleSoon,
+    SampleNow(ProcessId, SampleReason, Sender<()>),
+    Stop,
+}
+
+#[derive(Clone)]
+pub struct Sampler(Sender<SamplerCommand>);
+
+impl Sampler {
+    /// It `reads_pools` if no collector does.
+    pub fn start(
+        target: Target,
+        gpus: Gpus,
+        interval: Duration,
+        clock: Clock,
+        reads_pools: bool,
+        output: UnboundedSender<Vec<Event>>,
+    ) -> Result<Self> {
+        let (sender, commands) = mpsc::channel();
+        // On a whole node all processes share that part, which shrinks as the samples get slower.
+        let node_backoff = (interval.as_millis().min(10_000) as u32).max(PRIVATE_BYTES_BACKOFF);
+        let mut poller = Poller {
+            node_backoff: matches!(target, Target::Node).then_some(node_backoff),
+            processes: ProcessSet::new(target),
+            gpus,
+            clock,
+            output,
+            reads_pools,
+            snapshots: GpuSnapshotter::default(),
+            node: BTreeMap::new(),
+            sent_notes: Vec::new(),
+        };
+        thread::Builder::new()
+            .name("sampler".into())
+            .spawn(move || poller.run(interval, &commands))?;
+        Ok(Self(sender))
+    }
+
+    /// Samples a process that the probes found.
+    pub fn add_process(&self, process: ProcessId, command: Vec<String>) {
+        self.send(SamplerCommand::AddProcess(process, command));
+    }
+
+    /// A driver call has changed what is used.
+    pub fn sample_soon(&self) {
+        self.send(SamplerCommand::SampleSoon);
+    }
+
+    /// Returns once the sample is taken.
+    pub fn sample_now(&self, process: ProcessId, is_exiting: bool) {
+        self.wait_for(process, if is_exiting { SampleReason::Exit } else { SampleReason::Ending });
+    }
+
+    /// The same for a routine sample.
+    pub fn refresh(&self, process: ProcessId) {
+        self.wait_for(process, SampleReason::Periodic);
+    }
+
+    fn wait_for(&self, process: ProcessId, reason: SampleReason) {
+        let (done, wait) = mpsc::channel();
+        self.send(SamplerCommand::SampleNow(process, reason, done));
+        let _ = wait.recv_timeout(SAMPLE_TIMEOUT);
+    }
+
+    /// Takes a last sample, and closes the output.
+    pub fn stop(&self) {
+        self.send(SamplerCommand::Stop);
+    }
+
+    fn send(&self, command: SamplerCommand) {
+        // Once it has stopped, there is nothing left to wish for.
+        let _ = self.0.send(command);
+    }
+}
+
+struct Poller {
+    processes: ProcessSet,
+    gpus: Gpus,
+    clock: Clock,
+    output: UnboundedSender<Vec<Event>>,
+    reads_pools: bool,
+    node_backoff: Option<u32>,
+    snapshots: GpuSnapshotter,
+    /// The last sample of each GPU and, as `None`, of the host.
+    node: BTreeMap<Option<GpuIndex>, Sample>,
+    sent_notes: Vec<Event>,
+}
+
+impl Poller {
+    fn run(&mut self, interval: Duration, commands: &Receiver<SamplerCommand>) {
+        loop {
+            self.poll(None, false);
+            let last = Instant::now();
+            let mut due = last + interval;
+            while let Some(wait) = due.checked_duration_since(Instant::now()) {
+                match commands.recv_timeout(wait) {
+                    Ok(SamplerCommand::AddProcess(process, command)) => {
+                        self.processes.add_process(process, command);
+                        due = due.min(last + MIN_SAMPLE_INTERVAL);
+                    }
+                    Ok(SamplerCommand::SampleSoon) => due = due.min(last + MIN_SAMPLE_INTERVAL),
+                    Ok(SamplerCommand::SampleNow(process, reason, _done)) => {
+                        self.poll(Some((process, reason)), reason != SampleReason::Periodic)
+                    }
+                    Ok(SamplerCommand::Stop) | Err(RecvTimeoutError::Disconnected) => {
+                        return self.poll(None, true);
+                    }
+                    Err(RecvTimeoutError::Timeout) => {}
+                }
+            }
+        }
+    }
+
+    /// Sends what has changed, for one process or for all.
+    fn poll(&mut self, only: Option<(ProcessId, SampleReason)>, is_urgent: bool) {
+        let mut events = Vec::new();
+        let usage = read_usage(&mut self.gpus, &mut events);
+        events.retain(|note| !self.sent_notes.contains(note));
+        self.sent_notes.extend(events.iter().cloned());
+        if only.is_none() {
+            self.poll_node(&mut events);
+            self.processes.update(&usage, &mut events);
+        }
+        let count = self.processes.iter_mut().count() as u32;
+        let backoff = self
+            .node_backoff
+            .map_or(PRIVATE_BYTES_BACKOFF, |backoff| backoff.saturating_mul(count));
+        for sampled in self.processes.iter_mut() {
+            match only {
+                None => sampled.sample(&usage, SampleReason::Periodic, backoff, &mut events),
+                Some((process, reason)) if process == sampled.id => {
+                    sampled.sample(&usage, reason, backoff, &mut events)
+                }
+                Some(_) => {}
+            }
+            if self.reads_pools {
+                sampled.poll_pools(self.clock, is_urgent, &mut events);
+            }
+        }
+        for snapshot in self.snapshots.read(&mut self.gpus, &usage) {
+            self.snapshots.record(snapshot, is_urgent, &mut events);
+        }
+        // Stamped after the readings, so that nothing they include comes later.
+        let time = self.clock.now();
+        events.iter_mut().for_each(|event| event.time = time);
+        let _ = self.output.send(events);
+    }
+
+    fn poll_node(&mut self, events: &mut Vec<Event>) {
+        for sample in read_node(&self.gpus) {
+            let device = if let Sample::Gpu { gpu, .. } = sample { Some(gpu) } else { None };
+            // The host's is always sent, which is how time passes in a trace where nothing changes.
+            if self.node.insert(device, sample) != Some(sample) || device.is_none() {
+                events.push(Event::sample(0, ProcessId::NODE, sample));
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Which processes are sampled.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::sampled_process::SampledProcess;
+use super::usage::UsageByGpu;
+use crate::capture::Target;
+use crate::host::{KernelLog, process};
+use crate::model::{Event, Fact, ProcessId};
+
+pub struct ProcessSet {
+    target: Target,
+    by_pid: BTreeMap<u32, SampledProcess>,
+    /// The PIDs of the last look, so that only new ones are read.
+    known_pids: BTreeSet<u32>,
+    kernel_log: Option<KernelLog>,
+}
+
+impl ProcessSet {
+    pub fn new(target: Target) -> Self {
+        let mut processes = Self {
+            target,
+            by_pid: BTreeMap::new(),
+            known_pids: BTreeSet::new(),
+            kernel_log: KernelLog::open(),
+        };
+        for root in processes.target.roots().to_vec() {
+            processes.add_process(root, Vec::new());
+        }
+        processes
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut SampledProcess> {
+        self.by_pid.values_mut()
+    }
+
+    /// `command` is what the recording already says of it.
+    pub fn add_process(&mut self, id: ProcessId, command: Vec<String>) {
+        if self.by_pid.get(&id.pid()).is_none_or(|sampled| sampled.id != id) {
+            let is_traced_from_start = matches!(self.target, Target::Command { .. });
+            self.by_pid.insert(id.pid(), SampledProcess::new(id, command, is_traced_from_start));
+        }
+    }
+
+    pub fn update(&mut self, usage: &UsageByGpu, events: &mut Vec<Event>) {
+        let new_processes = match self.target {
+            Target::Node => {
+                let pids = usage
+                    .values()
+                    .flat_map(BTreeMap::keys)
+                    .filter(|pid| !self.by_pid.contains_key(pid));
+                pids.filter_map(|&pid| process::identify(pid)).collect()
+            }
+            _ if self.target.includes_children() => {
+                let pids = BTreeSet::from_iter(process::all_pids());
+                let fresh = pids
+                    .difference(&self.known_pids)
+                    .filter_map(|&pid| process::identify(pid))
+                    .collect();
+                self.known_pids = pids;
+                process::descendants(|pid| self.by_pid.contains_key(&pid), fresh)
+            }
+            _ => Vec::new(),
+        };
+        for found in new_processes.into_iter().filter(|found| found.is_running) {
+            self.add_process(found.id, Vec::new());
+        }
+        self.by_pid.retain(|&pid, sampled| {
+            let identity = process::identify(pid)
+                .filter(|identity| identity.id == sampled.id && identity.is_running);
+            match identity {
+                Some(identity) => sampled.update_info(&identity, events),
+                None if sampled.is_recorded() || self.target.roots().contains(&sampled.id) => {
+                    let facts =
+                        sampled.lifecycle.oom_kill(pid, self.kernel_log.as_mut()).into_iter();
+                    events.extend(
+                        facts.chain([Fact::Exited]).map(|it| Event::fact(0, sampled.id, it)),
+                    );
+                }
+                None => {}
+            }
+            identity.is_some()
+        });
+    }
+}
