@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t memprof:0.1.0 .
+# Build from the repository root: docker build -f deploy/Dockerfile -t memprof:0.1.0 .
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .

@@ -6,34 +6,34 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A job on {{ $labels.instance }} ran out of memory ({{ $labels.cause }})
-          description: The post-mortem is in the agent's oom_dumps folder on that node.
-      # The finding itself takes a steady rise, so this needs no "for".
+          description: The post-mortem is in the agent's oom_dumps directory on that node.
+      # The finding already requires sustained growth, so this rule needs no "for".
       - alert: GpuMemoryLeak
         expr: sum by (instance) (memprof_findings{kind=~"leak_suspected|high_memory_growth", severity!="info"}) > 0
         labels: {severity: warning}
         annotations:
-          summary: A process on {{ $labels.instance }} keeps growing
-          description: /findings names the process, and `memprof track --pid` its line.
+          summary: The memory of a process on {{ $labels.instance }} keeps growing
+          description: The agent's /findings endpoint names the process. Run `memprof track --pid` on it to find the call site.
       - alert: GpuMemoryPressure
         expr: sum by (instance) (memprof_findings{kind="high_memory_pressure", severity!="info"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: A GPU on {{ $labels.instance }} is nearly full, idle caches aside
+          summary: A GPU on {{ $labels.instance }} is nearly full, excluding idle caches
       - alert: GpuMemoryHeldForNothing
         expr: memprof_findings{kind=~"orphaned_process|idle_context", severity!="info"} > 0
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has an {{ $labels.kind }}"
+          summary: "{{ $labels.instance }} has a process that holds GPU memory without using it ({{ $labels.kind }})"
       - alert: MemprofLosesEvents
         expr: increase(memprof_lost_events_total[15m]) > 0
         labels: {severity: info}
         annotations:
-          summary: The agent on {{ $labels.instance }} lost events. Raise --ring-size
+          summary: The agent on {{ $labels.instance }} lost events. Enlarge the ring buffer with --ring-size
       - alert: MemprofCannotRecord
         expr: memprof_agent_recording == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The agent on {{ $labels.instance }} cannot write. Its disk may be full
+          summary: The agent on {{ $labels.instance }} cannot write its recording. The disk may be full

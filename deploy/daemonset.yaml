@@ -10,7 +10,7 @@ spec:
       labels: {app.kubernetes.io/name: memprof-agent}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9477"}
     spec:
-      # The jobs, and the PIDs that NVML gives, are the host's.
+      # The agent needs the host PID namespace to see the jobs and to match NVML's PIDs.
       hostPID: true
       automountServiceAccountToken: false
       nodeSelector: {nvidia.com/gpu.present: "true"}
@@ -18,11 +18,11 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: agent
-          # Build it from deploy/Dockerfile, and push it where the nodes can pull it.
+          # Build this image from deploy/Dockerfile, and push it where the nodes can pull it.
           image: memprof:0.1.0
           args: [agent, --listen, "0.0.0.0:9477", --dir, /var/lib/memprof]
           env:
-            # NVIDIA's runtime then mounts NVML, and no GPU is claimed.
+            # These make the NVIDIA container runtime mount NVML without claiming a GPU.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
           ports:
@@ -36,9 +36,9 @@ spec:
             limits: {memory: 1Gi}
           securityContext:
             readOnlyRootFilesystem: true
-            # The default profile forbids reading other containers' processes.
+            # The default AppArmor profile forbids reading other containers' processes.
             appArmorProfile: {type: Unconfined}
-            # docs/clusters.md says what each is for.
+            # docs/clusters.md explains why each capability is needed.
             capabilities:
               drop: [ALL]
               add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG]

@@ -1,11 +1,11 @@
 #!/bin/sh
 # In slurm.conf: Epilog=/etc/slurm/slurm-epilog.sh
-# Keeps a bundle if a GPU is still at risk after a job, as when a process outlived it.
+# Keeps a diagnostic bundle if memprof finds a problem after a job, such as an orphaned process.
 
 PATH=/usr/local/bin:/usr/bin:/bin
 MEMPROF=memprof
 FOLDER=/var/lib/memprof/epilog
-# At a risk, 1 has Slurm drain the node.
+# Set DRAIN=1 to make Slurm drain the node when memprof finds a problem.
 DRAIN=0
 # shellcheck source=/dev/null
 [ -r /etc/default/memprof-epilog ] && . /etc/default/memprof-epilog
@@ -18,6 +18,6 @@ if [ "$status" = 0 ]; then
     exit 0
 fi
 echo "job $SLURM_JOB_ID: $said" | logger -t memprof-epilog
-# A failure of memprof itself must not take a node away.
+# A failure of memprof itself must not drain the node.
 [ "$status" = 2 ] && exit "$DRAIN"
 exit 0
