@@ -1,4 +1,4 @@
-//! Other tools' formats. Each export reads the trace once for its ledger, and then streams it.
+//! Exporters to other tools' formats. Each reads the trace once to build its ledger, then streams it.
 
 pub mod legacy;
 pub mod metrics;
@@ -22,33 +22,34 @@ use crate::model::{Device, Event, ProcessId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
-    /// Samples, or with --table the results by function or site
+    /// One table: memory samples over time, or totals by function or site (see --table)
     Csv,
-    /// All three of those tables
+    /// The samples, functions and sites tables in one JSON document
     Json,
-    /// Every event, for DuckDB, pandas or Spark
+    /// One row per event, for DuckDB, pandas or Spark
     Parquet,
-    /// Counters and ranges, for ui.perfetto.dev
+    /// A trace of memory counters and ranges, for ui.perfetto.dev
     Perfetto,
-    /// Bytes by stack, for pprof
+    /// A heap profile of bytes by call stack, for pprof
     Pprof,
-    /// PyTorch's pickle, for its memory viewer
+    /// PyTorch's memory snapshot pickle, for pytorch.org/memory_viz
     TorchSnapshot,
 }
 
 pub type Sink<'a> = dyn FnMut(&Event) + 'a;
 
 pub struct Source<'a> {
-    /// Of the whole trace.
+    /// The ledger of the whole trace.
     pub ledger: &'a Ledger,
-    /// Plays the trace again.
+    /// Replays the trace into a sink.
     pub play: &'a dyn Fn(&mut Sink) -> Result<()>,
 }
 
 pub struct Options {
     pub table: Table,
-    /// Between samples.
+    /// The time between samples. `None` is the format's default.
     pub interval: Option<Duration>,
+    /// The only process to export. `None` is all of them.
     pub pid: Option<u32>,
 }
 
@@ -71,21 +72,21 @@ pub fn write(
 }
 
 impl Options {
-    fn admits(&self, process: ProcessId) -> bool {
+    fn includes(&self, process: ProcessId) -> bool {
         self.pid.is_none_or(|pid| pid == process.pid())
     }
 }
 
 impl Source<'_> {
-    /// After an error from `sink`, the rest is skipped.
+    /// Replays the trace, and skips the remaining events after `sink` fails.
     fn try_play(&self, mut sink: impl FnMut(&Event) -> Result<()>) -> Result<()> {
-        let mut outcome = Ok(());
+        let mut result = Ok(());
         (self.play)(&mut |event| {
-            if outcome.is_ok() {
-                outcome = sink(event);
+            if result.is_ok() {
+                result = sink(event);
             }
         })?;
-        outcome
+        result
     }
 
     fn device_names(&self) -> FxHashMap<(ProcessId, Device), DeviceName> {
@@ -100,7 +101,7 @@ impl Source<'_> {
         .collect()
     }
 
-    /// Whether it is part of an interpreter's teardown, which no total counts.
+    /// Whether `event` belongs to an interpreter's teardown, which no total counts.
     fn is_after_end(&self, event: &Event) -> bool {
         self.ledger.process(event.process).is_some_and(|process| {
             process.end().is_some_and(|end| event.time >= end && process.has_torn_down())

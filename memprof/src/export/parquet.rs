@@ -1,4 +1,4 @@
-//! Every event as a row. `docs/formats.md` lists the columns.
+//! The Parquet export: one row per event. `docs/formats.md` lists the columns.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -12,10 +12,13 @@ use rustc_hash::FxHashMap;
 
 use super::{Options, Source};
 use crate::analysis::DeviceName;
-use crate::model::{Device, DriverChange, Event, EventKind, Fact, Mark, Polled, ProcessId, Sample};
+use crate::model::{
+    Device, DriverChange, Event, EventKind, Fact, Mark, MemoryKind, Polled, PoolTotals, ProcessId,
+    Sample,
+};
 
-const ROWS_A_GROUP: usize = 1 << 17;
-const NUMBERS: [&str; 14] = [
+const ROWS_PER_GROUP: usize = 1 << 17;
+const INT_COLUMNS: [&str; 14] = [
     "timestamp_ns",
     "time_ns",
     "pid",
@@ -31,14 +34,23 @@ const NUMBERS: [&str; 14] = [
     "latency_ns",
     "line",
 ];
-const TEXTS: [&str; 7] = ["hostname", "job", "event", "device", "name", "file", "function"];
+const STRING_COLUMNS: [&str; 7] =
+    ["hostname", "job", "event", "device", "name", "file", "function"];
 
-/// The device and size of each block, by its process, layer and address.
-type Live = FxHashMap<(ProcessId, u8, u64), (Option<Device>, Option<u64>)>;
+/// The address spaces in which blocks are allocated. An address is unique only within one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Layer {
+    Framework,
+    Driver,
+    VirtualMemoryHandle,
+}
+
+/// The device and size of each live block, by process, layer and address.
+type LiveBlocks = FxHashMap<(ProcessId, Layer, u64), (Option<Device>, Option<u64>)>;
 
 /// The columns that depend on the kind of event.
 #[derive(Default)]
-struct Row<'a> {
+struct EventRow<'a> {
     event: &'static str,
     device: Option<Device>,
     gpu: Option<u16>,
@@ -48,45 +60,49 @@ struct Row<'a> {
     allocated: Option<u64>,
     reserved: Option<u64>,
     used: Option<u64>,
+    /// A call's status and latency.
     call: Option<(u32, u64)>,
 }
 
-/// The values that are not null, and for each row whether it has one.
+/// An optional column, in Parquet's form: nulls are absent from `values`, and 0 in the levels.
 #[derive(Default)]
-struct Column<T>(Vec<T>, Vec<i16>);
+struct Column<T> {
+    values: Vec<T>,
+    definition_levels: Vec<i16>,
+}
 
 impl<T> Column<T> {
     fn push(&mut self, value: Option<T>) {
-        self.1.push(value.is_some().into());
-        self.0.extend(value);
+        self.definition_levels.push(value.is_some().into());
+        self.values.extend(value);
     }
 }
 
 #[derive(Default)]
-struct Group {
-    numbers: [Column<i64>; NUMBERS.len()],
-    texts: [Column<ByteArray>; TEXTS.len()],
-    known_texts: FxHashMap<String, ByteArray>,
+struct RowGroup {
+    ints: [Column<i64>; INT_COLUMNS.len()],
+    strings: [Column<ByteArray>; STRING_COLUMNS.len()],
+    interned: FxHashMap<String, ByteArray>,
 }
 
 pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Result<()> {
-    let numbers = NUMBERS.map(|name| format!("optional int64 {name};")).concat();
-    let texts = TEXTS.map(|name| format!("optional binary {name} (STRING);")).concat();
+    let ints = INT_COLUMNS.map(|name| format!("optional int64 {name};")).concat();
+    let strings = STRING_COLUMNS.map(|name| format!("optional binary {name} (STRING);")).concat();
     let schema = parquet::schema::parser::parse_message_type(&format!(
-        "message event {{ {numbers} {texts} }}"
+        "message event {{ {ints} {strings} }}"
     ))?;
     let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
     let mut writer = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
 
     let (ledger, names) = (source.ledger, source.device_names());
     let session = ledger.session.as_ref();
-    let (mut group, mut live) = (Group::default(), FxHashMap::default());
+    let (mut group, mut live) = (RowGroup::default(), FxHashMap::default());
     source.try_play(|event| {
-        let Some(mut row) = describe(source, event).filter(|_| options.admits(event.process))
+        let Some(mut row) = event_row(source, event).filter(|_| options.includes(event.process))
         else {
             return Ok(());
         };
-        complete(&mut row, event.process, &mut live);
+        pair_with_allocation(&mut row, event, &mut live);
         let identity = ledger.process(event.process).map(|process| &process.identity);
         let site = ledger
             .stacks
@@ -100,7 +116,7 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
                 Some(names.get(&(event.process, device)).copied().unwrap_or(DeviceName::UnknownGpu))
             }
         });
-        let numbers = [
+        let ints = [
             session.map(|it| it.started.wrapping_add(event.time)),
             Some(event.time),
             Some(event.process.pid().into()).filter(|&pid| pid != 0),
@@ -117,7 +133,7 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
             site.and_then(|it| it.line).map(u64::from),
         ];
         let device = device.map(|device| device.to_string());
-        let texts = [
+        let strings = [
             session.and_then(|it| it.hostname.as_deref()),
             identity.and_then(|it| it.job.as_deref()),
             Some(row.event),
@@ -126,8 +142,8 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
             site.and_then(|it| it.file.as_deref().or(it.library.as_deref())),
             site.and_then(|it| it.function.as_deref()),
         ];
-        group.push(numbers, texts);
-        if group.numbers[0].1.len() == ROWS_A_GROUP {
+        group.push(ints, strings);
+        if group.ints[0].definition_levels.len() == ROWS_PER_GROUP {
             std::mem::take(&mut group).write(&mut writer)
         } else {
             Ok(())
@@ -137,44 +153,55 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
     Ok(writer.close().map(drop)?)
 }
 
-/// Gives a free the size and the device of what it frees.
-fn complete(row: &mut Row, process: ProcessId, live: &mut Live) {
-    let pairs = [("alloc", "free"), ("driver_alloc", "driver_free"), ("create", "release")];
-    for (layer, (takes, frees)) in (0..).zip(pairs) {
-        let Some(key) = row.address.map(|address| (process, layer, address)) else { return };
-        if row.event == takes {
-            live.insert(key, (row.device, row.size));
-        } else if row.event == frees
-            && let Some(known) = live.remove(&key)
-        {
-            (row.device, row.size) = known;
-        }
+/// Gives a free the size and the device of the block that it frees, which its event may lack.
+fn pair_with_allocation(row: &mut EventRow, event: &Event, live: &mut LiveBlocks) {
+    use DriverChange::{Allocated, Created, Freed, Released};
+    let (layer, is_allocation) = match event.kind {
+        EventKind::Alloc { .. } => (Layer::Framework, true),
+        EventKind::Free { .. } => (Layer::Framework, false),
+        EventKind::Driver(Allocated { .. }) => (Layer::Driver, true),
+        EventKind::Driver(Freed { .. }) => (Layer::Driver, false),
+        EventKind::Driver(Created { .. }) => (Layer::VirtualMemoryHandle, true),
+        EventKind::Driver(Released { .. }) => (Layer::VirtualMemoryHandle, false),
+        _ => return,
+    };
+    let Some(key) = row.address.map(|address| (event.process, layer, address)) else { return };
+    if is_allocation {
+        live.insert(key, (row.device, row.size));
+    } else if let Some(block) = live.remove(&key) {
+        (row.device, row.size) = block;
     }
 }
 
-fn describe<'a>(source: &Source<'a>, event: &'a Event) -> Option<Row<'a>> {
+fn event_row<'a>(source: &Source<'a>, event: &'a Event) -> Option<EventRow<'a>> {
     use DriverChange::*;
-    let row = |event, device, address, size| Row { event, device, address, size, ..Row::default() };
-    let named = |event, name| Row { event, name, ..Row::default() };
-    let with = |row, totals: Option<crate::model::PoolTotals>| Row {
+    let row = |event, device, address, size| EventRow {
+        event,
+        device,
+        address,
+        size,
+        ..EventRow::default()
+    };
+    let named = |event, name| EventRow { event, name, ..EventRow::default() };
+    let with_totals = |row, totals: Option<PoolTotals>| EventRow {
         allocated: totals.map(|it| it.allocated),
         reserved: totals.map(|it| it.reserved),
         ..row
     };
     Some(match event.kind {
         EventKind::Alloc { device, address, size, totals } => {
-            with(row("alloc", Some(device), Some(address), Some(size)), totals)
+            with_totals(row("alloc", Some(device), Some(address), Some(size)), totals)
         }
-        EventKind::Free { device, address, size, totals } => {
-            with(row("free", Some(device), Some(address), Some(size).filter(|&it| it > 0)), totals)
-        }
+        EventKind::Free { device, address, size, totals } => with_totals(
+            row("free", Some(device), Some(address), Some(size).filter(|&it| it > 0)),
+            totals,
+        ),
         EventKind::OutOfMemory { device, size, totals } => {
-            with(row("out_of_memory", Some(device), None, Some(size)), totals)
+            with_totals(row("out_of_memory", Some(device), None, Some(size)), totals)
         }
         EventKind::Driver(change) => match change {
             Allocated { device, kind, address, size, .. } => {
-                let device =
-                    if kind == crate::model::MemoryKind::Pinned { Device::Cpu } else { device };
+                let device = if kind == MemoryKind::Pinned { Device::Cpu } else { device };
                 row("driver_alloc", Some(device), Some(address), Some(size))
             }
             Freed { address, .. } => row("driver_free", None, Some(address), None),
@@ -192,7 +219,7 @@ fn describe<'a>(source: &Source<'a>, event: &'a Event) -> Option<Row<'a>> {
             ContextOpened { device } => row("context_open", Some(device), None, None),
             ContextClosed { device, .. } => row("context_close", Some(device), None, None),
         },
-        EventKind::Call { function, device, size, status, latency } => Row {
+        EventKind::Call { function, device, size, status, latency } => EventRow {
             name: source.ledger.functions.get(&function).map(String::as_str),
             call: Some((status, latency)),
             ..row("call", Some(device), None, Some(size))
@@ -204,12 +231,12 @@ fn describe<'a>(source: &Source<'a>, event: &'a Event) -> Option<Row<'a>> {
         EventKind::Mark(Mark::BackwardBegan) => named("backward_enter", None),
         EventKind::Mark(Mark::BackwardEnded) => named("backward_exit", None),
         EventKind::Sample(Sample::Gpu { gpu, used }) => {
-            Row { gpu: Some(gpu), used, ..named("sample", None) }
+            EventRow { gpu: Some(gpu), used, ..named("sample", None) }
         }
         EventKind::Sample(Sample::Host { resident, .. }) => {
-            Row { used: Some(resident), ..row("sample", Some(Device::Cpu), None, None) }
+            EventRow { used: Some(resident), ..row("sample", Some(Device::Cpu), None, None) }
         }
-        EventKind::Polled(Polled::Bytes { device, allocated, reserved }) => Row {
+        EventKind::Polled(Polled::Bytes { device, allocated, reserved }) => EventRow {
             allocated: Some(allocated.current),
             reserved: reserved.map(|it| it.current),
             ..row("poll", Some(device), None, Some(allocated.peak))
@@ -221,9 +248,9 @@ fn describe<'a>(source: &Source<'a>, event: &'a Event) -> Option<Row<'a>> {
             Fact::OomKilled { .. } => row("oom_kill", Some(Device::Cpu), None, None),
             Fact::Lost { count, .. } => row("lost", None, None, Some(*count)),
             Fact::Alert(alert) => {
-                Row { gpu: alert.gpu, ..row("alert", None, None, Some(alert.bytes)) }
+                EventRow { gpu: alert.gpu, ..row("alert", None, None, Some(alert.bytes)) }
             }
-            Fact::Region(region) => Row {
+            Fact::Region(region) => EventRow {
                 name: Some(&region.name),
                 ..row("region", Some(region.device), None, Some(region.peak))
             },
@@ -232,30 +259,34 @@ fn describe<'a>(source: &Source<'a>, event: &'a Event) -> Option<Row<'a>> {
     })
 }
 
-impl Group {
-    fn push(&mut self, numbers: [Option<u64>; NUMBERS.len()], texts: [Option<&str>; TEXTS.len()]) {
-        self.numbers
+impl RowGroup {
+    fn push(
+        &mut self,
+        ints: [Option<u64>; INT_COLUMNS.len()],
+        strings: [Option<&str>; STRING_COLUMNS.len()],
+    ) {
+        self.ints
             .iter_mut()
-            .zip(numbers)
+            .zip(ints)
             .for_each(|(column, value)| column.push(value.map(|it| it as i64)));
-        for (column, text) in self.texts.iter_mut().zip(texts) {
-            let known = text.and_then(|text| self.known_texts.get(text).cloned());
+        for (column, text) in self.strings.iter_mut().zip(strings) {
+            let known = text.and_then(|text| self.interned.get(text).cloned());
             column.push(known.or_else(|| {
-                Some(self.known_texts.entry(text?.into()).or_insert(text?.into()).clone())
+                Some(self.interned.entry(text?.into()).or_insert(text?.into()).clone())
             }));
         }
     }
 
     fn write<W: Write + Send>(self, writer: &mut SerializedFileWriter<W>) -> Result<()> {
         let mut group = writer.next_row_group()?;
-        for Column(values, levels) in self.numbers {
+        for Column { values, definition_levels } in self.ints {
             let mut column = group.next_column()?.context("a column is missing")?;
-            column.typed::<Int64Type>().write_batch(&values, Some(&levels), None)?;
+            column.typed::<Int64Type>().write_batch(&values, Some(&definition_levels), None)?;
             column.close()?;
         }
-        for Column(values, levels) in self.texts {
+        for Column { values, definition_levels } in self.strings {
             let mut column = group.next_column()?.context("a column is missing")?;
-            column.typed::<ByteArrayType>().write_batch(&values, Some(&levels), None)?;
+            column.typed::<ByteArrayType>().write_batch(&values, Some(&definition_levels), None)?;
             column.close()?;
         }
         Ok(group.close().map(drop)?)

@@ -1,4 +1,4 @@
-//! A Perfetto trace: counters for each process and device, ranges as slices, failures as instants.
+//! A Perfetto trace: counters for each process and device, ranges as slices, OOMs as instants.
 //! The messages below are the few fields of Perfetto's schema that this needs.
 
 use std::io::Write;
@@ -11,11 +11,13 @@ use super::{Options, Source};
 use crate::analysis::{AlertSummary, Replay, SampleRow};
 use crate::model::{EventKind, Fact, Mark, Nanos, ProcessId, title};
 
-const USUAL_INTERVAL: Nanos = 1_000_000;
+const DEFAULT_INTERVAL_NS: Nanos = 1_000_000;
+// Values of `TrackEvent.Type` in Perfetto's track_event.proto.
 const SLICE_BEGIN: i32 = 1;
 const SLICE_END: i32 = 2;
 const INSTANT: i32 = 3;
 const COUNTER: i32 = 4;
+/// `CounterDescriptor.Unit.UNIT_SIZE_BYTES`.
 const UNIT_BYTES: i32 = 3;
 
 #[derive(Message)]
@@ -78,24 +80,29 @@ struct CounterTrack {
 
 struct Writer<W> {
     out: W,
-    /// By process and name: its id, and a counter's last value.
+    /// Each track's id and, for a counter, its last value, by process and name.
     tracks: FxHashMap<(ProcessId, String), (u64, Option<u64>)>,
 }
 
 pub fn write(source: &Source, options: &Options, out: impl Write) -> Result<()> {
     let (ledger, mut writer) = (source.ledger, Writer { out, tracks: FxHashMap::default() });
-    for process in ledger.processes().iter().filter(|process| options.admits(process.id)) {
-        let about = ProcessTrack { pid: process.id.pid() as i32, name: title(&process.command) };
-        writer.describe(Track { id: process.id.0, process: Some(about), ..Track::default() })?;
+    for process in ledger.processes().iter().filter(|process| options.includes(process.id)) {
+        let descriptor =
+            ProcessTrack { pid: process.id.pid() as i32, name: title(&process.command) };
+        writer.declare(Track {
+            id: process.id.0,
+            process: Some(descriptor),
+            ..Track::default()
+        })?;
     }
     let mut replay =
-        Replay::new(options.interval.map_or(USUAL_INTERVAL, |it| it.as_nanos() as u64));
+        Replay::new(options.interval.map_or(DEFAULT_INTERVAL_NS, |it| it.as_nanos() as u64));
     source.try_play(|event| {
         replay
             .apply(event)
             .into_iter()
-            .filter(|row| options.admits(row.process))
-            .try_for_each(|row| writer.count(row))?;
+            .filter(|row| options.includes(row.process))
+            .try_for_each(|row| writer.write_counters(row))?;
         let thread = |what| format!("{what} of thread {}", event.thread);
         let (track, kind, name) = match &event.kind {
             EventKind::Mark(Mark::RangeEntered(name)) => {
@@ -118,21 +125,22 @@ pub fn write(source: &Source, options: &Options, out: impl Write) -> Result<()> 
                 _ => return Ok(()),
             },
         };
-        if options.admits(event.process) {
+        if options.includes(event.process) {
             let track = writer.track(event.process, track, false)?.0;
-            writer.emit(event.time, TrackEvent { kind, track, name, value: None })?;
+            writer.write_event(event.time, TrackEvent { kind, track, name, value: None })?;
         }
         Ok(())
     })?;
     replay
         .flush()
         .into_iter()
-        .filter(|row| options.admits(row.process))
-        .try_for_each(|row| writer.count(row))
+        .filter(|row| options.includes(row.process))
+        .try_for_each(|row| writer.write_counters(row))
 }
 
 impl<W: Write> Writer<W> {
-    fn count(&mut self, row: SampleRow) -> Result<()> {
+    /// The interval's peak comes 1 ns before its last value, so that a spike stays visible.
+    fn write_counters(&mut self, row: SampleRow) -> Result<()> {
         let values = [
             ("allocated", row.highest_allocated, 0),
             ("allocated", row.allocated, 1),
@@ -143,7 +151,7 @@ impl<W: Write> Writer<W> {
             let (track, last) = self.track(row.process, format!("{} {name}", row.device), true)?;
             let track = *track;
             if std::mem::replace(last, value) != value {
-                self.emit(
+                self.write_event(
                     row.time.saturating_add(delay),
                     TrackEvent {
                         kind: COUNTER,
@@ -163,28 +171,33 @@ impl<W: Write> Writer<W> {
         name: String,
         is_counter: bool,
     ) -> Result<&mut (u64, Option<u64>)> {
-        // Clear of the processes' own ids.
+        // Ids count down from the top, to stay clear of the processes' own.
         let (key, id) = ((process, name), u64::MAX - 1 - self.tracks.len() as u64);
         if !self.tracks.contains_key(&key) {
             let (parent, counter) = (
                 Some(process.0).filter(|&it| it != 0),
                 is_counter.then_some(CounterTrack { unit: UNIT_BYTES }),
             );
-            self.describe(Track { id, name: Some(key.1.clone()), process: None, parent, counter })?;
+            self.declare(Track { id, name: Some(key.1.clone()), process: None, parent, counter })?;
         }
         Ok(self.tracks.entry(key).or_insert((id, None)))
     }
 
-    fn describe(&mut self, track: Track) -> Result<()> {
-        self.send(Packet { timestamp: None, sequence: 1, event: None, track: Some(track) })
+    fn declare(&mut self, track: Track) -> Result<()> {
+        self.write_packet(Packet { timestamp: None, sequence: 1, event: None, track: Some(track) })
     }
 
-    fn emit(&mut self, time: Nanos, event: TrackEvent) -> Result<()> {
-        self.send(Packet { timestamp: Some(time), sequence: 1, event: Some(event), track: None })
+    fn write_event(&mut self, time: Nanos, event: TrackEvent) -> Result<()> {
+        self.write_packet(Packet {
+            timestamp: Some(time),
+            sequence: 1,
+            event: Some(event),
+            track: None,
+        })
     }
 
-    /// Traces of one packet each, end to end, are one trace.
-    fn send(&mut self, packet: Packet) -> Result<()> {
+    /// Protobuf merges concatenated messages, so each packet is written as a trace of its own.
+    fn write_packet(&mut self, packet: Packet) -> Result<()> {
         Ok(self.out.write_all(&Trace { packet: vec![packet] }.encode_to_vec())?)
     }
 }

@@ -1,4 +1,4 @@
-//! A pprof profile of bytes by stack. The messages below are the fields of `profile.proto` that it needs.
+//! A pprof profile of bytes by stack. The messages below are the fields of `profile.proto` that this needs.
 
 use std::io::Write;
 
@@ -76,29 +76,27 @@ struct Builder {
     locations: FxHashMap<Frame, u64>,
 }
 
-/// Of what allocated counts: on the GPUs if any is in use, and otherwise on the host.
+/// Profiles the blocks that count as allocated: on the GPUs if any is in use, else on the host.
 pub fn write(ledger: &Ledger, options: &Options, out: impl Write) -> Result<()> {
     let mut builder = Builder::default();
     builder.string("");
     builder.profile.sample_types =
         SAMPLE_TYPES.map(|[name, unit]| Pair(builder.string(name), builder.string(unit))).into();
-    let processes = ledger.processes().iter().filter(|process| options.admits(process.id));
-    let sets: Vec<_> = processes
-        .flat_map(|process| {
-            block_sets(ledger, process)
-                .into_iter()
-                .filter(|set| set.1)
-                .map(move |set| (process, set))
-        })
-        .collect();
-    let is_host = sets.iter().all(|(_, set)| set.0 == DeviceName::Cpu);
-    for (process, (device, _, blocks)) in
-        sets.into_iter().filter(|(_, set)| (set.0 == DeviceName::Cpu) == is_host)
-    {
+    let processes = ledger.processes().iter().filter(|process| options.includes(process.id));
+    let mut sets = Vec::new();
+    for process in processes {
+        for (device, is_allocated, blocks) in block_sets(ledger, process) {
+            sets.extend(is_allocated.then_some((process, device, blocks)));
+        }
+    }
+    if sets.iter().any(|&(_, device, _)| device != DeviceName::Cpu) {
+        sets.retain(|&(_, device, _)| device != DeviceName::Cpu);
+    }
+    for (process, device, blocks) in sets {
         let labels = [("pid", process.id.pid().to_string()), ("device", device.to_string())];
         let labels = labels.map(|(key, text)| Pair(builder.string(key), builder.string(&text)));
-        for (holder, holding) in blocks.holdings() {
-            let &AttributionKey::Stack(stack) = holder else { continue };
+        for (key, holding) in blocks.holdings() {
+            let &AttributionKey::Stack(stack) = key else { continue };
             let mut locations: Vec<_> =
                 ledger.stacks.frames(stack).map(|frame| builder.location(frame)).collect();
             let name = if ledger.stacks.stack(stack).site.is_before_tracing {

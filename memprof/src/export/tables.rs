@@ -1,4 +1,4 @@
-//! Samples and results, as CSV or JSON.
+//! The samples, functions and sites tables, as CSV or JSON.
 
 use std::io::Write;
 
@@ -9,30 +9,33 @@ use serde::Serialize;
 use super::{Options, Source};
 use crate::analysis::{AllocationStats, Detail, DeviceName, Replay, SampleRow, Summary, seconds};
 
-const USUAL_INTERVAL: u64 = 100_000_000;
+const DEFAULT_INTERVAL_NS: u64 = 100_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Table {
+    /// Allocated, reserved and used memory over time, per process and device
     Samples,
+    /// Memory and time per function and named range
     Functions,
+    /// Memory per allocating source line
     Sites,
 }
 
 #[derive(Serialize)]
-struct Sample {
+struct TimelineRow {
     seconds: f64,
     timestamp: f64,
     pid: u32,
     device: DeviceName,
     allocated_bytes: Option<u64>,
-    /// Since the row before.
+    /// The peak since the previous row.
     peak_allocated_bytes: Option<u64>,
     reserved_bytes: Option<u64>,
     used_bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
-struct Function {
+struct FunctionTotalsRow {
     pid: u32,
     device: DeviceName,
     kind: &'static str,
@@ -48,7 +51,7 @@ struct Function {
 }
 
 #[derive(Serialize)]
-struct Site {
+struct SiteRow {
     pid: u32,
     device: DeviceName,
     file: Option<String>,
@@ -74,17 +77,17 @@ pub fn csv(source: &Source, options: &Options, out: impl Write) -> Result<()> {
     match options.table {
         Table::Samples => samples(source, options, |row| Ok(writer.serialize(row)?))?,
         Table::Functions => {
-            results(source, options, text).0.iter().try_for_each(|row| writer.serialize(row))?
+            totals(source, options, text).0.iter().try_for_each(|row| writer.serialize(row))?
         }
         Table::Sites => {
-            results(source, options, text).1.iter().try_for_each(|row| writer.serialize(row))?
+            totals(source, options, text).1.iter().try_for_each(|row| writer.serialize(row))?
         }
     }
     Ok(writer.flush()?)
 }
 
 pub fn json(source: &Source, options: &Options, mut out: impl Write) -> Result<()> {
-    let (functions, sites) = results(source, options, str::to_owned);
+    let (functions, sites) = totals(source, options, str::to_owned);
     let [functions, sites] = [serde_json::to_string(&functions)?, serde_json::to_string(&sites)?];
     write!(
         out,
@@ -101,16 +104,16 @@ pub fn json(source: &Source, options: &Options, mut out: impl Write) -> Result<(
 fn samples(
     source: &Source,
     options: &Options,
-    mut write: impl FnMut(Sample) -> Result<()>,
+    mut write: impl FnMut(TimelineRow) -> Result<()>,
 ) -> Result<()> {
     let session = source.ledger.session.as_ref();
-    // An imported file has few samples, and each is wanted.
-    let usual =
-        if session.is_some_and(|it| it.imported_from.is_some()) { 1 } else { USUAL_INTERVAL };
-    let mut replay = Replay::new(options.interval.map_or(usual, |it| it.as_nanos() as u64));
+    // An imported file has few samples, so all are kept.
+    let default =
+        if session.is_some_and(|it| it.imported_from.is_some()) { 1 } else { DEFAULT_INTERVAL_NS };
+    let mut replay = Replay::new(options.interval.map_or(default, |it| it.as_nanos() as u64));
     let mut write_all = |rows: Vec<SampleRow>| {
-        rows.into_iter().filter(|row| options.admits(row.process)).try_for_each(|row| {
-            write(Sample {
+        rows.into_iter().filter(|row| options.includes(row.process)).try_for_each(|row| {
+            write(TimelineRow {
                 seconds: seconds(row.time),
                 timestamp: seconds(session.map_or(0, |it| it.started).saturating_add(row.time)),
                 pid: row.process.pid(),
@@ -126,17 +129,18 @@ fn samples(
     write_all(replay.flush())
 }
 
-fn results(
+/// The functions and sites tables. `text` escapes each string that came from the job.
+fn totals(
     source: &Source,
     options: &Options,
     text: impl Fn(&str) -> String,
-) -> (Vec<Function>, Vec<Site>) {
+) -> (Vec<FunctionTotalsRow>, Vec<SiteRow>) {
     let summary = Summary::of(None, source.ledger, Detail::default());
     let (mut functions, mut sites) = (Vec::new(), Vec::new());
     for process in
         summary.processes.iter().filter(|process| options.pid.is_none_or(|pid| pid == process.pid))
     {
-        let (pid, maybe) = (process.pid, |it: &Option<String>| it.as_deref().map(&text));
+        let (pid, optional_text) = (process.pid, |it: &Option<String>| it.as_deref().map(&text));
         let row = |device, kind, name: &str, seconds, memory: &AllocationStats| {
             let AllocationStats {
                 allocations,
@@ -146,7 +150,7 @@ fn results(
                 live_bytes,
                 ..
             } = *memory;
-            Function {
+            FunctionTotalsRow {
                 pid,
                 device,
                 kind,
@@ -163,8 +167,8 @@ fn results(
         };
         for it in &process.functions {
             let name = it.function.as_deref().unwrap_or_default();
-            functions.push(Function {
-                file: maybe(&it.file),
+            functions.push(FunctionTotalsRow {
+                file: optional_text(&it.file),
                 ..row(it.device, "function", name, it.busy_seconds, &it.memory)
             });
         }
@@ -173,18 +177,18 @@ fn results(
             .iter()
             .flat_map(|range| range.devices.iter().map(move |part| (range, part)))
         {
-            functions.push(Function {
+            functions.push(FunctionTotalsRow {
                 calls: Some(range.calls),
                 ..row(part.device, "range", &range.name, range.seconds, &part.memory)
             });
         }
-        sites.extend(process.sites.iter().map(|site| Site {
+        sites.extend(process.sites.iter().map(|site| SiteRow {
             pid,
             device: site.device,
-            file: maybe(&site.frame.file),
+            file: optional_text(&site.frame.file),
             line: site.frame.line,
-            function: maybe(&site.frame.function),
-            source: maybe(&site.frame.source),
+            function: optional_text(&site.frame.function),
+            source: optional_text(&site.frame.source),
             allocations: site.allocations,
             peak_bytes: site.peak_bytes,
             bytes_at_peak: site.bytes_at_peak,

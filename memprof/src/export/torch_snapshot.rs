@@ -8,10 +8,12 @@ use serde::{Serialize, Serializer};
 
 use super::{Options, Source};
 use crate::ledger::{Account, Ledger, Process};
-use crate::model::{Block, BlockState, BlockTable, Device, Event, EventKind, Segment, StackId};
+use crate::model::{
+    Block, BlockState, BlockTable, Device, Event, EventKind, Segment, StackId, total,
+};
 
-/// The viewer draws each, and the format repeats a stack each time. The latest are kept.
-const MOST_EVENTS: usize = 50_000;
+/// Only the latest events are kept: the viewer draws every one, and each repeats its whole stack.
+const MAX_EVENTS: usize = 50_000;
 
 #[derive(Serialize)]
 struct Snapshot<'a> {
@@ -42,7 +44,8 @@ struct BlockEntry<'a> {
     address: u64,
     size: u64,
     requested_size: u64,
-    state: &'static str,
+    #[serde(serialize_with = "state_name")]
+    state: BlockState,
     frames: Frames<'a>,
 }
 
@@ -57,7 +60,7 @@ struct TraceEntry<'a> {
     frames: Frames<'a>,
 }
 
-/// Spelt out only as it is written.
+/// A stack, expanded to frames only while it is serialized, to save memory.
 #[derive(Clone, Copy)]
 struct Frames<'a>(&'a Ledger, StackId);
 
@@ -77,9 +80,15 @@ impl Serialize for Frames<'_> {
     }
 }
 
+/// A plain string, whatever the pickler does with enums.
+fn state_name<S: Serializer>(state: &BlockState, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(state.into())
+}
+
+/// Exports the process with the highest peak, preferring one on a GPU.
 pub fn write(source: &Source, options: &Options, mut out: impl Write) -> Result<()> {
     let ledger = source.ledger;
-    let weight = |process: &Process| {
+    let peak = |process: &Process| {
         pools(process)
             .map(|(device, account)| (device != Device::Cpu, account.pool.allocated.bytes.peak()))
             .max()
@@ -87,15 +96,15 @@ pub fn write(source: &Source, options: &Options, mut out: impl Write) -> Result<
     let candidates = ledger
         .processes()
         .iter()
-        .filter(|process| options.admits(process.id) && weight(process).is_some());
-    let process = candidates.max_by_key(|process| weight(process)).context(
-        "no process in it has a framework's pool, which this format is of. Try --format pprof",
+        .filter(|process| options.includes(process.id) && peak(process).is_some());
+    let process = candidates.max_by_key(|process| peak(process)).context(
+        "no recorded process has a framework's pool, which this format needs. Try --format pprof",
     )?;
 
     let mut segments = Vec::new();
     for (device, account) in pools(process) {
         segments.extend(
-            table(process, device, account)
+            final_table(process, device, account)
                 .segments
                 .iter()
                 .map(|it| segment(ledger, account, device, it)),
@@ -111,7 +120,7 @@ pub fn write(source: &Source, options: &Options, mut out: impl Write) -> Result<
             && devices.contains(&device)
             && !source.is_after_end(event)
         {
-            if recent.len() == MOST_EVENTS {
+            if recent.len() == MAX_EVENTS {
                 recent.pop_front();
             }
             recent.push_back((ordinal(device), event.clone()));
@@ -122,7 +131,8 @@ pub fn write(source: &Source, options: &Options, mut out: impl Write) -> Result<
         .collect();
     let mut sizes = BTreeMap::new();
     for (device, event) in &recent {
-        device_traces[usize::from(*device)].extend(entries(ledger, event, &mut sizes, &segments));
+        device_traces[usize::from(*device)]
+            .extend(trace_entries(ledger, event, &mut sizes, &segments));
     }
     let snapshot = Snapshot {
         segments,
@@ -133,7 +143,7 @@ pub fn write(source: &Source, options: &Options, mut out: impl Write) -> Result<
     Ok(serde_pickle::to_writer(&mut out, &snapshot, serde_pickle::SerOptions::new())?)
 }
 
-/// Those on the GPUs or, if it has none, the host's.
+/// The process's GPU pools or, if it has none, its host pool.
 fn pools(process: &Process) -> impl Iterator<Item = (Device, &Account)> {
     let known = || {
         process
@@ -150,8 +160,8 @@ fn ordinal(device: Device) -> u8 {
     if let Device::Gpu(ordinal) = device { ordinal } else { 0 }
 }
 
-/// One that agrees with the end. Failing that, each live block is a segment of its own.
-fn table(process: &Process, device: Device, account: &Account) -> BlockTable {
+/// A block table that matches the pool's final state. Without one, each live block becomes a segment.
+fn final_table(process: &Process, device: Device, account: &Account) -> BlockTable {
     let pool = &account.pool;
     let is_current = |table: &&BlockTable| {
         !pool.allocated.is_used()
@@ -159,7 +169,7 @@ fn table(process: &Process, device: Device, account: &Account) -> BlockTable {
     };
     let read = pool.table.as_ref().map(|it| &it.1).filter(is_current).cloned();
     read.or_else(|| process.probed_table(device)).unwrap_or_else(|| {
-        let alone = |(address, size)| Segment {
+        let own_segment = |(address, size)| Segment {
             address,
             stream: 0,
             is_small: false,
@@ -168,7 +178,10 @@ fn table(process: &Process, device: Device, account: &Account) -> BlockTable {
             blocks: vec![Block { size, requested: size, state: BlockState::ActiveAllocated }],
         };
         BlockTable {
-            segments: BTreeMap::from_iter(pool.tensors.blocks()).into_iter().map(alone).collect(),
+            segments: BTreeMap::from_iter(pool.tensors.blocks())
+                .into_iter()
+                .map(own_segment)
+                .collect(),
         }
     })
 }
@@ -184,19 +197,18 @@ fn segment<'a>(
         size: block.size,
         // The trace knows only whole blocks, and the viewer pairs the two by size.
         requested_size: if account.pool.allocated.is_used() { block.size } else { block.requested },
-        state: block.state.into(),
+        state: block.state,
         frames: Frames(ledger, account.pool.tensors.stack_of(address).unwrap_or(0)),
     };
     let blocks: Vec<_> = segment.placed_blocks().map(block).collect();
+    let active = blocks.iter().filter(|it| it.state != BlockState::Inactive);
     SegmentEntry {
         device: ordinal(device),
         address: segment.address,
         total_size: segment.size(),
         allocated_size: segment.bytes_in(BlockState::ActiveAllocated),
         active_size: segment.size() - segment.bytes_in(BlockState::Inactive),
-        requested_size: crate::model::total(
-            blocks.iter().filter(|it| it.state != "inactive").map(|it| it.requested_size),
-        ),
+        requested_size: total(active.map(|it| it.requested_size)),
         stream: segment.stream,
         segment_type: if segment.is_small { "small" } else { "large" },
         segment_pool_id: segment.private_pool.unwrap_or_default().into(),
@@ -206,7 +218,7 @@ fn segment<'a>(
     }
 }
 
-fn entries<'a>(
+fn trace_entries<'a>(
     ledger: &'a Ledger,
     event: &Event,
     sizes: &mut BTreeMap<u64, u64>,
