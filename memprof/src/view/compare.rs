@@ -3,11 +3,10 @@
 use std::fmt::{self, Display};
 
 use super::findings::write_finding;
-use super::format::{self, UNKNOWN, bytes, plain, shortened, signed_bytes};
-use super::holders::place;
+use super::format::{self, UNKNOWN, bytes, location, plain, shortened, signed_bytes};
 use crate::analysis::{Change, Comparison};
 
-const MOST_SITES: usize = 10;
+const MAX_SITES: usize = 10;
 
 pub fn comparison(comparison: &Comparison) -> impl Display {
     fmt::from_fn(move |out| {
@@ -23,12 +22,12 @@ pub fn comparison(comparison: &Comparison) -> impl Display {
         let table =
             |last, rows: Vec<_>| format::table(&["Before", "After", "Change", last], &[3], rows);
         let peaks = comparison.devices.iter().flat_map(|it| {
-            let figures = [
+            let changes = [
                 ("allocated", it.peak_allocated),
                 ("reserved", it.peak_reserved),
                 ("used", it.peak_used),
             ];
-            let known = figures
+            let known = changes
                 .into_iter()
                 .filter(|(_, change)| change.before_bytes.or(change.after_bytes).is_some());
             known.map(|(name, change)| row(change, format!("{} {name}", it.device)))
@@ -39,7 +38,7 @@ pub fn comparison(comparison: &Comparison) -> impl Display {
             .sites
             .iter()
             .filter(|site| site.at_peak.change_bytes != Some(0))
-            .take(MOST_SITES);
+            .take(MAX_SITES);
         let sites: Vec<_> = changed
             .map(|site| {
                 let source = site
@@ -47,7 +46,7 @@ pub fn comparison(comparison: &Comparison) -> impl Display {
                     .source
                     .as_deref()
                     .map(|it| format!("\n    {}", shortened(&plain(it), 56)));
-                row(site.at_peak, place(&site.frame) + &source.unwrap_or_default())
+                row(site.at_peak, location(&site.frame) + &source.unwrap_or_default())
             })
             .collect();
         let phases: Vec<_> =

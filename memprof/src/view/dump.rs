@@ -2,10 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::format::{self, UNKNOWN, bytes, count, counted, percent, plain};
-use super::holders::place;
-use super::process::write_totals;
-use super::report::{write_cards, write_unknowns};
+use super::breakdown::write_gpu_breakdowns;
+use super::findings::write_finding;
+use super::format::{self, UNKNOWN, bytes, count, counted, location, percent, plain};
+use super::totals::{write_legend, write_totals};
 use crate::analysis::{DeviceSummary, ProcessSummary, Summary, ThreadSummary};
 use crate::model::BlockState;
 
@@ -23,15 +23,15 @@ pub fn dump(summary: &Summary) -> impl Display {
             write_process(out, process)?;
         }
         for recording in &summary.recordings {
-            write_cards(out, recording, &processes)?;
+            write_gpu_breakdowns(out, recording, &processes)?;
             recording.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", plain(note)))?;
         }
-        write_unknowns(out, &processes)?;
+        write_legend(out, &processes)?;
         if summary.findings.is_empty() {
             Ok(())
         } else {
             writeln!(out, "\nFindings")?;
-            summary.findings.iter().try_for_each(|it| super::findings::write_finding(out, it, None))
+            summary.findings.iter().try_for_each(|it| write_finding(out, it, None))
         }
     })
 }
@@ -57,7 +57,7 @@ fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
             "Device",
             "Segments",
             "Idle",
-            "Largest hole",
+            "Largest free",
             "Releasable",
             "Fragmented",
             "OOMs",
@@ -105,23 +105,23 @@ fn write_blocks(out: &mut Formatter, device: &DeviceSummary) -> fmt::Result {
     )
 }
 
-/// Threads that are at the same place are shown once.
+/// Threads with the same stack are shown once.
 fn write_threads(out: &mut Formatter, threads: &[ThreadSummary]) -> fmt::Result {
     for (index, thread) in threads.iter().enumerate() {
-        let is_alike = |other: &&ThreadSummary| other.stack == thread.stack;
-        if threads[..index].iter().any(|other| is_alike(&other)) {
+        let has_same_stack = |other: &&ThreadSummary| other.stack == thread.stack;
+        if threads[..index].iter().any(|other| has_same_stack(&other)) {
             continue;
         }
         let id = thread.thread_id.map(|id| format!(" {id}")).unwrap_or_default();
         let name =
             thread.name.as_deref().map(|name| format!(" ({})", plain(name))).unwrap_or_default();
-        let others = match threads[index + 1..].iter().filter(is_alike).count() {
+        let others = match threads[index + 1..].iter().filter(has_same_stack).count() {
             0 => String::new(),
             more => format!(" and {}", counted(more as u64, "other", "others")),
         };
         writeln!(out, "\n  Thread{id}{name}{others}, innermost call first")?;
         for frame in &thread.stack {
-            writeln!(out, "    {}", place(frame))?;
+            writeln!(out, "    {}", location(frame))?;
             if let Some(source) = &frame.source {
                 writeln!(out, "        {}", format::shortened(&plain(source), 80))?;
             }

@@ -2,15 +2,14 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::format::{self, UNKNOWN, counted, plain, size, wrapped};
-use super::holders::place;
+use super::format::{self, UNKNOWN, counted, location, plain, size, wrapped};
 use crate::analysis::{Finding, Optimization, PostMortem, Summary};
-use crate::model::Frame;
+use crate::model::{Frame, Origin};
 
-const MOST_FINDINGS: usize = 20;
-const MOST_FRAMES: usize = 6;
+const MAX_FINDINGS: usize = 20;
+const MAX_FRAMES: usize = 6;
 
-/// With what cannot be concluded, and the optimization if there is one.
+/// The findings, the recordings' caveats, and the scores and recommendations if they were computed.
 pub fn findings(summary: &Summary) -> impl Display {
     fmt::from_fn(move |out| {
         writeln!(
@@ -18,18 +17,18 @@ pub fn findings(summary: &Summary) -> impl Display {
             "{}",
             if summary.findings.is_empty() { "Findings: none" } else { "Findings" }
         )?;
-        for finding in summary.findings.iter().take(MOST_FINDINGS) {
+        for finding in summary.findings.iter().take(MAX_FINDINGS) {
             let host = summary.recordings[finding.recording]
                 .hostname
                 .as_deref()
                 .filter(|_| summary.recordings.len() > 1);
             write_finding(out, finding, host)?;
         }
-        if let Some(more @ 1..) = summary.findings.len().checked_sub(MOST_FINDINGS) {
+        if let Some(more @ 1..) = summary.findings.len().checked_sub(MAX_FINDINGS) {
             writeln!(
                 out,
                 "\n  And {}. --format json lists all.",
-                counted(more as u64, "lesser finding", "lesser findings")
+                counted(more as u64, "less severe finding", "less severe findings")
             )?;
         }
         let mut caveats: Vec<_> = summary.recordings.iter().flat_map(|it| &it.caveats).collect();
@@ -41,19 +40,6 @@ pub fn findings(summary: &Summary) -> impl Display {
         caveats.iter().try_for_each(|caveat| write!(out, "{}", wrapped(caveat, 4)))?;
         summary.optimization.iter().try_for_each(|it| write_optimization(out, it))
     })
-}
-
-/// Of the process and device that held the most.
-pub fn basics(summary: &Summary) -> String {
-    let device = summary.main_devices().map(|it| it.1).max_by_key(|device| device.peak());
-    let average =
-        device.and_then(|device| device.average_allocated_bytes.or(device.average_used_bytes));
-    let seconds = summary.recordings.iter().map(|it| it.duration_seconds).fold(0.0, f64::max);
-    format!(
-        "Peak Memory: {}\nAverage Memory: {}\nDuration: {seconds:.2} seconds\n",
-        format::bytes(device.and_then(|it| it.peak())),
-        format::bytes(average)
-    )
 }
 
 /// One line that answers `--detect-leaks`.
@@ -78,8 +64,8 @@ pub(super) fn write_finding(
         finding.cause.map(|cause| format!(" ({})", <&str>::from(cause))).unwrap_or_default();
     let host = host.map(|host| format!(" of {}", plain(host))).unwrap_or_default();
     let pids: Vec<_> = finding.pids.iter().take(4).map(u32::to_string).collect();
-    let who = match finding.pids.len() {
-        // An imported file need not name one.
+    let subject = match finding.pids.len() {
+        // An imported file may have no PID.
         1 if finding.pid == 0 => "the job".into(),
         1 => format!("process {}", finding.pid),
         2..=4 => format!("processes {}", pids.join(", ")),
@@ -88,7 +74,7 @@ pub(super) fn write_finding(
     let severity = finding.severity.name().to_uppercase();
     writeln!(
         out,
-        "\n  {severity} {}{cause}: {who} on {}{host}",
+        "\n  {severity} {}{cause}: {subject} on {}{host}",
         finding.kind.name(),
         finding.device
     )?;
@@ -99,21 +85,21 @@ pub(super) fn write_finding(
         write_frame(out, prefix, frame)?;
     }
     write!(out, "{}", wrapped(&finding.summary, 4))?;
-    finding.post_mortem.iter().try_for_each(|facts| write_post_mortem(out, facts))?;
+    finding.post_mortem.iter().try_for_each(|post_mortem| write_post_mortem(out, post_mortem))?;
     write!(out, "{}", wrapped(&format!("Fix: {}", finding.advice), 4))
 }
 
 fn write_frame(out: &mut Formatter, prefix: &str, frame: &Frame) -> fmt::Result {
-    writeln!(out, "    {prefix}{}", place(frame))?;
+    writeln!(out, "    {prefix}{}", location(frame))?;
     frame
         .source
         .iter()
         .try_for_each(|source| writeln!(out, "        {}", format::shortened(&plain(source), 88)))
 }
 
-fn write_post_mortem(out: &mut Formatter, facts: &PostMortem) -> fmt::Result {
-    let named = |site: &Option<Frame>| site.as_ref().map_or("(no stack)".into(), place);
-    let sites = facts.sites.iter().take(4).map(|it| {
+fn write_post_mortem(out: &mut Formatter, post_mortem: &PostMortem) -> fmt::Result {
+    let named = |site: &Option<Frame>| site.as_ref().map_or("(no stack)".into(), location);
+    let sites = post_mortem.sites.iter().take(4).map(|it| {
         (
             Some(it.bytes),
             format!(
@@ -122,7 +108,7 @@ fn write_post_mortem(out: &mut Formatter, facts: &PostMortem) -> fmt::Result {
             ),
         )
     });
-    let libraries = facts.libraries.iter().take(4).map(|it| {
+    let libraries = post_mortem.libraries.iter().take(4).map(|it| {
         (
             Some(it.bytes),
             format!(
@@ -132,39 +118,43 @@ fn write_post_mortem(out: &mut Formatter, facts: &PostMortem) -> fmt::Result {
             ),
         )
     });
-    let others = facts
+    let others = post_mortem
         .other_processes
         .iter()
         .take(4)
         .map(|it| (it.used_bytes, format!("process {}: {}", it.pid, plain(&it.title))));
-    let hole = facts
+    let largest_free = post_mortem
         .largest_free_block_bytes
-        .map(|hole| format!(", in holes of up to {}", size(hole)))
+        .map(|largest_free| format!(", in free blocks of up to {}", size(largest_free)))
         .unwrap_or_default();
-    let rows = ([(facts.allocated_bytes, "live tensors".into())].into_iter().chain(sites))
-        .chain([(facts.idle_cache_bytes, format!("idle cache{hole}"))])
+    let rows = ([(post_mortem.allocated_bytes, "live tensors".into())].into_iter().chain(sites))
+        .chain([(post_mortem.idle_cache_bytes, format!("idle cache{largest_free}"))])
         .chain(libraries)
-        .chain([(Some(facts.unattributed_bytes), "context and unattributed".into())])
+        .chain([(Some(post_mortem.unattributed_bytes), "context and unattributed".into())])
         .chain(others)
-        .chain([(facts.free_bytes, "free".into())]);
-    writeln!(out, "    Held at {}:", if facts.is_from_peak { "the peak" } else { "that instant" })?;
+        .chain([(post_mortem.free_bytes, "free".into())]);
+    writeln!(
+        out,
+        "    Held at {}:",
+        if post_mortem.is_from_peak { "the peak" } else { "that instant" }
+    )?;
     for (bytes, label) in
         rows.filter_map(|(bytes, label)| Some((bytes.filter(|&it| it > 0)?, label)))
     {
         writeln!(out, "    {:>12}  {label}", size(bytes))?;
     }
-    let has_python = facts.stack.iter().any(Frame::is_python);
-    let callers: Vec<_> = facts
+    let has_python = post_mortem.stack.iter().any(Frame::is_python);
+    let callers: Vec<_> = post_mortem
         .stack
         .iter()
-        .filter(|it| it.is_python() == has_python && it.origin() >= crate::model::Origin::Package)
+        .filter(|it| it.is_python() == has_python && it.origin() >= Origin::Package)
         .collect();
     if callers.len() > 1 {
-        writeln!(out, "    Asked for by, innermost call first:")?;
+        writeln!(out, "    Requested by, innermost call first:")?;
         callers
             .iter()
-            .take(MOST_FRAMES)
-            .try_for_each(|frame| writeln!(out, "      {}", place(frame)))?;
+            .take(MAX_FRAMES)
+            .try_for_each(|frame| writeln!(out, "      {}", location(frame)))?;
     }
     Ok(())
 }
@@ -190,10 +180,10 @@ fn write_optimization(out: &mut Formatter, optimization: &Optimization) -> fmt::
         "\nRecommendations{}",
         if optimization.recommendations.is_empty() { ": none" } else { "" }
     )?;
-    for (number, it) in (1..).zip(optimization.recommendations.iter().take(MOST_FINDINGS)) {
+    for (number, it) in (1..).zip(optimization.recommendations.iter().take(MAX_FINDINGS)) {
         let (about, site) = (
             if it.is_measured { "" } else { "about " },
-            it.site.as_ref().map(|site| format!(", at {}", place(site))),
+            it.site.as_ref().map(|site| format!(", at {}", location(site))),
         );
         writeln!(
             out,

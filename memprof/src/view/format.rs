@@ -2,10 +2,11 @@
 
 use comfy_table::{CellAlignment, Table, presets};
 
+use crate::model::Frame;
 pub use crate::model::words::{count, counted, duration, percent, shortened, size};
 
 pub const UNKNOWN: &str = "-";
-const WIDTH: usize = 96;
+const WRAP_COLUMNS: usize = 96;
 
 pub fn bytes(bytes: Option<u64>) -> String {
     bytes.map_or(UNKNOWN.into(), size)
@@ -15,13 +16,13 @@ pub fn signed_bytes(size: i64) -> String {
     format!("{}{}", if size < 0 { "-" } else { "" }, bytes(Some(size.unsigned_abs())))
 }
 
-/// Never empty for a share above zero.
+/// A horizontal bar, which is never empty for a share above zero.
 pub fn bar(share: f64, width: usize) -> String {
     let eighths = (share.clamp(0.0, 1.0) * 8.0 * width as f64).ceil() as usize;
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }
 
-/// Text from a traced process, made harmless to a terminal.
+/// Escapes control and bidirectional characters, so that a job's text cannot drive the terminal.
 pub fn plain(text: &str) -> String {
     let reorders_text = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let escape = |c: char| {
@@ -34,12 +35,17 @@ pub fn plain(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// As indented lines, each with its end.
+/// A frame as `file:line in function`, escaped for a terminal.
+pub(super) fn location(frame: &Frame) -> String {
+    plain(&frame.place())
+}
+
+/// Wraps `text` into indented lines, each ending in a newline.
 pub fn wrapped(text: &str, indent: usize) -> String {
     let mut lines: Vec<String> = Vec::new();
     for word in plain(text).split(' ') {
         match lines.last_mut() {
-            Some(line) if line.chars().count() + word.chars().count() < WIDTH => {
+            Some(line) if line.chars().count() + word.chars().count() < WRAP_COLUMNS => {
                 *line += &format!(" {word}")
             }
             _ => lines.push(" ".repeat(indent) + word),
@@ -48,14 +54,14 @@ pub fn wrapped(text: &str, indent: usize) -> String {
     lines.join("\n") + "\n"
 }
 
-/// A command with its program's folder left out, to fit a line.
-pub fn command(command: &str, most: usize) -> String {
+/// A command without its program's directory, cut to `max_chars`.
+pub fn command(command: &str, max_chars: usize) -> String {
     let program_end = command.find(' ').unwrap_or(command.len());
     let name_start = command[..program_end].rfind('/').map_or(0, |slash| slash + 1);
-    shortened(&plain(&command[name_start..]), most)
+    shortened(&plain(&command[name_start..]), max_chars)
 }
 
-/// Indented by two. The columns in `text_columns` are aligned left, and the rest right.
+/// A borderless table, indented by two. The columns in `text_columns` are aligned left, and the rest right.
 pub fn table(
     header: &[&str],
     text_columns: &[usize],
@@ -74,7 +80,7 @@ pub fn table(
     table.trim_fmt() + "\n"
 }
 
-/// From zero to the highest value; a gap where it is unknown.
+/// One bar per value, scaled from zero to the highest. An unknown value is a gap.
 pub fn sparkline(values: &[Option<u64>]) -> String {
     const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     let highest = values.iter().flatten().max().map_or(1, |&highest| highest.max(1)) as f64;
@@ -97,6 +103,19 @@ mod tests {
             "python \\u{1b}[2Jé\\n/a\\u{202e}"
         );
         assert_eq!(command("träin --epochs", 4), "trä…");
+    }
+
+    #[test]
+    fn a_bar_rounds_up_to_eighths_and_stops_at_its_width() {
+        assert_eq!(
+            [0.0, 0.001, 0.5, 0.53, 7.0].map(|share| bar(share, 4)),
+            ["", "▏", "██", "██▏", "████"]
+        );
+    }
+
+    #[test]
+    fn a_sparkline_leaves_a_gap_for_an_unknown_value() {
+        assert_eq!(sparkline(&[Some(0), None, Some(30), Some(70)]), "▁ ▄█");
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::fmt::{self, Display, Formatter};
 use super::breakdown;
 use super::format::{self, UNKNOWN, bytes, plain};
 use crate::analysis::{DeviceInfo, NodeInfo};
+use crate::model::Identity;
 
 pub fn info(node: &NodeInfo, detailed: bool) -> impl Display {
     fmt::from_fn(move |out| {
@@ -23,12 +24,12 @@ pub fn info(node: &NodeInfo, detailed: bool) -> impl Display {
 
         writeln!(out, "\nDevices")?;
         write_devices(out, &node.devices, detailed)?;
-        write_tenants(out, &node.devices, detailed)?;
+        write_processes(out, &node.devices, detailed)?;
         for DeviceInfo { device, ledger, processes, .. } in &node.devices {
-            let inside =
+            let process_breakdown =
                 |pid| processes.iter().flatten().find(|it| it.pid == pid)?.breakdown.as_ref();
-            if let Some(card) = ledger.as_ref().filter(|card| !card.processes.is_empty()) {
-                write!(out, "\n{}", breakdown::card(*device, card, inside))?;
+            if let Some(gpu) = ledger.as_ref().filter(|gpu| !gpu.processes.is_empty()) {
+                write!(out, "\n{}", breakdown::gpu_table(*device, gpu, process_breakdown))?;
             }
         }
 
@@ -38,12 +39,12 @@ pub fn info(node: &NodeInfo, detailed: bool) -> impl Display {
                 out,
                 "  {:<9} {}",
                 source.name,
-                verdict(source.reason.as_deref(), source.version.as_deref())
+                availability(source.reason.as_deref(), source.version.as_deref())
             )?;
         }
         writeln!(out, "\nLevels")?;
         for level in &node.levels {
-            writeln!(out, "  {:<9} {}", level.level, verdict(level.reason.as_deref(), None))?;
+            writeln!(out, "  {:<9} {}", level.level, availability(level.reason.as_deref(), None))?;
         }
         node.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", plain(note)))
     })
@@ -53,9 +54,9 @@ fn text(text: &Option<String>) -> String {
     text.as_deref().map_or(UNKNOWN.into(), plain)
 }
 
-fn verdict(obstacle: Option<&str>, detail: Option<&str>) -> String {
-    match (obstacle, detail) {
-        (Some(obstacle), _) => format!("no: {}", plain(obstacle)),
+fn availability(reason: Option<&str>, detail: Option<&str>) -> String {
+    match (reason, detail) {
+        (Some(reason), _) => format!("no: {}", plain(reason)),
         (None, Some(detail)) => format!("yes: {}", plain(detail)),
         (None, None) => "yes".into(),
     }
@@ -63,7 +64,7 @@ fn verdict(obstacle: Option<&str>, detail: Option<&str>) -> String {
 
 fn write_devices(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) -> fmt::Result {
     let header =
-        ["Device", "Used", "Free", "Total", "Name", "Driver's share", "PCI address", "UUID"];
+        ["Device", "Used", "Free", "Total", "Name", "Driver reserved", "PCI address", "UUID"];
     let columns = if detailed { header.len() } else { 5 };
     let rows = devices.iter().map(|device| {
         let name = if device.vendor.is_some() { text(&device.name) } else { "host memory".into() };
@@ -81,28 +82,27 @@ fn write_devices(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) ->
     write!(out, "{}", format::table(&header[..columns], &[0, 4, 6, 7], rows))
 }
 
-fn write_tenants(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) -> fmt::Result {
+fn write_processes(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) -> fmt::Result {
     let mut rows = Vec::new();
     for device in devices {
-        for tenant in device.processes.iter().flatten() {
+        for process in device.processes.iter().flatten() {
             let command = if detailed {
-                let labels =
-                    crate::model::Identity { user: None, ..tenant.identity.clone() }.labels();
-                [text(&tenant.command)]
+                let labels = Identity { user: None, ..process.identity.clone() }.labels();
+                [text(&process.command)]
                     .into_iter()
                     .chain((!labels.is_empty()).then(|| plain(&labels.join(", "))))
                     .collect::<Vec<_>>()
                     .join("\n")
             } else {
-                format::command(tenant.command.as_deref().unwrap_or(UNKNOWN), 60)
+                format::command(process.command.as_deref().unwrap_or(UNKNOWN), 60)
             };
             rows.push(vec![
                 device.device.to_string(),
-                tenant.pid.to_string(),
-                text(&tenant.identity.user),
-                bytes(tenant.allocated_bytes),
-                bytes(tenant.reserved_bytes),
-                bytes(tenant.used_bytes),
+                process.pid.to_string(),
+                text(&process.identity.user),
+                bytes(process.allocated_bytes),
+                bytes(process.reserved_bytes),
+                bytes(process.used_bytes),
                 command,
             ]);
         }
@@ -117,8 +117,8 @@ fn write_tenants(out: &mut Formatter, devices: &[DeviceInfo], detailed: bool) ->
                 rows
             )
         )?;
-        let tenants = devices.iter().flat_map(|device| device.processes.iter().flatten());
-        let reasons: BTreeSet<_> = tenants.filter_map(|tenant| tenant.unknown).collect();
+        let processes = devices.iter().flat_map(|device| device.processes.iter().flatten());
+        let reasons: BTreeSet<_> = processes.filter_map(|process| process.unknown).collect();
         reasons.iter().try_for_each(|reason| writeln!(out, "  Unknown ({UNKNOWN}), as {reason}."))
     } else if devices.iter().any(|device| device.processes.is_some()) {
         writeln!(out, "\nNo process is on a GPU.")

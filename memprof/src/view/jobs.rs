@@ -6,7 +6,7 @@ use std::fmt::{self, Formatter};
 use super::format::{self, UNKNOWN, counted, duration, plain, size};
 use crate::analysis::JobSummary;
 
-const MOST_RANKS: usize = 16;
+const MAX_RANKS: usize = 16;
 
 pub fn write_job(out: &mut Formatter, job: &JobSummary) -> fmt::Result {
     let hosts: BTreeSet<_> = job.ranks.iter().map(|rank| &rank.hostname).collect();
@@ -25,10 +25,10 @@ pub fn write_job(out: &mut Formatter, job: &JobSummary) -> fmt::Result {
             rank.peak_bytes,
         ))
     });
-    shown.truncate(MOST_RANKS);
+    shown.truncate(MAX_RANKS);
     shown.sort_by_key(|rank| rank.rank);
     let rows = shown.iter().map(|rank| {
-        let [peak, failure] = [rank.peak_seconds, rank.out_of_memory_seconds]
+        let [peak, oom] = [rank.peak_seconds, rank.out_of_memory_seconds]
             .map(|time| time.map_or(UNKNOWN.into(), |it| format!("{it:.2} s")));
         let kinds = rank.findings.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", ");
         let host = plain(rank.hostname.as_deref().unwrap_or(UNKNOWN));
@@ -39,7 +39,7 @@ pub fn write_job(out: &mut Formatter, job: &JobSummary) -> fmt::Result {
             rank.device.to_string(),
             size(rank.peak_bytes),
             peak,
-            failure,
+            oom,
             kinds,
         ]
     });
@@ -53,39 +53,40 @@ pub fn write_job(out: &mut Formatter, job: &JobSummary) -> fmt::Result {
         )
     )?;
 
-    remarks(job).iter().try_for_each(|remark| writeln!(out, "  {remark}"))
+    notes(job).iter().try_for_each(|note| writeln!(out, "  {note}"))
 }
 
-pub fn remarks(job: &JobSummary) -> Vec<String> {
-    let mut remarks = Vec::new();
+/// Sentences on which rank failed first, grows or stands out.
+pub fn notes(job: &JobSummary) -> Vec<String> {
+    let mut notes = Vec::new();
     if let Some(rank) = job.first_out_of_memory {
         let lead = job
             .lead_seconds
             .map(|lead| format!(" first, {} before the next", duration(lead)))
             .unwrap_or_default();
-        let is_doubtful = job
+        let is_within_clock_error = job
             .lead_seconds
             .is_some_and(|lead| job.clock_error_seconds.is_none_or(|error| lead <= error));
-        remarks.push(format!(
+        notes.push(format!(
             "Rank {rank} ran out of memory{lead}{}.",
-            if is_doubtful { ", if the clocks are right" } else { "" }
+            if is_within_clock_error { ", if the clocks are right" } else { "" }
         ));
     }
-    let is_alike = job.ranks.iter().all(|it| it.peak_seconds == job.ranks[0].peak_seconds);
-    if let Some(rank) = job.first_to_peak.filter(|_| remarks.is_empty() && !is_alike) {
-        remarks.push(format!("Rank {rank} was the first to reach its peak."));
+    let peaks_coincide = job.ranks.iter().all(|it| it.peak_seconds == job.ranks[0].peak_seconds);
+    if let Some(rank) = job.first_to_peak.filter(|_| notes.is_empty() && !peaks_coincide) {
+        notes.push(format!("Rank {rank} was the first to reach its peak."));
     }
     if !job.growing.is_empty() {
-        let ranks: Vec<_> = job.growing.iter().take(MOST_RANKS).map(u32::to_string).collect();
+        let ranks: Vec<_> = job.growing.iter().take(MAX_RANKS).map(u32::to_string).collect();
         let more = job.growing.len() - ranks.len();
         let more = if more > 0 { format!(" and {more} more") } else { String::new() };
         let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-        remarks.push(format!("Memory grows on {noun} {}{more}.", ranks.join(", ")));
+        notes.push(format!("Memory grows on {noun} {}{more}.", ranks.join(", ")));
     }
-    remarks.extend(job.outlier.map(|rank| format!("Rank {rank} is unlike the rest.")));
-    remarks.extend(job.ranks.iter().any(|rank| rank.hostname != job.ranks[0].hostname).then(|| match job.clock_error_seconds {
+    notes.extend(job.outlier.map(|rank| format!("Rank {rank} is an outlier.")));
+    notes.extend(job.ranks.iter().any(|rank| rank.hostname != job.ranks[0].hostname).then(|| match job.clock_error_seconds {
         Some(error) => format!("The nodes' clocks agree to within {}.", duration(error)),
-        None => "Not every node's clock was kept in step, so the order of events across nodes cannot be trusted.".into(),
+        None => "Not every node's clock was synchronized, so the order of events across nodes cannot be trusted.".into(),
     }));
-    remarks
+    notes
 }

@@ -1,23 +1,31 @@
-//! Text for people.
+//! Output for people: text reports, the `top` screen, plots and the dashboard.
 
+mod attribution;
 mod breakdown;
 mod compare;
 mod dump;
 mod findings;
 pub mod format;
-mod holders;
 mod info;
 mod jobs;
 pub mod plot;
 mod process;
 mod report;
 mod status;
+mod status_line;
 pub mod top;
+mod totals;
+mod training;
 
 pub use compare::comparison;
 pub use dump::dump;
-pub use findings::{basics, findings, leak_verdict};
+pub use findings::{findings, leak_verdict};
 pub use info::info;
 pub use process::TIMELINE_COLUMNS;
 pub use report::report;
-pub use status::{StatusLine, status_text};
+pub use status::status_text;
+pub use status_line::StatusLine;
+pub use totals::peak_and_average;
+
+#[doc(hidden)]
+pub use crate::compat::view::*;

@@ -1,25 +1,25 @@
-//! The summary of recordings, as text.
+//! The text report of `memprof run` and `memprof analyze`.
 
-use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use super::breakdown;
+use super::breakdown::write_gpu_breakdowns;
+use super::findings::findings;
 use super::format::{self, UNKNOWN, bytes, counted, duration, plain};
+use super::jobs::write_job;
 use super::process::write_process;
-use crate::analysis::{
-    DeviceName, DeviceSummary, NodeDevice, ProcessSummary, RecordingSummary, Summary,
-};
+use super::totals::write_legend;
+use crate::analysis::{DeviceName, DeviceSummary, ProcessSummary, RecordingSummary, Summary};
 use crate::model::LossReason;
 
-const MOST_PROCESSES: usize = 16;
-const MOST_RECORDINGS: usize = 3;
-const MOST_ALERTS: usize = 12;
-const MINOR_BYTES: u64 = 256 << 20;
+const MAX_PROCESSES: usize = 16;
+const MAX_RECORDINGS: usize = 3;
+const MAX_ALERTS: usize = 12;
+const MIN_HOST_PEAK_BYTES: u64 = 256 << 20;
 
 pub fn report(summary: &Summary) -> impl Display {
     fmt::from_fn(move |out| {
         let count = summary.recordings.len();
-        if count > MOST_RECORDINGS {
+        if count > MAX_RECORDINGS {
             let (processes, lost) = (
                 counted(summary.processes.len() as u64, "process", "processes"),
                 counted(summary.lost_events, "event", "events"),
@@ -31,7 +31,7 @@ pub fn report(summary: &Summary) -> impl Display {
             )?;
         }
         for (index, recording) in
-            summary.recordings.iter().enumerate().filter(|_| count <= MOST_RECORDINGS)
+            summary.recordings.iter().enumerate().filter(|_| count <= MAX_RECORDINGS)
         {
             if index > 0 {
                 writeln!(out)?;
@@ -39,8 +39,8 @@ pub fn report(summary: &Summary) -> impl Display {
             let processes = summary.processes.iter().filter(|process| process.recording == index);
             write_recording(out, recording, processes.collect())?;
         }
-        summary.jobs.iter().try_for_each(|job| super::jobs::write_job(out, job))?;
-        write!(out, "\n{}", super::findings(summary))
+        summary.jobs.iter().try_for_each(|job| write_job(out, job))?;
+        write!(out, "\n{}", findings(summary))
     })
 }
 
@@ -52,14 +52,14 @@ fn write_recording(
     write_heading(out, recording)?;
 
     let total = processes.len();
-    if processes.iter().any(|process| is_of_interest(process)) {
-        processes.retain(|process| is_of_interest(process));
+    if processes.iter().any(|process| has_activity(process)) {
+        processes.retain(|process| has_activity(process));
     }
-    if processes.iter().any(|process| weight(process).0 > 0) {
+    if processes.iter().any(|process| peaks(process).0 > 0) {
         processes.retain(|process| !is_minor(process));
     }
-    processes.sort_by_key(|process| std::cmp::Reverse(weight(process)));
-    processes.truncate(MOST_PROCESSES);
+    processes.sort_by_key(|process| std::cmp::Reverse(peaks(process)));
+    processes.truncate(MAX_PROCESSES);
     for process in &processes {
         write_process(out, process)?;
     }
@@ -90,40 +90,16 @@ fn write_recording(
         .iter()
         .any(|it| it.ledger.as_ref().is_some_and(|it| !it.processes.is_empty()))
     {
-        write!(out, "\nAs the traced processes last held it")?;
+        write!(out, "\nGPU memory when the traced processes were last on it")?;
     }
-    write_cards(out, recording, &processes)?;
+    write_gpu_breakdowns(out, recording, &processes)?;
     if !recording.alerts.is_empty() {
         writeln!(out, "\nAlerts")?;
     }
-    for alert in &recording.alerts[recording.alerts.len().saturating_sub(MOST_ALERTS)..] {
+    for alert in &recording.alerts[recording.alerts.len().saturating_sub(MAX_ALERTS)..] {
         writeln!(out, "  {:>9}  {}", duration(alert.seconds), alert.message)?;
     }
-    write_unknowns(out, &processes)
-}
-
-/// Of the GPUs that one of `processes` is on.
-pub(super) fn write_cards(
-    out: &mut Formatter,
-    recording: &RecordingSummary,
-    processes: &[&ProcessSummary],
-) -> fmt::Result {
-    for NodeDevice { device, ledger, .. } in &recording.devices {
-        let on_device = |pid| {
-            let process = processes.iter().find(|process| process.pid == pid)?;
-            process.devices.iter().find(|own| own.device == *device)
-        };
-        if let Some(card) =
-            ledger.as_ref().filter(|it| it.processes.iter().any(|it| on_device(it.pid).is_some()))
-        {
-            write!(
-                out,
-                "\n{}",
-                breakdown::card(*device, card, |pid| on_device(pid)?.breakdown.as_ref())
-            )?;
-        }
-    }
-    Ok(())
+    write_legend(out, &processes)
 }
 
 fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Result {
@@ -148,7 +124,7 @@ fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Resu
             LossReason::CallTableFull => "the kernel could not keep a call's arguments",
             LossReason::Unreadable => "a call's results were swapped out",
             LossReason::NotWritten => {
-                "the disk was full or too slow. Record to another with --output"
+                "the disk was full or too slow. Record to another disk with --output"
             }
         };
         writeln!(
@@ -160,28 +136,28 @@ fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Resu
     if !recording.closed {
         writeln!(
             out,
-            "Warning: the recording was not closed. memprof was killed, ran out of disk, or is still at work."
+            "Warning: the recording was not closed. memprof was killed, ran out of disk, or is still running."
         )?;
     }
     recording.notes.iter().try_for_each(|note| writeln!(out, "Note: {}", plain(note)))
 }
 
-fn is_of_interest(process: &ProcessSummary) -> bool {
+fn has_activity(process: &ProcessSummary) -> bool {
     let is_active =
         |device: &DeviceSummary| device.device != DeviceName::Cpu || device.allocations > Some(0);
     process.devices.iter().any(is_active) || !process.calls.is_empty() || !process.notes.is_empty()
 }
 
-/// Beside a job on a GPU, such as one of its data loader's workers.
+/// Whether a process is too small to list beside a GPU job, as a data loader's worker is.
 fn is_minor(process: &ProcessSummary) -> bool {
     let is_small = |it: &DeviceSummary| {
-        it.device == DeviceName::Cpu && it.peak_allocated_bytes < Some(MINOR_BYTES)
+        it.device == DeviceName::Cpu && it.peak_allocated_bytes < Some(MIN_HOST_PEAK_BYTES)
     };
     process.devices.iter().all(is_small) && process.calls.is_empty() && process.notes.is_empty()
 }
 
-/// GPU memory first, then host memory.
-fn weight(process: &ProcessSummary) -> (u128, u128) {
+/// The process's summed peaks on GPUs and on the host, which rank it in that order.
+fn peaks(process: &ProcessSummary) -> (u128, u128) {
     let peak = |is_host| {
         let devices =
             process.devices.iter().filter(|device| (device.device == DeviceName::Cpu) == is_host);
@@ -191,42 +167,4 @@ fn weight(process: &ProcessSummary) -> (u128, u128) {
             .sum()
     };
     (peak(false), peak(true))
-}
-
-/// The key to the tables' dashes.
-pub(super) fn write_unknowns(out: &mut Formatter, processes: &[&ProcessSummary]) -> fmt::Result {
-    let devices = || processes.iter().flat_map(|process| &process.devices);
-    let mut reasons: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for device in devices() {
-        for (&number, &reason) in device
-            .unknown
-            .iter()
-            .filter(|&(&number, _)| (device.device, number) != (DeviceName::Cpu, "reserved"))
-        {
-            let cells = reasons.entry(reason).or_default();
-            let cell = format!(
-                "{} {number}",
-                if device.device == DeviceName::Cpu { "cpu" } else { "gpu" }
-            );
-            if !cells.contains(&cell) {
-                cells.push(cell);
-            }
-        }
-    }
-    if processes.is_empty() {
-        return Ok(());
-    }
-    writeln!(
-        out,
-        "\nAllocated is live tensors, reserved the framework's pool, used what the device charges."
-    )?;
-    if devices().any(|device| device.allocated_from == Some("driver")) {
-        writeln!(out, "Where there is no pool, allocated is what the CUDA or HIP calls hold.")?;
-    }
-    if devices().any(|device| device.partial) {
-        writeln!(out, "≥ leaves out what was allocated before the trace began.")?;
-    }
-    reasons.iter().try_for_each(|(reason, cells)| {
-        writeln!(out, "Unknown ({UNKNOWN}): {}, as {reason}.", cells.join(", "))
-    })
 }

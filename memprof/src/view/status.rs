@@ -1,71 +1,10 @@
-//! The live line at the bottom of a terminal.
-//!
-//! Under `run` the job writes to the same terminal, progress bars and all. So the line takes the
-//! last row out of the scrolling region, and never touches the rest.
-
-use std::io::{self, IsTerminal as _, Write as _};
-
-use nix::unistd::{getpgrp, tcgetpgrp};
-use terminal_size::{Height, Width, terminal_size_of};
+//! The text of the live status line.
 
 use super::format::{self, bytes, counted};
 use crate::analysis::{Detail, DeviceName, summarize_devices};
 use crate::ledger::Ledger;
 
-const SAVE_CURSOR: &str = "\x1b7";
-const RESTORE_CURSOR: &str = "\x1b8";
-const CLEAR_ROW: &str = "\x1b[2K";
-
-pub struct StatusLine {
-    /// The row that it has taken.
-    row: Option<u16>,
-}
-
-impl StatusLine {
-    /// `None` unless standard error is a terminal that can do it.
-    pub fn new() -> Option<Self> {
-        let is_capable = std::env::var("TERM").is_ok_and(|term| !term.is_empty() && term != "dumb");
-        (is_capable && io::stderr().is_terminal()).then_some(Self { row: None })
-    }
-
-    pub fn draw(&mut self, text: &str) {
-        let is_in_foreground = tcgetpgrp(io::stderr()) == Ok(getpgrp());
-        let Some((Width(width), Height(rows @ 3..))) =
-            terminal_size_of(io::stderr()).filter(|_| is_in_foreground)
-        else {
-            return;
-        };
-        let mut sequence = String::new();
-        if self.row != Some(rows) {
-            self.clear();
-            // Down and up again, in case the cursor is on the last row.
-            sequence += &format!("\x1bD\x1b[A{SAVE_CURSOR}\x1b[1;{}r{RESTORE_CURSOR}", rows - 1);
-            self.row = Some(rows);
-        }
-        let text = format::shortened(text, usize::from(width).saturating_sub(1));
-        sequence += &format!(
-            "{SAVE_CURSOR}\x1b[{rows};1H\x1b[0m{CLEAR_ROW}\x1b[7m{text}\x1b[0m{RESTORE_CURSOR}"
-        );
-        let _ = io::stderr().write_all(sequence.as_bytes());
-    }
-
-    /// Gives the row back.
-    pub fn clear(&mut self) {
-        if let Some(row) = self.row.take() {
-            let _ = io::stderr().write_all(
-                format!("{SAVE_CURSOR}\x1b[r\x1b[{row};1H{CLEAR_ROW}{RESTORE_CURSOR}").as_bytes(),
-            );
-        }
-    }
-}
-
-impl Drop for StatusLine {
-    fn drop(&mut self) {
-        self.clear();
-    }
-}
-
-/// The totals of the processes at work: on the GPUs if any is on one, else on the host.
+/// The totals of the running processes: on the GPUs if any uses one, else on the host.
 pub fn status_text(ledger: &Ledger) -> String {
     let running: Vec<_> =
         ledger.processes().iter().filter(|process| process.exited.is_none()).collect();

@@ -1,28 +1,28 @@
-//! The dashboard: one file that needs no network. Its script draws the data that is put in here.
+//! The dashboard: one HTML file that needs no network. Its script draws the JSON embedded here.
 
 use anyhow::Result;
 use serde_json::json;
 
-use super::{Kind, Style};
+use super::options::{Kind, Style};
 use crate::analysis::PlotData;
 
 const SCRIPTS: [&str; 3] =
     [include_str!("page/common.js"), include_str!("page/charts.js"), include_str!("page/page.js")];
-const MOST_FINDINGS: usize = 50;
-const MOST_RECORDINGS: usize = 64;
+const MAX_FINDINGS: usize = 50;
+const MAX_RECORDINGS: usize = 64;
 /// Nothing may be fetched, whatever a name in the data says.
-const POLICY: &str = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:";
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:";
 
-pub fn html(story: &PlotData, kind: Kind, style: &Style) -> Result<String> {
-    let summary = &story.summary;
+pub fn html(data: &PlotData, kind: Kind, style: &Style) -> Result<String> {
+    let summary = &data.summary;
     let hex = |[red, green, blue]: [u8; 3]| format!("#{red:02x}{green:02x}{blue:02x}");
     let earliest = summary.recordings.iter().map(|it| it.started).min().unwrap_or(0);
     let recordings = summary.recordings.iter().enumerate().map(|(index, recording)| {
-        let is_shown = index < MOST_RECORDINGS || story.tracks.iter().any(|track| track.recording == index);
+        let is_shown = index < MAX_RECORDINGS || data.tracks.iter().any(|track| track.recording == index);
         let offset = if style.overlay { 0.0 } else { (recording.started - earliest) as f64 / 1e9 };
-        json!({ "hostname": recording.hostname, "offset": offset, "about": is_shown.then_some(recording) })
+        json!({ "hostname": recording.hostname, "offset": offset, "summary": is_shown.then_some(recording) })
     });
-    let figures = story.tracks.iter().map(|track| {
+    let devices = data.tracks.iter().map(|track| {
         let process = summary
             .processes
             .iter()
@@ -30,33 +30,33 @@ pub fn html(story: &PlotData, kind: Kind, style: &Style) -> Result<String> {
         process
             .and_then(|process| process.devices.iter().find(|device| device.device == track.device))
     });
-    let data = json!({
+    let page_data = json!({
         "kind": kind,
         "overlay": style.overlay,
         "metric": style.metric,
         "fontSizes": style.font_sizes,
         "height": style.size.1 * 75.0,
-        "colours": style.palette.colours().into_iter().map(hex).collect::<Vec<_>>(),
+        "colors": style.palette.colors().into_iter().map(hex).collect::<Vec<_>>(),
         "heat": (0..=10).map(|step| hex(style.palette.heat(f64::from(step) / 10.0))).collect::<Vec<_>>(),
         "lostEvents": summary.lost_events,
-        "findings": &summary.findings[..summary.findings.len().min(MOST_FINDINGS)],
+        "findings": &summary.findings[..summary.findings.len().min(MAX_FINDINGS)],
         "recordings": recordings.collect::<Vec<_>>(),
-        "jobs": summary.jobs.iter().map(crate::view::jobs::remarks).collect::<Vec<_>>(),
-        "tracks": story.tracks,
-        "figures": figures.collect::<Vec<_>>(),
-        "mainTrack": story.main_track(),
-        "omittedTracks": story.omitted_tracks,
+        "jobs": summary.jobs.iter().map(crate::view::jobs::notes).collect::<Vec<_>>(),
+        "tracks": data.tracks,
+        "devices": devices.collect::<Vec<_>>(),
+        "mainTrack": data.main_track(),
+        "omittedTracks": data.omitted_tracks,
     });
-    // No name can then end the element that holds it.
-    let data = data.to_string().replace('<', "\\u003c");
+    // A name that contains `</script>` must not end the element that holds the JSON.
+    let page_data = page_data.to_string().replace('<', "\\u003c");
     let sources = plotly::Plot::offline_js_sources();
     let plotly = sources.split_inclusive("</script>").next().unwrap_or_default();
     Ok(format!(
         "<!doctype html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"{POLICY}\">\
+         <meta http-equiv=\"Content-Security-Policy\" content=\"{CONTENT_SECURITY_POLICY}\">\
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\
          <title>memprof</title><link rel=\"icon\" href=\"data:,\"><style>{}</style></head>\n\
-         <body><main></main><script type=\"application/json\" id=\"data\">{data}</script>\n{plotly}\n<script>{}</script></body></html>\n",
+         <body><main></main><script type=\"application/json\" id=\"data\">{page_data}</script>\n{plotly}\n<script>{}</script></body></html>\n",
         include_str!("page/page.css"),
         SCRIPTS.concat()
     ))

@@ -1,4 +1,4 @@
-//! Draws `memprof top`. It fits 80 by 24.
+//! Draws the pages of `memprof top`, which fit a terminal of 80 by 24.
 
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
@@ -6,23 +6,22 @@ use ratatui::style::{Color, Style, Stylize as _};
 use ratatui::symbols::Marker;
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{
-    self, Axis, Block, Borders, Cell, Chart, Dataset, GraphType, Paragraph, Table, TableState, Wrap,
+    Axis, Block, Borders, Cell, Chart, Dataset, GraphType, Paragraph, Row, Table, TableState, Wrap,
 };
 
-use super::{Page, Row, Scene, State};
+use super::state::{Page, ProcessRow, ScreenData, State};
 use crate::analysis::{NodeDevice, Point, Severity, Summary};
 use crate::model::total;
-use crate::view::format::{self, bytes, duration, plain, size};
-use crate::view::holders::place;
+use crate::view::format::{self, bytes, duration, location, plain, size};
 
 const SPARK_WIDTH: usize = 12;
-const COLOURS: [Color; 3] = [Color::Green, Color::Yellow, Color::Blue];
+const COLORS: [Color; 3] = [Color::Green, Color::Yellow, Color::Blue];
 const KEYS: &str = "⏎ sites  t trace  s save  p plot  d diagnose  o sort  / filter  ? help  q quit";
 const HELP: &str = "
-  Up, Down   Choose a process, or scroll
+  Up, Down   Select a process, or scroll
   Enter      Show the lines that hold its memory
   t          Start or stop tracing it at level tensor, which needs root
-  s          Save the recording so far, in the current folder
+  s          Save the recording so far, in the current directory
   p          Save the dashboard
   d          Run `memprof diagnose`
   f          Show the findings in full
@@ -34,55 +33,55 @@ const HELP: &str = "
   Allocated is live tensors (green), reserved the framework's pool (yellow),
   and used all that the device charges (blue). A dash is unknown.";
 
-pub fn draw(frame: &mut Frame, state: &State, scene: &Scene) {
+pub fn draw(frame: &mut Frame, state: &State, data: &ScreenData) {
     let [head, body, foot] =
         Layout::vertical([Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)])
             .areas(frame.area());
-    frame.render_widget(heading(scene), head);
-    let rows = state.rows(scene);
+    frame.render_widget(heading(data), head);
+    let rows = state.rows(data);
     let page =
         |text: String| Paragraph::new(text).wrap(Wrap { trim: false }).scroll((state.scroll, 0));
-    match (state.page, state.chosen(&rows)) {
+    match (state.page, state.selected_row(&rows)) {
         (Page::Help, _) => frame.render_widget(page(HELP.into()), body),
         (Page::Findings, _) => {
-            let summaries = scene
+            let summaries = data
                 .traced
                 .map(|it| it.1)
                 .filter(|it| !it.findings.is_empty())
                 .into_iter()
-                .chain([scene.summary]);
+                .chain([data.summary]);
             frame.render_widget(
                 page(summaries.map(|it| crate::view::findings(it).to_string() + "\n").collect()),
                 body,
             );
         }
         (Page::Sites, Some(row)) => {
-            frame.render_widget(sites(row, scene).scroll((state.scroll, 0)), body)
+            frame.render_widget(sites(row, data).scroll((state.scroll, 0)), body)
         }
-        _ => overview(frame, body, state, scene, &rows),
+        _ => overview(frame, body, state, data, &rows),
     }
     let footer = match &state.message {
-        _ if state.is_typing => format!("Filter: {}_", plain(&state.filter)).into(),
+        _ if state.is_editing_filter => format!("Filter: {}_", plain(&state.filter)).into(),
         message if !message.is_empty() => plain(message).bold(),
         _ => KEYS.dim(),
     };
     frame.render_widget(Line::from(footer), foot);
 }
 
-fn heading(scene: &Scene) -> Line<'static> {
-    let recording = scene.summary.recordings.first();
+fn heading(data: &ScreenData) -> Line<'static> {
+    let recording = data.summary.recordings.first();
     let source =
-        recording.and_then(|it| if scene.is_live { it.hostname.clone() } else { it.path.clone() });
+        recording.and_then(|it| if data.is_live { it.hostname.clone() } else { it.path.clone() });
     let mut text = format!(
         " memprof top  {}  {}",
         plain(&source.unwrap_or_default()),
         duration(recording.map_or(0.0, |it| it.duration_seconds))
     );
-    if let Some((pid, _)) = scene.traced.filter(|_| scene.is_tracing) {
+    if let Some((pid, _)) = data.traced.filter(|_| data.is_tracing) {
         text += &format!("  tracing {pid}");
     }
     if let lost @ 1.. =
-        scene.traced.map_or(0, |it| it.1.lost_events).saturating_add(scene.summary.lost_events)
+        data.traced.map_or(0, |it| it.1.lost_events).saturating_add(data.summary.lost_events)
     {
         text += &format!("  {lost} events lost");
     }
@@ -96,15 +95,15 @@ fn titled(title: String) -> Block<'static> {
         .title(format!(" {title} ").bold().not_dim())
 }
 
-fn overview(frame: &mut Frame, area: Rect, state: &State, scene: &Scene, rows: &[Row]) {
-    let devices: Vec<_> = scene
+fn overview(frame: &mut Frame, area: Rect, state: &State, data: &ScreenData, rows: &[ProcessRow]) {
+    let devices: Vec<_> = data
         .summary
         .recordings
         .iter()
         .enumerate()
         .flat_map(|(index, it)| it.devices.iter().map(move |device| (index, device)))
         .collect();
-    let notices = notices(scene);
+    let notices = notices(data);
     let heights = [
         Constraint::Length((devices.len() as u16).min(area.height * 2 / 5)),
         Constraint::Length((rows.len().max(1) as u16).saturating_add(2).min(area.height * 2 / 5)),
@@ -113,7 +112,7 @@ fn overview(frame: &mut Frame, area: Rect, state: &State, scene: &Scene, rows: &
     ];
     let [top, middle, lower, bottom] = Layout::vertical(heights).areas(area);
     let bars =
-        devices.iter().map(|&(recording, device)| ledger_bar(scene, recording, device, top.width));
+        devices.iter().map(|&(recording, device)| usage_bar(data, recording, device, top.width));
     frame.render_widget(Paragraph::new(bars.collect::<Vec<_>>()), top);
 
     let filter = if state.filter.is_empty() {
@@ -121,17 +120,17 @@ fn overview(frame: &mut Frame, area: Rect, state: &State, scene: &Scene, rows: &
     } else {
         format!(", with \"{}\"", plain(&state.filter))
     };
-    let block = titled(format!("Processes by {}{filter}", <&str>::from(state.order)));
+    let block = titled(format!("Processes by {}{filter}", <&str>::from(state.sort_key)));
     if rows.is_empty() {
         frame.render_widget(Paragraph::new(" None.").block(block), middle);
     } else {
         frame.render_stateful_widget(
             processes(rows).block(block),
             middle,
-            &mut TableState::new().with_selected(state.position(rows)),
+            &mut TableState::new().with_selected(state.selected_index(rows)),
         );
     }
-    if let Some(row) = state.chosen(rows) {
+    if let Some(row) = state.selected_row(rows) {
         timeline(frame, lower, row);
     }
     frame.render_widget(
@@ -140,19 +139,24 @@ fn overview(frame: &mut Frame, area: Rect, state: &State, scene: &Scene, rows: &
     );
 }
 
-/// Live tensors, idle caches, the rest that is used, and what is free.
-fn ledger_bar(scene: &Scene, recording: usize, device: &NodeDevice, width: u16) -> Line<'static> {
+/// A device's memory as a bar: live tensors, idle caches, other use, and free.
+fn usage_bar(
+    data: &ScreenData,
+    recording: usize,
+    device: &NodeDevice,
+    width: u16,
+) -> Line<'static> {
     let at_the_end = device
         .ledger
         .as_ref()
-        .filter(|_| !scene.is_live)
-        .map(|card| card.total_bytes - card.free_bytes);
+        .filter(|_| !data.is_live)
+        .map(|gpu| gpu.total_bytes - gpu.free_bytes);
     let (used, capacity) = (at_the_end.or(device.used_bytes), device.total_bytes);
-    let processes = scene
+    let processes = data
         .summary
         .processes
         .iter()
-        .filter(|it| it.recording == recording && !(scene.is_live && it.end_seconds.is_some()));
+        .filter(|it| it.recording == recording && !(data.is_live && it.end_seconds.is_some()));
     let own = processes.flat_map(|it| &it.devices).filter(|it| it.device == device.device);
     let allocated = total(own.clone().filter_map(|it| it.allocated_bytes));
     let reserved = total(own.filter_map(|it| it.reserved_bytes.or(it.allocated_bytes)));
@@ -166,33 +170,33 @@ fn ledger_bar(scene: &Scene, recording: usize, device: &NodeDevice, width: u16) 
     let parts = edges
         .array_windows()
         .zip(["█", "▓", "▒", "·"])
-        .zip(COLOURS.into_iter().chain([Color::DarkGray]));
-    let bar = parts.map(|(([from, to], symbol), colour)| symbol.repeat(to - from).fg(colour));
-    let figures = Span::from(format!(" {:>10} of {}", bytes(used), bytes(capacity)));
-    [format!(" {:<6}", device.device).bold()].into_iter().chain(bar).chain([figures]).collect()
+        .zip(COLORS.into_iter().chain([Color::DarkGray]));
+    let bar = parts.map(|(([from, to], symbol), color)| symbol.repeat(to - from).fg(color));
+    let label = Span::from(format!(" {:>10} of {}", bytes(used), bytes(capacity)));
+    [format!(" {:<6}", device.device).bold()].into_iter().chain(bar).chain([label]).collect()
 }
 
-fn main_figure(point: &Point) -> Option<u64> {
+fn allocated_or_used(point: &Point) -> Option<u64> {
     point.allocated_bytes.or(point.used_bytes)
 }
 
-fn processes(rows: &[Row]) -> Table<'static> {
+fn processes(rows: &[ProcessRow]) -> Table<'static> {
     let right = |text: String| Cell::from(Line::from(text).right_aligned());
-    let row = |(process, device): &Row| {
+    let row = |(process, device): &ProcessRow| {
         let points = device.timeline.as_deref().unwrap_or_default();
         let parts = points.chunks(points.len().div_ceil(SPARK_WIDTH).max(1));
         let spark = format::sparkline(
-            &parts.map(|part| part.iter().filter_map(main_figure).max()).collect::<Vec<_>>(),
+            &parts.map(|part| part.iter().filter_map(allocated_or_used).max()).collect::<Vec<_>>(),
         );
         let rank = process.identity.rank.map(|rank| format!("[{rank}] ")).unwrap_or_default();
-        let figures = [device.allocated_bytes, device.reserved_bytes, device.used_bytes]
+        let sizes = [device.allocated_bytes, device.reserved_bytes, device.used_bytes]
             .map(|it| right(bytes(it)));
         let cells = [right(process.pid.to_string()), device.device.to_string().into()]
             .into_iter()
-            .chain(figures);
-        widgets::Row::new(cells.chain([
+            .chain(sizes);
+        Row::new(cells.chain([
             spark.green().into(),
-            (rank + &without_folders(&plain(&process.command))).into(),
+            (rank + &without_directories(&plain(&process.command))).into(),
         ]))
     };
     let header = [
@@ -209,29 +213,35 @@ fn processes(rows: &[Row]) -> Table<'static> {
         .into_iter()
         .chain([Constraint::Fill(1)]);
     Table::new(rows.iter().map(row), widths)
-        .header(widgets::Row::new(header).dim())
+        .header(Row::new(header).dim())
         .row_highlight_style(Style::new().bold().on_dark_gray())
 }
 
-fn timeline(frame: &mut Frame, area: Rect, (process, device): Row) {
+fn timeline(frame: &mut Frame, area: Rect, (process, device): ProcessRow) {
     let points = device.timeline.as_deref().unwrap_or_default();
-    let figures: [fn(&Point) -> Option<u64>; 3] =
+    let readers: [fn(&Point) -> Option<u64>; 3] =
         [|it| it.allocated_bytes, |it| it.reserved_bytes, |it| it.used_bytes];
-    let series = figures.map(|figure| {
-        points.iter().filter_map(|it| Some((it.seconds, figure(it)? as f64))).collect::<Vec<_>>()
+    let series = readers.map(|read| {
+        points.iter().filter_map(|it| Some((it.seconds, read(it)? as f64))).collect::<Vec<_>>()
     });
     let highest = series.iter().flatten().map(|it| it.1).fold(1.0, f64::max);
-    let lines = series.iter().zip(COLOURS).rev().map(|(data, colour)| {
-        Dataset::default().data(data).marker(Marker::Braille).graph_type(GraphType::Line).fg(colour)
+    let lines = series.iter().zip(COLORS).rev().map(|(values, color)| {
+        Dataset::default()
+            .data(values)
+            .marker(Marker::Braille)
+            .graph_type(GraphType::Line)
+            .fg(color)
     });
     let span = [points.first(), points.last()].map(|point| point.map_or(0.0, |it| it.seconds));
-    let key: Line = ["allocated", "reserved", "used"]
+    let legend: Line = ["allocated", "reserved", "used"]
         .into_iter()
-        .zip(COLOURS)
-        .map(|(name, colour)| format!(" {name} ").fg(colour).not_dim())
+        .zip(COLORS)
+        .map(|(name, color)| format!(" {name} ").fg(color).not_dim())
         .collect();
     let chart = Chart::new(lines.collect())
-        .block(titled(format!("{} on {}", process.pid, device.device)).title(key.right_aligned()))
+        .block(
+            titled(format!("{} on {}", process.pid, device.device)).title(legend.right_aligned()),
+        )
         .x_axis(Axis::default().bounds(span))
         .y_axis(
             Axis::default().bounds([0.0, highest]).labels(["0".into(), size(highest as u64)]).dim(),
@@ -239,23 +249,22 @@ fn timeline(frame: &mut Frame, area: Rect, (process, device): Row) {
     frame.render_widget(chart, area);
 }
 
-fn notices(scene: &Scene) -> Vec<Line<'static>> {
+fn notices(data: &ScreenData) -> Vec<Line<'static>> {
     let summaries: Vec<&Summary> =
-        scene.traced.map(|it| it.1).into_iter().chain([scene.summary]).collect();
+        data.traced.map(|it| it.1).into_iter().chain([data.summary]).collect();
     let findings = summaries.iter().flat_map(|summary| &summary.findings).map(|finding| {
-        let colour = match finding.severity {
+        let color = match finding.severity {
             Severity::Critical => Color::Red,
             Severity::Warning => Color::Yellow,
             Severity::Info => Color::Cyan,
         };
-        let site = finding.site.as_ref().map(|site| place(site) + ": ").unwrap_or_default();
+        let site = finding.site.as_ref().map(|site| location(site) + ": ").unwrap_or_default();
         Line::from(vec![
-            format!(" {} ", finding.kind.name()).fg(colour),
+            format!(" {} ", finding.kind.name()).fg(color),
             format!("{} {site}{}", finding.pid, plain(&finding.summary)).into(),
         ])
     });
-    let alerts =
-        scene.summary.recordings.iter().flat_map(|recording| recording.alerts.iter().rev());
+    let alerts = data.summary.recordings.iter().flat_map(|recording| recording.alerts.iter().rev());
     let alerts = alerts.map(|alert| {
         Line::from(vec![
             " alert ".yellow(),
@@ -266,8 +275,8 @@ fn notices(scene: &Scene) -> Vec<Line<'static>> {
     if lines.is_empty() { vec![" None so far.".dim().into()] } else { lines }
 }
 
-fn sites((process, device): Row, scene: &Scene) -> Paragraph<'static> {
-    let traced = scene
+fn sites((process, device): ProcessRow, data: &ScreenData) -> Paragraph<'static> {
+    let traced = data
         .traced
         .and_then(|(_, summary)| summary.processes.iter().find(|it| it.pid == process.pid));
     let mut lines =
@@ -278,7 +287,7 @@ fn sites((process, device): Row, scene: &Scene) -> Paragraph<'static> {
         let name = if site.before_tracing {
             "allocated before tracing".into()
         } else {
-            place(&site.frame)
+            location(&site.frame)
         };
         lines.push(
             format!(
@@ -298,7 +307,7 @@ fn sites((process, device): Row, scene: &Scene) -> Paragraph<'static> {
     }
     if lines.len() == 1 {
         lines = vec![
-            if scene.is_live {
+            if data.is_live {
                 " No sites yet. Press t to trace this process."
             } else {
                 " The recording has no sites; level tensor gives them."
@@ -314,8 +323,8 @@ fn sites((process, device): Row, scene: &Scene) -> Paragraph<'static> {
     )))
 }
 
-/// Those of the program and its script, which would fill a narrow column.
-fn without_folders(command: &str) -> String {
+/// Drops the directories of the program and its script, which would fill a narrow column.
+fn without_directories(command: &str) -> String {
     let words = command.splitn(3, ' ').enumerate();
     let short = words
         .map(|(index, word)| word.rsplit_once('/').filter(|_| index < 2).map_or(word, |it| it.1));

@@ -1,30 +1,30 @@
 // The charts. Each function returns Plotly's traces and layout.
 
-const FIGURES = ["allocated", "reserved", "used"];
+const SERIES = ["allocated", "reserved", "used"];
 
 function baseLayout(height, margin = {}) {
   return {
     height,
     margin: { l: 56, r: 12, t: 28, b: 36, ...margin },
-    font: { family: "system-ui, sans-serif", size: DATA.fontSizes[0] * 1.2, color: tone("ink") },
+    font: { family: "system-ui, sans-serif", size: DATA.fontSizes[0] * 1.2, color: themeColor("text") },
     paper_bgcolor: "rgba(0,0,0,0)",
     plot_bgcolor: "rgba(0,0,0,0)",
-    modebar: { bgcolor: "rgba(0,0,0,0)", color: tone("soft"), activecolor: tone("ink") },
-    hoverlabel: { bgcolor: tone("card"), bordercolor: tone("line"), font: { color: tone("ink") }, namelength: -1 },
+    modebar: { bgcolor: "rgba(0,0,0,0)", color: themeColor("muted"), activecolor: themeColor("text") },
+    hoverlabel: { bgcolor: themeColor("surface"), bordercolor: themeColor("line"), font: { color: themeColor("text") }, namelength: -1 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
   };
 }
 
-const axis = (more) => ({ gridcolor: tone("line"), zerolinecolor: tone("line"), automargin: true, ...more });
-const timeAxis = (more) => axis({ ticksuffix: " s", hoverformat: ".3f", range: busySpan(), ...more });
+const axis = (more) => ({ gridcolor: themeColor("line"), zerolinecolor: themeColor("line"), automargin: true, ...more });
+const timeAxis = (more) => axis({ ticksuffix: " s", hoverformat: ".3f", range: activeSpan(), ...more });
 const sizeAxis = (unit, more) => axis({ ticksuffix: ` ${UNITS[unit]} `, rangemode: "tozero", ...more });
 const offsetOf = (track) => DATA.recordings[track.recording].offset;
 
-/** A job can spend most of a short run importing, before it has anything on a device. */
-function busySpan() {
+/** A job can spend maxChars of a short run importing, before it has anything on a device. */
+function activeSpan() {
   let [first, last] = [Infinity, 0];
   for (const track of DATA.tracks) {
-    const times = track.points.filter((point) => FIGURES.some((name) => point[`${name}_bytes`])).map((point) => point.seconds).concat(track.failures);
+    const times = track.points.filter((point) => SERIES.some((name) => point[`${name}_bytes`])).map((point) => point.seconds).concat(track.failures);
     [first, last] = [Math.min(first, offsetOf(track) + Math.min(...times)), Math.max(last, offsetOf(track) + Math.max(...times))];
   }
   const margin = (last - first) * 0.02;
@@ -39,7 +39,7 @@ function curve(track, name, values, unit, index, more) {
     text: values.map(size),
     hovertemplate: "%{text}",
     mode: "lines",
-    line: { shape: "hv", width: 1.8, color: colour(index) },
+    line: { shape: "hv", width: 1.8, color: color(index) },
     ...more,
   };
 }
@@ -49,44 +49,44 @@ function marks(name, times, texts, height, marker) {
   return times.length ? [{ name, x: times, y, text: texts, hovertemplate: "%{text}<extra></extra>", mode: "markers", marker }] : [];
 }
 
-/** Steps, ranges, alerts, failures and the capacity. */
+/** Steps, ranges, alerts, OOMs and the capacity. */
 function annotations(track, top, unit, isDetailed) {
-  const [at, recording] = [(seconds) => seconds + offsetOf(track), DATA.recordings[track.recording].about];
+  const [at, recording] = [(seconds) => seconds + offsetOf(track), DATA.recordings[track.recording].summary];
   const alerts = recording.alerts.filter((it) => it.device === track.device && !["cleared", "out_of_memory"].includes(it.kind));
   const traces = [
-    ...marks("alert", alerts.map((it) => at(it.seconds)), alerts.map((it) => literal(it.message)), top * 1.05, { symbol: "triangle-down", size: 10, color: tone("warning") }),
-    ...marks("out of memory", track.failures.map(at), track.failures.map(() => "out of memory"), top * 1.05, { symbol: "x", size: 11, color: tone("critical") }),
+    ...marks("alert", alerts.map((it) => at(it.seconds)), alerts.map((it) => escapeLabel(it.message)), top * 1.05, { symbol: "triangle-down", size: 10, color: themeColor("warning") }),
+    ...marks("out of memory", track.failures.map(at), track.failures.map(() => "out of memory"), top * 1.05, { symbol: "x", size: 11, color: themeColor("critical") }),
   ];
   if (track.capacity && track.capacity / 1024 ** unit <= top) {
     const [x, y] = [[track.points[0], track.points.at(-1)].map((point) => at(point.seconds)), track.capacity / 1024 ** unit];
-    traces.push({ name: "capacity", x, y: [y, y], mode: "lines", hoverinfo: "skip", line: { dash: "dot", width: 1, color: tone("soft") } });
+    traces.push({ name: "capacity", x, y: [y, y], mode: "lines", hoverinfo: "skip", line: { dash: "dot", width: 1, color: themeColor("muted") } });
   }
   if (!isDetailed) return traces;
   const steps = track.steps;
-  traces.push(...marks("step", steps.map((it) => at(it[1])), steps.map((it) => `step ${it[0]}`), -top * 0.03, { symbol: "line-ns-open", size: 6, color: tone("soft") }));
+  traces.push(...marks("step", steps.map((it) => at(it[1])), steps.map((it) => `step ${it[0]}`), -top * 0.03, { symbol: "line-ns-open", size: 6, color: themeColor("muted") }));
   if (track.ranges.length) {
     const x = track.ranges.flatMap(([, began, ended]) => [at(began), at(ended), null]);
-    const text = track.ranges.flatMap(([name, began, ended]) => Array(3).fill(`${literal(name)}, ${duration(ended - began)}`));
-    traces.push({ name: "range", x, y: x.map(() => -top * 0.07), text, hovertemplate: "%{text}<extra></extra>", mode: "lines", line: { width: 6, color: colour(3) } });
+    const text = track.ranges.flatMap(([name, began, ended]) => Array(3).fill(`${escapeLabel(name)}, ${duration(ended - began)}`));
+    traces.push({ name: "range", x, y: x.map(() => -top * 0.07), text, hovertemplate: "%{text}<extra></extra>", mode: "lines", line: { width: 6, color: color(3) } });
   }
   return traces;
 }
 
 function topOf(tracks) {
-  const highest = Math.max(1, ...tracks.flatMap((track) => track.points.map((point) => Math.max(...FIGURES.map((name) => point[`${name}_bytes`] ?? 0)))));
+  const highest = Math.max(1, ...tracks.flatMap((track) => track.points.map((point) => Math.max(...SERIES.map((name) => point[`${name}_bytes`] ?? 0)))));
   const capacity = tracks[0].capacity ?? 0;
-  // Far below it, the capacity would only flatten the lines.
+  // A capacity far above the data would only flatten the lines.
   return capacity <= 2 * highest || tracks.some((track) => track.failures.length) ? Math.max(capacity, highest) : highest;
 }
 
 function overlay(tracks) {
-  const unit = power(topOf(tracks) / 2);
+  const unit = unitIndex(topOf(tracks) / 2);
   const values = (track) => track.points.map((point) => point.allocated_bytes ?? point.used_bytes);
-  const traces = tracks.map((track, index) => curve(track, literal(labelOf(track), 60), values(track), unit, index));
+  const traces = tracks.map((track, index) => curve(track, escapeLabel(labelOf(track), 60), values(track), unit, index));
   return [traces, { ...baseLayout(420), hovermode: "x unified", xaxis: timeAxis(), yaxis: sizeAxis(unit) }];
 }
 
-/** One panel for each track. All share their time, and all GPUs their scale. */
+/** One panel for each track. All share the time axis, and all GPUs share one scale. */
 function timeline(tracks) {
   if (DATA.overlay) return overlay(tracks);
   const columns = tracks.length > 9 ? 4 : tracks.length > 3 ? 2 : 1;
@@ -98,10 +98,10 @@ function timeline(tracks) {
   tracks.forEach((track, index) => {
     const [id, row, column] = [index ? index + 1 : "", Math.floor(index / columns), index % columns];
     const bytes = topOf(track.device === "cpu" ? [track] : tracks.filter((other) => other.device !== "cpu"));
-    const unit = power(bytes / 2);
+    const unit = unitIndex(bytes / 2);
     const top = bytes / 1024 ** unit;
-    const curves = FIGURES.map((name, number) => {
-      const fill = number === 0 ? { fill: "tozeroy", fillcolor: `${colour(0)}40` } : {};
+    const curves = SERIES.map((name, number) => {
+      const fill = number === 0 ? { fill: "tozeroy", fillcolor: `${color(0)}40` } : {};
       return curve(track, name, track.points.map((point) => point[`${name}_bytes`]), unit, number, fill);
     });
     for (const trace of [...curves.filter((it) => it.y.some((value) => value != null)), ...annotations(track, top, unit, columns === 1)]) {
@@ -113,7 +113,7 @@ function timeline(tracks) {
     layout[`xaxis${id}`] = timeAxis({ domain: across, anchor: `y${id}`, showticklabels: index + columns >= tracks.length, ...(index ? { matches: "x" } : {}) });
     layout[`yaxis${id}`] = sizeAxis(unit, { domain: down, anchor: `x${id}`, range: [columns === 1 ? -top * 0.1 : 0, top * 1.12], automargin: false });
     if (tracks.length > 1) {
-      const text = `<b>${literal(labelOf(track), 130 / columns)}</b>`;
+      const text = `<b>${escapeLabel(labelOf(track), 130 / columns)}</b>`;
       layout.annotations.push({ text, xref: "paper", yref: "paper", x: across[0], y: down[1], xanchor: "left", yanchor: "bottom", showarrow: false });
     }
   });
@@ -122,17 +122,17 @@ function timeline(tracks) {
 }
 
 function layers(track) {
-  const unit = power(track.peak / 2);
+  const unit = unitIndex(track.peak / 2);
   const traces = track.layers.map(([name, values], index) => ({
-    name: literal(name, 48),
+    name: escapeLabel(name, 48),
     x: track.layer_seconds.map((seconds) => seconds + offsetOf(track)),
     y: values.map((bytes) => bytes / 1024 ** unit),
     text: values.map(size),
     hovertemplate: "%{text}",
     stackgroup: "sites",
-    fillcolor: colour(index),
+    fillcolor: color(index),
     // A spike with no width still shows by its edge.
-    line: { shape: "hv", width: 0.7, color: colour(index) },
+    line: { shape: "hv", width: 0.7, color: color(index) },
   }));
   const legend = { orientation: "v", x: 1.01, y: 1, traceorder: "reversed" };
   return [traces, { ...baseLayout(320, { t: 8, l: 70 }), hovermode: "x unified", showlegend: true, legend, xaxis: timeAxis(), yaxis: sizeAxis(unit) }];
@@ -144,12 +144,12 @@ function flame(boxes) {
     type: "icicle",
     ids: boxes.map((_, index) => `box${index}`),
     parents: boxes.map((box) => (box.parent == null ? "" : `box${box.parent}`)),
-    labels: boxes.map((box) => literal(box.name)),
+    labels: boxes.map((box) => escapeLabel(box.name)),
     values: boxes.map((box) => box.bytes),
     text: boxes.map((box) => size(box.bytes)),
     branchvalues: "total",
     tiling: { orientation: "v", flip: "y", pad: 1 },
-    marker: { colors: boxes.map((box) => (box.parent == null ? tone("hole") : colour(box.is_users ? 0 : 1))), line: { width: 0 } },
+    marker: { colors: boxes.map((box) => (box.parent == null ? themeColor("free") : color(box.is_users ? 0 : 1))), line: { width: 0 } },
     leaf: { opacity: 1 },
     texttemplate: "%{label}<br>%{text}",
     hovertemplate: "%{label}<br>%{text}<extra></extra>",
@@ -160,7 +160,7 @@ function flame(boxes) {
 }
 
 const timeOf = (row) => (row.calls == null ? "≈ " : "") + duration(row.seconds);
-const nameAxis = (rows) => axis({ tickvals: rows.map((_, index) => index), ticktext: rows.map((row) => `${literal(row.name, 36)} `), autorange: "reversed", showgrid: false, zeroline: false });
+const nameAxis = (rows) => axis({ tickvals: rows.map((_, index) => index), ticktext: rows.map((row) => `${escapeLabel(row.name, 36)} `), autorange: "reversed", showgrid: false, zeroline: false });
 
 function comparison(functions, metric) {
   const key = { memory_allocated: "allocated_bytes", execution_time: "seconds", peak_memory: "peak_bytes" }[metric];
@@ -170,10 +170,10 @@ function comparison(functions, metric) {
     orientation: "h",
     x: rows.map((row) => row[key]),
     text: rows.map((row) => (key === "seconds" ? timeOf(row) : size(row[key]))),
-    customdata: rows.map((row) => literal(row.name)),
+    customdata: rows.map((row) => escapeLabel(row.name)),
     hovertemplate: "%{customdata}<br>%{text}<extra></extra>",
     textposition: "outside",
-    marker: { color: colour(0) },
+    marker: { color: color(0) },
   };
   const xaxis = { visible: false, range: [0, rows[0][key] * 1.25 || 1] };
   return [[trace], { ...baseLayout(40 + 30 * rows.length, { t: 8, b: 8 }), xaxis, yaxis: nameAxis(rows) }];
@@ -191,7 +191,7 @@ function heatmap(rows) {
     texttemplate: "%{text}",
     textfont: { size: DATA.fontSizes[0] * 1.2 },
     hoverinfo: "text",
-    colorscale: DATA.heat.map((shade, index) => [index / 10, shade]),
+    colorscale: DATA.heat.map((fill, index) => [index / 10, fill]),
     zmin: 0,
     zmax: 1,
     showscale: false,

@@ -1,21 +1,21 @@
-//! The parts of the report that say who holds a process's memory.
+//! The report's tables that attribute a process's memory to sites, functions and ranges.
 
 use std::fmt::{self, Formatter};
 
-use super::format::{self, bytes, count, counted, duration, plain, shortened};
+use super::format::{self, bytes, count, counted, duration, location, plain, shortened};
+use super::training::write_training;
 use crate::analysis::{
-    AllocationStats, DeviceName, DeviceSummary, ProcessSummary, SiteSummary, StepSummary,
-    TrainingSummary,
+    AllocationStats, DeviceName, DeviceSummary, ProcessSummary, RangeSummary, SiteSummary,
 };
 use crate::model::Frame;
 
-/// Of each ranking: at the end, at the peak, and by a site's own most.
+/// How many sites are shown from each ranking: bytes at the end, at the peak, and a site's own peak.
 const TOP_SITES: usize = 4;
-const MOST_ROWS: usize = 8;
+const MAX_ROWS: usize = 8;
 const TEXT_WIDTH: usize = 64;
 
-pub fn write_holders(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
-    // Beside a GPU's, the host's tensors get a report only if they could matter.
+pub fn write_attribution(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
+    // Host tensors are reported only if they reach a quarter of the largest device's peak.
     let peak = |device: &DeviceSummary| device.peak_allocated_bytes.unwrap_or(0);
     let largest = process.devices.iter().map(peak).max().unwrap_or(0);
     for device in &process.devices {
@@ -52,11 +52,7 @@ pub fn write_holders(out: &mut Formatter, process: &ProcessSummary) -> fmt::Resu
     Ok(())
 }
 
-pub fn place(frame: &Frame) -> String {
-    plain(&frame.place())
-}
-
-/// `totals` are what the sites would add up to, had all been seen.
+/// `totals` are the device's own. What the sites leave of them gets a row.
 fn write_sites(
     out: &mut Formatter,
     title: &str,
@@ -85,7 +81,7 @@ fn write_sites(
     let sum = |sites: &[&SiteSummary], measure: fn(&SiteSummary) -> u64| {
         sites.iter().map(|site| measure(site)).fold(0, u64::saturating_add)
     };
-    let leftover = |live, at_peak, label| {
+    let remainder_row = |live, at_peak, label| {
         vec![bytes(Some(live)), bytes(Some(at_peak)), String::new(), String::new(), label]
     };
 
@@ -93,7 +89,7 @@ fn write_sites(
     if shown.len() < sites.len() {
         let [live, at_peak, _] =
             measures.map(|measure| sum(&sites, measure) - sum(&shown, measure));
-        rows.push(leftover(
+        rows.push(remainder_row(
             live,
             at_peak,
             counted((sites.len() - shown.len()) as u64, "other site", "other sites"),
@@ -101,13 +97,13 @@ fn write_sites(
     }
     let unseen =
         |total: Option<u64>, measure| total.unwrap_or(0).saturating_sub(sum(&sites, measure));
-    if let Some(older @ ((1.., _) | (_, 1..))) = totals.map(|totals| {
+    if let Some(untraced @ ((1.., _) | (_, 1..))) = totals.map(|totals| {
         (
             unseen(totals.allocated_bytes, measures[0]),
             unseen(totals.peak_allocated_seconds.and(totals.peak_allocated_bytes), measures[1]),
         )
     }) {
-        rows.push(leftover(older.0, older.1, "not seen being allocated".into()));
+        rows.push(remainder_row(untraced.0, untraced.1, "not seen being allocated".into()));
     }
     write!(
         out,
@@ -122,7 +118,7 @@ fn site_row(site: &SiteSummary) -> Vec<String> {
             .source
             .as_deref()
             .map(|source| format!("\n    {}", shortened(&plain(source), TEXT_WIDTH)));
-        (format!("{prefix}{}", place(frame)), source.unwrap_or_default())
+        (format!("{prefix}{}", location(frame)), source.unwrap_or_default())
     };
     let owner = site
         .owner
@@ -137,7 +133,7 @@ fn site_row(site: &SiteSummary) -> Vec<String> {
         heading + &owner + &source
     };
     if let Some(user_frame) =
-        site.user_frame.as_ref().filter(|frame| place(frame) != place(&site.frame))
+        site.user_frame.as_ref().filter(|frame| location(frame) != location(&site.frame))
     {
         let (heading, source) = quoted("\n  from ", user_frame);
         text += &(heading + &source);
@@ -147,83 +143,12 @@ fn site_row(site: &SiteSummary) -> Vec<String> {
     vec![live, at_peak, peak, count(site.allocations), text]
 }
 
-fn write_training(out: &mut Formatter, training: &TrainingSummary) -> fmt::Result {
-    let roles = training.inferred_peak_bytes;
-    let mut columns = vec![
-        ("Parameters", roles.parameters),
-        ("Gradients", roles.gradients),
-        ("Optimizer state", roles.optimizer_state),
-        ("Activations", roles.activations),
-        ("Other", roles.other),
-    ];
-    columns.extend((roles.before_tracing > 0).then_some(("Before tracing", roles.before_tracing)));
-    let (header, row): (Vec<_>, Vec<_>) =
-        columns.into_iter().map(|(name, size)| (name, bytes(Some(size)))).unzip();
-    write!(
-        out,
-        "\n  The peak by role, inferred from phase and lifetime\n{}",
-        format::table(&header, &[], [row])
-    )?;
-
-    let rows = training.phases.iter().map(|summary| {
-        let name = summary.phase.name();
-        let figures = [
-            summary.memory.allocated_bytes,
-            summary.memory.live_bytes,
-            summary.bytes_at_peak,
-            summary.memory.peak_total_bytes,
-        ];
-        [name.to_owned()].into_iter().chain(figures.map(|value| bytes(Some(value)))).collect()
-    });
-    write!(
-        out,
-        "\n{}",
-        format::table(
-            &["Phase", "Allocated", "At the end", "At the peak", "Highest total"],
-            &[0],
-            rows
-        )
-    )?;
-    write_steps(out, &training.steps)
-}
-
-/// The first few, the one with the peak, and the last few.
-fn write_steps(out: &mut Formatter, steps: &[StepSummary]) -> fmt::Result {
-    let highest = (0..steps.len()).rev().max_by_key(|&index| steps[index].peak_total_bytes);
-    let mut rows = Vec::new();
-    for (index, row) in steps.iter().enumerate() {
-        if index < 3 || index + 2 >= steps.len() || Some(index) == highest {
-            let name = match (row.step, row.last_step) {
-                (0, _) => "setup".into(),
-                (first, last) if first == last => first.to_string(),
-                (first, last) => format!("{first}-{last}"),
-            };
-            rows.push(
-                [name]
-                    .into_iter()
-                    .chain(
-                        [row.allocated_bytes, row.peak_total_bytes, row.end_total_bytes]
-                            .map(|value| bytes(Some(value))),
-                    )
-                    .collect(),
-            );
-        } else if rows.last().is_some_and(|last: &Vec<String>| last.len() > 1) {
-            rows.push(vec!["…".into()]);
-        }
-    }
-    write!(
-        out,
-        "\n{}",
-        format::table(&["Step", "Allocated", "Highest total", "Total after"], &[0], rows)
-    )
-}
-
 fn write_functions(
     out: &mut Formatter,
     process: &ProcessSummary,
     device: DeviceName,
 ) -> fmt::Result {
-    let figures = |memory: Option<&AllocationStats>| {
+    let sizes = |memory: Option<&AllocationStats>| {
         memory
             .map_or([0; 3], |memory| {
                 [memory.allocated_bytes, memory.freed_bytes, memory.peak_bytes]
@@ -231,14 +156,14 @@ fn write_functions(
             .map(|value| bytes(Some(value)))
     };
     let functions =
-        process.functions.iter().filter(|function| function.device == device).take(MOST_ROWS).map(
+        process.functions.iter().filter(|function| function.device == device).take(MAX_ROWS).map(
             |function| {
-                let name = place(&Frame {
+                let name = location(&Frame {
                     function: function.function.clone(),
                     file: function.file.clone(),
                     ..Frame::default()
                 });
-                figures(Some(&function.memory))
+                sizes(Some(&function.memory))
                     .into_iter()
                     .chain([count(function.memory.allocations), name])
                     .collect()
@@ -250,16 +175,15 @@ fn write_functions(
             out,
             "\n{}",
             format::table(
-                &["Allocated", "Freed", "Own peak", "Allocs", "Function, with all that it calls"],
+                &["Allocated", "Freed", "Own peak", "Allocs", "Function, including its callees"],
                 &[4],
                 functions
             )
         )?;
     }
 
-    let memory_on = |range: &'_ crate::analysis::RangeSummary| {
-        range.devices.iter().position(|part| part.device == device)
-    };
+    let memory_on =
+        |range: &RangeSummary| range.devices.iter().position(|part| part.device == device);
     let mut ranges: Vec<_> = process
         .ranges
         .iter()
@@ -267,8 +191,8 @@ fn write_functions(
         .collect();
     ranges.sort_by_key(|(_, memory)| std::cmp::Reverse(memory.map(|memory| memory.peak_bytes)));
     if ranges.first().is_some_and(|(_, memory)| memory.is_some()) {
-        let rows = ranges.iter().take(MOST_ROWS).map(|&(range, memory)| {
-            figures(memory)
+        let rows = ranges.iter().take(MAX_ROWS).map(|&(range, memory)| {
+            sizes(memory)
                 .into_iter()
                 .chain([
                     count(range.calls),
@@ -286,7 +210,7 @@ fn write_functions(
                 rows
             )
         )?;
-        if let Some(more @ 1..) = ranges.len().checked_sub(MOST_ROWS) {
+        if let Some(more @ 1..) = ranges.len().checked_sub(MAX_ROWS) {
             writeln!(out, "  And {}.", counted(more as u64, "smaller range", "smaller ranges"))?;
         }
     }
