@@ -17,3 +17,10 @@ pub type Session = crate::model::SessionInfo;
 
 #[deprecated = "renamed to `GpuProcess`"]
 pub type Tenant = crate::model::GpuProcess;
+
+impl crate::model::Frame {
+    #[deprecated = "renamed to `location`"]
+    pub fn place(&self) -> String {
+        self.location()
+    }
+}

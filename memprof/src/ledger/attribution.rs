@@ -3,11 +3,11 @@
 use rustc_hash::FxHashMap;
 
 use super::history::{Log2Histogram, SiteHistory};
-use super::holding::{AttributionKey, Holding};
+use super::holding::{AttributionKey, AttributionStats};
 use super::moment::Moment;
 use super::roles::{Birth, Roles};
-use super::site_timeline::{SiteTimeline, Stratum};
-use super::stacks::Site;
+use super::site_timeline::{SiteSnapshot, SiteTimeline};
+use super::stacks::AllocationSite;
 use super::steps::{StepRow, Steps};
 use super::training::{Nest, Phase, Sequence, Training};
 use crate::model::{IN_COLLECTION, Nanos, StackId};
@@ -30,7 +30,7 @@ pub struct Attribution {
     live: u64,
     peak: u64,
     peak_sequence: Sequence,
-    holdings: Vec<(AttributionKey, Holding)>,
+    holdings: Vec<(AttributionKey, AttributionStats)>,
     holding_numbers: FxHashMap<AttributionKey, u32>,
     /// Blocks made in the same circumstances have the same holders, which are looked up once.
     circumstances: Vec<Circumstances>,
@@ -71,13 +71,13 @@ impl Attribution {
         self.blocks.iter().map(|(&key, block)| (key, block.size))
     }
 
-    pub fn holdings(&self) -> impl Iterator<Item = (&AttributionKey, Holding)> {
+    pub fn entries(&self) -> impl Iterator<Item = (&AttributionKey, AttributionStats)> {
         self.holdings
             .iter()
             .map(|(holder, holding)| (holder, *holding.clone().settle(self.peak_sequence)))
     }
 
-    pub fn holding(&self, holder: &AttributionKey) -> Option<Holding> {
+    pub fn stats(&self, holder: &AttributionKey) -> Option<AttributionStats> {
         let mut holding = self.holdings[*self.holding_numbers.get(holder)? as usize].1;
         Some(*holding.settle(self.peak_sequence))
     }
@@ -86,35 +86,37 @@ impl Attribution {
         self.live
     }
 
-    pub fn sites(&self) -> impl Iterator<Item = (&Site, Holding)> {
-        self.holdings().filter_map(|(holder, holding)| Some((holder.as_site()?, holding)))
+    pub fn sites(&self) -> impl Iterator<Item = (&AllocationSite, AttributionStats)> {
+        self.entries().filter_map(|(holder, holding)| Some((holder.as_site()?, holding)))
     }
 
     /// Those that hold anything now, largest first.
-    pub fn live_sites(&self) -> Vec<(Site, u64)> {
+    pub fn live_sites(&self) -> Vec<(AllocationSite, u64)> {
         let live = self.sites().filter(|(_, holding)| holding.live > 0);
         let mut sites: Vec<_> = live.map(|(site, holding)| (site.clone(), holding.live)).collect();
         sites.sort_by_key(|&(_, live)| std::cmp::Reverse(live));
         sites
     }
 
-    pub fn histories(&self) -> impl Iterator<Item = (&Site, Holding, &SiteHistory)> {
-        (0..).zip(self.holdings()).filter_map(|(number, (holder, holding))| {
+    pub fn histories(
+        &self,
+    ) -> impl Iterator<Item = (&AllocationSite, AttributionStats, &SiteHistory)> {
+        (0..).zip(self.entries()).filter_map(|(number, (holder, holding))| {
             Some((holder.as_site()?, holding, self.histories.get(&number)?))
         })
     }
 
     /// Ended by how things stand at `end`.
-    pub fn strata(&self, end: Nanos) -> Vec<Stratum> {
+    pub fn site_timeline(&self, end: Nanos) -> Vec<SiteSnapshot> {
         let sites = largest(&self.site_numbers, &self.holdings);
         let times = self.strata.last_change().into_iter().chain([end]);
-        let last = times.map(|time| Stratum { time, total: self.live, sites: sites.clone() });
+        let last = times.map(|time| SiteSnapshot { time, total: self.live, sites: sites.clone() });
         let mut all: Vec<_> = self.strata.moments.iter().cloned().chain(last).collect();
         all.sort_by_key(|stratum| stratum.time);
         all
     }
 
-    pub fn site_numbered(&self, number: u32) -> Option<&Site> {
+    pub fn site_by_index(&self, number: u32) -> Option<&AllocationSite> {
         self.holdings.get(number as usize)?.0.as_site()
     }
 
@@ -122,7 +124,7 @@ impl Attribution {
         Some(self.circumstances[self.blocks.get(&key)?.circumstances as usize].stack)
     }
 
-    pub fn site_of(&self, key: u64) -> Option<&Site> {
+    pub fn site_of(&self, key: u64) -> Option<&AllocationSite> {
         let site = self.circumstances[self.blocks.get(&key)?.circumstances as usize].site;
         self.holdings[site as usize].0.as_site()
     }
@@ -282,7 +284,7 @@ impl Attribution {
                 .chain(at.training.ranges_in(at.nest).map(AttributionKey::Range));
             let number = |holder: AttributionKey| {
                 *self.holding_numbers.entry(holder).or_insert_with_key(|holder| {
-                    self.holdings.push((holder.clone(), Holding::new(at.stack)));
+                    self.holdings.push((holder.clone(), AttributionStats::new(at.stack)));
                     self.holdings.len() as u32 - 1
                 })
             };
@@ -308,7 +310,7 @@ impl Attribution {
     }
 }
 
-fn largest(sites: &[u32], holdings: &[(AttributionKey, Holding)]) -> Vec<(u32, u64)> {
+fn largest(sites: &[u32], holdings: &[(AttributionKey, AttributionStats)]) -> Vec<(u32, u64)> {
     let mut live: Vec<_> = sites
         .iter()
         .map(|&site| (site, holdings[site as usize].1.live))

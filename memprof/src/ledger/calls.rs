@@ -11,11 +11,11 @@ pub struct Calls {
     /// In nanoseconds, to two significant digits.
     pub latency: Histogram<u64>,
     /// By error code.
-    pub failures: BTreeMap<u32, Failures>,
+    pub failures: BTreeMap<u32, CallErrors>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Failures {
+pub struct CallErrors {
     pub count: u64,
     pub last_size: u64,
     pub last_stack: StackId,
@@ -35,7 +35,8 @@ impl Calls {
         }
         if status != 0 {
             let failures = self.failures.entry(status).or_default();
-            *failures = Failures { count: failures.count + 1, last_size: size, last_stack: stack };
+            *failures =
+                CallErrors { count: failures.count + 1, last_size: size, last_stack: stack };
         }
     }
 }

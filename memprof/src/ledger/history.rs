@@ -11,33 +11,33 @@ pub struct SiteHistory {
     pub is_in_pass: bool,
     /// The last of its allocations was made during setup.
     pub is_setup: bool,
-    pub garbage: Garbage,
+    pub garbage: GcStats,
 }
 
 /// What Python's garbage collector freed of a site.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Garbage {
+pub struct GcStats {
     pub collections: u64,
     pub bytes: u64,
     /// The largest that the site went on allocating after.
-    pub largest: Burst,
-    current: Burst,
+    pub largest: GcRun,
+    current: GcRun,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Burst {
+pub struct GcRun {
     pub bytes: u64,
     pub blocks: u64,
     /// How many passes the oldest of them had outlived.
     pub passes: u32,
 }
 
-impl Garbage {
+impl GcStats {
     pub(super) fn collect(&mut self, size: u64, passes: u32) {
         self.collections += u64::from(self.current.blocks == 0);
         self.bytes = self.bytes.saturating_add(size);
-        let Burst { bytes, blocks, passes: oldest } = self.current;
-        self.current = Burst {
+        let GcRun { bytes, blocks, passes: oldest } = self.current;
+        self.current = GcRun {
             bytes: bytes.saturating_add(size),
             blocks: blocks + 1,
             passes: oldest.max(passes),
@@ -68,7 +68,7 @@ impl Log2Histogram {
     }
 
     /// The upper bound and the count of each class that has any.
-    pub fn classes(&self) -> impl Iterator<Item = (u64, u64)> {
+    pub fn buckets(&self) -> impl Iterator<Item = (u64, u64)> {
         let bounds = (0..).map(|power| 1_u64.checked_shl(power).unwrap_or(u64::MAX));
         bounds.zip(self.0).filter(|&(_, count)| count > 0)
     }

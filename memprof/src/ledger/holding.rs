@@ -1,13 +1,13 @@
 //! One holder's share of a set of blocks.
 
-use super::stacks::Site;
+use super::stacks::AllocationSite;
 use super::training::{Phase, Sequence};
 use crate::model::{FrameId, Nanos, RangeId, StackId};
 
 /// A block is held at once by its site, its stack, its phase, and each function and range around it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum AttributionKey {
-    Site(Site),
+    Site(AllocationSite),
     Stack(StackId),
     Phase(Phase),
     /// By any one frame in it.
@@ -16,7 +16,7 @@ pub enum AttributionKey {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Holding {
+pub struct AttributionStats {
     pub allocations: u64,
     pub allocated: u64,
     pub live: u64,
@@ -37,12 +37,12 @@ pub struct Holding {
 }
 
 impl AttributionKey {
-    pub(super) fn as_site(&self) -> Option<&Site> {
+    pub(super) fn as_site(&self) -> Option<&AllocationSite> {
         if let Self::Site(site) = self { Some(site) } else { None }
     }
 }
 
-impl Holding {
+impl AttributionStats {
     /// Brings `at_peak` up to date. Done before each change, this saves copying all at each peak.
     pub(super) fn settle(&mut self, peak: Sequence) -> &mut Self {
         if self.peak_seen != peak {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::memory::Memory;
-use super::{Pool, SegmentBlocker, Site};
+use super::{AllocationSite, Pool, SegmentBlocker};
 use crate::model::{
     BlockState, BlockTable, Device, FunctionId, GpuIndex, GpuSnapshot, Nanos, Segment, StackId,
     total,
@@ -18,7 +18,7 @@ const STORM_INTERVAL: Nanos = 100_000_000;
 const AFTERMATH: Nanos = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Failure {
+pub enum OomKind {
     /// The framework gave up, perhaps without having asked the driver.
     Framework { asked_driver: bool },
     /// A library's own call.
@@ -30,27 +30,27 @@ pub enum Failure {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Request {
+pub struct OomRequest {
     pub time: Nanos,
     pub device: Device,
     pub thread: u32,
     pub size: Option<u64>,
     pub stack: StackId,
-    pub failure: Failure,
+    pub failure: OomKind,
 }
 
 #[derive(Clone, Debug)]
 pub struct OomEvent {
-    pub request: Request,
+    pub request: OomRequest,
     pub allocated: Option<u64>,
     pub reserved: Option<u64>,
     pub peak_allocated: Option<u64>,
     pub unattributed: u64,
     /// Largest first: the framework's tensors, and driver allocations beside them.
-    pub tensors: Vec<(Site, u64)>,
-    pub libraries: Vec<(Site, u64)>,
+    pub tensors: Vec<(AllocationSite, u64)>,
+    pub libraries: Vec<(AllocationSite, u64)>,
     pub library_bytes: u64,
-    pub holes: Option<Holes>,
+    pub holes: Option<FreeBlocks>,
     /// The last before it, or the first after.
     pub cards: BTreeMap<GpuIndex, GpuSnapshot>,
     later_cards: Vec<GpuIndex>,
@@ -60,7 +60,7 @@ pub struct OomEvent {
 }
 
 #[derive(Clone, Debug)]
-pub struct Holes {
+pub struct FreeBlocks {
     pub largest: u64,
     /// What `empty_cache()` would give back.
     pub releasable: u64,
@@ -80,12 +80,12 @@ pub struct OomEvents {
 impl OomEvents {
     pub(super) fn record(
         &mut self,
-        request: Request,
+        request: OomRequest,
         memory: &Memory,
         cards: &BTreeMap<GpuIndex, GpuSnapshot>,
     ) {
         let look = || OomEvent::new(request, memory, cards.clone());
-        if matches!(request.failure, Failure::PoolCall(_)) {
+        if matches!(request.failure, OomKind::PoolCall(_)) {
             return self.pending = Some(look());
         }
         self.pending = None;
@@ -133,7 +133,7 @@ impl OomEvents {
                 (incident.allocated, incident.reserved) = totals;
             }
             if (incident.allocated, incident.reserved) == totals {
-                incident.holes = Some(Holes::of(table, pool));
+                incident.holes = Some(FreeBlocks::of(table, pool));
             }
         }
     }
@@ -173,7 +173,7 @@ impl OomEvent {
         let is_fragmented = idle >= (allocated / 3).max(peak / 4)
             && self.holes.as_ref().is_some_and(|holes| holes.releasable <= idle / 2);
         let has_moved_on = peak - peak / 10 > allocated && !is_fragmented;
-        (self.request.failure == Failure::Counted && has_moved_on).then(|| Self {
+        (self.request.failure == OomKind::Counted && has_moved_on).then(|| Self {
             allocated: Some(peak),
             reserved: None,
             holes: None,
@@ -181,14 +181,14 @@ impl OomEvent {
         })
     }
 
-    fn new(request: Request, memory: &Memory, cards: BTreeMap<GpuIndex, GpuSnapshot>) -> Self {
+    fn new(request: OomRequest, memory: &Memory, cards: BTreeMap<GpuIndex, GpuSnapshot>) -> Self {
         let nothing = super::Account::default();
         let account = memory.accounts.get(&request.device).unwrap_or(&nothing);
         let pool = &account.pool;
         let largest = |table: &super::Attribution| {
             table.live_sites().into_iter().take(MOST_HOLDERS).collect()
         };
-        let has_own_totals = matches!(request.failure, Failure::Framework { .. })
+        let has_own_totals = matches!(request.failure, OomKind::Framework { .. })
             && pool.totals_source().is_reported();
         let is_async = !pool.is_known() && account.stream_ordered.is_used();
         let is_current = |table: &&BlockTable| {
@@ -196,7 +196,7 @@ impl OomEvent {
                 && Some(table.reserved()) == pool.reserved.current()
         };
         let table = pool.table.as_ref().map(|(_, table)| table);
-        let table = table.filter(|_| request.failure == Failure::Counted).filter(is_current);
+        let table = table.filter(|_| request.failure == OomKind::Counted).filter(is_current);
         let table = memory.probed_table(request.device).or(table.cloned());
         Self {
             request,
@@ -211,7 +211,7 @@ impl OomEvent {
             tensors: largest(if is_async { &account.framework_calls } else { &pool.tensors }),
             libraries: largest(&account.library_calls),
             library_bytes: account.library_calls.live(),
-            holes: table.map(|table| Holes::of(&table, pool)),
+            holes: table.map(|table| FreeBlocks::of(&table, pool)),
             cards,
             later_cards: Vec::new(),
             awaits_totals: !has_own_totals && !pool.allocated.is_used(),
@@ -220,7 +220,7 @@ impl OomEvent {
     }
 }
 
-impl Holes {
+impl FreeBlocks {
     fn of(table: &BlockTable, pool: &Pool) -> Self {
         let free = table.blocks().filter(|(segment, _, block)| {
             block.state == BlockState::Inactive && segment.private_pool.is_none()
@@ -230,7 +230,7 @@ impl Holes {
             largest: free.map(|(.., block)| block.size).max().unwrap_or(0),
             releasable: total(table.segments.iter().map(Segment::releasable)),
             is_expandable: table.segments.iter().any(|segment| segment.reservation.is_some()),
-            pin: pool.worst_pin(table),
+            pin: pool.worst_segment_blocker(table),
         }
     }
 }

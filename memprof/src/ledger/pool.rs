@@ -3,7 +3,9 @@
 use rustc_hash::FxHashMap;
 
 use super::moment::Moment;
-use super::{AllocationCounter, Attribution, Phase, Site, TimeSeries, TotalsSource, Trend};
+use super::{
+    AllocationCounter, AllocationSite, Attribution, Phase, TimeSeries, TotalsSource, Trend,
+};
 use crate::model::{
     BEFORE_TRACING, BlockState, BlockTable, Counts, Nanos, PeakStat, PoolTotals, Segment, StackId,
     TableReason,
@@ -39,7 +41,7 @@ pub struct SegmentBlocker {
     pub live_bytes: u64,
     pub blocks: usize,
     /// That of the largest.
-    pub site: Option<Site>,
+    pub site: Option<AllocationSite>,
 }
 
 /// When a segment was first and last allocated from, by its pool's clock.
@@ -73,7 +75,7 @@ impl Pool {
     }
 
     /// Of the segment in `table` that has the most idle bytes and cannot be released.
-    pub fn worst_pin(&self, table: &BlockTable) -> Option<SegmentBlocker> {
+    pub fn worst_segment_blocker(&self, table: &BlockTable) -> Option<SegmentBlocker> {
         let idle = |segment: &Segment| segment.bytes_in(BlockState::Inactive);
         let pinned =
             table.segments.iter().filter(|it| it.private_pool.is_none() && idle(it) < it.size());

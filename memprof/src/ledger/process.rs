@@ -6,7 +6,7 @@ use super::context::Context;
 use super::copies::Doubt;
 use super::memory::Memory;
 use super::moment::Moment;
-use super::oom_events::{Failure, OomEvents, Request};
+use super::oom_events::{OomEvents, OomKind, OomRequest};
 use super::teardown::{Teardown, Verdict};
 use super::training::Sequence;
 use super::{Accounts, Calls, Phase, SegmentUse, Stacks, Training, Trend, Usage};
@@ -31,7 +31,7 @@ pub struct Process {
     /// The framework whose allocator is looked for from outside, and what is in the way.
     pub framework: Option<Library>,
     pub obstacle: Option<PoolReadError>,
-    pub threads: Vec<Thread>,
+    pub threads: Vec<ThreadStack>,
     /// For each name, how many calls there were, and their sums but for the peak.
     pub regions: BTreeMap<String, (u64, Region)>,
     pub identity: Identity,
@@ -50,7 +50,7 @@ pub struct Process {
 }
 
 #[derive(Debug)]
-pub struct Thread {
+pub struct ThreadStack {
     pub id: Option<u32>,
     pub name: Option<String>,
     pub stack: StackId,
@@ -113,7 +113,7 @@ impl Process {
     }
 
     /// How often it has run out of memory, on any device.
-    pub fn failures(&self) -> u64 {
+    pub fn oom_count(&self) -> u64 {
         self.incidents.count + u64::from(self.oom_kill.is_some() && !self.has_torn_down())
     }
 
@@ -209,8 +209,8 @@ impl Process {
             }
             Fact::EarlierPeaks { device, allocated, reserved } => {
                 let pool = self.memory.pool(*device);
-                pool.allocated.bytes.recall_peak(Some(*allocated));
-                pool.reserved.recall_peak(*reserved);
+                pool.allocated.bytes.record_earlier_peak(Some(*allocated));
+                pool.reserved.record_earlier_peak(*reserved);
             }
             Fact::Blocks { device, purpose, table } => {
                 self.memory.see_table(at, *device, *purpose, table);
@@ -219,7 +219,7 @@ impl Process {
             }
             Fact::Region(call) => {
                 let allocated = &mut self.memory.pool(call.device).allocated.bytes;
-                allocated.recall_peak(Some(call.peak));
+                allocated.record_earlier_peak(Some(call.peak));
                 let nothing =
                     || (0, Region { duration: 0, allocated: 0, freed: 0, ..call.clone() });
                 let (calls, sum) = self.regions.entry(call.name.clone()).or_insert_with(nothing);
@@ -233,7 +233,7 @@ impl Process {
             Fact::Orphan { is_idle } => self.orphan = Some(is_idle.then_some(event.time)),
             Fact::OomKilled { limit } => self.oom_kill = Some((event.time, *limit)),
             Fact::Thread { id, name, stack } => {
-                self.threads.push(Thread { id: *id, name: name.clone(), stack: *stack });
+                self.threads.push(ThreadStack { id: *id, name: name.clone(), stack: *stack });
             }
             Fact::Ending(ending) => {
                 self.teardown.begin(event.time, event.thread, *ending, self.memory.live_count())
@@ -294,7 +294,7 @@ impl Process {
                 pool.count(at, counts);
                 if context.level == Level::Counters && counts.out_of_memory > Some(known) {
                     self.note_used(time, node);
-                    self.fail(event, device, None, Failure::Counted, context);
+                    self.fail(event, device, None, OomKind::Counted, context);
                 }
             }
             EventKind::Fact(_) => {}
@@ -315,7 +315,7 @@ impl Process {
                     event,
                     device,
                     Some(size).filter(|&it| it > 0),
-                    Failure::Framework { asked_driver },
+                    OomKind::Framework { asked_driver },
                     context,
                 );
             }
@@ -325,7 +325,7 @@ impl Process {
                     None => self.libraries.iter().any(|probed| probed.library.is_framework()),
                 };
                 let failure =
-                    if is_pools { Failure::PoolCall(function) } else { Failure::Call(function) };
+                    if is_pools { OomKind::PoolCall(function) } else { OomKind::Call(function) };
                 self.fail(event, device, Some(size).filter(|&size| size > 0), failure, context);
             }
             EventKind::Driver(change) => {
@@ -346,11 +346,11 @@ impl Process {
         event: &Event,
         device: Device,
         size: Option<u64>,
-        failure: Failure,
+        failure: OomKind,
         context: Context,
     ) {
         let Event { time, thread, stack, .. } = *event;
-        let request = Request {
+        let request = OomRequest {
             time,
             device: self.narrow(device, context.gpus),
             thread,

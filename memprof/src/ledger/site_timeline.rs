@@ -6,7 +6,7 @@ const MOST_MOMENTS: usize = 512;
 const FINEST_SHIFT: u32 = 18;
 
 #[derive(Clone, Debug)]
-pub struct Stratum {
+pub struct SiteSnapshot {
     pub time: Nanos,
     pub total: u64,
     /// By the number of the site's holding.
@@ -15,7 +15,7 @@ pub struct Stratum {
 
 #[derive(Debug, Default)]
 pub(super) struct SiteTimeline {
-    pub moments: Vec<Stratum>,
+    pub moments: Vec<SiteSnapshot>,
     doublings: u32,
     /// The last change: when it was, and whether it was an allocation.
     last: Option<(Nanos, bool)>,
@@ -46,7 +46,7 @@ impl SiteTimeline {
             } else {
                 then.saturating_add(1 << (FINEST_SHIFT + self.doublings))
             };
-            self.push(Stratum { time, total, sites: sites() });
+            self.push(SiteSnapshot { time, total, sites: sites() });
         }
         while self.moments.len() > MOST_MOMENTS {
             self.doublings += 1;
@@ -62,7 +62,7 @@ impl SiteTimeline {
         time >> (FINEST_SHIFT + self.doublings)
     }
 
-    fn push(&mut self, moment: Stratum) {
+    fn push(&mut self, moment: SiteSnapshot) {
         match self.moments.last().filter(|it| self.stretch(it.time) >= self.stretch(moment.time)) {
             Some(last) if last.total >= moment.total => {}
             Some(_) => {

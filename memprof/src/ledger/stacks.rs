@@ -28,7 +28,7 @@ pub struct Stacks {
 #[derive(Debug, Default)]
 pub struct KnownStack {
     pub stack: Stack,
-    pub site: Site,
+    pub site: AllocationSite,
     /// The user's and the packages' functions on it, once each.
     pub(super) functions: Vec<FrameId>,
     /// If it is inside a call of a `torch.nn.Module`, the frame that made the outermost one.
@@ -39,7 +39,7 @@ pub struct KnownStack {
 
 /// Where an allocation is charged.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Site {
+pub struct AllocationSite {
     /// The innermost frame outside the standard library and the framework or, failing that, the
     /// innermost of all.
     pub frame: Option<FrameId>,
@@ -51,7 +51,7 @@ pub struct Site {
 
 impl Default for Stacks {
     fn default() -> Self {
-        let site = Site { is_before_tracing: true, ..Site::default() };
+        let site = AllocationSite { is_before_tracing: true, ..AllocationSite::default() };
         let stacks = [(BEFORE_TRACING, KnownStack { site, ..KnownStack::default() })];
         let (frames, functions, range_names, none) = Default::default();
         Self { frames, functions, stacks: stacks.into_iter().collect(), range_names, none }
@@ -98,7 +98,7 @@ impl Stacks {
         let innermost = |least: Origin| {
             frames.iter().find(|&&(.., origin)| origin >= least).map(|&(id, ..)| id)
         };
-        let site = Site {
+        let site = AllocationSite {
             frame: [Origin::Package, Origin::Framework, Origin::Runtime]
                 .into_iter()
                 .find_map(innermost),

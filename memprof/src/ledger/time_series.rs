@@ -41,7 +41,7 @@ impl TimeSeries {
         self.peak.map(|(value, _)| value)
     }
 
-    pub fn recall_peak(&mut self, peak: Option<u64>) {
+    pub fn record_earlier_peak(&mut self, peak: Option<u64>) {
         self.earlier_peak = self.earlier_peak.max(peak);
     }
 

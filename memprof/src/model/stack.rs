@@ -103,7 +103,7 @@ impl Frame {
     }
 
     /// Such as `train.py:12 in step`. A package's file is given from the package's name on.
-    pub fn place(&self) -> String {
+    pub fn location(&self) -> String {
         let Some(path) = self.file.as_ref().or(self.library.as_ref()) else {
             return "(no stack)".into();
         };

@@ -38,7 +38,7 @@ enum Key {
 }
 
 impl Checkpoint {
-    pub fn absorb(&mut self, event: &Event) {
+    pub fn apply(&mut self, event: &Event) {
         self.count += 1;
         let standing = self.processes.entry(event.process).or_default();
         if let EventKind::Alloc { device, totals: Some(totals), .. }
@@ -73,7 +73,7 @@ impl Checkpoint {
     }
 
     /// A sample can come after its process's exit.
-    pub fn keep_only(&mut self, is_known: impl Fn(ProcessId) -> bool) {
+    pub fn retain_processes(&mut self, is_known: impl Fn(ProcessId) -> bool) {
         self.processes.retain(|&id, _| id == ProcessId::NODE || is_known(id));
     }
 

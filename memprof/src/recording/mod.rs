@@ -19,7 +19,7 @@ use std::path::Path;
 use rusqlite::{Connection, OpenFlags};
 
 pub use self::checkpoint::Checkpoint;
-pub use self::reader::{is_recording, length, read};
+pub use self::reader::{event_count, is_recording, read};
 pub use self::recorder::Recorder;
 pub use self::writer::Writer;
 #[doc(hidden)]

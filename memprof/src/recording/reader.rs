@@ -60,7 +60,7 @@ pub fn read(path: &Path, mut sink: impl FnMut(&Event)) -> Result<()> {
 }
 
 /// About how many events it holds.
-pub fn length(path: &Path) -> Option<u64> {
+pub fn event_count(path: &Path) -> Option<u64> {
     let (database, closed_at) = open(Some(path).filter(|path| is_recording(path))?).ok()?;
     let last = || database.query_row("SELECT max(position) FROM chunks", [], |row| row.get(0)).ok();
     closed_at.or_else(last)?.try_into().ok()
