@@ -2,13 +2,14 @@
 
 use rustc_hash::FxHashMap;
 
+use super::downsampler::Downsampler;
 use super::history::{Log2Histogram, SiteHistory};
 use super::holding::{AttributionKey, AttributionStats};
 use super::moment::Moment;
 use super::roles::{Birth, Roles};
 use super::site_timeline::{SiteSnapshot, SiteTimeline};
 use super::stacks::AllocationSite;
-use super::steps::{StepRow, Steps};
+use super::steps::StepRow;
 use super::training::{Nest, Phase, Sequence, Training};
 use crate::model::{IN_COLLECTION, Nanos, StackId};
 
@@ -38,7 +39,7 @@ pub struct Attribution {
     /// Of the blocks that were live at the peak, and have been freed since.
     freed_since_peak: Roles,
     renews_gradients: bool,
-    steps: Steps,
+    steps: Downsampler<StepRow>,
     strata: SiteTimeline,
     /// The numbers of the sites' holdings.
     site_numbers: Vec<u32>,
@@ -111,7 +112,7 @@ impl Attribution {
         let sites = largest(&self.site_numbers, &self.holdings);
         let times = self.strata.last_change().into_iter().chain([end]);
         let last = times.map(|time| SiteSnapshot { time, total: self.live, sites: sites.clone() });
-        let mut all: Vec<_> = self.strata.moments.iter().cloned().chain(last).collect();
+        let mut all: Vec<_> = self.strata.snapshots().iter().cloned().chain(last).collect();
         all.sort_by_key(|stratum| stratum.time);
         all
     }
@@ -134,7 +135,7 @@ impl Attribution {
     }
 
     pub fn steps(&self) -> &[StepRow] {
-        &self.steps.rows
+        self.steps.points()
     }
 
     /// The peak by role.
@@ -162,7 +163,7 @@ impl Attribution {
         self.allocations += 1;
         self.sizes.record(size);
         self.observe(at, total);
-        self.steps.record(at.training.step, at.time, size, total);
+        self.steps.push(StepRow::new(at.training.step, at.time, size, total));
     }
 
     /// Takes blocks, by key and size, that were allocated unseen.
@@ -228,7 +229,7 @@ impl Attribution {
         if block.sequence <= self.peak_sequence {
             self.freed_since_peak.add(block.size, birth, false, self.renews_gradients, at.training);
         }
-        self.steps.record(at.training.step, at.time, 0, total.unwrap_or(self.live));
+        self.steps.push(StepRow::new(at.training.step, at.time, 0, total.unwrap_or(self.live)));
         Some(block.size)
     }
 

@@ -1,11 +1,13 @@
 //! Folds events into who holds what. Live and replayed events take this same path.
 
 mod account;
+mod allocation_counter;
 mod allocations;
 mod attribution;
 mod calls;
 mod context;
 mod copies;
+mod downsampler;
 mod gpu_snapshots;
 mod history;
 mod holding;
@@ -31,6 +33,7 @@ use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashMap;
 
 pub use self::account::{Account, Accounts};
+pub use self::allocation_counter::AllocationCounter;
 pub use self::attribution::Attribution;
 pub use self::calls::{CallErrors, Calls};
 use self::context::Context;
@@ -43,7 +46,7 @@ pub use self::process::{ProbedLibrary, Process, ThreadStack};
 pub use self::roles::Roles;
 pub use self::site_timeline::SiteSnapshot;
 pub use self::stacks::{AllocationSite, Stacks};
-pub use self::time_series::{AllocationCounter, TimeSeries};
+pub use self::time_series::TimeSeries;
 pub use self::totals_source::TotalsSource;
 pub use self::training::{Phase, RangeTimes, Training};
 pub use self::trend::{Progress, Trend, TrendPoint};

@@ -1,11 +1,10 @@
 //! A number over time: its value, its exact peak, and a bounded history that never drops a peak.
 
+use super::downsampler::{Downsampler, Mergeable};
 use crate::model::Nanos;
 
-/// More spans than any plot has columns.
-const MAX_SPANS: usize = 1024;
-/// Spans start about a millisecond wide.
-const FINEST_SHIFT: u32 = 20;
+/// Spans start at 2^20 ns, about a millisecond.
+const MIN_SPAN_LOG2: u32 = 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct TimeSeries {
@@ -15,17 +14,30 @@ pub struct TimeSeries {
     earlier_peak: Option<u64>,
     /// The sum of value times time, for how long a time, and up to when.
     area: (u128, Nanos, Nanos),
-    /// Only those in which the value was set.
-    spans: Vec<Span>,
-    /// How often the spans' width has doubled.
-    doublings: u32,
+    /// A span in which the value was not set is left out.
+    spans: Downsampler<Span>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Span {
-    index: u64,
+    /// When the value was first set in the span.
+    time: Nanos,
     highest: Option<u64>,
     last: Option<u64>,
+}
+
+impl Mergeable for Span {
+    /// A plot has fewer columns than this.
+    const MAX_POINTS: usize = 1024;
+
+    fn bucket(&self, level: u32) -> u64 {
+        self.time >> (MIN_SPAN_LOG2 + level)
+    }
+
+    fn merge(&mut self, later: Self) {
+        self.highest = self.highest.max(later.highest);
+        self.last = later.last;
+    }
 }
 
 impl TimeSeries {
@@ -57,16 +69,7 @@ impl TimeSeries {
         if value > self.traced_peak() {
             self.peak = value.map(|value| (value, time));
         }
-        push(
-            &mut self.spans,
-            Span { index: time >> (FINEST_SHIFT + self.doublings), highest: value, last: value },
-        );
-        while self.spans.len() > MAX_SPANS {
-            self.doublings += 1;
-            for span in std::mem::take(&mut self.spans) {
-                push(&mut self.spans, Span { index: span.index / 2, ..span });
-            }
-        }
+        self.spans.push(Span { time, highest: value, last: value });
     }
 
     /// Weighted by time, over the part up to `end` in which it was known.
@@ -85,12 +88,13 @@ impl TimeSeries {
         )
     }
 
-    /// In a long run, it may look somewhat further back.
+    /// The highest value since `time`. In a long run, the spans are wide and it looks further back.
     pub fn highest_since(&self, time: Nanos) -> Option<u64> {
+        let (spans, level) = (self.spans.points(), self.spans.level());
         let first =
-            self.spans.partition_point(|span| span.index < time >> (FINEST_SHIFT + self.doublings));
-        let carried = self.spans[..first].last().and_then(|span| span.last);
-        self.spans[first..].iter().map(|span| span.highest).fold(carried, Option::max)
+            spans.partition_point(|span| span.bucket(level) < time >> (MIN_SPAN_LOG2 + level));
+        let carried = spans[..first].last().and_then(|span| span.last);
+        spans[first..].iter().map(|span| span.highest).fold(carried, Option::max)
     }
 
     pub fn add(&mut self, time: Nanos, amount: u64) {
@@ -104,11 +108,12 @@ impl TimeSeries {
     /// The highest value in each of `count` equal parts of `start..=end`.
     pub fn history(&self, start: Nanos, end: Nanos, count: usize) -> Vec<Option<u64>> {
         let length = u128::from(end.saturating_sub(start)) + 1;
+        let level = self.spans.level();
         let part_of = |span: &Span| {
-            let time = (span.index << (FINEST_SHIFT + self.doublings)).clamp(start, end.max(start));
+            let time = (span.bucket(level) << (MIN_SPAN_LOG2 + level)).clamp(start, end.max(start));
             (u128::from(time - start) * count as u128 / length) as usize
         };
-        let mut spans = self.spans.iter().peekable();
+        let mut spans = self.spans.points().iter().peekable();
         let mut carried = None;
         (0..count)
             .map(|part| {
@@ -120,40 +125,5 @@ impl TimeSeries {
                 highest
             })
             .collect()
-    }
-}
-
-/// A time that runs backwards, as between CPUs, joins the latest span.
-fn push(spans: &mut Vec<Span>, span: Span) {
-    match spans.last_mut() {
-        Some(latest) if latest.index >= span.index => {
-            latest.highest = latest.highest.max(span.highest);
-            latest.last = span.last;
-        }
-        _ => spans.push(span),
-    }
-}
-
-/// Bytes held, and the allocations and frees that made them so.
-#[derive(Clone, Debug, Default)]
-pub struct AllocationCounter {
-    pub bytes: TimeSeries,
-    pub allocations: u64,
-    pub frees: u64,
-}
-
-impl AllocationCounter {
-    pub fn allocate(&mut self, time: Nanos, size: u64) {
-        self.allocations += 1;
-        self.bytes.add(time, size);
-    }
-
-    pub fn free(&mut self, time: Nanos, size: u64) {
-        self.frees += 1;
-        self.bytes.subtract(time, size);
-    }
-
-    pub fn is_used(&self) -> bool {
-        self.allocations > 0 || self.frees > 0
     }
 }

@@ -1,8 +1,7 @@
 //! The floor of a quantity over a run of any length, in a few points.
 
+use super::downsampler::{Downsampler, Mergeable};
 use crate::model::Nanos;
-
-const MOST_POINTS: usize = 64;
 
 /// Where in a run a value was seen.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,35 +25,35 @@ pub struct TrendPoint {
     pub high: u64,
 }
 
+impl Mergeable for TrendPoint {
+    const MAX_POINTS: usize = 64;
+
+    fn bucket(&self, level: u32) -> u64 {
+        self.index >> level
+    }
+
+    fn merge(&mut self, later: Self) {
+        let high = self.high.max(later.high);
+        if later.floor < self.floor {
+            *self = later;
+        }
+        self.high = high;
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Trend {
-    points: Vec<TrendPoint>,
+    points: Downsampler<TrendPoint>,
     count: u64,
-    /// A stretch is two to this power values long.
-    halvings: u32,
 }
 
 impl Trend {
     pub fn points(&self) -> &[TrendPoint] {
-        &self.points
+        self.points.points()
     }
 
     pub fn record(&mut self, at: Progress, floor: u64, high: u64) {
-        self.push(TrendPoint { floor, at, index: self.count, high });
+        self.points.push(TrendPoint { floor, at, index: self.count, high });
         self.count += 1;
-        if self.points.len() > MOST_POINTS {
-            self.halvings += 1;
-            std::mem::take(&mut self.points).into_iter().for_each(|point| self.push(point));
-        }
-    }
-
-    fn push(&mut self, point: TrendPoint) {
-        match self.points.last_mut() {
-            Some(last) if last.index >> self.halvings == point.index >> self.halvings => {
-                let high = last.high.max(point.high);
-                *last = TrendPoint { high, ..if point.floor < last.floor { point } else { *last } };
-            }
-            _ => self.points.push(point),
-        }
     }
 }
