@@ -1,14 +1,14 @@
-//! The driver's allocations that one call makes and one call frees.
+//! Driver allocations that one call makes and one call frees, such as `cuMemAlloc`'s.
 
 use std::collections::BTreeMap;
 
 use super::Accounts;
-use super::moment::Moment;
+use super::change_context::ChangeContext;
 use super::pool::{SegmentChange, SegmentUse};
 use crate::model::{Device, MemoryKind};
 
 #[derive(Debug, Default)]
-pub(super) struct Allocations {
+pub(super) struct DriverAllocations {
     by_address: BTreeMap<u64, Allocation>,
 }
 
@@ -18,9 +18,9 @@ pub(super) struct Allocation {
     pub kind: MemoryKind,
     pub owner: Device,
     pub context: u64,
-    /// A framework hands out blocks from it.
+    /// The allocation is a segment of a framework's pool.
     pub is_segment: bool,
-    /// Only a block table told of it, so it is in none of the driver's tallies.
+    /// The allocation is known only from a block table, so the driver's counters leave it out.
     pub is_inherited: bool,
     pub usage: Option<SegmentUse>,
 }
@@ -31,18 +31,18 @@ impl Allocation {
     }
 }
 
-impl Allocations {
+impl DriverAllocations {
     pub fn allocate(
         &mut self,
         accounts: &mut Accounts,
-        at: &Moment,
+        at: &ChangeContext,
         address: u64,
         allocation: Allocation,
     ) {
-        // An allocation that is still here had its free lost.
+        // An allocation that is still at this address had its free event lost.
         self.free(accounts, at, address);
         let account = accounts.entry(allocation.location()).or_default();
-        account.take_from_driver(at, address, allocation.size);
+        account.driver_allocate(at, address, allocation.size);
         match allocation.kind {
             MemoryKind::StreamOrdered => account.stream_ordered.allocate(at.time, allocation.size),
             MemoryKind::Managed => {
@@ -53,12 +53,12 @@ impl Allocations {
         self.by_address.insert(address, allocation);
     }
 
-    /// False if the allocation is not known.
-    pub fn free(&mut self, accounts: &mut Accounts, at: &Moment, address: u64) -> bool {
+    /// Returns false if the allocation is not known.
+    pub fn free(&mut self, accounts: &mut Accounts, at: &ChangeContext, address: u64) -> bool {
         let Some(allocation) = self.by_address.remove(&address) else { return false };
         let account = accounts.entry(allocation.location()).or_default();
         if !allocation.is_inherited {
-            account.return_to_driver(at, address, allocation.size);
+            account.driver_free(at, address, allocation.size);
         }
         match allocation.kind {
             MemoryKind::StreamOrdered => account.stream_ordered.free(at.time, allocation.size),
@@ -77,7 +77,7 @@ impl Allocations {
     pub fn close_context(
         &mut self,
         accounts: &mut Accounts,
-        at: &Moment,
+        at: &ChangeContext,
         device: Device,
         context: u64,
     ) {
@@ -100,11 +100,12 @@ impl Allocations {
         (address - start < allocation.size && matches!(device, Device::Gpu(_))).then_some(device)
     }
 
-    /// Notes that a pool on `device` has a block at `address`, new at `clock`. False if no allocation holds it.
+    /// Marks the allocation under the block at `address` as a segment of `device`'s pool, used at
+    /// `clock`. Returns false if no known allocation holds the block.
     pub fn claim(
         &mut self,
         accounts: &mut Accounts,
-        at: &Moment,
+        at: &ChangeContext,
         device: Device,
         address: u64,
         clock: Option<u64>,
@@ -116,14 +117,14 @@ impl Allocations {
             return false;
         }
         if let Some(clock) = clock {
-            SegmentUse::note(&mut allocation.usage, clock, at.stack);
+            SegmentUse::record(&mut allocation.usage, clock, at.stack);
         }
         if allocation.is_segment || allocation.kind == MemoryKind::Pinned {
             return true;
         }
         allocation.is_segment = true;
-        // Without its native stack, it passed for a library's.
-        accounts.entry(allocation.owner).or_default().library_calls.retract(at, start);
+        // Without a native stack, the segment was attributed to a library.
+        accounts.entry(allocation.owner).or_default().library_calls.undo_allocate(at, start);
         if allocation.owner != device {
             // The framework knows the device; the driver call only implied it.
             let guessed = accounts.entry(allocation.owner).or_default();
@@ -140,11 +141,11 @@ impl Allocations {
         true
     }
 
-    /// Makes the segments of the pool on `device` these, each an address and a size.
+    /// Replaces the segments of `device`'s pool with `segments`, which maps addresses to sizes.
     pub fn reconcile(
         &mut self,
         accounts: &mut Accounts,
-        at: &Moment,
+        at: &ChangeContext,
         device: Device,
         segments: BTreeMap<u64, u64>,
     ) {

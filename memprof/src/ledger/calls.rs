@@ -8,9 +8,9 @@ use crate::model::{Nanos, StackId};
 
 #[derive(Debug)]
 pub struct Calls {
-    /// In nanoseconds, to two significant digits.
+    /// The latency in nanoseconds, to two significant digits.
     pub latency: Histogram<u64>,
-    /// By error code.
+    /// The failed calls, by error code.
     pub failures: BTreeMap<u32, CallErrors>,
 }
 

@@ -1,4 +1,4 @@
-//! Everyone on each GPU: as last seen, and when the traced processes were at their ends.
+//! The processes on each GPU: as last seen, and as the traced processes ended.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,8 @@ use crate::model::{GpuIndex, GpuSnapshot, Nanos};
 #[derive(Debug, Default)]
 pub struct GpuSnapshots {
     pub(super) latest: BTreeMap<GpuIndex, GpuSnapshot>,
-    /// With how many traced processes each shows as they ended.
+    /// Each snapshot with its time, after the number of traced processes that it shows as they
+    /// ended.
     at_the_end: BTreeMap<GpuIndex, (usize, Nanos, GpuSnapshot)>,
 }
 
@@ -16,21 +17,22 @@ impl GpuSnapshots {
         self.latest.get(&gpu)
     }
 
-    /// The last that shows the most of them: by the end of a recording, they have usually left.
+    /// The last snapshot that shows the most traced processes, which the very last one usually
+    /// lacks.
     pub fn at_the_end(&self, gpu: GpuIndex) -> Option<(Nanos, &GpuSnapshot)> {
-        self.at_the_end.get(&gpu).map(|(_, time, card)| (*time, card))
+        self.at_the_end.get(&gpu).map(|(_, time, snapshot)| (*time, snapshot))
     }
 
-    pub(super) fn forget_ends(&mut self) {
-        for (gpu, (traced, _, card)) in &mut self.at_the_end {
-            (*traced, *card) = (0, self.latest[gpu].clone());
+    pub(super) fn reset_end_snapshots(&mut self) {
+        for (gpu, (traced, _, snapshot)) in &mut self.at_the_end {
+            (*traced, *snapshot) = (0, self.latest[gpu].clone());
         }
     }
 
-    pub(super) fn record(&mut self, time: Nanos, card: &GpuSnapshot, traced: usize) {
-        self.latest.insert(card.gpu, card.clone());
-        if self.at_the_end.get(&card.gpu).is_none_or(|&(most, ..)| traced >= most) {
-            self.at_the_end.insert(card.gpu, (traced, time, card.clone()));
+    pub(super) fn record(&mut self, time: Nanos, snapshot: &GpuSnapshot, traced: usize) {
+        self.latest.insert(snapshot.gpu, snapshot.clone());
+        if self.at_the_end.get(&snapshot.gpu).is_none_or(|&(best, ..)| traced >= best) {
+            self.at_the_end.insert(snapshot.gpu, (traced, time, snapshot.clone()));
         }
     }
 }

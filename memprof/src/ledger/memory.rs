@@ -1,7 +1,7 @@
 //! One process's memory: routes each change to the layer that it belongs to.
 
-use super::allocations::{Allocation, Allocations};
-use super::moment::Moment;
+use super::allocations::{Allocation, DriverAllocations};
+use super::change_context::ChangeContext;
 use super::virtual_memory::VirtualMemory;
 use super::{Accounts, Pool, SegmentUse, TotalsSource};
 use crate::model::{
@@ -10,16 +10,16 @@ use crate::model::{
 };
 
 #[derive(Debug, Default)]
-pub(super) struct Memory {
+pub(super) struct ProcessMemory {
     pub accounts: Accounts,
-    allocations: Allocations,
+    allocations: DriverAllocations,
     virtual_memory: VirtualMemory,
 }
 
-impl Memory {
+impl ProcessMemory {
     pub fn allocate(
         &mut self,
-        at: &Moment,
+        at: &ChangeContext,
         device: Device,
         address: u64,
         size: u64,
@@ -38,7 +38,7 @@ impl Memory {
 
     pub fn free(
         &mut self,
-        at: &Moment,
+        at: &ChangeContext,
         device: Device,
         address: u64,
         size: u64,
@@ -52,27 +52,27 @@ impl Memory {
         &mut self.accounts.entry(device).or_default().pool
     }
 
-    pub fn see_table(
+    pub fn apply_table(
         &mut self,
-        at: &Moment,
+        at: &ChangeContext,
         device: Device,
-        purpose: TableReason,
+        reason: TableReason,
         table: &BlockTable,
     ) {
-        if purpose != TableReason::Look {
+        if reason != TableReason::Look {
             self.pool(device).update_totals_source(TotalsSource::after_report);
             let plain = table.segments.iter().filter(|segment| segment.reservation.is_none());
             let plain = plain.map(|segment| (segment.address, segment.size())).collect();
             self.allocations.reconcile(&mut self.accounts, at, device, plain);
             for [address, size] in table.segments.iter().filter_map(|segment| segment.reservation) {
-                self.virtual_memory.adopt_range(device, address, size);
+                self.virtual_memory.claim_range(device, address, size);
             }
-            self.pool(device).reconcile(at, purpose, table);
+            self.pool(device).reconcile(at, reason, table);
         }
         self.pool(device).table = Some((at.time, table.clone()));
     }
 
-    pub fn change(&mut self, at: &Moment, change: DriverChange) {
+    pub fn apply_driver_change(&mut self, at: &ChangeContext, change: DriverChange) {
         let Self { accounts, allocations, virtual_memory } = self;
         match change {
             DriverChange::Allocated { device, context, kind, address, size } => {
@@ -89,7 +89,7 @@ impl Memory {
             }
             DriverChange::Freed { kind, address } => {
                 if !allocations.free(accounts, at, address) && kind == MemoryKind::Plain {
-                    self.doubt_reserved(at);
+                    self.invalidate_reserved(at);
                 }
             }
             DriverChange::Created { device, handle, size } => {
@@ -102,7 +102,7 @@ impl Memory {
             }
             DriverChange::Unmapped { address, size } => {
                 if !virtual_memory.unmap(accounts, at, address, size) {
-                    self.doubt_reserved(at);
+                    self.invalidate_reserved(at);
                 }
             }
             DriverChange::RangeReserved { address, size } => {
@@ -130,8 +130,8 @@ impl Memory {
         }
     }
 
-    /// A pool's table as the probes give it, which is without streams. `None` unless they have seen
-    /// all of it, and it is made of plain segments.
+    /// A pool's block table, rebuilt from traced events and so without streams. `None` unless the
+    /// events cover the whole pool and no segment is expandable.
     pub fn probed_table(&self, device: Device) -> Option<BlockTable> {
         let pool = &self.accounts.get(&device)?.pool;
         let mut live: Vec<_> = pool.tensors.blocks().collect();
@@ -163,9 +163,9 @@ impl Memory {
         (sums == [pool.reserved.current(), pool.allocated.bytes.current()]).then_some(table)
     }
 
-    /// Keeps the peaks and the counts.
-    pub fn clear(&mut self, at: &Moment) {
-        self.allocations = Allocations::default();
+    /// Frees everything, but keeps the peaks and the counts.
+    pub fn clear(&mut self, at: &ChangeContext) {
+        self.allocations = DriverAllocations::default();
         self.virtual_memory = VirtualMemory::default();
         self.accounts.values_mut().for_each(|account| account.clear(at));
     }
@@ -179,8 +179,8 @@ impl Memory {
                 .sum::<usize>()
     }
 
-    /// TensorFlow numbers its GPUs in a way of its own, so the memory under a block is the better
-    /// witness. A framework that states totals names the device that they are for.
+    /// TensorFlow numbers its GPUs in its own way, so the driver allocation under a block decides.
+    /// A framework that reports totals names the device that they belong to.
     fn locate(&self, named: Device, address: u64, totals: Option<PoolTotals>) -> Device {
         if named == Device::Cpu || totals.is_some() {
             named
@@ -189,9 +189,9 @@ impl Memory {
         }
     }
 
-    /// Memory from before the trace was released. It may have been any pool's segment, and only
-    /// the framework's next report will tell.
-    fn doubt_reserved(&mut self, at: &Moment) {
+    /// Memory from before the trace was released. It may have been any pool's segment, so reserved
+    /// is unknown until the framework's next report.
+    fn invalidate_reserved(&mut self, at: &ChangeContext) {
         for pool in self.accounts.values_mut().map(|account| &mut account.pool) {
             if pool.totals_source() == (TotalsSource::Reported { also_polled: false }) {
                 pool.reserved.set(at.time, None);

@@ -4,19 +4,20 @@ mod account;
 mod allocation_counter;
 mod allocations;
 mod attribution;
+mod attribution_stats;
 mod calls;
-mod context;
-mod copies;
+mod change_context;
 mod downsampler;
+mod fork_filter;
 mod gpu_snapshots;
-mod history;
-mod holding;
+mod histogram;
 mod memory;
-mod moment;
+mod node_context;
 mod oom_events;
 mod pool;
 mod process;
 mod roles;
+mod site_history;
 mod site_timeline;
 mod stacks;
 mod steps;
@@ -35,15 +36,16 @@ use rustc_hash::FxHashMap;
 pub use self::account::{Account, Accounts};
 pub use self::allocation_counter::AllocationCounter;
 pub use self::attribution::Attribution;
+pub use self::attribution_stats::{AttributionKey, AttributionStats};
 pub use self::calls::{CallErrors, Calls};
-use self::context::Context;
 pub use self::gpu_snapshots::GpuSnapshots;
-pub use self::history::{Log2Histogram, SiteHistory};
-pub use self::holding::{AttributionKey, AttributionStats};
+pub use self::histogram::Log2Histogram;
+use self::node_context::NodeContext;
 pub use self::oom_events::{OomEvent, OomKind};
 pub use self::pool::{Pool, SegmentBlocker, SegmentUse};
 pub use self::process::{ProbedLibrary, Process, ThreadStack};
 pub use self::roles::Roles;
+pub use self::site_history::SiteHistory;
 pub use self::site_timeline::SiteSnapshot;
 pub use self::stacks::{AllocationSite, Stacks};
 pub use self::time_series::TimeSeries;
@@ -58,12 +60,12 @@ use crate::model::{
     SessionInfo, Thresholds,
 };
 
-const MOST_ALERTS: usize = 1000;
+const MAX_ALERTS: usize = 1000;
 
 #[derive(Debug, Default)]
 pub struct Ledger {
     pub session: Option<SessionInfo>,
-    /// The recording ended in good order.
+    /// The recording was closed, and not cut off by a kill.
     pub closed: bool,
     pub duration: Nanos,
     pub events: u64,
@@ -71,20 +73,21 @@ pub struct Ledger {
     pub notes: Vec<String>,
     pub node: Usage,
     pub thresholds: Thresholds,
-    /// The latest.
+    /// The most recent alerts, oldest first.
     pub alerts: VecDeque<(Nanos, Alert)>,
     pub alert_count: usize,
-    /// How many exited processes it has let go of.
+    /// How many exited processes [`Self::forget_exited`] has dropped.
     pub forgotten: usize,
-    /// When it begins, if it is a part of a longer trace.
+    /// The time of the checkpoint that the recording starts from, if it is part of a longer trace.
     pub resumed: Option<Nanos>,
+    /// The snapshots of each GPU's processes.
     pub cards: GpuSnapshots,
     pub stacks: Stacks,
     pub functions: BTreeMap<FunctionId, String>,
-    /// In the order in which they were first seen.
+    /// The processes, in the order in which they were first seen.
     processes: Vec<Process>,
     positions: FxHashMap<ProcessId, usize>,
-    /// The last to have each PID.
+    /// The position of the last process to have each PID.
     pids: FxHashMap<u32, usize>,
 }
 
@@ -121,7 +124,7 @@ impl Ledger {
         self.session.as_ref().map_or(Level::Counters, |session| session.level)
     }
 
-    /// The moment that a process's plain figures are of.
+    /// The time that a process's current values refer to.
     pub fn end_of(&self, process: &Process) -> Nanos {
         process.end().unwrap_or(self.duration).max(process.first_seen)
     }
@@ -142,8 +145,12 @@ impl Ledger {
             self.processes.len() - 1
         });
         let gpus = self.session.as_ref().map_or(&[][..], |session| &session.gpus);
-        let context =
-            Context { gpus, level: self.level(), stacks: &self.stacks, cards: &self.cards };
+        let context = NodeContext {
+            gpus,
+            level: self.level(),
+            stacks: &self.stacks,
+            gpu_snapshots: &self.cards,
+        };
         self.processes[position].apply(event, context);
     }
 
@@ -156,11 +163,11 @@ impl Ledger {
             self.processes.shrink_to(2 * self.processes.len());
             self.positions = self.processes.iter().map(|process| process.id).zip(0..).collect();
             self.pids = self.processes.iter().map(|process| process.id.pid()).zip(0..).collect();
-            self.cards.forget_ends();
+            self.cards.reset_end_snapshots();
         }
     }
 
-    /// From now on, growth is judged afresh.
+    /// Drops the trends, so that leak detection starts again from now.
     pub fn restart_trends(&mut self) {
         self.processes.iter_mut().for_each(Process::restart_trends);
     }
@@ -174,21 +181,22 @@ impl Ledger {
             Some(Fact::Frame { id, frame }) => self.stacks.define_frame(*id, frame),
             Some(Fact::Stack { id, stack }) => self.stacks.define_stack(*id, stack),
             Some(Fact::Range { id, name }) => self.stacks.define_range(*id, name),
-            Some(Fact::Card(card)) => {
-                let traced = card.tenants.iter().filter(|tenant| {
+            Some(Fact::Card(snapshot)) => {
+                let traced = snapshot.tenants.iter().filter(|listed| {
                     let usage = self
-                        .process_with_pid(tenant.pid)
-                        .and_then(|it| it.usage.gpus.get(&card.gpu));
-                    usage.is_some_and(|used| used.current() == tenant.used)
+                        .process_with_pid(listed.pid)
+                        .and_then(|it| it.usage.gpus.get(&snapshot.gpu));
+                    usage.is_some_and(|used| used.current() == listed.used)
                 });
-                self.cards.record(event.time, card, traced.count());
+                self.cards.record(event.time, snapshot, traced.count());
                 let failed =
                     self.processes.iter_mut().filter(|process| process.incidents.count > 0);
-                failed.for_each(|process| process.incidents.note_card(event.time, card));
+                failed
+                    .for_each(|process| process.incidents.apply_gpu_snapshot(event.time, snapshot));
             }
             Some(Fact::Thresholds(thresholds)) => self.thresholds = *thresholds,
             Some(Fact::Alert(alert)) => {
-                if self.alerts.len() == MOST_ALERTS {
+                if self.alerts.len() == MAX_ALERTS {
                     self.alerts.pop_front();
                 }
                 self.alert_count += 1;

@@ -1,31 +1,32 @@
-//! What a process held at the instant that a request for memory failed. It may be dead a moment
-//! later, so all is copied at once; readings that arrive just after then fill the gaps.
+//! What a process held when an allocation failed. The process may be dead a moment later, so its
+//! state is copied at once, and readings that arrive just after fill the gaps.
 
 use std::collections::BTreeMap;
 
-use super::memory::Memory;
+use super::memory::ProcessMemory;
 use super::{AllocationSite, Pool, SegmentBlocker};
 use crate::model::{
     BlockState, BlockTable, Device, FunctionId, GpuIndex, GpuSnapshot, Nanos, Segment, StackId,
     total,
 };
 
-/// The first few and the last few are kept.
-const MOST_KEPT: usize = 16;
-const MOST_HOLDERS: usize = 8;
-/// In a storm, one in this long is looked into.
-const STORM_INTERVAL: Nanos = 100_000_000;
-const AFTERMATH: Nanos = 1_000_000_000;
+/// Half of the kept events are the first OOMs, and half the most recent.
+const MAX_KEPT_EVENTS: usize = 16;
+const MAX_SITES: usize = 8;
+/// Once the list is full, at most one OOM in this interval is examined.
+const MIN_INTERVAL_NS: Nanos = 100_000_000;
+/// Readings this soon after an OOM still describe it.
+const FOLLOW_UP_WINDOW_NS: Nanos = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OomKind {
     /// The framework gave up, perhaps without having asked the driver.
     Framework { asked_driver: bool },
-    /// A library's own call.
+    /// A library's own driver call failed.
     Call(FunctionId),
-    /// A pool's call, which the pool may yet recover from.
+    /// A pool's driver call failed, which the pool may yet recover from.
     PoolCall(FunctionId),
-    /// The allocator's count of failures went up.
+    /// The allocator's polled OOM counter went up.
     Counted,
 }
 
@@ -46,19 +47,22 @@ pub struct OomEvent {
     pub reserved: Option<u64>,
     pub peak_allocated: Option<u64>,
     pub unattributed: u64,
-    /// Largest first: the framework's tensors, and driver allocations beside them.
+    /// The largest sites of the framework's tensors, largest first.
     pub tensors: Vec<(AllocationSite, u64)>,
+    /// The largest sites of the driver allocations outside the framework, largest first.
     pub libraries: Vec<(AllocationSite, u64)>,
     pub library_bytes: u64,
     pub holes: Option<FreeBlocks>,
-    /// The last before it, or the first after.
+    /// Each GPU's first snapshot after the OOM or, until that arrives, the last one before it.
     pub cards: BTreeMap<GpuIndex, GpuSnapshot>,
-    later_cards: Vec<GpuIndex>,
-    /// The totals are an older poll's.
+    /// The GPUs whose snapshot from after the OOM has arrived.
+    refreshed_gpus: Vec<GpuIndex>,
+    /// `allocated` and `reserved` come from an older poll.
     awaits_totals: bool,
     awaits_used: bool,
 }
 
+/// The free blocks of a pool, which show how fragmented it is.
 #[derive(Clone, Debug)]
 pub struct FreeBlocks {
     pub largest: u64,
@@ -71,9 +75,9 @@ pub struct FreeBlocks {
 #[derive(Debug, Default)]
 pub struct OomEvents {
     pub kept: Vec<OomEvent>,
-    /// With those that were not kept.
+    /// The number of OOMs, including those that were not kept.
     pub count: u64,
-    /// A pool's failed call, until the same thread's next word.
+    /// A pool's failed driver call, until a retry succeeds or the framework gives up.
     pub pending: Option<OomEvent>,
 }
 
@@ -81,46 +85,48 @@ impl OomEvents {
     pub(super) fn record(
         &mut self,
         request: OomRequest,
-        memory: &Memory,
-        cards: &BTreeMap<GpuIndex, GpuSnapshot>,
+        memory: &ProcessMemory,
+        snapshots: &BTreeMap<GpuIndex, GpuSnapshot>,
     ) {
-        let look = || OomEvent::new(request, memory, cards.clone());
+        let capture = || OomEvent::new(request, memory, snapshots.clone());
         if matches!(request.failure, OomKind::PoolCall(_)) {
-            return self.pending = Some(look());
+            return self.pending = Some(capture());
         }
         self.pending = None;
         self.count += 1;
-        if self.kept.len() == MOST_KEPT {
-            if request.time.saturating_sub(self.kept[MOST_KEPT - 1].request.time) < STORM_INTERVAL {
+        if self.kept.len() == MAX_KEPT_EVENTS {
+            if request.time.saturating_sub(self.kept[MAX_KEPT_EVENTS - 1].request.time)
+                < MIN_INTERVAL_NS
+            {
                 return;
             }
-            self.kept.remove(MOST_KEPT / 2);
+            self.kept.remove(MAX_KEPT_EVENTS / 2);
         }
-        self.kept.push(look());
+        self.kept.push(capture());
     }
 
     pub(super) fn has_pool_failed(&self, thread: u32) -> bool {
         self.pending.as_ref().is_some_and(|pending| pending.request.thread == thread)
     }
 
-    /// The driver gave a thread this much.
-    pub(super) fn note_grant(&mut self, thread: u32, size: u64) {
+    /// A successful retry, on the same thread and of the same size, cancels the pending OOM.
+    pub(super) fn on_driver_allocation(&mut self, thread: u32, size: u64) {
         self.pending.take_if(|it| (it.request.thread, it.request.size) == (thread, Some(size)));
     }
 
-    pub(super) fn note_driver_change(&mut self) {
-        self.kept.iter_mut().for_each(|incident| incident.awaits_used = false);
+    pub(super) fn on_driver_change(&mut self) {
+        self.kept.iter_mut().for_each(|oom| oom.awaits_used = false);
     }
 
-    pub(super) fn note_used(&mut self, time: Nanos, device: Device, unattributed: u64) {
-        for incident in self.recent(time).filter(|it| it.request.device == device) {
-            if std::mem::take(&mut incident.awaits_used) {
-                incident.unattributed = unattributed;
+    pub(super) fn apply_used(&mut self, time: Nanos, device: Device, unattributed: u64) {
+        for oom in self.recent(time).filter(|it| it.request.device == device) {
+            if std::mem::take(&mut oom.awaits_used) {
+                oom.unattributed = unattributed;
             }
         }
     }
 
-    pub(super) fn note_table(
+    pub(super) fn apply_table(
         &mut self,
         time: Nanos,
         device: Device,
@@ -128,45 +134,45 @@ impl OomEvents {
         pool: &Pool,
     ) {
         let totals = (Some(table.bytes_in(BlockState::ActiveAllocated)), Some(table.reserved()));
-        for incident in self.recent(time).filter(|it| it.request.device == device) {
-            if std::mem::take(&mut incident.awaits_totals) {
-                (incident.allocated, incident.reserved) = totals;
+        for oom in self.recent(time).filter(|it| it.request.device == device) {
+            if std::mem::take(&mut oom.awaits_totals) {
+                (oom.allocated, oom.reserved) = totals;
             }
-            if (incident.allocated, incident.reserved) == totals {
-                incident.holes = Some(FreeBlocks::of(table, pool));
+            if (oom.allocated, oom.reserved) == totals {
+                oom.holes = Some(FreeBlocks::of(table, pool));
             }
         }
     }
 
-    pub(super) fn note_card(&mut self, time: Nanos, card: &GpuSnapshot) {
-        for incident in self.recent(time).filter(|it| !it.later_cards.contains(&card.gpu)) {
-            incident.later_cards.push(card.gpu);
-            let known = incident.cards.entry(card.gpu).or_insert_with(|| card.clone());
-            // A neighbour may have been ended by the same shortage.
+    pub(super) fn apply_gpu_snapshot(&mut self, time: Nanos, snapshot: &GpuSnapshot) {
+        for oom in self.recent(time).filter(|it| !it.refreshed_gpus.contains(&snapshot.gpu)) {
+            oom.refreshed_gpus.push(snapshot.gpu);
+            let known = oom.cards.entry(snapshot.gpu).or_insert_with(|| snapshot.clone());
+            // Another process may have been killed by the same shortage.
             let gone = known
                 .tenants
                 .iter()
-                .filter(|old| card.tenants.iter().all(|new| new.pid != old.pid));
-            let tenants = card
+                .filter(|old| snapshot.tenants.iter().all(|new| new.pid != old.pid));
+            let processes = snapshot
                 .tenants
                 .iter()
-                .chain(gone.filter(|_| card.used < known.used))
+                .chain(gone.filter(|_| snapshot.used < known.used))
                 .cloned()
                 .collect();
-            *known = GpuSnapshot { tenants, ..card.clone() };
+            *known = GpuSnapshot { tenants: processes, ..snapshot.clone() };
         }
     }
 
     fn recent(&mut self, time: Nanos) -> impl Iterator<Item = &mut OomEvent> {
         let all = self.kept.iter_mut().chain(&mut self.pending);
-        all.filter(move |incident| time.saturating_sub(incident.request.time) < AFTERMATH)
+        all.filter(move |oom| time.saturating_sub(oom.request.time) < FOLLOW_UP_WINDOW_NS)
     }
 }
 
 impl OomEvent {
-    /// One that was only counted is seen late, and the job may have let go of its tensors since. A
+    /// An OOM that was only counted is seen late, and the job may have freed its tensors since. A
     /// pool that fails has released its empty segments, so unless it is still fragmented like that,
-    /// this gives the incident as of the allocator's peak.
+    /// this returns the event as of the allocator's peak.
     pub fn at_the_peak(&self) -> Option<Self> {
         let (allocated, peak) = self.allocated.zip(self.peak_allocated)?;
         let idle = self.reserved?.saturating_sub(allocated);
@@ -181,13 +187,16 @@ impl OomEvent {
         })
     }
 
-    fn new(request: OomRequest, memory: &Memory, cards: BTreeMap<GpuIndex, GpuSnapshot>) -> Self {
-        let nothing = super::Account::default();
-        let account = memory.accounts.get(&request.device).unwrap_or(&nothing);
+    fn new(
+        request: OomRequest,
+        memory: &ProcessMemory,
+        snapshots: BTreeMap<GpuIndex, GpuSnapshot>,
+    ) -> Self {
+        let empty = super::Account::default();
+        let account = memory.accounts.get(&request.device).unwrap_or(&empty);
         let pool = &account.pool;
-        let largest = |table: &super::Attribution| {
-            table.live_sites().into_iter().take(MOST_HOLDERS).collect()
-        };
+        let largest =
+            |table: &super::Attribution| table.live_sites().into_iter().take(MAX_SITES).collect();
         let has_own_totals = matches!(request.failure, OomKind::Framework { .. })
             && pool.totals_source().is_reported();
         let is_async = !pool.is_known() && account.stream_ordered.is_used();
@@ -212,8 +221,8 @@ impl OomEvent {
             libraries: largest(&account.library_calls),
             library_bytes: account.library_calls.live(),
             holes: table.map(|table| FreeBlocks::of(&table, pool)),
-            cards,
-            later_cards: Vec::new(),
+            cards: snapshots,
+            refreshed_gpus: Vec::new(),
             awaits_totals: !has_own_totals && !pool.allocated.is_used(),
             awaits_used: true,
         }

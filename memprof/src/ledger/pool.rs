@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::moment::Moment;
+use super::change_context::ChangeContext;
 use super::{
     AllocationCounter, AllocationSite, Attribution, Phase, TimeSeries, TotalsSource, Trend,
 };
@@ -23,9 +23,9 @@ pub struct Pool {
     pub is_reconciled: bool,
     /// The allocator's own counts, which need no probe.
     pub counts: Option<Counts>,
-    /// The last table that was read, and when.
+    /// The last block table that was read, and when.
     pub table: Option<(Nanos, BlockTable)>,
-    /// Of allocated. Its clock is [`Self::clock`].
+    /// The trend of allocated bytes, against [`Self::clock`].
     pub trend: Trend,
     pub out_of_memory: u64,
     /// The size and stack of the last request that the framework gave up on.
@@ -40,7 +40,7 @@ pub struct SegmentBlocker {
     pub segment_bytes: u64,
     pub live_bytes: u64,
     pub blocks: usize,
-    /// That of the largest.
+    /// The site of the largest of the blocks.
     pub site: Option<AllocationSite>,
 }
 
@@ -49,23 +49,23 @@ pub struct SegmentBlocker {
 pub struct SegmentUse {
     pub first: u64,
     pub last: u64,
-    /// Of its first block.
+    /// The stack of the segment's first block.
     pub stack: StackId,
 }
 
 impl SegmentUse {
-    pub(super) fn note(known: &mut Option<Self>, clock: u64, stack: StackId) {
+    pub(super) fn record(known: &mut Option<Self>, clock: u64, stack: StackId) {
         known.get_or_insert(Self { first: clock, last: clock, stack }).last = clock;
     }
 }
 
 impl Pool {
-    /// The framework has spoken of it, by a hook or in its own totals.
+    /// Whether any event or poll has shown that the pool exists.
     pub fn is_known(&self) -> bool {
         self.allocated.is_used() || self.totals_source().is_polled()
     }
 
-    /// How many allocations it has had or, where they are not counted, the time.
+    /// The number of allocations so far or, where they are not counted, the time.
     pub fn clock(&self, now: Nanos) -> u64 {
         match self.counts {
             _ if self.allocated.is_used() => self.allocated.allocations,
@@ -74,13 +74,13 @@ impl Pool {
         }
     }
 
-    /// Of the segment in `table` that has the most idle bytes and cannot be released.
+    /// The blockers of the segment in `table` that has the most idle bytes and cannot be released.
     pub fn worst_segment_blocker(&self, table: &BlockTable) -> Option<SegmentBlocker> {
         let idle = |segment: &Segment| segment.bytes_in(BlockState::Inactive);
-        let pinned =
+        let blocked =
             table.segments.iter().filter(|it| it.private_pool.is_none() && idle(it) < it.size());
         let segment =
-            pinned.max_by_key(|segment| idle(segment)).filter(|segment| idle(segment) > 0)?;
+            blocked.max_by_key(|segment| idle(segment)).filter(|segment| idle(segment) > 0)?;
         let live =
             || segment.placed_blocks().filter(|(_, block)| block.state != BlockState::Inactive);
         let largest = live().max_by_key(|(_, block)| block.size);
@@ -94,14 +94,14 @@ impl Pool {
 
     pub(super) fn allocate(
         &mut self,
-        at: &Moment,
+        at: &ChangeContext,
         address: u64,
         size: u64,
         totals: Option<PoolTotals>,
     ) {
-        // A block that is still here had its free lost.
-        let replaced = self.tensors.give_back(at, address, None);
-        self.tensors.take(at, address, size, totals.map(|totals| totals.allocated));
+        // A block that is still at this address had its free event lost.
+        let replaced = self.tensors.free(at, address, None);
+        self.tensors.allocate(at, address, size, totals.map(|totals| totals.allocated));
         let total = totals.map_or(self.tensors.live(), |totals| totals.allocated);
         self.trend.record(
             at.progress(self.allocated.allocations),
@@ -110,7 +110,7 @@ impl Pool {
         );
         if let Some(totals) = totals {
             self.allocated.allocations += 1;
-            return self.adopt(at, totals);
+            return self.apply_totals(at, totals);
         }
         if self.totals_source().is_polled() {
             return self.allocated.allocations += 1;
@@ -123,21 +123,21 @@ impl Pool {
 
     pub(super) fn free(
         &mut self,
-        at: &Moment,
+        at: &ChangeContext,
         address: u64,
         size: u64,
         totals: Option<PoolTotals>,
     ) {
-        let known_size = self.tensors.give_back(at, address, totals.map(|totals| totals.allocated));
+        let known_size = self.tensors.free(at, address, totals.map(|totals| totals.allocated));
         if let Some(totals) = totals {
             if known_size.is_none() {
-                // The block is older than the trace, so the total before this free is news.
+                // The block is older than the trace, so the total before this free may be the peak.
                 let before = totals.allocated.saturating_add(size);
                 self.allocated.bytes.set(at.time, Some(before));
-                self.tensors.observe(at, before);
+                self.tensors.update_peak(at, before);
             }
             self.allocated.frees += 1;
-            self.adopt(at, totals);
+            self.apply_totals(at, totals);
         } else if self.totals_source().is_polled() {
             self.allocated.frees += 1;
         } else if let Some(size) = known_size {
@@ -145,15 +145,15 @@ impl Pool {
         }
     }
 
-    pub(super) fn refuse(&mut self, at: &Moment, size: u64, totals: Option<PoolTotals>) {
+    pub(super) fn record_oom(&mut self, at: &ChangeContext, size: u64, totals: Option<PoolTotals>) {
         self.out_of_memory += 1;
         self.refused = Some((size, at.stack));
         if let Some(totals) = totals {
-            self.adopt(at, totals);
+            self.apply_totals(at, totals);
         }
     }
 
-    pub(super) fn count(&mut self, at: &Moment, counts: Counts) {
+    pub(super) fn poll_counts(&mut self, at: &ChangeContext, counts: Counts) {
         if !self.allocated.is_used()
             && let Some(allocated) = self.allocated.bytes.current()
         {
@@ -165,27 +165,39 @@ impl Pool {
         self.counts = Some(counts);
     }
 
-    pub(super) fn poll(&mut self, at: &Moment, allocated: PeakStat, reserved: Option<PeakStat>) {
+    pub(super) fn poll_bytes(
+        &mut self,
+        at: &ChangeContext,
+        allocated: PeakStat,
+        reserved: Option<PeakStat>,
+    ) {
         let time = at.time;
         if self.counts.is_none() && !self.allocated.is_used() {
             self.trend.record(at.progress(time), allocated.current, allocated.peak);
         }
         self.update_totals_source(TotalsSource::after_poll);
         let is_reported = self.totals_source().is_reported();
-        let gauges = [(&mut self.allocated.bytes, Some(allocated)), (&mut self.reserved, reserved)];
-        for (gauge, PeakStat { current, peak }) in
-            gauges.into_iter().filter_map(|(it, to)| Some((it, to?)))
+        let readings =
+            [(&mut self.allocated.bytes, Some(allocated)), (&mut self.reserved, reserved)];
+        for (series, PeakStat { current, peak }) in
+            readings.into_iter().filter_map(|(it, to)| Some((it, to?)))
         {
-            // A spike between two readings, unless the hooks have shown when it was.
-            if peak > current && (!is_reported || Some(peak) > gauge.traced_peak()) {
-                gauge.set(time, Some(peak));
+            // The peak lay between two polls. Traced events may already have given its true time.
+            if peak > current && (!is_reported || Some(peak) > series.traced_peak()) {
+                series.set(time, Some(peak));
             }
-            gauge.set(time, Some(current));
+            series.set(time, Some(current));
         }
     }
 
-    /// Makes the live blocks those of `table`. One that was already known keeps its stack.
-    pub(super) fn reconcile(&mut self, at: &Moment, purpose: TableReason, table: &BlockTable) {
+    /// Replaces the live blocks with those of `table`. A block that was already known keeps its
+    /// stack.
+    pub(super) fn reconcile(
+        &mut self,
+        at: &ChangeContext,
+        reason: TableReason,
+        table: &BlockTable,
+    ) {
         let live = table.blocks().filter(|(.., block)| block.state == BlockState::ActiveAllocated);
         let mut missing: FxHashMap<_, _> =
             live.map(|(_, address, it)| (address, it.size)).collect();
@@ -194,22 +206,23 @@ impl Pool {
             if missing.get(&address) == Some(&size) {
                 missing.remove(&address);
             } else {
-                self.tensors.give_back(at, address, Some(allocated));
+                self.tensors.free(at, address, Some(allocated));
             }
         }
-        let at = match purpose {
+        let at = match reason {
             TableReason::Attach => {
-                Moment { stack: BEFORE_TRACING, phase: Phase::BeforeTracing, ..*at }
+                ChangeContext { stack: BEFORE_TRACING, phase: Phase::BeforeTracing, ..*at }
             }
             _ => *at,
         };
-        self.tensors.inherit(&at, missing, allocated);
+        self.tensors.add_untraced(&at, missing, allocated);
         self.update_totals_source(TotalsSource::after_reconcile);
-        self.adopt(&at, PoolTotals { allocated, reserved: table.reserved() });
+        self.apply_totals(&at, PoolTotals { allocated, reserved: table.reserved() });
     }
 
-    /// A framework reports no change of its segments by itself, so the driver's calls stand in.
-    pub(super) fn resize(&mut self, at: &Moment, change: SegmentChange) {
+    /// A framework does not report changes to its segments, so they are taken from the driver
+    /// calls.
+    pub(super) fn resize(&mut self, at: &ChangeContext, change: SegmentChange) {
         let known = self.reserved.current().is_some();
         let source = self.totals_source();
         match change {
@@ -225,14 +238,14 @@ impl Pool {
         }
     }
 
-    pub(super) fn clear(&mut self, at: &Moment) {
+    pub(super) fn clear(&mut self, at: &ChangeContext) {
         self.table = None;
-        self.tensors.give_back_all(at);
+        self.tensors.free_all(at);
         self.allocated.bytes.subtract(at.time, u64::MAX);
         self.reserved.subtract(at.time, u64::MAX);
     }
 
-    fn adopt(&mut self, at: &Moment, totals: PoolTotals) {
+    fn apply_totals(&mut self, at: &ChangeContext, totals: PoolTotals) {
         self.update_totals_source(TotalsSource::after_report);
         self.allocated.bytes.set(at.time, Some(totals.allocated));
         if self.reserved.current() != Some(totals.reserved) {

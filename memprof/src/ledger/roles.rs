@@ -11,18 +11,18 @@ pub struct Roles {
     pub optimizer_state: u64,
     pub activations: u64,
     pub other: u64,
-    /// Nothing tells what these are for.
+    /// Blocks older than the trace, whose role cannot be inferred.
     pub before_tracing: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Birth {
+pub(super) struct BlockOrigin {
     pub phase: Phase,
     pub step: u32,
     pub sequence: Sequence,
 }
 
-impl Birth {
+impl BlockOrigin {
     pub fn outlived_its_backward_pass(self, training: &Training) -> bool {
         self.phase == Phase::Backward && self.sequence < training.backward_ended
     }
@@ -34,21 +34,21 @@ impl Roles {
     pub(super) fn add(
         &mut self,
         size: u64,
-        birth: Birth,
+        origin: BlockOrigin,
         is_live: bool,
         renews_gradients: bool,
         training: &Training,
     ) {
-        // Such as a leak, or cuBLAS's workspace.
-        let is_long_lived = training.step.saturating_sub(birth.step) >= 2;
-        let role = match birth.phase {
+        // A leak or cuBLAS's workspace outlives its step, and is no activation.
+        let is_long_lived = training.step.saturating_sub(origin.step) >= 2;
+        let role = match origin.phase {
             Phase::BeforeTracing => &mut self.before_tracing,
             Phase::Setup if is_live || training.backward_ended > 0 => &mut self.parameters,
             Phase::Forward if !is_long_lived => &mut self.activations,
-            Phase::Optimizer if birth.sequence < training.optimizer_ended => {
+            Phase::Optimizer if origin.sequence < training.optimizer_ended => {
                 &mut self.optimizer_state
             }
-            _ if birth.outlived_its_backward_pass(training)
+            _ if origin.outlived_its_backward_pass(training)
                 && !(is_long_lived && renews_gradients) =>
             {
                 &mut self.gradients

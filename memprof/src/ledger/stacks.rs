@@ -29,15 +29,15 @@ pub struct Stacks {
 pub struct KnownStack {
     pub stack: Stack,
     pub site: AllocationSite,
-    /// The user's and the packages' functions on it, once each.
+    /// The user's and the packages' functions on the stack, once each.
     pub(super) functions: Vec<FrameId>,
-    /// If it is inside a call of a `torch.nn.Module`, the frame that made the outermost one.
+    /// For a stack inside a `torch.nn.Module` call, the frame that made the outermost such call.
     pub(super) module_call: Option<FrameId>,
-    /// It makes, moves or loads a model.
+    /// The stack builds, moves or loads a model.
     pub is_loading: bool,
 }
 
-/// Where an allocation is charged.
+/// The code that an allocation is attributed to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct AllocationSite {
     /// The innermost frame outside the standard library and the framework or, failing that, the
@@ -63,12 +63,12 @@ impl Stacks {
         self.frames.get(&id)
     }
 
-    /// An empty one for 0, or if its definition was lost.
+    /// Returns an empty stack for 0, or if the definition was lost.
     pub fn stack(&self, id: StackId) -> &KnownStack {
         self.stacks.get(&id).unwrap_or(&self.none)
     }
 
-    /// Innermost first.
+    /// The stack's frames, innermost first.
     pub fn frames(&self, id: StackId) -> impl Iterator<Item = &Frame> {
         self.stack(id).stack.frames.iter().filter_map(|&id| self.frame(id))
     }
@@ -88,7 +88,7 @@ impl Stacks {
     pub(super) fn define_stack(&mut self, id: StackId, stack: &Stack) {
         let all: Vec<_> =
             stack.frames.iter().filter_map(|id| Some((*id, self.frames.get(id)?))).collect();
-        // Where there is Python, that is the code which its user can change.
+        // Python frames win over native ones, because they are the code that the user can change.
         let has_python = all.iter().any(|(_, frame)| frame.is_python());
         let frames: Vec<_> = all
             .iter()

@@ -136,9 +136,9 @@ proptest! {
                 at_peak = held;
             }
         }
-        for (site, holding) in account(&Ledger::from_iter(&events)).pool.tensors.sites() {
+        for (site, stats) in account(&Ledger::from_iter(&events)).pool.tensors.sites() {
             let site = site.frame.unwrap() as usize;
-            prop_assert_eq!((holding.live, holding.peak, holding.at_peak), (held[site], own_peaks[site], at_peak[site]));
+            prop_assert_eq!((stats.live, stats.peak, stats.at_peak), (held[site], own_peaks[site], at_peak[site]));
         }
     }
 
@@ -155,15 +155,15 @@ proptest! {
     }
 
     #[test]
-    fn thinning_never_drops_a_peak(values in prop::collection::vec((0..1_u64 << 26, any::<u32>()), 1..3000), parts in 1..100_usize) {
-        let (mut gauge, mut time) = (TimeSeries::default(), 0);
+    fn downsampling_never_drops_a_peak(values in prop::collection::vec((0..1_u64 << 26, any::<u32>()), 1..3000), parts in 1..100_usize) {
+        let (mut series, mut time) = (TimeSeries::default(), 0);
         for &(pause, value) in &values {
             time += pause;
-            gauge.set(time, Some(value.into()));
+            series.set(time, Some(value.into()));
         }
         let highest = values.iter().map(|&(_, value)| u64::from(value)).max();
-        let history = gauge.history(0, time, parts);
-        prop_assert_eq!((history.len(), history.iter().copied().flatten().max(), gauge.peak()), (parts, highest, highest));
-        prop_assert!(history[parts - 1] >= gauge.current());
+        let history = series.history(0, time, parts);
+        prop_assert_eq!((history.len(), history.iter().copied().flatten().max(), series.peak()), (parts, highest, highest));
+        prop_assert!(history[parts - 1] >= series.current());
     }
 }

@@ -12,7 +12,7 @@ pub struct TimeSeries {
     peak: Option<(u64, Nanos)>,
     /// A peak from before the trace.
     earlier_peak: Option<u64>,
-    /// The sum of value times time, for how long a time, and up to when.
+    /// The integral of the value over time, the time that it covers, and the time that it ends at.
     area: (u128, Nanos, Nanos),
     /// A span in which the value was not set is left out.
     spans: Downsampler<Span>,
@@ -72,7 +72,7 @@ impl TimeSeries {
         self.spans.push(Span { time, highest: value, last: value });
     }
 
-    /// Weighted by time, over the part up to `end` in which it was known.
+    /// The time-weighted mean, over the time up to `end` in which the value was known.
     pub fn average(&self, end: Nanos) -> Option<u64> {
         let (area, length, _) = self.area_until(end);
         area.checked_div(length.into()).map(|average| average as u64).or(self.current)

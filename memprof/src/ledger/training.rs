@@ -9,8 +9,8 @@ use serde::Serialize;
 use super::stacks::{KnownStack, Stacks};
 use crate::model::{Event, FrameId, Mark, Nanos, RangeId, StackId};
 
-const DEEPEST_RANGE: usize = 64;
-const MOST_SPANS: usize = 600;
+const MAX_RANGE_DEPTH: usize = 64;
+const MAX_SPANS: usize = 600;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -40,8 +40,8 @@ impl Phase {
     }
 }
 
-/// Names a nest of ranges; 0 is none.
-pub(super) type Nest = u32;
+/// Identifies a path of nested ranges. 0 is the empty path.
+pub(super) type RangePathId = u32;
 
 /// Events are numbered within their process, so that any two have an order.
 pub(super) type Sequence = u64;
@@ -49,50 +49,52 @@ pub(super) type Sequence = u64;
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RangeTimes {
     pub calls: u64,
-    /// Of the calls that have ended.
+    /// The total duration of the calls that have ended.
     pub time: Nanos,
 }
 
 #[derive(Debug, Default)]
 pub struct Training {
-    /// 0 during setup. A step ends with its optimizer's.
+    /// The current step, which is 0 during setup. A step ends when `Optimizer.step` does.
     pub step: u32,
     /// There has been a sign of a training or inference loop.
     pub has_loop: bool,
-    /// One begins when a call of a model, or a backward pass, comes again. A loop need have no optimizer.
+    /// The number of passes. A pass begins when a model call or a backward pass repeats, so a loop
+    /// needs no optimizer to be counted.
     pub passes: u32,
-    /// The pass that had the last one.
+    /// The pass in which the last backward pass began.
     last_backward: u32,
-    /// For each line that calls a model, the stack that such a call begins with, and the pass of its last.
+    /// For each line that calls a model: the stack of a call's first allocation, and the last
+    /// call's pass.
     forward_passes: FxHashMap<FrameId, (StackId, u32)>,
     pub ranges: BTreeMap<RangeId, RangeTimes>,
     /// The longest calls of the ranges, each with when it began and ended.
     pub spans: Vec<(RangeId, Nanos, Nanos)>,
-    shortest_span: Nanos,
-    /// When the last of each ended; 0 if none has.
+    min_span_ns: Nanos,
+    /// When the last backward pass and the last optimizer step ended, or 0 if none has.
     pub(super) backward_ended: Sequence,
     pub(super) optimizer_ended: Sequence,
     is_after_backward: bool,
     backward_thread: u32,
-    /// By thread, outermost first.
+    /// Each thread's open ranges, outermost first.
     open: FxHashMap<u32, Vec<OpenRange>>,
-    /// Each nest's innermost range, and the nest around that.
-    nests: Vec<(RangeId, Nest)>,
-    nest_numbers: FxHashMap<(RangeId, Nest), Nest>,
+    /// Each path's innermost range, and the path around that range.
+    range_paths: Vec<(RangeId, RangePathId)>,
+    range_path_ids: FxHashMap<(RangeId, RangePathId), RangePathId>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct OpenRange {
     name: RangeId,
     began: Nanos,
-    nest: Nest,
-    /// Its own, or that of a range around it.
+    range_path: RangePathId,
+    /// The range's own phase, or that of a range around it.
     phase: Option<Phase>,
     in_optimizer_step: bool,
 }
 
 impl Training {
-    /// A job that is joined late is past its setup.
+    /// A job that is attached to late is past its setup.
     pub(super) fn skip_setup(&mut self) {
         self.step = self.step.max(1);
     }
@@ -109,18 +111,23 @@ impl Training {
             Mark::BackwardBegan => {
                 self.end_setup();
                 self.backward_thread = event.thread;
-                come_again(&mut self.last_backward, &mut self.passes);
+                count_repeat(&mut self.last_backward, &mut self.passes);
             }
             Mark::BackwardEnded => (self.backward_ended, self.is_after_backward) = (sequence, true),
         }
     }
 
     /// The phase and the ranges of an allocation.
-    pub(super) fn place(&mut self, thread: u32, id: StackId, stack: &KnownStack) -> (Phase, Nest) {
+    pub(super) fn classify(
+        &mut self,
+        thread: u32,
+        id: StackId,
+        stack: &KnownStack,
+    ) -> (Phase, RangePathId) {
         if let Some(caller) = stack.module_call {
             let (first, last) = self.forward_passes.entry(caller).or_insert((id, 0));
             if *first == id {
-                come_again(last, &mut self.passes);
+                count_repeat(last, &mut self.passes);
             }
         }
         let thread = if stack.stack.in_backward { self.backward_thread } else { thread };
@@ -128,7 +135,8 @@ impl Training {
         let phase = match range.and_then(|range| range.phase) {
             _ if stack.stack.in_backward => Phase::Backward,
             Some(Phase::DataLoading) => Phase::DataLoading,
-            // Even inside the optimizer's step, which can take the forward pass as a closure.
+            // A module call wins over the optimizer's range, whose closure may run the forward
+            // pass.
             _ if stack.module_call.is_some() => {
                 self.end_setup();
                 Phase::Forward
@@ -139,12 +147,14 @@ impl Training {
             None if self.is_after_backward => Phase::Other,
             None => Phase::Forward,
         };
-        (phase, range.map_or(0, |range| range.nest))
+        (phase, range.map_or(0, |range| range.range_path))
     }
 
-    pub(super) fn ranges_in(&self, nest: Nest) -> impl Iterator<Item = RangeId> {
-        let get = |nest: Nest| self.nests.get((nest as usize).checked_sub(1)?);
-        std::iter::successors(get(nest), move |&&(_, outer)| get(outer)).map(|&(name, _)| name)
+    pub(super) fn ranges_in(&self, range_path: RangePathId) -> impl Iterator<Item = RangeId> {
+        let get =
+            |range_path: RangePathId| self.range_paths.get((range_path as usize).checked_sub(1)?);
+        std::iter::successors(get(range_path), move |&&(_, outer)| get(outer))
+            .map(|&(name, _)| name)
     }
 
     fn enter(&mut self, name: RangeId, event: &Event, text: &str) {
@@ -158,20 +168,20 @@ impl Training {
         self.ranges.entry(name).or_default().calls += 1;
 
         let open = self.open.entry(event.thread).or_default();
-        if open.len() == DEEPEST_RANGE {
-            // Their ends must have been lost.
+        if open.len() == MAX_RANGE_DEPTH {
+            // The events that ended these ranges must have been lost.
             open.clear();
         }
         let outer = open.last();
-        let key = (name, outer.map_or(0, |outer| outer.nest));
-        let nest = *self.nest_numbers.entry(key).or_insert_with(|| {
-            self.nests.push(key);
-            self.nests.len() as Nest
+        let key = (name, outer.map_or(0, |outer| outer.range_path));
+        let range_path = *self.range_path_ids.entry(key).or_insert_with(|| {
+            self.range_paths.push(key);
+            self.range_paths.len() as RangePathId
         });
         let phase = own_phase.or(outer.and_then(|outer| outer.phase));
         let in_optimizer_step = text.starts_with("Optimizer.step")
             || outer.is_some_and(|outer| outer.in_optimizer_step);
-        open.push(OpenRange { name, began: event.time, nest, phase, in_optimizer_step });
+        open.push(OpenRange { name, began: event.time, range_path, phase, in_optimizer_step });
     }
 
     fn leave(&mut self, event: &Event, sequence: Sequence) {
@@ -181,13 +191,12 @@ impl Training {
             let times = self.ranges.entry(range.name).or_default();
             times.time = times.time.saturating_add(event.time.saturating_sub(range.began));
         }
-        if event.time.saturating_sub(range.began) >= self.shortest_span {
+        if event.time.saturating_sub(range.began) >= self.min_span_ns {
             self.spans.push((range.name, range.began, event.time));
         }
-        while self.spans.len() > MOST_SPANS {
-            self.shortest_span = self.shortest_span.saturating_add(self.shortest_span / 4 + 1000);
-            self.spans
-                .retain(|&(_, began, ended)| ended.saturating_sub(began) >= self.shortest_span);
+        while self.spans.len() > MAX_SPANS {
+            self.min_span_ns = self.min_span_ns.saturating_add(self.min_span_ns / 4 + 1000);
+            self.spans.retain(|&(_, began, ended)| ended.saturating_sub(began) >= self.min_span_ns);
         }
         if range.in_optimizer_step && !open.last().is_some_and(|outer| outer.in_optimizer_step) {
             self.optimizer_ended = sequence;
@@ -202,7 +211,7 @@ impl Training {
     }
 }
 
-fn come_again(last_pass: &mut u32, passes: &mut u32) {
+fn count_repeat(last_pass: &mut u32, passes: &mut u32) {
     *passes = passes.saturating_add(u32::from(last_pass == passes));
     *last_pass = *passes;
 }

@@ -1,4 +1,4 @@
-//! The floor of a quantity over a run of any length, in a few points.
+//! The minimum of a quantity over a run of any length, in a few points.
 
 use super::downsampler::{Downsampler, Mergeable};
 use crate::model::Nanos;
@@ -14,14 +14,14 @@ pub struct Progress {
     pub passes: u32,
 }
 
-/// The lowest of a stretch of values.
+/// The minimum of a bucket of consecutive values.
 #[derive(Clone, Copy, Debug)]
 pub struct TrendPoint {
     pub floor: u64,
     pub at: Progress,
-    /// How many values came before it.
+    /// How many values came before the minimum.
     pub index: u64,
-    /// The most that was reached in the stretch.
+    /// The maximum in the bucket.
     pub high: u64,
 }
 

@@ -10,10 +10,10 @@ pub struct Usage {
     pub gpus: BTreeMap<GpuIndex, TimeSeries>,
     pub resident: TimeSeries,
     pub private: TimeSeries,
-    /// These two go by time.
+    /// The clock of this trend, and of `private_trend`, is time.
     pub gpu_trends: BTreeMap<GpuIndex, Trend>,
     pub private_trend: Trend,
-    /// The resident bytes that it shared at first, the fewest that it has since, and when.
+    /// The shared resident bytes at first, their minimum since, and the time of that minimum.
     pub shared: Option<(u64, u64, Nanos)>,
 }
 
@@ -29,7 +29,7 @@ impl Usage {
             }
             Sample::Host { resident, private, peak } => {
                 if peak > self.resident.peak() {
-                    // A spike between two samples.
+                    // The peak lay between two samples.
                     self.resident.set(time, peak);
                 }
                 self.resident.set(time, Some(resident));
@@ -37,9 +37,9 @@ impl Usage {
                     self.private.set(time, Some(private));
                     self.private_trend.record(at, private, private);
                     let shared = resident.saturating_sub(private);
-                    let (_, fewest, when) = self.shared.get_or_insert((shared, shared, time));
-                    if shared < *fewest {
-                        (*fewest, *when) = (shared, time);
+                    let (_, minimum, when) = self.shared.get_or_insert((shared, shared, time));
+                    if shared < *minimum {
+                        (*minimum, *when) = (shared, time);
                     }
                 }
             }

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::Accounts;
-use super::moment::Moment;
+use super::change_context::ChangeContext;
 use super::pool::{SegmentChange, SegmentUse};
 use crate::model::Device;
 
-/// Our own name for physical memory: the driver may reuse a handle while its memory is mapped.
-/// Inverted, it is a key that no address can equal.
+/// Identifies physical memory, since the driver may reuse a handle while its memory is mapped. Its
+/// bitwise inverse is a key that no address can equal.
 type PhysicalId = u64;
 
 #[derive(Debug, Default)]
@@ -19,7 +19,7 @@ pub(super) struct VirtualMemory {
     next_id: PhysicalId,
     handles: FxHashMap<u64, PhysicalId>,
     mappings: BTreeMap<u64, Mapping>,
-    ranges: BTreeMap<u64, Range>,
+    ranges: BTreeMap<u64, AddressRange>,
 }
 
 #[derive(Debug)]
@@ -39,7 +39,7 @@ struct Mapping {
 
 /// Reserved address space.
 #[derive(Debug)]
-struct Range {
+struct AddressRange {
     size: u64,
     /// The device whose pool lives in it.
     pool: Option<Device>,
@@ -50,7 +50,7 @@ impl VirtualMemory {
     pub fn create(
         &mut self,
         accounts: &mut Accounts,
-        at: &Moment,
+        at: &ChangeContext,
         device: Device,
         handle: u64,
         size: u64,
@@ -58,7 +58,7 @@ impl VirtualMemory {
         self.next_id += 1;
         self.physical.insert(self.next_id, Physical { device, size, handles: 1, mappings: 0 });
         self.handles.insert(handle, self.next_id);
-        accounts.entry(device).or_default().take_from_driver(at, !self.next_id, size);
+        accounts.entry(device).or_default().driver_allocate(at, !self.next_id, size);
     }
 
     pub fn retain(&mut self, handle: u64, address: u64) {
@@ -73,7 +73,7 @@ impl VirtualMemory {
         }
     }
 
-    pub fn release(&mut self, accounts: &mut Accounts, at: &Moment, handle: u64) {
+    pub fn release(&mut self, accounts: &mut Accounts, at: &ChangeContext, handle: u64) {
         let Some(&id) = self.handles.get(&handle) else { return };
         if let Some(physical) = self.physical.get_mut(&id) {
             physical.handles = physical.handles.saturating_sub(1);
@@ -88,12 +88,12 @@ impl VirtualMemory {
     pub fn map(
         &mut self,
         accounts: &mut Accounts,
-        at: &Moment,
+        at: &ChangeContext,
         handle: u64,
         address: u64,
         size: u64,
     ) {
-        // A mapping that is still here had its unmap lost.
+        // A mapping that is still at this address had its unmap event lost.
         self.remove_mappings(accounts, at, address, size);
         let id = self.handles.get(&handle).copied();
         if let Some(physical) = id.and_then(|id| self.physical.get_mut(&id)) {
@@ -105,8 +105,14 @@ impl VirtualMemory {
         }
     }
 
-    /// False if the range is not known, and so neither is whether it was a pool's.
-    pub fn unmap(&mut self, accounts: &mut Accounts, at: &Moment, address: u64, size: u64) -> bool {
+    /// Returns false if the range is not known, and so may or may not have been a pool's.
+    pub fn unmap(
+        &mut self,
+        accounts: &mut Accounts,
+        at: &ChangeContext,
+        address: u64,
+        size: u64,
+    ) -> bool {
         self.remove_mappings(accounts, at, address, size);
         let Some((_, range)) = self.range_at(address) else { return false };
         if let Some(device) = range.pool {
@@ -116,24 +122,24 @@ impl VirtualMemory {
     }
 
     pub fn reserve_range(&mut self, address: u64, size: u64) {
-        self.ranges.insert(address, Range { size, pool: None, usage: None });
+        self.ranges.insert(address, AddressRange { size, pool: None, usage: None });
     }
 
     pub fn free_range(&mut self, address: u64) {
         self.ranges.remove(&address);
     }
 
-    /// Notes that a pool on `device` has a block at `address`.
+    /// Marks the range under the block at `address` as that of `device`'s pool.
     pub fn claim(
         &mut self,
         accounts: &mut Accounts,
-        at: &Moment,
+        at: &ChangeContext,
         device: Device,
         address: u64,
         clock: u64,
     ) {
         let Some((start, range)) = self.range_at(address) else { return };
-        SegmentUse::note(&mut range.usage, clock, at.stack);
+        SegmentUse::record(&mut range.usage, clock, at.stack);
         if range.pool.is_some() {
             return;
         }
@@ -146,9 +152,9 @@ impl VirtualMemory {
         accounts.entry(device).or_default().pool.resize(at, SegmentChange::Found(mapped));
     }
 
-    /// Notes a range that a block table shows to be that of the pool on `device`.
-    pub fn adopt_range(&mut self, device: Device, address: u64, size: u64) {
-        self.ranges.entry(address).or_insert(Range { size, pool: None, usage: None }).pool =
+    /// Marks a range that a block table shows as that of `device`'s pool.
+    pub fn claim_range(&mut self, device: Device, address: u64, size: u64) {
+        self.ranges.entry(address).or_insert(AddressRange { size, pool: None, usage: None }).pool =
             Some(device);
     }
 
@@ -156,13 +162,19 @@ impl VirtualMemory {
         self.ranges.get(&range)?.usage
     }
 
-    fn range_at(&mut self, address: u64) -> Option<(u64, &mut Range)> {
+    fn range_at(&mut self, address: u64) -> Option<(u64, &mut AddressRange)> {
         let (&start, range) = self.ranges.range_mut(..=address).next_back()?;
         (address - start < range.size).then_some((start, range))
     }
 
     /// One call may span many mappings.
-    fn remove_mappings(&mut self, accounts: &mut Accounts, at: &Moment, address: u64, size: u64) {
+    fn remove_mappings(
+        &mut self,
+        accounts: &mut Accounts,
+        at: &ChangeContext,
+        address: u64,
+        size: u64,
+    ) {
         let removed: Vec<_> =
             self.mappings.extract_if(address..address.saturating_add(size), |_, _| true).collect();
         for id in removed.into_iter().filter_map(|(_, mapping)| mapping.physical) {
@@ -173,10 +185,10 @@ impl VirtualMemory {
         }
     }
 
-    fn free_if_unused(&mut self, accounts: &mut Accounts, at: &Moment, id: PhysicalId) {
+    fn free_if_unused(&mut self, accounts: &mut Accounts, at: &ChangeContext, id: PhysicalId) {
         if let Some(&Physical { device, size, handles: 0, mappings: 0 }) = self.physical.get(&id) {
             self.physical.remove(&id);
-            accounts.entry(device).or_default().return_to_driver(at, !id, size);
+            accounts.entry(device).or_default().driver_free(at, !id, size);
         }
     }
 }

@@ -1,16 +1,16 @@
-//! One holder's share of a set of blocks.
+//! One attribution key's share of a set of blocks.
 
 use super::stacks::AllocationSite;
 use super::training::{Phase, Sequence};
 use crate::model::{FrameId, Nanos, RangeId, StackId};
 
-/// A block is held at once by its site, its stack, its phase, and each function and range around it.
+/// A block counts under its site, its stack, its phase, and each function and range around it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum AttributionKey {
     Site(AllocationSite),
     Stack(StackId),
     Phase(Phase),
-    /// By any one frame in it.
+    /// A function, identified by the first frame that was seen in it.
     Function(FrameId),
     Range(RangeId),
 }
@@ -20,19 +20,19 @@ pub struct AttributionStats {
     pub allocations: u64,
     pub allocated: u64,
     pub live: u64,
-    /// The most that it held at once.
+    /// The key's own highest live bytes.
     pub peak: u64,
-    /// What it held when the total was at its peak.
+    /// The key's live bytes when the whole set was at its peak.
     pub at_peak: u64,
-    /// The highest that the total was just after one of its allocations.
+    /// The set's highest total just after one of the key's allocations.
     pub highest_total: u64,
-    /// The stack of its first allocation.
+    /// The stack of the key's first allocation.
     pub stack: StackId,
-    /// The time between two allocations in a row that were both its own.
+    /// The summed time between consecutive allocations that were both the key's.
     pub busy: Nanos,
-    /// The number and the time of its last allocation.
+    /// The ordinal and the time of the key's last allocation.
     last: (u64, Nanos),
-    /// The peak that `at_peak` is of. For a later one, it has not changed since, and `live` stands.
+    /// The peak that `at_peak` refers to. At any later peak, the value was `live`.
     peak_seen: Sequence,
 }
 
@@ -43,8 +43,9 @@ impl AttributionKey {
 }
 
 impl AttributionStats {
-    /// Brings `at_peak` up to date. Done before each change, this saves copying all at each peak.
-    pub(super) fn settle(&mut self, peak: Sequence) -> &mut Self {
+    /// Brings `at_peak` up to date. Doing so before each change avoids a copy of all keys at each
+    /// peak.
+    pub(super) fn sync_peak(&mut self, peak: Sequence) -> &mut Self {
         if self.peak_seen != peak {
             (self.at_peak, self.peak_seen) = (self.live, peak);
         }
@@ -55,8 +56,8 @@ impl AttributionStats {
         Self { stack, ..Self::default() }
     }
 
-    /// The block is the set's allocation number `count`, and takes the set to `total`.
-    pub(super) fn take(&mut self, time: Nanos, count: u64, size: u64, total: u64) {
+    /// Counts the set's allocation number `count`, which brings the set to `total` bytes.
+    pub(super) fn allocate(&mut self, time: Nanos, count: u64, size: u64, total: u64) {
         let (last_count, last_time) = std::mem::replace(&mut self.last, (count + 1, time));
         if last_count == count && self.allocations > 0 {
             self.busy = self.busy.saturating_add(time.saturating_sub(last_time));

@@ -1,21 +1,21 @@
-//! A forked child has a copy of its parent's allocator, which holds none of the GPU's memory. So
-//! what is read of it waits until the child shows that it is on a GPU itself.
+//! A forked child has a copy of its parent's allocator, which holds no GPU memory. Readings of that
+//! allocator are deferred until the child shows that it uses a GPU itself.
 
 use std::collections::BTreeMap;
 
 use crate::model::{Device, Event, EventKind, Fact, Polled, Sample};
 
-const MOST_WAITING: usize = 256;
+const MAX_DEFERRED_EVENTS: usize = 256;
 
 #[derive(Debug, Default)]
-pub(super) struct Doubt {
-    waiting: Vec<Event>,
-    /// The first count that was read on each device.
+pub(super) struct ForkFilter {
+    deferred: Vec<Event>,
+    /// The first allocation count that was read on each device.
     allocations: BTreeMap<Device, u64>,
 }
 
-impl Doubt {
-    pub fn is_ended_by(&mut self, event: &Event) -> bool {
+impl ForkFilter {
+    pub fn shows_gpu_use(&mut self, event: &Event) -> bool {
         match event.kind {
             EventKind::Sample(Sample::Gpu { .. }) => true,
             EventKind::Alloc { device, .. } => device != Device::Cpu,
@@ -26,17 +26,17 @@ impl Doubt {
         }
     }
 
-    /// False if `event` is no reading of the allocator.
-    pub fn holds_back(&mut self, event: &Event) -> bool {
+    /// Returns false if `event` is not a reading of the allocator.
+    pub fn defer(&mut self, event: &Event) -> bool {
         let is_reading = matches!(event.kind, EventKind::Polled(_))
             || matches!(event.as_fact(), Some(Fact::EarlierPeaks { .. } | Fact::Blocks { .. }));
-        if is_reading && self.waiting.len() < MOST_WAITING {
-            self.waiting.push(event.clone());
+        if is_reading && self.deferred.len() < MAX_DEFERRED_EVENTS {
+            self.deferred.push(event.clone());
         }
         is_reading
     }
 
-    pub fn end(self) -> Vec<Event> {
-        self.waiting
+    pub fn into_deferred(self) -> Vec<Event> {
+        self.deferred
     }
 }

@@ -1,22 +1,22 @@
 use super::stacks::Stacks;
-use super::training::{Nest, Phase, Sequence, Training};
+use super::training::{Phase, RangePathId, Sequence, Training};
 use super::trend::Progress;
 use crate::model::{Nanos, StackId};
 
-/// The circumstances of one change to a process's memory.
+/// When and where one change to a process's memory happened.
 #[derive(Clone, Copy)]
-pub(super) struct Moment<'a> {
+pub(super) struct ChangeContext<'a> {
     pub time: Nanos,
     pub sequence: Sequence,
-    /// These three are an allocation's.
+    /// `stack`, `phase` and `range_path` describe an allocation.
     pub stack: StackId,
     pub phase: Phase,
-    pub nest: Nest,
+    pub range_path: RangePathId,
     pub stacks: &'a Stacks,
     pub training: &'a Training,
 }
 
-impl Moment<'_> {
+impl ChangeContext<'_> {
     pub fn progress(&self, clock: u64) -> Progress {
         Progress { clock, time: self.time, step: self.training.step, passes: self.training.passes }
     }

@@ -1,11 +1,11 @@
 use super::{GpuSnapshots, Stacks};
 use crate::model::{Gpu, Level};
 
-/// What a process's events are read against.
+/// The node's state, which is needed to interpret a process's events.
 #[derive(Clone, Copy)]
-pub(super) struct Context<'a> {
+pub(super) struct NodeContext<'a> {
     pub gpus: &'a [Gpu],
     pub level: Level,
     pub stacks: &'a Stacks,
-    pub cards: &'a GpuSnapshots,
+    pub gpu_snapshots: &'a GpuSnapshots,
 }

@@ -1,0 +1,76 @@
+//! Applies a process's frequent events: allocations, driver calls, marks, samples and polls.
+
+use super::Process;
+use crate::ledger::change_context::ChangeContext;
+use crate::ledger::node_context::NodeContext;
+use crate::ledger::{OomKind, Phase, Trend};
+use crate::model::{BEFORE_TRACING, DriverChange, Event, EventKind, Level, Polled, Sample};
+
+impl Process {
+    pub(super) fn apply_frequent(&mut self, event: &Event, context: NodeContext) {
+        let NodeContext { gpus: node, stacks, .. } = context;
+        self.sequence += 1;
+        let (time, sequence, stack) = (event.time, self.sequence, event.stack);
+        let (phase, range_path) = if stack == BEFORE_TRACING {
+            (Phase::BeforeTracing, 0)
+        } else if event.kind.takes_memory() {
+            self.training.classify(event.thread, stack, stacks.stack(stack))
+        } else {
+            (Phase::Other, 0)
+        };
+        let at = &ChangeContext {
+            time,
+            sequence,
+            stack,
+            phase,
+            range_path,
+            stacks,
+            training: &self.training,
+        };
+        match event.kind {
+            EventKind::Alloc { device, address, size, totals } => {
+                self.memory.allocate(at, self.resolve_device(device, node), address, size, totals);
+            }
+            EventKind::Free { device, address, size, totals } => {
+                self.memory.free(at, self.resolve_device(device, node), address, size, totals);
+            }
+            EventKind::OutOfMemory { device, size, totals } => {
+                self.memory.pool(self.resolve_device(device, node)).record_oom(at, size, totals);
+            }
+            EventKind::Driver(mut change) => {
+                use DriverChange::{Allocated, ContextClosed, Created};
+                if let Allocated { device, .. }
+                | Created { device, .. }
+                | ContextClosed { device, .. } = &mut change
+                {
+                    *device = self.resolve_device(*device, node);
+                }
+                self.memory.apply_driver_change(at, change);
+            }
+            EventKind::Call { function, size, status, latency, .. } => {
+                self.calls.entry(function).or_default().record(latency, status, size, stack);
+            }
+            EventKind::Mark(mark) => self.training.mark(mark, event, sequence, stacks),
+            EventKind::Sample(sample) => self.usage.record(time, sample),
+            EventKind::Polled(Polled::Bytes { device, allocated, reserved }) => {
+                self.memory.pool(device).poll_bytes(at, allocated, reserved);
+            }
+            EventKind::Polled(Polled::Counts { device, counts }) => {
+                let pool = self.memory.pool(device);
+                let known = pool.counts.and_then(|counts| counts.out_of_memory).unwrap_or(0);
+                pool.poll_counts(at, counts);
+                if context.level == Level::Counters && counts.out_of_memory > Some(known) {
+                    self.apply_used(time, node);
+                    self.record_oom(event, device, None, OomKind::Counted, context);
+                }
+            }
+            EventKind::Fact(_) => {}
+        }
+        self.track_ooms(event, context);
+        let starts_work = event.kind.takes_memory()
+            || matches!(event.kind, EventKind::Sample(Sample::Gpu { .. }));
+        if starts_work && !std::mem::replace(&mut self.is_at_work, true) {
+            self.usage.private_trend = Trend::default();
+        }
+    }
+}
