@@ -1,4 +1,4 @@
-//! What a part of a trace must begin with in order to open alone: the events that are still in force.
+//! The events that are still in force, which a part of a trace begins with so that it opens alone.
 
 use std::collections::BTreeMap;
 use std::mem::{Discriminant, discriminant};
@@ -12,13 +12,13 @@ use crate::model::{
 
 #[derive(Default)]
 pub struct Checkpoint {
-    processes: FxHashMap<ProcessId, Standing>,
+    processes: FxHashMap<ProcessId, ProcessState>,
     count: u64,
 }
 
-/// Each with its place in the trace.
+/// One process's events that are still in force, each with its position in the trace.
 #[derive(Default)]
-struct Standing {
+struct ProcessState {
     events: FxHashMap<Key, (u64, Event)>,
     totals: BTreeMap<Device, PoolTotals>,
 }
@@ -40,18 +40,18 @@ enum Key {
 impl Checkpoint {
     pub fn apply(&mut self, event: &Event) {
         self.count += 1;
-        let standing = self.processes.entry(event.process).or_default();
+        let state = self.processes.entry(event.process).or_default();
         if let EventKind::Alloc { device, totals: Some(totals), .. }
         | EventKind::Free { device, totals: Some(totals), .. } = event.kind
         {
-            standing.totals.insert(device, totals);
+            state.totals.insert(device, totals);
         }
         let key = match &event.kind {
             EventKind::Alloc { address, .. } => Key::Block(*address),
             EventKind::Free { address, .. } => {
-                return drop(standing.events.remove(&Key::Block(*address)));
+                return drop(state.events.remove(&Key::Block(*address)));
             }
-            EventKind::Driver(change) => match standing.change(*change) {
+            EventKind::Driver(change) => match state.apply_driver_change(*change) {
                 Some(key) => key,
                 None => return,
             },
@@ -66,31 +66,34 @@ impl Checkpoint {
                 | Fact::Lost { .. }
                 | Fact::Resumed
                 | Fact::OomKilled { .. } => return,
-                _ => standing.learn(self.count, event, fact),
+                _ => state.apply_fact(self.count, event, fact),
             },
         };
-        standing.events.insert(key, (self.count, event.clone()));
+        state.events.insert(key, (self.count, event.clone()));
     }
 
-    /// A sample can come after its process's exit.
+    /// Drops all other processes: a sample that arrives after an exit would keep its process for
+    /// ever.
     pub fn retain_processes(&mut self, is_known: impl Fn(ProcessId) -> bool) {
         self.processes.retain(|&id, _| id == ProcessId::NODE || is_known(id));
     }
 
-    /// All at `time`, and ended by [`Fact::Resumed`].
+    /// The checkpoint's events, all stamped `time` and followed by [`Fact::Resumed`].
     pub fn events(&self, time: Nanos) -> Vec<Event> {
-        let mut events: Vec<_> = self.processes.values().flat_map(Standing::restated).collect();
-        // Cards are matched with the processes' own samples, so they come after those.
-        events
-            .sort_by_key(|(place, event)| (matches!(event.as_fact(), Some(Fact::Card(_))), *place));
+        let mut events: Vec<_> =
+            self.processes.values().flat_map(ProcessState::to_replay).collect();
+        // GPU snapshots are matched with the processes' own samples, so they come after those.
+        events.sort_by_key(|(position, event)| {
+            (matches!(event.as_fact(), Some(Fact::Card(_))), *position)
+        });
         let events = events.into_iter().map(|(_, event)| Event { time, ..event });
         events.chain([Event::fact(time, ProcessId::NODE, Fact::Resumed)]).collect()
     }
 }
 
-impl Standing {
-    /// The key under which the change stands, unless it only ends others.
-    fn change(&mut self, change: DriverChange) -> Option<Key> {
+impl ProcessState {
+    /// Returns the key to store the change under, or `None` if it only ends earlier changes.
+    fn apply_driver_change(&mut self, change: DriverChange) -> Option<Key> {
         let ended = match change {
             DriverChange::Allocated { address, .. } => return Some(Key::Allocation(address)),
             DriverChange::Created { handle, .. } => return Some(Key::Handle(handle)),
@@ -118,15 +121,15 @@ impl Standing {
         None
     }
 
-    fn learn(&mut self, place: u64, event: &Event, fact: &Fact) -> Key {
+    fn apply_fact(&mut self, position: u64, event: &Event, fact: &Fact) -> Key {
         let text_key =
             |text: &str| std::hash::BuildHasher::hash_one(&rustc_hash::FxBuildHasher, text);
-        let (device, number) = match fact {
+        let (device, id) = match fact {
             Fact::Frame { id, .. } | Fact::Stack { id, .. } | Fact::Range { id, .. } => {
                 (None, (*id).into())
             }
             Fact::Function { id, .. } => (None, (*id).into()),
-            Fact::Card(card) => (None, card.gpu.into()),
+            Fact::Card(snapshot) => (None, snapshot.gpu.into()),
             Fact::Library { path: text, .. } | Fact::Note { text } => (None, text_key(text)),
             Fact::EarlierPeaks { device, .. } => (Some(*device), 0),
             Fact::Blocks { device, purpose, table } => {
@@ -149,7 +152,7 @@ impl Standing {
                         };
                         let inherited = || {
                             (
-                                place,
+                                position,
                                 Event {
                                     stack: BEFORE_TRACING,
                                     ..Event::new(event.time, event.process, kind)
@@ -166,13 +169,14 @@ impl Standing {
             }
             _ => (None, 0),
         };
-        Key::Fact(discriminant(fact), device, number)
+        Key::Fact(discriminant(fact), device, id)
     }
 
-    /// Totals count up to those of now, so that no old peak comes back.
-    fn restated(&self) -> Vec<(u64, Event)> {
+    /// The events to replay. Their totals count up to the current ones, so that no old peak
+    /// returns.
+    fn to_replay(&self) -> Vec<(u64, Event)> {
         let mut events: Vec<_> = self.events.values().cloned().collect();
-        events.sort_by_key(|&(place, _)| std::cmp::Reverse(place));
+        events.sort_by_key(|&(position, _)| std::cmp::Reverse(position));
         let mut left = self.totals.clone();
         events.retain_mut(|(_, event)| {
             match &mut event.kind {

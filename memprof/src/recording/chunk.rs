@@ -1,23 +1,24 @@
-//! Frequent events as columns of differences, compressed.
+//! Frequent events as delta-encoded columns, compressed.
 //!
 //! A training step repeats the one before, and so do its columns; zstd finds that.
 
 use std::io::{self, Read as _, Write as _};
 
-use super::fields::{self, FIELD_COUNTS, MOST_FIELDS, TAGS};
+use super::fields::{self, FIELD_COUNTS, MAX_FIELDS, TAGS};
 use crate::model::{Event, ProcessId};
 
-pub const MOST_EVENTS: usize = 1 << 16;
+pub const MAX_EVENTS: usize = 1 << 16;
 
-/// Tag, time, process, thread and stack.
+/// The columns that every event has: tag, time, process, thread and stack.
 const SHARED_COLUMNS: usize = 5;
-const COLUMNS: usize = SHARED_COLUMNS + TAGS * MOST_FIELDS;
-const LONGEST_VARINT: usize = 10;
-/// What a chunk can hold before compression; more is damage.
-const MOST_BYTES: usize = (MOST_EVENTS * (SHARED_COLUMNS + MOST_FIELDS) + COLUMNS) * LONGEST_VARINT;
+const COLUMNS: usize = SHARED_COLUMNS + TAGS * MAX_FIELDS;
+const MAX_VARINT_BYTES: usize = 10;
+/// The size limit of a chunk before compression. A larger one is damaged.
+const MAX_CHUNK_BYTES: usize =
+    (MAX_EVENTS * (SHARED_COLUMNS + MAX_FIELDS) + COLUMNS) * MAX_VARINT_BYTES;
 
 fn first_column(tag: u8) -> usize {
-    SHARED_COLUMNS + usize::from(tag) * MOST_FIELDS
+    SHARED_COLUMNS + usize::from(tag) * MAX_FIELDS
 }
 
 /// Facts among `events` are left out.
@@ -43,10 +44,14 @@ pub fn encode(events: &[Event]) -> io::Result<Vec<u8>> {
     encoder.finish()
 }
 
-/// `None` if the chunk is damaged. Its checksum is tested before any event goes to `sink`.
+/// Returns `None` if the chunk is damaged. The checksum is tested before any event goes to `sink`.
 pub fn decode(chunk: &[u8], mut sink: impl FnMut(Event)) -> Option<()> {
     let mut bytes = Vec::new();
-    zstd::Decoder::with_buffer(chunk).ok()?.take(MOST_BYTES as u64).read_to_end(&mut bytes).ok()?;
+    zstd::Decoder::with_buffer(chunk)
+        .ok()?
+        .take(MAX_CHUNK_BYTES as u64)
+        .read_to_end(&mut bytes)
+        .ok()?;
 
     let mut header = ColumnReader { bytes: &bytes, previous: 0 };
     let count = header.next().filter(|&count| count <= COLUMNS as u64)?;
@@ -60,7 +65,7 @@ pub fn decode(chunk: &[u8], mut sink: impl FnMut(Event)) -> Option<()> {
         });
     }
 
-    for _ in 0..MOST_EVENTS {
+    for _ in 0..MAX_EVENTS {
         if columns.get(..SHARED_COLUMNS)?[0].bytes.is_empty() {
             break;
         }
@@ -68,7 +73,7 @@ pub fn decode(chunk: &[u8], mut sink: impl FnMut(Event)) -> Option<()> {
         let (time, process) = (columns[1].next()?, ProcessId(columns[2].next()?));
         let (thread, stack) =
             (columns[3].next()?.try_into().ok()?, columns[4].next()?.try_into().ok()?);
-        let mut values = [0; MOST_FIELDS];
+        let mut values = [0; MAX_FIELDS];
         let own = columns
             .get_mut(first_column(tag)..)?
             .get_mut(..*FIELD_COUNTS.get(usize::from(tag))?)?;

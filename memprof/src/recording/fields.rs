@@ -5,10 +5,10 @@ use crate::model::{
     Counts, Device, EventKind, Mark, MemoryKind, PeakStat, Polled, PoolTotals, Sample,
 };
 
-pub const MOST_FIELDS: usize = 5;
+pub const MAX_FIELDS: usize = 5;
 pub const TAGS: usize = 27;
 
-pub type Fields = [u64; MOST_FIELDS];
+pub type Fields = [u64; MAX_FIELDS];
 
 /// How many fields each tag has.
 pub const FIELD_COUNTS: [usize; TAGS] =
@@ -17,7 +17,7 @@ pub const FIELD_COUNTS: [usize; TAGS] =
 const KINDS: [MemoryKind; 4] =
     [MemoryKind::Plain, MemoryKind::Managed, MemoryKind::StreamOrdered, MemoryKind::Pinned];
 
-/// `None` for a fact.
+/// Returns `None` for a fact.
 pub fn flatten(kind: &EventKind) -> Option<(u8, Fields)> {
     let with_totals = |tag: u8, totals: Option<PoolTotals>, mut fields: Fields| {
         let Some(totals) = totals else { return (tag, fields) };
@@ -27,16 +27,16 @@ pub fn flatten(kind: &EventKind) -> Option<(u8, Fields)> {
     };
     Some(match *kind {
         EventKind::Alloc { device, address, size, totals } => {
-            with_totals(0, totals, pad([number(device), address, size]))
+            with_totals(0, totals, pad([encode_device(device), address, size]))
         }
         EventKind::Free { device, address, size, totals } => {
-            with_totals(2, totals, pad([number(device), address, size]))
+            with_totals(2, totals, pad([encode_device(device), address, size]))
         }
         EventKind::OutOfMemory { device, size, totals } => {
-            with_totals(4, totals, pad([number(device), size]))
+            with_totals(4, totals, pad([encode_device(device), size]))
         }
         EventKind::Call { function, device, size, status, latency } => {
-            (6, [function.into(), number(device), size, status.into(), latency])
+            (6, [function.into(), encode_device(device), size, status.into(), latency])
         }
         EventKind::Sample(Sample::Gpu { gpu, used }) => (7, pad([gpu.into(), nullable(used)])),
         EventKind::Sample(Sample::Host { resident, private, peak }) => {
@@ -52,15 +52,15 @@ pub fn flatten(kind: &EventKind) -> Option<(u8, Fields)> {
             allocated: PeakStat { current, peak },
             reserved,
         }) => match reserved {
-            None => (24, pad([number(device), current, peak])),
+            None => (24, pad([encode_device(device), current, peak])),
             Some(reserved) => {
-                (25, [number(device), current, peak, reserved.current, reserved.peak])
+                (25, [encode_device(device), current, peak, reserved.current, reserved.peak])
             }
         },
         EventKind::Polled(Polled::Counts { device, counts }) => {
-            let [frees, failures, retries] =
+            let [frees, ooms, retries] =
                 [counts.frees, counts.out_of_memory, counts.retries].map(nullable);
-            (26, [number(device), counts.allocations, frees, failures, retries])
+            (26, [encode_device(device), counts.allocations, frees, ooms, retries])
         }
         EventKind::Fact(_) => return None,
     })
@@ -70,33 +70,42 @@ fn flatten_change(change: DriverChange) -> (u8, Fields) {
     let kind_number = |kind| KINDS.iter().take_while(|&&known| known != kind).count() as u64;
     match change {
         Allocated { device, context, kind, address, size } => {
-            (9, [number(device), context, kind_number(kind), address, size])
+            (9, [encode_device(device), context, kind_number(kind), address, size])
         }
         Freed { kind, address } => (10, pad([kind_number(kind), address])),
-        Created { device, handle, size } => (11, pad([number(device), handle, size])),
+        Created { device, handle, size } => (11, pad([encode_device(device), handle, size])),
         Retained { handle, address } => (12, pad([handle, address])),
         Released { handle } => (13, pad([handle])),
         Mapped { handle, address, size } => (14, pad([handle, address, size])),
         Unmapped { address, size } => (15, pad([address, size])),
         RangeReserved { address, size } => (16, pad([address, size])),
         RangeFreed { address } => (17, pad([address])),
-        ContextOpened { device } => (18, pad([number(device)])),
-        ContextClosed { device, context } => (19, pad([number(device), context])),
+        ContextOpened { device } => (18, pad([encode_device(device)])),
+        ContextClosed { device, context } => (19, pad([encode_device(device), context])),
     }
 }
 
-/// `None` if no event flattens to this.
+/// Returns `None` if no event flattens to these values.
 pub fn rebuild(tag: u8, [a, b, c, d, e]: Fields) -> Option<EventKind> {
     let totals = |allocated, reserved| (tag % 2 == 1).then_some(PoolTotals { allocated, reserved });
     let kind = |number| KINDS.get(usize::try_from(number).ok()?).copied();
     let optional = |number: u64| number.checked_sub(1);
     Some(match tag {
-        0 | 1 => EventKind::Alloc { device: device(a)?, address: b, size: c, totals: totals(d, e) },
-        2 | 3 => EventKind::Free { device: device(a)?, address: b, size: c, totals: totals(d, e) },
-        4 | 5 => EventKind::OutOfMemory { device: device(a)?, size: b, totals: totals(c, d) },
+        0 | 1 => EventKind::Alloc {
+            device: decode_device(a)?,
+            address: b,
+            size: c,
+            totals: totals(d, e),
+        },
+        2 | 3 => {
+            EventKind::Free { device: decode_device(a)?, address: b, size: c, totals: totals(d, e) }
+        }
+        4 | 5 => {
+            EventKind::OutOfMemory { device: decode_device(a)?, size: b, totals: totals(c, d) }
+        }
         6 => EventKind::Call {
             function: a.try_into().ok()?,
-            device: device(b)?,
+            device: decode_device(b)?,
             size: c,
             status: d.try_into().ok()?,
             latency: e,
@@ -110,27 +119,33 @@ pub fn rebuild(tag: u8, [a, b, c, d, e]: Fields) -> Option<EventKind> {
         22 => EventKind::Mark(Mark::BackwardBegan),
         23 => EventKind::Mark(Mark::BackwardEnded),
         24 | 25 => EventKind::Polled(Polled::Bytes {
-            device: device(a)?,
+            device: decode_device(a)?,
             allocated: PeakStat { current: b, peak: c },
             reserved: (tag == 25).then_some(PeakStat { current: d, peak: e }),
         }),
         26 => {
             let [frees, out_of_memory, retries] = [c, d, e].map(optional);
             let counts = Counts { allocations: b, frees, out_of_memory, retries };
-            EventKind::Polled(Polled::Counts { device: device(a)?, counts })
+            EventKind::Polled(Polled::Counts { device: decode_device(a)?, counts })
         }
         _ => EventKind::Driver(match tag {
-            9 => Allocated { device: device(a)?, context: b, kind: kind(c)?, address: d, size: e },
+            9 => Allocated {
+                device: decode_device(a)?,
+                context: b,
+                kind: kind(c)?,
+                address: d,
+                size: e,
+            },
             10 => Freed { kind: kind(a)?, address: b },
-            11 => Created { device: device(a)?, handle: b, size: c },
+            11 => Created { device: decode_device(a)?, handle: b, size: c },
             12 => Retained { handle: a, address: b },
             13 => Released { handle: a },
             14 => Mapped { handle: a, address: b, size: c },
             15 => Unmapped { address: a, size: b },
             16 => RangeReserved { address: a, size: b },
             17 => RangeFreed { address: a },
-            18 => ContextOpened { device: device(a)? },
-            19 => ContextClosed { device: device(a)?, context: b },
+            18 => ContextOpened { device: decode_device(a)? },
+            19 => ContextClosed { device: decode_device(a)?, context: b },
             _ => return None,
         }),
     })
@@ -140,12 +155,12 @@ fn pad<const N: usize>(values: [u64; N]) -> Fields {
     std::array::from_fn(|index| values.get(index).copied().unwrap_or(0))
 }
 
-/// `u64::MAX`, which is NVML's own word for unknown, becomes unknown too.
+/// `u64::MAX`, which is NVML's own value for unknown, becomes unknown too.
 fn nullable(value: Option<u64>) -> u64 {
     value.map_or(0, |value| value.wrapping_add(1))
 }
 
-fn number(device: Device) -> u64 {
+fn encode_device(device: Device) -> u64 {
     match device {
         Device::Cpu => 0,
         Device::UnknownGpu => 1,
@@ -153,7 +168,7 @@ fn number(device: Device) -> u64 {
     }
 }
 
-fn device(number: u64) -> Option<Device> {
+fn decode_device(number: u64) -> Option<Device> {
     match number {
         0 => Some(Device::Cpu),
         1 => Some(Device::UnknownGpu),

@@ -1,7 +1,7 @@
 //! The `.memprof` file: one SQLite database that holds a stream of events.
 //!
 //! Rare events are rows of JSON, and the rest go into compressed chunks. Rows are only ever
-//! appended, new pages first, and there is no journal beside the file. So a kill costs at most the
+//! appended, new pages first, and there is no journal beside the file. So a kill loses at most the
 //! last write.
 
 mod checkpoint;
@@ -13,7 +13,6 @@ mod write_order;
 mod writer;
 
 use std::fmt::Write as _;
-use std::os::unix::ffi::OsStrExt as _;
 use std::path::Path;
 
 use rusqlite::{Connection, OpenFlags};
@@ -51,7 +50,7 @@ const SCHEMA: &str = "
 /// Opens without locks: cluster file systems often lack them, and no reader may stall the writer.
 fn connect(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
     let mut uri = String::from("file:");
-    for &byte in path.as_os_str().as_bytes() {
+    for &byte in path.as_os_str().as_encoded_bytes() {
         let _ = write!(uri, "%{byte:02X}");
     }
     Connection::open_with_flags(uri + "?nolock=1", flags | OpenFlags::SQLITE_OPEN_URI)

@@ -1,4 +1,4 @@
-//! Plays a recording back.
+//! Replays a recording.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read as _};
@@ -12,13 +12,13 @@ use rusqlite::{Connection, OpenFlags, Rows};
 use super::{APPLICATION_ID, FORMAT_VERSION, chunk, connect};
 use crate::model::{Event, EventKind, ProcessId};
 
-const BATCH: usize = 2048;
-const BATCHES_AHEAD: usize = 48;
+const BATCH_EVENTS: usize = 2048;
+const MAX_QUEUED_BATCHES: usize = 48;
 
 /// Gives each event to `sink`, in order, in bounded memory.
 ///
-/// A recording that was never closed ends where it can no longer be read. In one that was, that
-/// is damage, and an error.
+/// A recording that was never closed ends where it can no longer be read. In a closed recording, an
+/// unreadable part is damage, and an error.
 pub fn read(path: &Path, mut sink: impl FnMut(&Event)) -> Result<()> {
     check_header(path)?;
     let damaged = |cause: anyhow::Error| {
@@ -30,9 +30,9 @@ pub fn read(path: &Path, mut sink: impl FnMut(&Event)) -> Result<()> {
     let (database, closed_at) = open(path).map_err(damaged)?;
     let mut position = 0;
     // Decoding takes a third of the time, so it has a core of its own.
-    let (sender, batches) = mpsc::sync_channel(BATCHES_AHEAD);
+    let (sender, batches) = mpsc::sync_channel(MAX_QUEUED_BATCHES);
     let outcome = thread::scope(|scope| {
-        let decoder = scope.spawn(move || play_in_batches(&database, &sender));
+        let decoder = scope.spawn(move || replay_in_batches(&database, &sender));
         for batch in batches {
             position += batch.len() as i64;
             batch.iter().for_each(&mut sink);
@@ -59,14 +59,14 @@ pub fn read(path: &Path, mut sink: impl FnMut(&Event)) -> Result<()> {
     }
 }
 
-/// About how many events it holds.
+/// The number of events in a recording, which is an estimate if it was never closed.
 pub fn event_count(path: &Path) -> Option<u64> {
     let (database, closed_at) = open(Some(path).filter(|path| is_recording(path))?).ok()?;
     let last = || database.query_row("SELECT max(position) FROM chunks", [], |row| row.get(0)).ok();
     closed_at.or_else(last)?.try_into().ok()
 }
 
-/// Of any format version, and whole or not.
+/// Whether `path` is a recording of any format version, complete or not.
 pub fn is_recording(path: &Path) -> bool {
     path.is_file() && read_header(path).is_ok_and(|header| format_version(&header).is_some())
 }
@@ -77,7 +77,7 @@ fn read_header(path: &Path) -> io::Result<Vec<u8>> {
     Ok(header)
 }
 
-/// `None` if this is not the SQLite header of a recording.
+/// Returns `None` if this is not the SQLite header of a recording.
 fn format_version(header: &[u8]) -> Option<i32> {
     let word = |offset: usize| Some(i32::from_be_bytes(*header.get(offset..)?.first_chunk()?));
     word(60)
@@ -87,13 +87,13 @@ fn format_version(header: &[u8]) -> Option<i32> {
 /// Gives each kind of wrong file its own message.
 fn check_header(path: &Path) -> Result<()> {
     let name = path.display();
-    const WANTED: &str = "Give a .memprof file made by `memprof run` or `memprof track`";
+    const EXPECTED_INPUT: &str = "Give a .memprof file made by `memprof run` or `memprof track`";
     let header = read_header(path).map_err(|error| {
         let fix = match error.kind() {
             ErrorKind::PermissionDenied => {
                 "A recording is private to whoever made it: ask them for a copy, or use sudo"
             }
-            _ => WANTED,
+            _ => EXPECTED_INPUT,
         };
         anyhow!("cannot read {name}: {error}. {fix}")
     })?;
@@ -102,7 +102,7 @@ fn check_header(path: &Path) -> Result<()> {
         "{name} is empty. If it is a copy, copy the original again; otherwise record again"
     );
     let version = format_version(&header)
-        .with_context(|| format!("{name} is not a memprof recording. {WANTED}"))?;
+        .with_context(|| format!("{name} is not a memprof recording. {EXPECTED_INPUT}"))?;
     ensure!(path.is_file(), "{name} is not a regular file. Save the recording to one first");
     ensure!(
         version <= FORMAT_VERSION,
@@ -115,7 +115,7 @@ fn check_header(path: &Path) -> Result<()> {
 
 fn open(path: &Path) -> Result<(Connection, Option<i64>)> {
     let database = connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-    // The first lets SQLite open a file that is shorter than its header says.
+    // `writable_schema` lets SQLite open a file that is shorter than its header says.
     database.execute_batch(
         "PRAGMA writable_schema = ON; PRAGMA cell_size_check = ON; PRAGMA trusted_schema = OFF",
     )?;
@@ -127,12 +127,12 @@ fn open(path: &Path) -> Result<(Connection, Option<i64>)> {
     Ok((database, closed_at))
 }
 
-fn play_in_batches(database: &Connection, sender: &SyncSender<Vec<Event>>) -> Result<()> {
+fn replay_in_batches(database: &Connection, sender: &SyncSender<Vec<Event>>) -> Result<()> {
     let mut batch = Vec::new();
-    let outcome = play(database, |event| {
+    let outcome = replay(database, |event| {
         batch.push(event);
-        if batch.len() == BATCH {
-            let _ = sender.send(std::mem::replace(&mut batch, Vec::with_capacity(BATCH)));
+        if batch.len() == BATCH_EVENTS {
+            let _ = sender.send(std::mem::replace(&mut batch, Vec::with_capacity(BATCH_EVENTS)));
         }
     });
     let _ = sender.send(batch);
@@ -140,18 +140,18 @@ fn play_in_batches(database: &Connection, sender: &SyncSender<Vec<Event>>) -> Re
 }
 
 /// Merges the two tables: facts know their positions, and the chunks' events fill the gaps.
-fn play(database: &Connection, sink: impl FnMut(Event)) -> Result<()> {
+fn replay(database: &Connection, sink: impl FnMut(Event)) -> Result<()> {
     let mut facts = database
         .prepare("SELECT position, time_ns, process, thread, fact FROM facts ORDER BY position")?;
     let mut chunks = database.prepare("SELECT position, data FROM chunks ORDER BY position")?;
     let (mut facts, mut chunks) = (facts.query([])?, chunks.query([])?);
 
     let mut merger = Merger { next_fact: read_fact(&mut facts), facts, position: 0, sink };
-    merger.play_due_facts();
+    merger.replay_due_facts();
     while let Some(row) = chunks.next()? {
         let position = merger.position;
         ensure!(row.get::<_, i64>(0)? == position, "events are missing after the first {position}");
-        chunk::decode(row.get_ref(1)?.as_blob()?, |event| merger.play(event))
+        chunk::decode(row.get_ref(1)?.as_blob()?, |event| merger.replay(event))
             .context("a chunk of events fails its checksum")?;
     }
     merger.next_fact.map(drop)
@@ -166,14 +166,14 @@ struct Merger<'a, Sink> {
 
 impl<Sink: FnMut(Event)> Merger<'_, Sink> {
     #[inline]
-    fn play(&mut self, event: Event) {
+    fn replay(&mut self, event: Event) {
         (self.sink)(event);
         self.position += 1;
-        self.play_due_facts();
+        self.replay_due_facts();
     }
 
     #[inline]
-    fn play_due_facts(&mut self) {
+    fn replay_due_facts(&mut self) {
         while let Ok(Some((at, fact))) = &self.next_fact
             && *at == self.position
         {

@@ -11,10 +11,10 @@ use anyhow::{Result, anyhow};
 use super::{Writer, chunk};
 use crate::model::{Event, Fact, LossReason, ProcessId};
 
-/// Well inside the two seconds that a kill may cost.
+/// A kill must lose at most two seconds of events, and this is well inside that.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 /// How many events may wait for the disk.
-const MOST_QUEUED: usize = 1 << 20;
+const MAX_QUEUED_EVENTS: usize = 1 << 20;
 
 pub struct Recorder {
     batches: Sender<Vec<Event>>,
@@ -37,17 +37,17 @@ impl Recorder {
         Ok(Self { batches, queued, thread, dropped: 0, is_failing })
     }
 
-    /// The last write failed.
+    /// Whether the last write failed.
     pub fn is_failing(&self) -> bool {
         self.is_failing.load(Ordering::Relaxed)
     }
 
     pub fn record(&mut self, mut events: Vec<Event>) {
-        if self.queued.load(Ordering::Relaxed) > MOST_QUEUED {
-            self.dropped += shed(&mut events);
+        if self.queued.load(Ordering::Relaxed) > MAX_QUEUED_EVENTS {
+            self.dropped += drop_frequent_events(&mut events);
         }
         self.queued.fetch_add(events.len(), Ordering::Relaxed);
-        // If the thread has died, `close` says so.
+        // If the thread has died, `close` reports it.
         let _ = self.batches.send(events);
     }
 
@@ -72,7 +72,7 @@ fn write_all(
     while is_open {
         let deadline = Instant::now() + FLUSH_INTERVAL;
         let kept = pending.len();
-        while pending.len() - kept < chunk::MOST_EVENTS && Instant::now() < deadline {
+        while pending.len() - kept < chunk::MAX_EVENTS && Instant::now() < deadline {
             match batches.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(events) => {
                     queued.fetch_sub(events.len(), Ordering::Relaxed);
@@ -100,19 +100,19 @@ fn write_all(
                     );
                 }
                 first_error.get_or_insert(error);
-                shed(&mut pending);
+                drop_frequent_events(&mut pending);
             }
         }
     }
-    // Where the chunks did not fit, the count of what was lost still may.
+    // If the chunks did not fit on the disk, the count of lost events still may.
     if pending.is_empty() || writer.append(&pending).is_ok() {
         writer.close()?;
     }
     first_error.map_or(Ok(()), Err)
 }
 
-/// Replaces the frequent events by one fact that counts them, and returns how many they were.
-fn shed(events: &mut Vec<Event>) -> u64 {
+/// Replaces the frequent events with one fact that counts them, and returns their number.
+fn drop_frequent_events(events: &mut Vec<Event>) -> u64 {
     let time = events.last().map_or(0, |event| event.time);
     let (mut earlier, mut dropped) = (0, 0);
     events.retain(|event| {

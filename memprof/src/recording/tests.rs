@@ -8,10 +8,10 @@ use super::*;
 use crate::model::{Device, Event, EventKind, Fact, ProcessId, arbitrary};
 
 fn create() -> (TempDir, PathBuf, Writer) {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("a b?%é.memprof");
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("a b?%é.memprof");
     let writer = Writer::create(&path).unwrap();
-    (folder, path, writer)
+    (dir, path, writer)
 }
 
 fn events_in(path: &Path) -> anyhow::Result<Vec<Event>> {
@@ -19,7 +19,7 @@ fn events_in(path: &Path) -> anyhow::Result<Vec<Event>> {
     read(path, |event| events.push(event.clone())).map(|()| events)
 }
 
-/// They do not compress, so each batch takes several pages.
+/// The events do not compress, so each batch takes several pages.
 fn noisy_batch(number: u64) -> Vec<Event> {
     let allocation = |index: u64| {
         let noise =
@@ -34,10 +34,10 @@ fn noisy_batch(number: u64) -> Vec<Event> {
         .collect()
 }
 
-/// Enough commits for both tables' roots to split.
+/// The test makes enough commits for both tables' root pages to split.
 #[test]
 fn a_kill_after_any_write_costs_only_that_commit() {
-    let (_folder, path, mut writer) = create();
+    let (_dir, path, mut writer) = create();
     let mut written = noisy_batch(0);
     writer.append(&written).unwrap();
     let (torn_files, snapshots) = std::sync::mpsc::channel();
@@ -75,7 +75,7 @@ proptest! {
 
     #[test]
     fn events_come_back_as_written(batches in prop::collection::vec(arbitrary::events(200), 1..5)) {
-        let (_folder, path, mut writer) = create();
+        let (_dir, path, mut writer) = create();
         batches.iter().for_each(|batch| writer.append(batch).unwrap());
         writer.close().unwrap();
         prop_assert_eq!(events_in(&path).unwrap(), batches.concat());
@@ -83,7 +83,7 @@ proptest! {
 
     #[test]
     fn a_cut_recording_is_an_error(kept in 0.0..0.99) {
-        let (_folder, path, mut writer) = create();
+        let (_dir, path, mut writer) = create();
         (1..6).for_each(|number| writer.append(&noisy_batch(number)).unwrap());
         writer.close().unwrap();
         let bytes = fs::read(&path).unwrap();
@@ -92,20 +92,20 @@ proptest! {
     }
 
     #[test]
-    fn a_damaged_chunk_is_never_misread(events in arbitrary::events(200), place in any::<prop::sample::Index>(), flip in 1..=255_u8) {
+    fn a_damaged_chunk_is_never_misread(events in arbitrary::events(200), position in any::<prop::sample::Index>(), flip in 1..=255_u8) {
         let mut bytes = chunk::encode(&events).unwrap();
         let intact = decode(&bytes).unwrap();
-        *place.get_mut(&mut bytes) ^= flip;
-        let mut played = Vec::new();
-        let is_whole = chunk::decode(&bytes, |event| played.push(event)).is_some();
-        prop_assert_eq!(played, if is_whole { intact } else { Vec::new() });
+        *position.get_mut(&mut bytes) ^= flip;
+        let mut replayed = Vec::new();
+        let is_intact = chunk::decode(&bytes, |event| replayed.push(event)).is_some();
+        prop_assert_eq!(replayed, if is_intact { intact } else { Vec::new() });
     }
 
     #[test]
     fn a_forged_chunk_cannot_make_the_decoder_panic(events in arbitrary::events(50), changes in any::<[(prop::sample::Index, u8); 3]>()) {
         let mut columns = zstd::decode_all(&chunk::encode(&events).unwrap()[..]).unwrap();
-        for (place, value) in changes {
-            *place.get_mut(&mut columns) = value;
+        for (position, value) in changes {
+            *position.get_mut(&mut columns) = value;
         }
         let decoded = decode(&zstd::encode_all(&columns[..], 1).unwrap());
         prop_assert!(decoded.is_none_or(|decoded| decoded.len() <= columns.len()));

@@ -1,7 +1,8 @@
 //! Makes SQLite write a commit's new pages before it changes the old ones that point to them.
 //!
-//! By itself it writes in ascending order, and trusts a journal to undo a torn commit. A recording
-//! must open without one, and in that order a kill could leave a table's root pointing at nothing.
+//! SQLite normally writes in ascending order, and trusts a journal to undo a torn commit. A
+//! recording must open without one, and in that order a kill could leave a table's root pointing at
+//! nothing.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -11,7 +12,7 @@ use anyhow::{Context as _, Result};
 use rusqlite::Connection;
 use rusqlite::ffi::{self, sqlite3_file, sqlite3_io_methods};
 
-/// Must be dropped after the connection.
+/// The patch on a connection's file. It must be dropped after the connection.
 pub(super) struct WriteOrder(NonNull<State>);
 
 // SAFETY: only the connection's calls touch the state, and the two move together.
@@ -24,15 +25,15 @@ struct State {
     original: sqlite3_io_methods,
     /// The file's size when the commit began.
     old_size: Option<i64>,
-    /// Old pages by offset.
+    /// The writes to pages that already existed, by offset.
     deferred: BTreeMap<i64, Vec<u8>>,
     #[cfg(test)]
     after_write: Box<dyn FnMut()>,
 }
 
 impl WriteOrder {
-    pub fn impose(database: &Connection) -> Result<Self> {
-        // Then pages are written only at a commit, and none is read back before its end.
+    pub fn install(database: &Connection) -> Result<Self> {
+        // Without spills, pages are written only at a commit, and none is read back before its end.
         database.execute_batch("PRAGMA cache_spill = OFF")?;
         let mut file: *mut sqlite3_file = ptr::null_mut();
         // SAFETY: this request stores the database's file, which lives as long as the connection.
@@ -80,7 +81,7 @@ impl Drop for WriteOrder {
 impl State {
     /// # Safety
     ///
-    /// `file` has been through [`WriteOrder::impose`], and SQLite is calling one of its methods.
+    /// `file` has been through [`WriteOrder::install`], and SQLite is calling one of its methods.
     unsafe fn of<'a>(file: *mut sqlite3_file) -> &'a mut Self {
         // SAFETY: the caller's promise.
         unsafe { &mut *(*file).pMethods.cast_mut().cast() }

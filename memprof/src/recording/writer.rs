@@ -2,7 +2,6 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt as _;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
@@ -14,7 +13,7 @@ use crate::model::Event;
 
 pub struct Writer {
     database: Connection,
-    /// After `database`, which must close first.
+    /// This field follows `database`, which must be dropped first.
     #[cfg_attr(not(test), expect(dead_code, reason = "it is only held"))]
     pub(super) write_order: WriteOrder,
     file: File,
@@ -24,10 +23,14 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Makes a private file. Whatever is already at `path`, even a dangling link, is an error of
-    /// kind [`io::ErrorKind::AlreadyExists`].
+    /// Creates a file that only its owner can read. Whatever is already at `path`, even a dangling
+    /// link, is an error of kind [`io::ErrorKind::AlreadyExists`].
     pub fn create(path: &Path) -> io::Result<Self> {
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+        let mut options = OpenOptions::new();
+        // Windows has no mode: there the file inherits its directory's access list.
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        let file = options.write(true).create_new(true).open(path)?;
         match Self::initialize(path) {
             Ok((write_order, database)) => {
                 Ok(Self { database, write_order, file, path: path.to_owned(), position: 0 })
@@ -42,10 +45,9 @@ impl Writer {
     fn initialize(path: &Path) -> Result<(WriteOrder, Connection)> {
         // SQLite refuses a link anywhere in the path, and only the last part could be planted.
         let absolute = std::path::absolute(path)?;
-        let (folder, name) =
-            absolute.parent().zip(absolute.file_name()).context("not a file name")?;
+        let (dir, name) = absolute.parent().zip(absolute.file_name()).context("not a file name")?;
         let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NOFOLLOW;
-        let database = connect(&folder.canonicalize()?.join(name), flags)?;
+        let database = connect(&dir.canonicalize()?.join(name), flags)?;
         database.execute_batch(&format!(
             "PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;
              BEGIN;
@@ -53,7 +55,7 @@ impl Writer {
              {SCHEMA}
              COMMIT;"
         ))?;
-        Ok((WriteOrder::impose(&database)?, database))
+        Ok((WriteOrder::install(&database)?, database))
     }
 
     pub fn path(&self) -> &Path {
@@ -68,7 +70,7 @@ impl Writer {
     pub fn append(&mut self, events: &[Event]) -> Result<()> {
         let transaction = self.database.transaction()?;
         let mut position = self.position;
-        for events in events.chunks(chunk::MOST_EVENTS) {
+        for events in events.chunks(chunk::MAX_EVENTS) {
             let mut frequent = events.len() as i64;
             for (position, event) in (position..).zip(events) {
                 let Some(fact) = event.as_fact() else { continue };
@@ -101,7 +103,7 @@ impl Writer {
         Ok(())
     }
 
-    /// Marks the file as whole, so that a reader can tell damage from a kill.
+    /// Marks the file as complete, so that a reader can tell damage from a kill.
     pub fn close(self) -> Result<()> {
         self.database.execute("UPDATE state SET closed_at_position = ?", [self.position])?;
         Ok(self.file.sync_all()?)
