@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 
-use super::layouts::{Contents, Sample};
+use super::layouts::{Contents, ImportedSample};
 use crate::model::{
-    self, Device, Event, EventKind, Fact, Gpu, Identity, Level, PeakStat, Polled, PoolTotals,
-    ProcessId, Region, SessionInfo, Vendor,
+    Device, Event, EventKind, Fact, Gpu, Identity, Level, PeakStat, Polled, PoolTotals, ProcessId,
+    Region, Sample, SessionInfo, Vendor,
 };
 
-/// One list for each host.
-pub fn of(mut contents: Contents) -> Result<Vec<Vec<Event>>> {
-    contents.samples.retain(|sample| sample.allocated.is_some() || sample.is_failure);
+/// Returns one list of events for each host.
+pub fn from_contents(mut contents: Contents) -> Result<Vec<Vec<Event>>> {
+    contents.samples.retain(|sample| sample.allocated.is_some() || sample.is_oom);
     ensure!(
         !contents.samples.is_empty() || !contents.calls.is_empty(),
-        "it holds no data. Record again while the job runs"
+        "it holds no data. Row again while the job runs"
     );
     contents.samples.sort_by_key(|sample| sample.time);
     let mut hosts: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -23,12 +23,12 @@ pub fn of(mut contents: Contents) -> Result<Vec<Vec<Event>>> {
         hosts.entry(&sample.host).or_default().push(sample);
     }
     if hosts.is_empty() {
-        return Ok(vec![of_host(&contents, &[])]);
+        return Ok(vec![host_events(&contents, &[])]);
     }
-    Ok(hosts.values().map(|samples| of_host(&contents, samples)).collect())
+    Ok(hosts.values().map(|samples| host_events(&contents, samples)).collect())
 }
 
-fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
+fn host_events(contents: &Contents, samples: &[&ImportedSample]) -> Vec<Event> {
     let started = samples.first().map_or(0, |sample| sample.time);
     let capacity = |gpu| {
         samples.iter().filter(|sample| sample.gpu == gpu).filter_map(|sample| sample.capacity).max()
@@ -58,10 +58,10 @@ fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
         clock_error: None,
     };
     let mut events = vec![Event::fact(0, ProcessId::NODE, Fact::Session(session))];
-    let id_of = |sample: &Sample| {
+    let id_of = |sample: &ImportedSample| {
         ProcessId::new(sample.pid % (1 << 22), 1 + u64::from(sample.rank.unwrap_or(0)))
     };
-    let device_of = |sample: &Sample| sample.gpu.map_or(Device::Cpu, Device::Gpu);
+    let device_of = |sample: &ImportedSample| sample.gpu.map_or(Device::Cpu, Device::Gpu);
 
     let highest = samples.iter().filter_map(|sample| sample.allocated).max();
     let mut last: BTreeMap<ProcessId, BTreeMap<Device, _>> = BTreeMap::new();
@@ -81,10 +81,10 @@ fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
             BTreeMap::new()
         });
         let steady = |current| PeakStat { current, peak: current };
-        // A tick repeats its figures on several rows.
-        let figures = (sample.allocated, sample.reserved, sample.used);
+        // One tick repeats its values on several rows.
+        let values = (sample.allocated, sample.reserved, sample.used);
         if let Some(allocated) =
-            sample.allocated.filter(|_| known.insert(device, figures) != Some(figures))
+            sample.allocated.filter(|_| known.insert(device, values) != Some(values))
         {
             emit(EventKind::Polled(Polled::Bytes {
                 device,
@@ -99,20 +99,24 @@ fn of_host(contents: &Contents, samples: &[&Sample]) -> Vec<Event> {
                 reserved: sample.reserved.map(steady),
             }));
             if let Some((gpu, used)) = sample.gpu.zip(sample.used) {
-                emit(EventKind::Sample(model::Sample::Gpu { gpu: gpu.into(), used: Some(used) }));
+                emit(EventKind::Sample(Sample::Gpu { gpu: gpu.into(), used: Some(used) }));
             }
         }
-        if sample.is_failure {
+        if sample.is_oom {
             let totals = sample
                 .allocated
                 .zip(sample.reserved)
                 .map(|(allocated, reserved)| PoolTotals { allocated, reserved });
-            emit(EventKind::OutOfMemory { device, size: contents.refused.unwrap_or(0), totals });
+            emit(EventKind::OutOfMemory {
+                device,
+                size: contents.oom_request_bytes.unwrap_or(0),
+                totals,
+            });
         }
     }
 
     let end = samples.last().map_or(0, |sample| sample.time - started);
-    let only = Sample { gpu: Some(0), ..Sample::default() };
+    let only = ImportedSample { gpu: Some(0), ..ImportedSample::default() };
     let owner = samples.first().copied().unwrap_or(&only);
     events.extend(contents.calls.iter().map(|call| {
         let (name, device, duration) =

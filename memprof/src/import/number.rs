@@ -3,9 +3,9 @@
 use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::Value;
 
-/// `None` for an empty cell or a null.
-pub fn real(value: &Value) -> Result<Option<f64>> {
-    let Some(text) = plain(value)? else { return Ok(None) };
+/// Returns `None` for an empty cell or a null.
+pub fn float(value: &Value) -> Result<Option<f64>> {
+    let Some(text) = normalize(value)? else { return Ok(None) };
     text.parse()
         .ok()
         .filter(|number: &f64| number.is_finite())
@@ -13,8 +13,8 @@ pub fn real(value: &Value) -> Result<Option<f64>> {
         .with_context(|| format!("'{text}' is not a number"))
 }
 
-pub fn whole(value: &Value) -> Result<Option<i128>> {
-    let Some(text) = plain(value)? else { return Ok(None) };
+pub fn integer(value: &Value) -> Result<Option<i128>> {
+    let Some(text) = normalize(value)? else { return Ok(None) };
     let (digits, fraction) = text.split_once('.').unwrap_or((&text, ""));
     if let Ok(number) = digits.parse::<i128>()
         && fraction.bytes().all(|digit| digit == b'0')
@@ -25,7 +25,7 @@ pub fn whole(value: &Value) -> Result<Option<i128>> {
         );
         return Ok(Some(number));
     }
-    let number = real(value)?
+    let number = float(value)?
         .filter(|number| number.fract() == 0.0)
         .with_context(|| format!("'{text}' is not a whole number"))?;
     let kept = text
@@ -44,8 +44,8 @@ pub fn whole(value: &Value) -> Result<Option<i128>> {
     Ok(Some(number as i128))
 }
 
-/// With a point for its decimals, and nothing between its thousands.
-fn plain(value: &Value) -> Result<Option<String>> {
+/// The number's text with a decimal point, and with no thousands separators.
+fn normalize(value: &Value) -> Result<Option<String>> {
     let text = match value {
         Value::Null => return Ok(None),
         Value::Number(number) => return Ok(Some(number.to_string())),

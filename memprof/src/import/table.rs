@@ -1,12 +1,12 @@
-//! CSV, whatever its delimiter and whatever lies above its header.
+//! Parses CSV with any common delimiter, and with title lines above its header.
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 /// Each layout has one of these columns.
-const TELLING_COLUMNS: [&str; 4] =
+const KEY_COLUMNS: [&str; 4] =
     ["allocator_allocated_bytes", "allocated_memory", "memory_allocated", "gpu_memory_mb"];
-const LATEST_HEADER: usize = 50;
+const MAX_LINES_TO_HEADER: usize = 50;
 
 pub fn parse(text: &str) -> Result<Value> {
     // Old Macs end lines with a carriage return alone.
@@ -14,19 +14,20 @@ pub fn parse(text: &str) -> Result<Value> {
     let starts = text
         .split_inclusive('\n')
         .scan(0, |start, line| Some((std::mem::replace(start, *start + line.len()), line)));
-    let header = starts.filter(|(_, line)| !line.trim().is_empty()).take(LATEST_HEADER).find_map(
-        |(start, line)| {
+    let header = starts
+        .filter(|(_, line)| !line.trim().is_empty())
+        .take(MAX_LINES_TO_HEADER)
+        .find_map(|(start, line)| {
             let is_header = |&delimiter: &u8| {
                 line.contains(char::from(delimiter))
                     && line
                         .split(char::from(delimiter))
-                        .any(|cell| TELLING_COLUMNS.contains(&&*name(cell)))
+                        .any(|cell| KEY_COLUMNS.contains(&&*name(cell)))
             };
             Some((start, b",;\t|".iter().copied().find(is_header)?))
-        },
-    );
+        });
     let (start, delimiter) = header.with_context(|| {
-        format!("it is not a memprof recording, nor JSON or CSV from gpumemprof or tfmemprof. A CSV file needs a header with one of {}", TELLING_COLUMNS.join(", "))
+        format!("it is not a memprof recording, nor JSON or CSV from gpumemprof or tfmemprof. A CSV file needs a header with one of {}", KEY_COLUMNS.join(", "))
     })?;
     let mut records = csv::ReaderBuilder::new()
         .delimiter(delimiter)

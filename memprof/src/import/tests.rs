@@ -1,19 +1,20 @@
+use std::fs;
+
 use proptest::prelude::*;
 
 use super::*;
 use crate::model::{EventKind, Polled};
 
 fn allocated(text: &[u8]) -> Result<Vec<u64>> {
-    let events =
-        events::of(layouts::read(Path::new("/nowhere/x"), parse(&decode(text))?)?)?.concat();
-    let figure = |event: Event| {
+    let events = from_bytes(Path::new("/nowhere/x"), text)?.concat();
+    let value = |event: Event| {
         if let EventKind::Polled(Polled::Bytes { allocated, .. }) = event.kind {
             Some(allocated.current)
         } else {
             None
         }
     };
-    Ok(events.into_iter().filter_map(figure).collect())
+    Ok(events.into_iter().filter_map(value).collect())
 }
 
 #[test]
@@ -34,6 +35,87 @@ fn what_cannot_be_read_exactly_is_refused_with_its_cause() {
     assert!(allocated("[".repeat(100_000).as_bytes()).unwrap_err().to_string().contains("nested"));
 }
 
+const CSV: &str = "timestamp,operation,allocated_memory\n1.5,café,4096\n";
+
+fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(unit).collect()
+}
+
+fn latin1(text: &str) -> Vec<u8> {
+    text.chars().map(|letter| u8::try_from(letter).unwrap()).collect()
+}
+
+fn is_text_file(bytes: &[u8]) -> bool {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    is_text(file.path())
+}
+
+#[test]
+fn utf8_and_utf16_files_are_text_and_give_the_same_samples() {
+    let with_bom = format!("\u{feff}{CSV}").into_bytes();
+    for bytes in [CSV.into(), with_bom, utf16(CSV, u16::to_le_bytes), utf16(CSV, u16::to_be_bytes)]
+    {
+        assert!(is_text_file(&bytes));
+        assert_eq!(allocated(&bytes).unwrap(), [4096]);
+    }
+}
+
+#[test]
+fn malformed_text_is_an_error_that_names_the_encoding_and_the_fix() {
+    let mut cut_utf16 = utf16(CSV, u16::to_le_bytes);
+    cut_utf16.pop();
+    for (bytes, encoding) in [(latin1(CSV), "UTF-8"), (cut_utf16, "UTF-16LE")] {
+        assert!(is_text_file(&bytes));
+        assert_eq!(
+            allocated(&bytes).unwrap_err().to_string(),
+            format!("it is not valid {encoding} text. If it is CSV or JSON, save it as UTF-8")
+        );
+    }
+}
+
+#[test]
+fn a_recording_is_not_text_even_with_a_damaged_header() {
+    let intact = include_bytes!("../../tests/format-1.memprof");
+    for start in [&b""[..], b"garbage garbage garbage", b"\xff\xfe", b"\xfe\xff"] {
+        assert!(!is_text_file(&[start, &intact[start.len()..]].concat()), "{start:?}");
+    }
+    assert!(!is_text_file(&intact[..20]));
+    assert!(!is_text_file(b""));
+}
+
+#[test]
+fn a_bundles_side_file_may_be_missing_but_not_wrongly_encoded() {
+    let dir = tempfile::tempdir().unwrap();
+    let timeline = dir.path().join("telemetry_timeline.json");
+    fs::write(&timeline, r#"{"timestamps": [1.5], "allocated": [4096]}"#).unwrap();
+    let ooms = || {
+        read(&timeline).map(|it| it[0].iter().filter(|event| event.kind.is_out_of_memory()).count())
+    };
+    assert_eq!(ooms().unwrap(), 0);
+
+    let (path, summary) =
+        (dir.path().join("diagnostic_summary.json"), r#"{"num_ooms": 1, "é": 0}"#);
+    fs::write(&path, summary).unwrap();
+    assert_eq!(ooms().unwrap(), 1);
+    fs::write(&path, latin1(summary)).unwrap();
+    let error = ooms().unwrap_err().to_string();
+    assert!(error.contains("diagnostic_summary.json: it is not valid UTF-8"), "{error}");
+}
+
+#[test]
+fn broken_json_is_told_from_deep_nesting() {
+    let error = |text: String| allocated(text.as_bytes()).unwrap_err().to_string();
+    let too_deep = "it is nested more than 32 deep, which is the limit";
+    for depth in [40, 200] {
+        assert_eq!(error("[\n".repeat(depth) + &"]".repeat(depth)), too_deep);
+    }
+    assert_eq!(
+        error(format!("[\"\\\"{}\",\n?]", "[".repeat(200))),
+        "its JSON is broken at line 2, column 1. Export or copy it again"
+    );
+}
+
 proptest! {
     #![proptest_config(crate::seeded(200))]
 
@@ -42,7 +124,7 @@ proptest! {
         values in prop::collection::btree_set(0..1_u64 << 40, 1..20),
         delimiter in prop::sample::select(&[",", ";", "\t"][..]),
         line_end in prop::sample::select(&["\n", "\r\n", "\r", "\n\n"][..]),
-        [has_title, is_upper, has_commas, has_fraction, is_wide] in any::<[bool; 5]>(),
+        [has_title, is_upper, has_commas, has_fraction, is_utf16] in any::<[bool; 5]>(),
     ) {
         let cell = |number: String| if has_commas { format!("\"{}\"", number.replace('.', ",")) } else { number };
         let rows = (0..).zip(&values).map(|(index, value)| {
@@ -51,7 +133,7 @@ proptest! {
         let lines = has_title.then(|| "Memory, by time".into()).into_iter().chain([["timestamp", "operation", "allocated_memory"].join(delimiter)]).chain(rows);
         let text = format!("\u{feff}{}", lines.collect::<Vec<_>>().join(line_end));
         let text = if is_upper { text.to_uppercase() } else { text };
-        let bytes = if is_wide { text.encode_utf16().flat_map(u16::to_le_bytes).collect() } else { text.into_bytes() };
+        let bytes = if is_utf16 { text.encode_utf16().flat_map(u16::to_le_bytes).collect() } else { text.into_bytes() };
         prop_assert_eq!(allocated(&bytes).unwrap(), Vec::from_iter(values));
     }
 

@@ -1,0 +1,129 @@
+//! Reads a JSON, JSON Lines or CSV file as one JSON value, whose keys are in lower case.
+
+use std::borrow::Cow;
+use std::fs::{self, File};
+use std::io::Read as _;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use encoding_rs::UTF_8;
+use serde_json::Value;
+
+use super::table;
+use crate::model::words;
+
+const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_DEPTH: usize = 32;
+
+/// Whether `path` starts as text does. A recording has NULs in its header even when it is damaged,
+/// and so is left to the recording reader and its messages.
+pub fn is_text(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let is_read = path.is_file()
+        && File::open(path).and_then(|file| file.take(512).read_to_end(&mut start)).is_ok();
+    is_read && !start.is_empty() && !UTF_8.decode(&start).0.contains('\0')
+}
+
+pub fn load(path: &Path) -> Result<Value> {
+    parse(&decode(&read_bytes(path)?)?)
+}
+
+/// Loads a file that a bundle can do without: null if it is missing or does not parse.
+/// A wrong encoding is an error, because the user can fix it and the values are all there.
+pub fn load_optional(path: &Path) -> Result<Value> {
+    let Ok(bytes) = read_bytes(path) else { return Ok(Value::Null) };
+    Ok(parse(&decode(&bytes)?).unwrap_or_default())
+}
+
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+    // A pipe in a bundle would never end.
+    ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
+    let file = File::open(path)?;
+    let size = file.metadata()?.len();
+    ensure!(
+        size <= MAX_FILE_BYTES,
+        "it has {}, and the limit for such files is 256 MiB. Split it",
+        words::size(size)
+    );
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Decodes UTF-8, or UTF-16 with a byte order mark.
+pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let (text, encoding, is_malformed) = UTF_8.decode(bytes);
+    ensure!(
+        !is_malformed,
+        "it is not valid {} text. If it is CSV or JSON, save it as UTF-8",
+        encoding.name()
+    );
+    Ok(text)
+}
+
+/// A table or JSON Lines becomes a list of objects.
+pub fn parse(text: &str) -> Result<Value> {
+    let is_json = text.trim_start().strip_prefix(['[', '{']).is_some_and(|rest| {
+        rest.trim_start().starts_with(['[', ']', '{', '}', '"']) || !text.contains('\n')
+    });
+    if !is_json {
+        return table::parse(text);
+    }
+    let values: Vec<Value> = serde_json::Deserializer::from_str(text)
+        .into_iter()
+        .collect::<Result<_, _>>()
+        .map_err(|error| explain(text, &error))?;
+    let value = if values.len() == 1 {
+        values.into_iter().next().context("it is empty")?
+    } else {
+        values.into()
+    };
+    lowercase_keys(value, 0)
+}
+
+fn explain(text: &str, error: &serde_json::Error) -> anyhow::Error {
+    let (line, column) = (error.line(), error.column());
+    // serde_json reports its own recursion limit as a syntax error like any other.
+    let lines_before = text.split_inclusive('\n').take(line.saturating_sub(1));
+    let offset = lines_before.map(str::len).sum::<usize>() + column;
+    if open_brackets(text.bytes().take(offset)) > MAX_DEPTH {
+        return too_deep();
+    }
+    let state = if error.is_eof() { "cut off" } else { "broken" };
+    anyhow!("its JSON is {state} at line {line}, column {column}. Export or copy it again")
+}
+
+/// How many arrays and objects are still open after `json`, which is the start of valid JSON.
+fn open_brackets(mut json: impl Iterator<Item = u8>) -> usize {
+    let (mut depth, mut in_string) = (0_usize, false);
+    while let Some(byte) = json.next() {
+        match (byte, in_string) {
+            (b'\\', true) => drop(json.next()),
+            (b'"', _) => in_string = !in_string,
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    depth
+}
+
+fn too_deep() -> anyhow::Error {
+    anyhow!("it is nested more than {MAX_DEPTH} deep, which is the limit")
+}
+
+fn lowercase_keys(value: Value, depth: usize) -> Result<Value> {
+    ensure!(depth <= MAX_DEPTH, too_deep());
+    Ok(match value {
+        Value::Array(items) => {
+            items.into_iter().map(|item| lowercase_keys(item, depth + 1)).collect::<Result<_>>()?
+        }
+        Value::Object(fields) => {
+            let lowered = fields
+                .into_iter()
+                .map(|(key, value)| Ok((key.to_lowercase(), lowercase_keys(value, depth + 1)?)));
+            Value::Object(lowered.collect::<Result<_>>()?)
+        }
+        other => other,
+    })
+}
