@@ -2,13 +2,13 @@ use serde::{Deserialize, Serialize};
 
 use super::GpuIndex;
 
-/// The levels at which memory is in short supply.
+/// The levels of memory use at which alerts are raised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Thresholds {
-    /// These two are thousandths of a GPU.
+    /// `warning` and `critical` are in thousandths of a GPU's capacity.
     pub warning: u16,
     pub critical: u16,
-    /// Of one process on one device.
+    /// The limit for one process on one device.
     pub bytes: Option<u64>,
 }
 
@@ -18,7 +18,7 @@ impl Default for Thresholds {
     }
 }
 
-/// A change of state.
+/// A change in a device's or a process's alert state.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Alert {
     pub kind: AlertKind,
@@ -35,7 +35,7 @@ pub struct Alert {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AlertKind {
-    /// Back under the level that raised the last alert.
+    /// Memory use is back under the level that raised the last alert.
     Cleared,
     /// Only idle caches take the GPU past the warning level.
     Reclaimable,

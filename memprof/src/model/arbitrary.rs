@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::DriverChange::*;
 use super::*;
 
-/// Mostly small, so that addresses and handles meet again, and sometimes extreme.
+/// A number that is mostly small, so that addresses and handles repeat, and sometimes extreme.
 fn number() -> impl Strategy<Value = u64> {
     prop_oneof![8 => 0..12_u64, 1 => any::<u64>(), 1 => Just(u64::MAX - 1)]
 }
@@ -146,7 +146,7 @@ fn kind() -> impl Strategy<Value = EventKind> {
     )
 }
 
-pub fn events(most: usize) -> impl Strategy<Value = Vec<Event>> {
+pub fn events(max_len: usize) -> impl Strategy<Value = Vec<Event>> {
     let event = (number(), 0..3_u64, 0..3_u32, 0..12_u32, kind()).prop_map(
         |(time, process, thread, stack, kind)| Event {
             time,
@@ -156,5 +156,5 @@ pub fn events(most: usize) -> impl Strategy<Value = Vec<Event>> {
             kind,
         },
     );
-    prop::collection::vec(event, 1..most)
+    prop::collection::vec(event, 1..max_len)
 }

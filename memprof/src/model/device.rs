@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-/// A device as one process numbers it. [`Visibility`](super::Visibility) leads to the node's.
+/// A device as one process numbers it. `Visibility` maps it to one of the node's GPUs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Device {
     Gpu(u8),
@@ -9,7 +9,7 @@ pub enum Device {
     Cpu,
 }
 
-/// A GPU's place in the node's list: NVIDIA's in NVML's order, then AMD's in the kernel's.
+/// A GPU's index in the node's list: NVIDIA's in NVML's order, then AMD's in the kernel's.
 pub type GpuIndex = u16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub enum Vendor {
     Amd,
 }
 
-/// What does not change about one of the node's GPUs.
+/// The fixed properties of one of the node's GPUs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     pub vendor: Vendor,
@@ -31,7 +31,7 @@ pub struct Gpu {
     pub total_bytes: Option<u64>,
 }
 
-/// Everyone on one GPU at one moment, traced or not.
+/// All processes on one GPU at one moment, traced or not.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuSnapshot {
     pub gpu: GpuIndex,
@@ -44,7 +44,7 @@ pub struct GpuSnapshot {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuProcess {
     pub pid: u32,
-    /// Its program and script, without arguments.
+    /// The process's program and script, without arguments.
     pub title: String,
     pub used: Option<u64>,
 }

@@ -5,7 +5,7 @@ use super::{Device, Fact, GpuIndex, Polled, ProcessId, RangeId, StackId};
 /// Nanoseconds since the recording began, on the node's monotonic clock.
 pub type Nanos = u64;
 
-/// The status that CUDA and HIP both return for it.
+/// The status that CUDA and HIP both return for an OOM.
 pub const OUT_OF_MEMORY: u32 = 2;
 
 /// A probed function; [`Fact::Function`] gives its name before its first use.
@@ -15,9 +15,9 @@ pub type FunctionId = u16;
 pub struct Event {
     pub time: Nanos,
     pub process: ProcessId,
-    /// 0 for what no thread did, such as a sample.
+    /// The thread's id, or 0 for an event that no thread caused, such as a sample.
     pub thread: u32,
-    /// Of an allocation or a failure.
+    /// The stack of an allocation or a failed call.
     pub stack: StackId,
     pub kind: EventKind,
 }
@@ -31,7 +31,7 @@ pub enum EventKind {
         size: u64,
         totals: Option<PoolTotals>,
     },
-    /// `size` is 0 if the framework does not say.
+    /// A framework freed a block. `size` is 0 if the framework does not report it.
     Free {
         device: Device,
         address: u64,
@@ -45,7 +45,7 @@ pub enum EventKind {
         totals: Option<PoolTotals>,
     },
     Driver(DriverChange),
-    /// A CUDA or HIP call returned `status`, where 0 is success. Calls under it are left out.
+    /// A CUDA or HIP call returned `status`, where 0 is success. Nested calls are left out.
     Call {
         function: FunctionId,
         device: Device,
@@ -125,7 +125,7 @@ pub enum DriverChange {
     ContextOpened {
         device: Device,
     },
-    /// Frees all that the context owned.
+    /// A context was destroyed, with all the memory that it owned.
     ContextClosed {
         device: Device,
         context: u64,
@@ -135,7 +135,7 @@ pub enum DriverChange {
 /// A point in a thread's training loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mark {
-    /// Of `record_function`, which PyTorch's optimizers and data loaders use too.
+    /// A `record_function` range began. PyTorch's optimizers and data loaders use these too.
     RangeEntered(RangeId),
     RangeLeft,
     BackwardBegan,
@@ -153,7 +153,7 @@ pub enum Sample {
 }
 
 impl Event {
-    /// One that no thread caused.
+    /// An event that no thread caused.
     pub fn new(time: Nanos, process: ProcessId, kind: impl Into<EventKind>) -> Self {
         Self { time, process, thread: 0, stack: 0, kind: kind.into() }
     }
@@ -166,7 +166,7 @@ impl Event {
         Self::new(time, process, EventKind::Sample(sample))
     }
 
-    /// With a command's arguments left out, for what may be passed on to others.
+    /// The event without a command's arguments, for output that may be shared.
     pub fn redacted(mut self) -> Self {
         if let EventKind::Fact(fact) = &mut self.kind
             && let Fact::Process { command, .. } = &mut **fact

@@ -40,29 +40,31 @@ pub enum Fact {
     Note {
         text: String,
     },
+    /// The processes on one GPU. The variant's name is part of the file format.
     Card(GpuSnapshot),
     Thresholds(Thresholds),
     Alert(Alert),
-    /// The events so far only restate what was live when this part of a longer trace began.
+    /// The events so far are a checkpoint: what was live when this part of a longer trace began.
     Resumed,
-    /// Says who a process is. It may come again, and then replaces what it said.
+    /// A process's parent and command. A later one replaces an earlier one.
     Process {
         parent: Option<u32>,
         command: Vec<String>,
     },
     Identity(Box<Identity>),
-    /// Its parent has died. It comes again when the process starts or stops working.
+    /// The process's parent has died. The fact repeats when the process starts or stops working.
     Orphan {
         is_idle: bool,
     },
-    /// The kernel ended it for want of host memory.
+    /// The kernel's OOM killer ended the process.
     OomKilled {
-        /// That of its control group.
+        /// The memory limit of the process's cgroup.
         limit: Option<u64>,
     },
     /// The process became another program, and so gave up all its memory.
     Exec,
-    /// Probes are on this library. If `late`, it was in use before, and they missed that part.
+    /// Probes are attached to this library. If `late`, it was in use before, and they missed that
+    /// part.
     Library {
         library: Library,
         path: String,
@@ -71,10 +73,10 @@ pub enum Fact {
     Visibility(Visibility),
     /// Whether a framework's allocator can be read from outside.
     Allocator {
-        /// `None` if even that cannot be told.
+        /// `None` if not even the framework is known.
         framework: Option<Library>,
         obstacle: Option<PoolReadError>,
-        /// It may be no more than a forked child's copy of its parent's.
+        /// The allocator may be only a forked child's copy of its parent's.
         may_be_copy: bool,
     },
     /// The allocator's own peaks when it was first read.
@@ -83,7 +85,8 @@ pub enum Fact {
         allocated: u64,
         reserved: Option<u64>,
     },
-    /// It was read just after its time, so the events that follow may already be in it.
+    /// A pool's block table. It was read just after the event's time, so it may include later
+    /// events.
     Blocks {
         device: Device,
         purpose: TableReason,
@@ -91,7 +94,7 @@ pub enum Fact {
     },
     /// One call of a profiled function, measured as a whole.
     Region(Region),
-    /// Where one of its Python threads is.
+    /// The stack of one of the process's Python threads.
     Thread {
         id: Option<u32>,
         name: Option<String>,
@@ -108,7 +111,7 @@ pub struct Region {
     pub duration: super::Nanos,
     pub allocated: u64,
     pub freed: u64,
-    /// Of all that was allocated on the device.
+    /// The peak of all that was allocated on the device.
     pub peak: u64,
 }
 
@@ -122,10 +125,10 @@ pub struct SessionInfo {
     pub kernel: Option<String>,
     pub host_total_bytes: Option<u64>,
     pub gpus: Vec<Gpu>,
-    /// How far the kernel says that `started` may be off, in nanoseconds, if it keeps its clock in step.
+    /// The kernel's bound on the error of `started`, in nanoseconds, if its clock is synchronized.
     #[serde(default)]
     pub clock_error: Option<u64>,
-    /// The format that it was imported from.
+    /// The format that the trace was imported from.
     #[serde(default)]
     pub imported_from: Option<String>,
 }
@@ -157,7 +160,7 @@ impl fmt::Display for Level {
     }
 }
 
-/// A kind of file that probes go on.
+/// A kind of library or executable that probes attach to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Library {
@@ -165,7 +168,7 @@ pub enum Library {
     CudaRuntime,
     Hip,
     Torch,
-    /// Its ranges and its autograd engine.
+    /// The library with PyTorch's ranges and its autograd engine.
     TorchOperators,
     /// Whatever holds the BFC allocator of TensorFlow or JAX.
     Xla,
@@ -192,7 +195,7 @@ impl Library {
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
     Finalizing,
-    /// Usually fatal, but a prompt or an embedding program goes on.
+    /// An exception is usually fatal, but a prompt or an embedding program goes on.
     UncaughtException,
 }
 
@@ -202,6 +205,6 @@ pub enum LossReason {
     RingFull,
     CallTableFull,
     Unreadable,
-    /// The recording could not take them.
+    /// The events could not be written to the recording.
     NotWritten,
 }

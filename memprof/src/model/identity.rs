@@ -1,19 +1,21 @@
-//! Whose a process is, and what it is part of.
+//! The user, container, pod, job and rank that a process belongs to.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-const RANKS: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
-const SIZES: [&str; 4] = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"];
-const LONGEST_NAME: usize = 128;
+const RANK_VARIABLES: [&str; 5] =
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+const WORLD_SIZE_VARIABLES: [&str; 4] =
+    ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_NTASKS"];
+const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Identity {
     pub user: Option<String>,
     pub uid: Option<u32>,
-    /// Its PID in its own namespace, if that is not memprof's.
+    /// The process's PID in its own namespace, if that is not memprof's.
     pub container_pid: Option<u32>,
     pub container: Option<String>,
     pub pod: Option<String>,
@@ -26,7 +28,8 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// From `/proc/PID/cgroup`, which a job cannot forge, and then from a few of its variables.
+    /// Reads `/proc/PID/cgroup` first, which a job cannot forge, and then a few environment
+    /// variables.
     pub fn of(cgroups: &str, environment: &BTreeMap<String, String>) -> Self {
         let parts = || cgroups.lines().flat_map(|line| line.split('/').skip(1));
         let container = parts().filter_map(container_id).last();
@@ -35,7 +38,7 @@ impl Identity {
             let is_name = |c: char| c.is_ascii_alphanumeric() || "-_.:@".contains(c);
             environment
                 .get(name)
-                .filter(|it| (1..=LONGEST_NAME).contains(&it.len()) && it.chars().all(is_name))
+                .filter(|it| (1..=MAX_NAME_BYTES).contains(&it.len()) && it.chars().all(is_name))
                 .cloned()
         };
         let number = |names: &[&str]| names.iter().find_map(|name| variable(name)?.parse().ok());
@@ -50,8 +53,8 @@ impl Identity {
             .or_else(|| variable("PMIX_NAMESPACE"));
         Self {
             pod: pod_uid.as_ref().and_then(|_| variable("HOSTNAME")),
-            rank: number(&RANKS),
-            world_size: number(&SIZES),
+            rank: number(&RANK_VARIABLES),
+            world_size: number(&WORLD_SIZE_VARIABLES),
             container,
             pod_uid,
             slurm_job,
@@ -60,7 +63,7 @@ impl Identity {
         }
     }
 
-    /// Such as `rank 2, job 77, user ada`.
+    /// The labels to show, such as `rank 2`, `job 77` and `user ada`.
     pub fn labels(&self) -> Vec<String> {
         let short = |id: &String| id.chars().take(12).collect();
         let labels = [
@@ -75,13 +78,13 @@ impl Identity {
     }
 }
 
-/// As in `docker-ID.scope`, `cri-containerd-ID.scope` or the id alone.
+/// The id in `docker-ID.scope`, in `cri-containerd-ID.scope`, or alone.
 fn container_id(part: &str) -> Option<String> {
     let id = part.trim_end_matches(".scope").rsplit(['-', ':']).next()?;
     (id.len() == 64 && id.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| id.to_owned())
 }
 
-/// As in `kubepods-burstable-podUID.slice` or `podUID`.
+/// The UID in `kubepods-burstable-podUID.slice` or `podUID`.
 fn pod_uid(part: &str) -> Option<String> {
     let uid = part.rsplit_once("pod")?.1.get(..36)?.replace('_', "-");
     uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-').then_some(uid)
@@ -99,7 +102,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_is_told_under_either_cgroup_driver() {
+    fn a_pod_is_found_under_either_cgroup_driver() {
         let (id, uid) = ("ab".repeat(32), "12345678-90ab-cdef-1234-567890abcdef");
         for cgroups in [
             format!(

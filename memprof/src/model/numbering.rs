@@ -1,4 +1,4 @@
-//! From a process's device ordinals to the node's GPUs.
+//! Maps a process's device ordinals to the node's GPUs.
 
 use std::collections::{BTreeMap, BTreeSet};
 

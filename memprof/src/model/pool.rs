@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Device;
 
-/// The allocator's own figures for one device. Each holds until the next. Peaks are since the one
-/// before, and counts since the trace began.
+/// The allocator's own counters for one device. Each reading holds until the next. Peaks are since
+/// the previous reading, and counts since the trace began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Polled {
     Bytes { device: Device, allocated: PeakStat, reserved: Option<PeakStat> },
@@ -18,13 +18,13 @@ pub struct PeakStat {
     pub peak: u64,
 }
 
-/// `None` is one that the allocator does not keep.
+/// An allocator's event counts. `None` is a count that the allocator does not keep.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts {
     pub allocations: u64,
     pub frees: Option<u64>,
     pub out_of_memory: Option<u64>,
-    /// How often it emptied its cache to get memory.
+    /// How often the allocator emptied its cache to get memory.
     pub retries: Option<u64>,
 }
 
@@ -43,11 +43,11 @@ pub enum PoolReadError {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TableReason {
-    /// For the blocks that are older than the trace.
+    /// To find the blocks that are older than the trace.
     Attach,
-    /// For those whose events were lost.
+    /// To find the blocks whose events were lost.
     Loss,
-    /// Only to see the holes.
+    /// Only to measure fragmentation.
     Look,
 }
 
@@ -57,18 +57,18 @@ pub struct BlockTable {
     pub segments: Vec<Segment>,
 }
 
-/// One driver allocation, or one mapped stretch of an expandable segment.
+/// One driver allocation, or one contiguous mapped part of an expandable segment.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Segment {
     pub address: u64,
     pub stream: u64,
-    /// It serves only requests of up to 1 MiB.
+    /// The segment serves only requests of up to 1 MiB.
     pub is_small: bool,
     /// The id of a CUDA graph's or a `MemPool`'s own pool.
     pub private_pool: Option<[u64; 2]>,
     /// For an expandable segment, the start and size of the address space that it grows in.
     pub reservation: Option<[u64; 2]>,
-    /// They tile it.
+    /// The blocks in order of address. They cover the segment with no gaps.
     pub blocks: Vec<Block>,
 }
 
@@ -79,7 +79,7 @@ pub struct Block {
     pub state: BlockState,
 }
 
-/// PyTorch's names.
+/// The state of a block, by PyTorch's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -114,7 +114,7 @@ impl PoolReadError {
 }
 
 impl BlockTable {
-    /// Each with its segment and its address.
+    /// Every block, with its segment and its address.
     pub fn blocks(&self) -> impl Iterator<Item = (&Segment, u64, Block)> {
         self.segments.iter().flat_map(|segment| {
             segment.placed_blocks().map(move |(address, block)| (segment, address, block))

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::words::shortened;
 
-/// These number a recording's frames, stacks and range names. A fact defines each before its use.
+/// Frames, stacks and range names are numbered within a recording. A fact defines each before its
+/// use.
 pub type FrameId = u32;
 /// 0 is no stack.
 pub type StackId = u32;
@@ -37,7 +38,7 @@ pub struct Stack {
     pub in_backward: bool,
 }
 
-/// From the farthest from the user to the nearest.
+/// Whose code a frame is, ordered from the farthest from the user to the nearest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Origin {
     /// A language's standard library, or the CUDA or HIP API.
@@ -76,7 +77,7 @@ const RUNTIME_LIBRARIES: [&str; 14] = [
     "libamdhip64",
 ];
 
-/// By the start of a file's name.
+/// Each framework library's file name prefix, and the name to show for it.
 const FRAMEWORK_LIBRARIES: [(&str, &str); 17] = [
     ("libnccl", "NCCL"),
     ("librccl", "RCCL"),
@@ -102,7 +103,7 @@ impl Frame {
         self.library.is_none()
     }
 
-    /// Such as `train.py:12 in step`. A package's file is given from the package's name on.
+    /// The frame as `train.py:12 in step`. A package's file is given from the package's name on.
     pub fn location(&self) -> String {
         let Some(path) = self.file.as_ref().or(self.library.as_ref()) else {
             return "(no stack)".into();
@@ -117,8 +118,7 @@ impl Frame {
     pub fn origin(&self) -> Origin {
         let file = self.file.as_deref().unwrap_or_default();
         let Some(library) = &self.library else { return python_origin(file) };
-        let is_under =
-            |path: &str, folders: &[&str]| folders.iter().any(|folder| path.contains(folder));
+        let is_under = |path: &str, dirs: &[&str]| dirs.iter().any(|dir| path.contains(dir));
         if self.is_in_runtime_library()
             || is_under(file, &["/usr/include/", "/include/c++/", "/rustc/"])
         {
@@ -161,7 +161,7 @@ impl Frame {
 }
 
 impl Owner {
-    /// `None` for a stack with no native frame.
+    /// Returns `None` for a stack with no native frame.
     pub fn of(frames: &[&Frame]) -> Option<Self> {
         let native = || frames.iter().filter(|frame| !frame.is_python());
         native().next()?;
@@ -202,20 +202,19 @@ impl Owner {
 fn package(path: &str) -> Option<&str> {
     let start = ["site-packages/", "dist-packages/"]
         .iter()
-        .filter_map(|folder| Some(path.rfind(folder)? + folder.len()))
+        .filter_map(|dir| Some(path.rfind(dir)? + dir.len()))
         .max()?;
     path[start..].split('/').next()
 }
 
 fn python_origin(file: &str) -> Origin {
-    let is_version_folder = |(folder, next): (&str, &str)| {
-        matches!(folder, "lib" | "lib64") && next.starts_with("python3")
-    };
+    let is_version_dir =
+        |(dir, next): (&str, &str)| matches!(dir, "lib" | "lib64") && next.starts_with("python3");
     match package(file) {
         Some(package) if FRAMEWORK_PACKAGES.contains(&package) => Origin::Framework,
         Some(_) => Origin::Package,
         None if file.starts_with("<frozen ")
-            || file.split('/').zip(file.split('/').skip(1)).any(is_version_folder) =>
+            || file.split('/').zip(file.split('/').skip(1)).any(is_version_dir) =>
         {
             Origin::Runtime
         }

@@ -1,11 +1,11 @@
-//! Quantities as people read them.
+//! Formats sizes, durations and counts for people to read.
 
-/// Such as `1.5 GiB`.
+/// A size such as `1.5 GiB`.
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().iec().to_string()
 }
 
-/// Such as `1.5 ms` or `3.0 h`.
+/// A duration such as `1.5 ms` or `3.0 h`.
 pub fn duration(seconds: f64) -> String {
     match seconds {
         ..1e-3 => format!("{:.1} µs", seconds * 1e6),
@@ -17,14 +17,14 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
-/// Such as `1,000`.
+/// A count such as `1,000`.
 pub fn count(count: u64) -> String {
     let digits = count.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
     groups.join(",")
 }
 
-/// "1 event", "2 events".
+/// A count with its noun, such as `1 event` or `2 events`.
 pub fn counted(number: u64, one: &str, many: &str) -> String {
     format!("{} {}", count(number), if number == 1 { one } else { many })
 }
@@ -33,9 +33,10 @@ pub fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)
 }
 
-pub fn shortened(text: &str, most: usize) -> String {
-    if text.chars().count() <= most {
+/// `text`, truncated to `max_chars` characters with an ellipsis.
+pub fn shortened(text: &str, max_chars: usize) -> String {
+    if text.chars().count() <= max_chars {
         return text.to_owned();
     }
-    text.chars().take(most.saturating_sub(1)).chain(['…']).collect()
+    text.chars().take(max_chars.saturating_sub(1)).chain(['…']).collect()
 }
