@@ -19,6 +19,8 @@ pub mod import;
 pub mod ledger;
 pub mod model;
 pub mod recording;
+#[cfg(test)]
+mod testing;
 pub mod view;
 
 /// Property tests try the same cases on every run.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::rows::{Row, rows};
+use super::rows::{DeviceView, rows};
 use super::{DeviceName, seconds};
 use crate::ledger::{Ledger, TimeSeries};
 use crate::model::words::{percent, size};
@@ -62,7 +62,7 @@ impl Alerts {
         }
         self.over_threshold
             .retain(|&(id, _), _| ledger.process(id).is_some_and(|it| it.exited.is_none()));
-        let counts = |row: &&Row| {
+        let counts = |row: &&DeviceView| {
             row.name != DeviceName::Cpu
                 || !all.iter().any(|it| it.process.id == row.process.id && it.name != row.name)
         };
@@ -79,12 +79,12 @@ impl Alerts {
         alerts
     }
 
-    fn recent_peak(&self, row: &Row) -> Option<u64> {
+    fn recent_peak(&self, row: &DeviceView) -> Option<u64> {
         let gauge = row.allocated_bytes().gauge().or(row.used().gauge())?;
         gauge.highest_since(row.ledger.duration.saturating_sub(self.window))
     }
 
-    fn check_gpu(&mut self, ledger: &Ledger, gpu: GpuIndex, rows: &[&Row]) -> Option<Alert> {
+    fn check_gpu(&mut self, ledger: &Ledger, gpu: GpuIndex, rows: &[&DeviceView]) -> Option<Alert> {
         let capacity = ledger.gpus().get(usize::from(gpu))?.total_bytes?;
         let used = ledger.node.gpus.get(&gpu).and_then(TimeSeries::current)?;
         let pools = || rows.iter().filter(|row| row.idle().is_some());
@@ -132,7 +132,7 @@ impl Alerts {
         })
     }
 
-    fn check_threshold(&mut self, row: &Row, limit: u64) -> Option<Alert> {
+    fn check_threshold(&mut self, row: &DeviceView, limit: u64) -> Option<Alert> {
         let bytes = self.recent_peak(row)?;
         let was_over = self.over_threshold.entry((row.process.id, row.name)).or_default();
         let is_over = bytes > if *was_over { limit - limit / 1000 * HYSTERESIS } else { limit };
@@ -169,7 +169,7 @@ impl Alerts {
                     .and_then(|it| rows(ledger, process).find(|row| row.device() == it.device));
                 alerts.push(Alert {
                     kind: AlertKind::OutOfMemory,
-                    gpu: row.as_ref().and_then(Row::gpu),
+                    gpu: row.as_ref().and_then(DeviceView::gpu),
                     pid: Some(process.id.pid()),
                     bytes: request.and_then(|it| it.size).unwrap_or(0),
                     limit: None,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::rows::Row;
+use super::rows::DeviceView;
 use super::seconds;
 use crate::ledger::{AttributionKey, Ledger};
 use crate::model::{GpuProcess, GpuSnapshot, Nanos, total};
@@ -56,7 +56,7 @@ impl From<&GpuProcess> for CardShare {
 }
 
 pub(super) fn break_down(
-    row: &Row,
+    row: &DeviceView,
     allocated: Option<u64>,
     reserved: Option<u64>,
     used: u64,

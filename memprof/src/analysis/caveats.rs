@@ -1,6 +1,6 @@
 //! What a recording cannot show. No data is not the same as no risk.
 
-use super::rows::Row;
+use super::rows::DeviceView;
 use crate::ledger::{Ledger, Trend};
 use crate::model::{Level, Nanos};
 
@@ -10,7 +10,7 @@ const FEWEST_POINTS: usize = 6;
 const LONG_CALM: Nanos = 3_000_000_000;
 
 /// Whether growth would have been seen.
-pub(super) fn has_history(rows: &[Row]) -> bool {
+pub(super) fn has_history(rows: &[DeviceView]) -> bool {
     let is_long = |trend: &Trend| trend.points().len() >= FEWEST_POINTS;
     rows.iter().any(|row| {
         let is_measured = row.allocated_bytes().gauge().is_some() || row.used().gauge().is_some();
@@ -22,7 +22,7 @@ pub(super) fn has_history(rows: &[Row]) -> bool {
     })
 }
 
-pub(super) fn list(ledger: &Ledger, rows: &[Row]) -> Vec<&'static str> {
+pub(super) fn list(ledger: &Ledger, rows: &[DeviceView]) -> Vec<&'static str> {
     let is_measured = rows
         .iter()
         .any(|row| row.allocated_bytes().gauge().is_some() || row.used().gauge().is_some());

@@ -1,7 +1,7 @@
 //! One device as a single series: the sum over its processes.
 
 use super::DeviceName;
-use super::rows::{Row, rows};
+use super::rows::{DeviceView, rows};
 use crate::ledger::{Ledger, TimeSeries};
 use crate::model::{Nanos, total};
 
@@ -9,7 +9,7 @@ use crate::model::{Nanos, total};
 pub struct DeviceTotals<'a> {
     pub ledger: &'a Ledger,
     pub device: DeviceName,
-    rows: Vec<Row<'a>>,
+    rows: Vec<DeviceView<'a>>,
     were_named: bool,
     /// With no process to go by, the whole device's figure.
     whole: Option<&'a TimeSeries>,
@@ -120,7 +120,7 @@ impl<'a> DeviceTotals<'a> {
 
     fn sum(
         &self,
-        counts: impl Fn(&Row) -> bool,
+        counts: impl Fn(&DeviceView) -> bool,
         read: impl Fn(&TimeSeries) -> Option<u64>,
     ) -> Sums {
         let all =
@@ -132,7 +132,7 @@ impl<'a> DeviceTotals<'a> {
 }
 
 /// Allocated, reserved and used. `None` is nothing.
-fn gauges<'a>(row: &Row<'a>) -> [Option<&'a TimeSeries>; 3] {
+fn gauges<'a>(row: &DeviceView<'a>) -> [Option<&'a TimeSeries>; 3] {
     let (allocated, used) = (row.allocated_bytes(), row.used().gauge());
     let reserved = row.reserved(&allocated);
     let or_used = |it: &super::rows::Reading<'a, TimeSeries>| {

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use super::blocks::{self, BlockSummary, CacheSummary, SegmentSummary};
 use super::breakdown::{Breakdown, break_down};
 use super::holders::{frames, site};
-use super::rows::{Reading, Row, rows};
+use super::rows::{DeviceView, Reading, rows};
 use super::{Detail, seconds};
 use crate::ledger::{Account, AllocationCounter, Ledger, Process, TimeSeries};
 use crate::model::{Frame, GpuIndex, Library, Nanos, PoolReadError};
@@ -138,7 +138,7 @@ pub fn summarize_devices(ledger: &Ledger, process: &Process, detail: Detail) -> 
     rows(ledger, process).map(|row| row.summarize(detail)).collect()
 }
 
-impl Row<'_> {
+impl DeviceView<'_> {
     fn summarize(&self, detail: Detail) -> DeviceSummary {
         let Account { pool, driver, .. } = self.account;
         let is_host = self.name == DeviceName::Cpu;

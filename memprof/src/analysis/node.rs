@@ -4,16 +4,17 @@ use serde::Serialize;
 
 use super::breakdown::add_up;
 use super::{Breakdown, Detail, DeviceName, GpuBreakdown, summarize_devices};
-use crate::host::{Gpus, HostMemory, Source, System};
 use crate::ledger::Ledger;
-use crate::model::{GpuSnapshot, Level, Vendor};
+use crate::model::{
+    CounterSource, GpuProcess, GpuSnapshot, HostInfo, Identity, Level, NodeReadings, Vendor,
+};
 
 #[derive(Debug, Serialize)]
 pub struct NodeInfo {
     pub schema_version: u32,
     pub memprof_version: &'static str,
-    pub host: System,
-    pub counters: Vec<Source>,
+    pub host: HostInfo,
+    pub counters: Vec<CounterSource>,
     pub devices: Vec<DeviceInfo>,
     pub levels: Vec<LevelInfo>,
     pub notes: Vec<String>,
@@ -30,7 +31,7 @@ pub struct DeviceInfo {
     pub used_bytes: Option<u64>,
     pub free_bytes: Option<u64>,
     pub driver_reserved_bytes: Option<u64>,
-    /// Null for the host, and where the driver has no list.
+    /// The list is null for the host, and where the driver gives none.
     pub processes: Option<Vec<GpuProcessInfo>>,
     pub ledger: Option<GpuBreakdown>,
 }
@@ -39,13 +40,13 @@ pub struct DeviceInfo {
 pub struct GpuProcessInfo {
     pub pid: u32,
     #[serde(flatten)]
-    pub identity: crate::model::Identity,
+    pub identity: Identity,
     pub command: Option<String>,
     pub allocated_bytes: Option<u64>,
     pub reserved_bytes: Option<u64>,
     pub used_bytes: Option<u64>,
     pub breakdown: Option<Breakdown>,
-    /// Why allocated is null.
+    /// The reason that `allocated_bytes` is null.
     pub unknown: Option<&'static str>,
 }
 
@@ -58,10 +59,10 @@ pub struct LevelInfo {
 
 impl NodeInfo {
     /// `now` is a snapshot of the node. `probes` says whether they work here, and if not, why.
-    pub fn gather(gpus: Gpus, now: &Ledger, probes: &anyhow::Result<()>) -> Self {
+    pub fn new(readings: NodeReadings, now: &Ledger, probes: &anyhow::Result<()>) -> Self {
         let mut devices = Vec::new();
-        for (index, gpu) in gpus.indices().zip(gpus.list.clone()) {
-            let (memory, card) = (gpus.memory(index), now.cards.latest(index));
+        for (index, (gpu, memory)) in (0..).zip(readings.gpus) {
+            let snapshot = now.cards.latest(index);
             devices.push(DeviceInfo {
                 device: DeviceName::Gpu(index),
                 vendor: Some(gpu.vendor),
@@ -72,11 +73,11 @@ impl NodeInfo {
                 used_bytes: memory.used,
                 free_bytes: memory.free,
                 driver_reserved_bytes: memory.reserved,
-                processes: card.map(|card| tenants(now, card)),
-                ledger: card.and_then(|card| add_up(now, 0, card)),
+                processes: snapshot.map(|snapshot| processes(now, snapshot)),
+                ledger: snapshot.and_then(|snapshot| add_up(now, 0, snapshot)),
             });
         }
-        let memory = HostMemory::read();
+        let memory = readings.host_memory;
         devices.push(DeviceInfo {
             device: DeviceName::Cpu,
             vendor: None,
@@ -99,8 +100,8 @@ impl NodeInfo {
         Self {
             schema_version: 1,
             memprof_version,
-            host: System::describe(),
-            counters: gpus.sources,
+            host: readings.host,
+            counters: readings.sources,
             devices,
             levels: levels.into(),
             notes: now.notes.clone(),
@@ -108,28 +109,29 @@ impl NodeInfo {
     }
 }
 
-/// Largest first.
-fn tenants(now: &Ledger, card: &GpuSnapshot) -> Vec<GpuProcessInfo> {
-    let describe = |tenant: &crate::model::GpuProcess| {
-        let found = now.process_with_pid(tenant.pid);
+/// The processes on a GPU, largest first.
+fn processes(now: &Ledger, snapshot: &GpuSnapshot) -> Vec<GpuProcessInfo> {
+    let describe = |process: &GpuProcess| {
+        let found = now.process_with_pid(process.pid);
         let devices =
             found.into_iter().flat_map(|it| summarize_devices(now, it, Detail::default()));
-        let device = devices.into_iter().find(|device| device.device == DeviceName::Gpu(card.gpu));
+        let device =
+            devices.into_iter().find(|device| device.device == DeviceName::Gpu(snapshot.gpu));
         let device = device.as_ref();
         GpuProcessInfo {
-            pid: tenant.pid,
+            pid: process.pid,
             identity: found.map(|it| it.identity.clone()).unwrap_or_default(),
             command: found.map(|it| it.command.join(" ")).filter(|command| !command.is_empty()),
             allocated_bytes: device.and_then(|device| device.allocated_bytes),
             reserved_bytes: device.and_then(|device| device.reserved_bytes),
-            used_bytes: tenant.used,
+            used_bytes: process.used,
             breakdown: device.and_then(|device| device.breakdown.clone()),
             unknown: device.map_or(Some("the process is not in memprof's PID namespace"), |it| {
                 it.unknown.get("allocated").copied()
             }),
         }
     };
-    let mut tenants: Vec<_> = card.tenants.iter().map(describe).collect();
-    tenants.sort_by_key(|tenant| std::cmp::Reverse(tenant.used_bytes));
-    tenants
+    let mut processes: Vec<_> = snapshot.tenants.iter().map(describe).collect();
+    processes.sort_by_key(|process| std::cmp::Reverse(process.used_bytes));
+    processes
 }

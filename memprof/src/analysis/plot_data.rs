@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::holders::Table;
-use super::rows::{Row, rows};
+use super::rows::{DeviceView, rows};
 use super::{Detail, DeviceName, Point, Summary, seconds};
 use crate::ledger::{AttributionKey, Holding, Ledger, Site};
 use crate::model::{BlockState, Origin, title};
@@ -177,7 +177,7 @@ fn function_rows(process: &super::ProcessSummary, device: DeviceName) -> Vec<Fun
 }
 
 fn track(
-    row: &Row,
+    row: &DeviceView,
     recording: usize,
     peak: u64,
     points: Vec<Point>,
@@ -244,7 +244,7 @@ fn site_name(ledger: &Ledger, site: Option<&Site>) -> String {
     }
 }
 
-fn layers(row: &Row, table: &Table) -> (Vec<f64>, Vec<(String, Vec<u64>)>) {
+fn layers(row: &DeviceView, table: &Table) -> (Vec<f64>, Vec<(String, Vec<u64>)>) {
     let strata = table.attribution.strata(row.ledger.end_of(row.process));
     let mut by_name: BTreeMap<String, Vec<u64>> = BTreeMap::new();
     for (index, stratum) in strata.iter().enumerate() {
@@ -316,7 +316,7 @@ fn flame<'a>(
     paths.iter().map(flame_box).collect()
 }
 
-fn segments(row: &Row) -> Vec<SegmentPicture> {
+fn segments(row: &DeviceView) -> Vec<SegmentPicture> {
     let pool = &row.account.pool;
     let table = pool
         .table

@@ -51,7 +51,7 @@ impl HighWaterMarks {
 
     /// One for each device of `process`.
     pub fn take(&mut self, ledger: &Ledger, process: &Process, time: Nanos) -> Vec<SampleRow> {
-        let sample = |row: super::rows::Row| {
+        let sample = |row: super::rows::DeviceView| {
             let allocated = row.allocated_bytes();
             let high = self
                 .allocated

@@ -18,7 +18,10 @@ pub(super) fn tables<'a>(ledger: &'a Ledger, process: &'a Process) -> Vec<Table<
 }
 
 /// GPUs first, and the host always.
-pub(super) fn rows<'a>(ledger: &'a Ledger, process: &'a Process) -> impl Iterator<Item = Row<'a>> {
+pub(super) fn rows<'a>(
+    ledger: &'a Ledger,
+    process: &'a Process,
+) -> impl Iterator<Item = DeviceView<'a>> {
     let gpus = process.gpus(ledger.gpus());
     static NOTHING: LazyLock<Account> = LazyLock::new(Account::default);
     let nothing = &*NOTHING;
@@ -49,7 +52,7 @@ pub(super) fn rows<'a>(ledger: &'a Ledger, process: &'a Process) -> impl Iterato
     rows.sort_by_key(|&(name, ..)| name);
 
     let level = ledger.level();
-    rows.into_iter().map(move |(name, ordinal, account)| Row {
+    rows.into_iter().map(move |(name, ordinal, account)| DeviceView {
         ledger,
         process,
         level,
@@ -84,7 +87,7 @@ impl<'a> Reading<'a, TimeSeries> {
     }
 }
 
-pub(super) struct Row<'a> {
+pub(super) struct DeviceView<'a> {
     pub ledger: &'a Ledger,
     pub process: &'a Process,
     pub level: Level,
@@ -93,7 +96,7 @@ pub(super) struct Row<'a> {
     pub account: &'a Account,
 }
 
-impl<'a> Row<'a> {
+impl<'a> DeviceView<'a> {
     pub fn tables(&self) -> Vec<Table<'a>> {
         let Account { pool, framework_calls, library_calls, driver, .. } = self.account;
         let table =

@@ -12,6 +12,8 @@ pub mod cpython;
 pub mod export;
 pub mod host;
 pub mod ledger;
+pub mod legacy;
 pub mod model;
+mod node;
 pub mod recording;
 pub mod view;

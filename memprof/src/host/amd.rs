@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::gpus::{Counters, GpuMemory, UsageByPid};
-use crate::model::{Gpu, Vendor};
+use super::gpus::{Counters, UsageByPid};
+use crate::model::{Gpu, GpuMemory, Vendor};
 
 pub(super) struct Amd {
     /// A folder for each process that computes, named by its PID.

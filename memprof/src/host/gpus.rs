@@ -3,19 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::Serialize;
-
 use super::amd::Amd;
 use super::nvml::Nvidia;
-use crate::model::{Gpu, GpuIndex};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct GpuMemory {
-    pub used: Option<u64>,
-    pub free: Option<u64>,
-    /// What the driver keeps for itself; not part of `used`.
-    pub reserved: Option<u64>,
-}
+use crate::model::{CounterSource, Gpu, GpuIndex, GpuMemory, HostInfo, HostMemory, NodeReadings};
 
 /// Bytes by PID. The inner `None` is a process whose bytes the driver does not tell.
 pub type UsageByPid = BTreeMap<u32, Option<u64>>;
@@ -29,18 +19,9 @@ pub(super) trait Counters: Send {
     fn charges(&mut self, index: usize) -> Result<UsageByPid, String>;
 }
 
-/// Whether a vendor's counters work here.
-#[derive(Clone, Debug, Serialize)]
-pub struct Source {
-    pub name: &'static str,
-    pub available: bool,
-    pub version: Option<String>,
-    pub reason: Option<String>,
-}
-
 pub struct Gpus {
     pub list: Vec<Gpu>,
-    pub sources: Vec<Source>,
+    pub sources: Vec<CounterSource>,
     vendors: Vec<Box<dyn Counters>>,
     /// For each of `list`: its vendor, and its index there.
     places: Vec<(usize, usize)>,
@@ -57,7 +38,7 @@ impl Gpus {
 
     fn add(&mut self, name: &'static str, counters: Result<impl Counters + 'static, String>) {
         let version = counters.as_ref().ok().and_then(Counters::version);
-        self.sources.push(Source {
+        self.sources.push(CounterSource {
             name,
             available: counters.is_ok(),
             version,
@@ -79,6 +60,21 @@ impl Gpus {
     pub fn memory(&self, gpu: GpuIndex) -> GpuMemory {
         let (vendor, index) = self.places[usize::from(gpu)];
         self.vendors[vendor].memory(index)
+    }
+
+    /// Reads every GPU's counters, and the host's.
+    pub fn read_node(&self) -> NodeReadings {
+        NodeReadings {
+            host: HostInfo::describe(),
+            host_memory: HostMemory::read(),
+            sources: self.sources.clone(),
+            gpus: self
+                .list
+                .iter()
+                .cloned()
+                .zip(self.indices().map(|gpu| self.memory(gpu)))
+                .collect(),
+        }
     }
 
     pub fn charges(&mut self, gpu: GpuIndex) -> Result<UsageByPid, String> {

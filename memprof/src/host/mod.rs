@@ -16,10 +16,9 @@ mod user;
 #[doc(hidden)]
 pub use crate::compat::host::*;
 pub use file_version::FileVersion;
-pub use gpus::{GpuMemory, Gpus, Source, UsageByPid};
+pub use gpus::{Gpus, UsageByPid};
 pub use job_files::JobFiles;
 pub use mappings::{Mapping, heaps, keep_first_of_each_file, mappings};
 pub use memory::ProcessMemory;
 pub use oom_killer::{KernelLog, MemoryGroup};
-pub use system::{HostMemory, System};
 pub use user::SudoUser;

@@ -8,8 +8,8 @@ use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlMemory_t;
 
-use super::gpus::{Counters, GpuMemory, UsageByPid};
-use crate::model::{Gpu, Vendor};
+use super::gpus::{Counters, UsageByPid};
+use crate::model::{Gpu, GpuMemory, Vendor};
 
 /// The graphics list takes milliseconds, under a driver lock that the job needs too.
 const SLOW_LISTS_INTERVAL: Duration = Duration::from_secs(2);

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::time::Duration;
 
-use super::gpus::{Counters, GpuMemory, UsageByPid};
-use crate::model::Gpu;
+use super::gpus::{Counters, UsageByPid};
+use crate::model::{Gpu, GpuMemory};
 
 /// Without its persistence daemon, NVML takes seconds to start on a node of many GPUs.
 const START_PATIENCE: Duration = Duration::from_secs(8);

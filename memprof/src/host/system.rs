@@ -1,16 +1,8 @@
 use sysinfo::{MemoryRefreshKind, RefreshKind};
 
-/// The machine and its operating system.
-#[derive(Debug, serde::Serialize)]
-pub struct System {
-    pub hostname: Option<String>,
-    pub os: Option<String>,
-    pub kernel: Option<String>,
-    pub architecture: String,
-    pub cpus: Option<usize>,
-}
+use crate::model::{HostInfo, HostMemory};
 
-impl System {
+impl HostInfo {
     pub fn describe() -> Self {
         Self {
             hostname: sysinfo::System::host_name().ok(),
@@ -20,12 +12,6 @@ impl System {
             cpus: aya::util::online_cpus().ok().map(|cpus| cpus.len()),
         }
     }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct HostMemory {
-    pub total: u64,
-    pub used: u64,
 }
 
 impl HostMemory {

@@ -7,6 +7,7 @@ mod device;
 mod event;
 mod fact;
 mod identity;
+mod node;
 mod numbering;
 mod pool;
 mod process;
@@ -23,6 +24,7 @@ pub use event::{
 };
 pub use fact::{Ending, Fact, Level, Library, LossReason, Region, SessionInfo};
 pub use identity::Identity;
+pub use node::{CounterSource, GpuMemory, HostInfo, HostMemory, NodeReadings};
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};
 pub use pool::{
     Block, BlockState, BlockTable, Counts, PeakStat, Polled, PoolReadError, Segment, TableReason,

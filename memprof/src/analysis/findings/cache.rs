@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Cause, Finding, Kind, Severity};
 use crate::analysis::DeviceName;
 use crate::analysis::blocks::summarize_cache;
-use crate::analysis::rows::Row;
+use crate::analysis::rows::DeviceView;
 use crate::ledger::{SegmentBlocker, SegmentUse};
 use crate::model::words::{counted, percent, size};
 use crate::model::{BlockState, BlockTable, Library, Segment, total};
@@ -17,7 +17,7 @@ const STRANDED_SHARE: f64 = 0.1;
 const STRANDED_BYTES: u64 = 2 << 30;
 const GREEDY_SHARE: f64 = 0.5;
 
-pub fn find(row: &Row, failures: &[Finding]) -> Vec<Finding> {
+pub fn find(row: &DeviceView, failures: &[Finding]) -> Vec<Finding> {
     if row.name == DeviceName::Cpu {
         return Vec::new();
     }
@@ -41,7 +41,7 @@ pub fn find(row: &Row, failures: &[Finding]) -> Vec<Finding> {
     [stranded, fragmented, unused(row)].into_iter().flatten().collect()
 }
 
-pub fn fragmentation_advice(row: &Row, is_expandable: bool) -> &'static str {
+pub fn fragmentation_advice(row: &DeviceView, is_expandable: bool) -> &'static str {
     if row.process.framework == Some(Library::Xla) {
         "Allocate long-lived arrays first, or use the driver's pool: TF_GPU_ALLOCATOR=cuda_malloc_async, or \
          XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async."
@@ -58,7 +58,7 @@ pub fn describe_pin(pin: &SegmentBlocker) -> String {
     format!("{} in {blocks} {verb} a segment of {}", size(pin.live_bytes), size(pin.segment_bytes))
 }
 
-fn fragmented(row: &Row, table: &BlockTable) -> Option<Finding> {
+fn fragmented(row: &DeviceView, table: &BlockTable) -> Option<Finding> {
     let (pool, cache) = (&row.account.pool, summarize_cache(0, table));
     let pinned = cache.idle_bytes.saturating_sub(cache.releasable_bytes);
     // Between two steps a pool is mostly idle, and needs all of it again.
@@ -95,7 +95,7 @@ fn fragmented(row: &Row, table: &BlockTable) -> Option<Finding> {
 }
 
 /// A block can only be used again on the stream that it was made for.
-fn stranded(row: &Row, table: &BlockTable) -> Option<Finding> {
+fn stranded(row: &DeviceView, table: &BlockTable) -> Option<Finding> {
     let mut streams: BTreeMap<u64, Vec<&Segment>> = BTreeMap::new();
     for segment in table.segments.iter().filter(|segment| segment.private_pool.is_none()) {
         streams.entry(segment.stream).or_default().push(segment);
@@ -141,7 +141,7 @@ fn stranded(row: &Row, table: &BlockTable) -> Option<Finding> {
     )
 }
 
-fn unused(row: &Row) -> Option<Finding> {
+fn unused(row: &DeviceView) -> Option<Finding> {
     let pool = &row.account.pool;
     let (reserved, needed) = (pool.reserved.current()?, pool.allocated.bytes.peak()?);
     // PyTorch's pool grows only for tensors, whose peak the job may since have reset.

@@ -1,12 +1,12 @@
 //! Tensors that only Python's garbage collector frees, as it does those in a reference cycle.
 
 use super::{Finding, Kind, REAL_SHARE, Severity};
-use crate::analysis::rows::Row;
+use crate::analysis::rows::DeviceView;
 use crate::model::words::{counted, size};
 
 const FEWEST_BLOCKS: u64 = 3;
 
-pub fn find(row: &Row) -> Vec<Finding> {
+pub fn find(row: &DeviceView) -> Vec<Finding> {
     let late = row.account.pool.tensors.histories().filter_map(|(site, holding, history)| {
         let (garbage, burst) = (history.garbage, history.garbage.largest);
         // A job that collects after each pass has its memory back in time.

@@ -1,7 +1,7 @@
 //! Whether a floor keeps rising. Warm-up, a cache that levels off and a cycle that returns do not.
 
 use super::{Finding, Severity};
-use crate::analysis::rows::Row;
+use crate::analysis::rows::DeviceView;
 use crate::analysis::seconds;
 use crate::ledger::{TimeSeries, TrendPoint};
 use crate::model::words::{counted, duration, size};
@@ -157,7 +157,7 @@ impl Pace {
 
     /// Adds the pace to `finding`, with how long the device lasts and how bad that is. `others` is
     /// how many times faster the device fills than this one pace says.
-    pub fn forecast(&self, mut finding: Finding, row: &Row, others: f64) -> Finding {
+    pub fn forecast(&self, mut finding: Finding, row: &DeviceView, others: f64) -> Finding {
         let room = row.room().map(|room| room.saturating_sub(passing_need(row)) as f64 / others);
         let seconds_left = room.map(|room| room / self.per_second);
         let left = room.zip(self.per_repetition).map(|(room, (bytes, unit))| (room / bytes, unit));
@@ -188,7 +188,7 @@ impl Pace {
 }
 
 /// What a step takes for a moment, above where the job ended. It fails when that no longer fits.
-fn passing_need(row: &Row) -> u64 {
+fn passing_need(row: &DeviceView) -> u64 {
     let end = row.ledger.end_of(row.process);
     let lately = end - (end - row.process.first_seen) / 10;
     let above = |gauge: &TimeSeries| gauge.highest_since(lately)?.checked_sub(gauge.current()?);

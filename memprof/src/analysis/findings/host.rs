@@ -4,19 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Finding, Kind, Severity, growth};
 use crate::analysis::DeviceName;
-use crate::analysis::rows::Row;
+use crate::analysis::rows::DeviceView;
 use crate::model::words::{counted, size};
 use crate::model::{Library, total};
 
 const MIB: u64 = 1 << 20;
 const FEWEST_PINNED_SIZES: usize = 3;
 
-pub fn growth(row: &Row) -> Option<Finding> {
+pub fn growth(row: &DeviceView) -> Option<Finding> {
     pinned_cache(row).or_else(|| private_bytes(row))
 }
 
 /// PyTorch rounds a pinned buffer up to a power of two, and keeps it for another of that size.
-fn pinned_cache(row: &Row) -> Option<Finding> {
+fn pinned_cache(row: &DeviceView) -> Option<Finding> {
     let pinned = &row.account.library_calls;
     let rounded = || pinned.blocks().filter(|&(_, size)| size.is_power_of_two() && size >= MIB);
     let (sizes, bytes): (BTreeSet<_>, _) =
@@ -37,7 +37,7 @@ fn pinned_cache(row: &Row) -> Option<Finding> {
     Some(finding.at(row.ledger, site).saying(summary, advice).with("pinned_bytes", bytes))
 }
 
-fn private_bytes(row: &Row) -> Option<Finding> {
+fn private_bytes(row: &DeviceView) -> Option<Finding> {
     let process = row.process;
     // A framework's imports take hundreds of megabytes, and some of them come only with the first step.
     let least =
@@ -62,8 +62,8 @@ fn private_bytes(row: &Row) -> Option<Finding> {
 }
 
 /// Reading a Python object writes its reference count, so a forked worker comes to own a copy.
-pub fn copied_pages(rows: &[Row]) -> Vec<Finding> {
-    let mut workers: BTreeMap<u32, Vec<(&Row, u64)>> = BTreeMap::new();
+pub fn copied_pages(rows: &[DeviceView]) -> Vec<Finding> {
+    let mut workers: BTreeMap<u32, Vec<(&DeviceView, u64)>> = BTreeMap::new();
     for row in rows.iter().filter(|row| row.name == DeviceName::Cpu) {
         let parent = row.process.parent.and_then(|pid| row.ledger.process_with_pid(pid));
         if let Some((parent, (first, fewest, when))) = parent.zip(row.process.usage.shared)
@@ -74,7 +74,7 @@ pub fn copied_pages(rows: &[Row]) -> Vec<Finding> {
             workers.entry(parent.id.pid()).or_default().push((row, first - fewest));
         }
     }
-    let describe = |(parent, workers): (u32, Vec<(&Row, u64)>)| {
+    let describe = |(parent, workers): (u32, Vec<(&DeviceView, u64)>)| {
         let copied = total(workers.iter().map(|it| it.1));
         let summary = format!(
             "The private memory of {} of process {parent} rose by {}, in pages that they had shared with it. RSS does not show this.",

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Finding, Kind, REAL_SHARE, Severity};
 use crate::analysis::DeviceName;
-use crate::analysis::rows::{Row, rows};
+use crate::analysis::rows::{DeviceView, rows};
 use crate::ledger::TimeSeries;
 use crate::model::words::{counted, size};
 use crate::model::{Nanos, title, total};
@@ -13,9 +13,9 @@ use crate::model::{Nanos, title, total};
 const TOKEN_BYTES: u64 = 64 << 10;
 const SHORTEST_ORPHANHOOD: Nanos = 1_000_000_000;
 
-pub fn find(all: &[Row]) -> Vec<Finding> {
+pub fn find(all: &[DeviceView]) -> Vec<Finding> {
     let on_gpus = || all.iter().filter(|row| row.gpu().is_some() && held(row) > 0);
-    let mut contexts: BTreeMap<DeviceName, Vec<&Row>> = BTreeMap::new();
+    let mut contexts: BTreeMap<DeviceName, Vec<&DeviceView>> = BTreeMap::new();
     for row in on_gpus().filter(|row| is_unused(row)) {
         contexts.entry(row.name).or_default().push(row);
     }
@@ -26,23 +26,23 @@ pub fn find(all: &[Row]) -> Vec<Finding> {
         .collect()
 }
 
-fn held(row: &Row) -> u64 {
+fn held(row: &DeviceView) -> u64 {
     row.used().value(TimeSeries::current).unwrap_or(0)
 }
 
-fn most_taken(row: &Row) -> Option<u64> {
+fn most_taken(row: &DeviceView) -> Option<u64> {
     let libraries = row.account.library_calls.sites().map(|(_, holding)| holding.peak);
     Some(row.allocated_bytes().value(TimeSeries::peak)?.max(total(libraries)))
 }
 
-fn works_elsewhere(row: &Row) -> bool {
-    let is_at_work = |other: Row| {
+fn works_elsewhere(row: &DeviceView) -> bool {
+    let is_at_work = |other: DeviceView| {
         other.gpu().is_some() && other.name != row.name && most_taken(&other) > Some(TOKEN_BYTES)
     };
     rows(row.ledger, row.process).any(is_at_work)
 }
 
-fn is_unused(row: &Row) -> bool {
+fn is_unused(row: &DeviceView) -> bool {
     // A library's memory is not seen without probes, but no context is this large.
     let is_context_alone = held(row) <= 1 << 30;
     is_context_alone
@@ -50,7 +50,7 @@ fn is_unused(row: &Row) -> bool {
             .is_some_and(|most| most == 0 || (most <= TOKEN_BYTES && works_elsewhere(row)))
 }
 
-fn idle_contexts(rows: &[&Row]) -> Finding {
+fn idle_contexts(rows: &[&DeviceView]) -> Finding {
     let (first, bytes) = (rows[0], total(rows.iter().map(|row| held(row))));
     let is_real = rows.len() > 1 || works_elsewhere(first);
     let (who, verbs) = (
@@ -75,7 +75,7 @@ fn idle_contexts(rows: &[&Row]) -> Finding {
     }
 }
 
-fn orphan(row: &Row) -> Option<Finding> {
+fn orphan(row: &DeviceView) -> Option<Finding> {
     let process = row.process;
     let since = process.orphan.flatten().filter(|&since| {
         process.exited.is_none_or(|end| end.saturating_sub(since) >= SHORTEST_ORPHANHOOD)

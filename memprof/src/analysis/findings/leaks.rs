@@ -3,7 +3,7 @@
 use super::growth::{self, Growth};
 use super::{Finding, Kind, Severity};
 use crate::analysis::DeviceName;
-use crate::analysis::rows::Row;
+use crate::analysis::rows::DeviceView;
 use crate::ledger::{Holding, Phase, Site, SiteHistory};
 use crate::model::words::size;
 use crate::model::{Level, total};
@@ -24,7 +24,7 @@ struct Leak<'a> {
     is_in_pass: bool,
 }
 
-pub fn find(row: &Row) -> Vec<Finding> {
+pub fn find(row: &DeviceView) -> Vec<Finding> {
     let mut leaks = Vec::new();
     for table in row.tables() {
         let is_tensor = std::ptr::eq(table.attribution, &row.account.pool.tensors);
@@ -59,7 +59,7 @@ pub fn find(row: &Row) -> Vec<Finding> {
 }
 
 /// `weights` is how many tensors the job's models have.
-fn is_repeated(row: &Row, history: &SiteHistory, growth: &Growth, weights: u64) -> bool {
+fn is_repeated(row: &DeviceView, history: &SiteHistory, growth: &Growth, weights: u64) -> bool {
     let (from, to) = (growth.from, growth.to);
     let (blocks, steps) = (to.index - from.index, to.at.step.saturating_sub(from.at.step));
     let is_setup = history.is_setup && row.process.training.has_loop;
@@ -75,13 +75,13 @@ fn is_repeated(row: &Row, history: &SiteHistory, growth: &Growth, weights: u64) 
 }
 
 /// A library's calls are too few to keep time by, so its growth must last as long as the tensors' work.
-fn lasts(row: &Row, growth: &Growth) -> bool {
+fn lasts(row: &DeviceView, growth: &Growth) -> bool {
     let latest = row.account.pool.trend.points().last().map_or(0, |point| point.at.time);
     let (from, to) = (growth.from.at.time, growth.to.at.time);
     latest.saturating_sub(to) <= to.saturating_sub(from) / 4
 }
 
-fn describe(row: &Row, leak: &Leak, sum: u64) -> Finding {
+fn describe(row: &DeviceView, leak: &Leak, sum: u64) -> Finding {
     let Leak { site, holding, growth, is_tensor, is_in_pass } = *leak;
     let is_pinned = row.name == DeviceName::Cpu && !is_tensor;
     let kind = if is_pinned { Kind::HostMemoryGrowth } else { Kind::LeakSuspected };
@@ -132,7 +132,7 @@ fn describe(row: &Row, leak: &Leak, sum: u64) -> Finding {
 }
 
 /// Where no line can be named.
-fn in_counters(row: &Row) -> Option<Finding> {
+fn in_counters(row: &DeviceView) -> Option<Finding> {
     let (pool, end) = (&row.account.pool, row.ledger.end_of(row.process));
     let (what, growth) = if pool.is_polled && !pool.allocated.is_used() {
         ("allocated", growth::find(pool.trend.points(), pool.clock(end))?)
@@ -167,7 +167,7 @@ fn in_counters(row: &Row) -> Option<Finding> {
 }
 
 /// Neither the pool nor any traced call grew meanwhile.
-fn is_outside_pool(row: &Row, growth: &Growth) -> bool {
+fn is_outside_pool(row: &DeviceView, growth: &Growth) -> bool {
     [&row.account.pool.reserved, &row.account.driver.bytes]
         .into_iter()
         .all(|gauge| gauge.peak_time().is_none_or(|time| time < growth.from.at.time))

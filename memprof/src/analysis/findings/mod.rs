@@ -19,7 +19,7 @@ pub use self::oom::{Cause, PostMortem};
 pub(super) use self::pressure::peak_in_use;
 pub(super) use self::ranks::imbalances;
 use super::DeviceName;
-use super::rows::{Row, rows};
+use super::rows::{DeviceView, rows};
 use crate::ledger::{Ledger, Site};
 use crate::model::{Frame, FrameId, Thresholds};
 
@@ -118,7 +118,7 @@ impl Severity {
 }
 
 impl Finding {
-    fn new(kind: Kind, severity: Severity, row: &Row, wasted_bytes: u64) -> Self {
+    fn new(kind: Kind, severity: Severity, row: &DeviceView, wasted_bytes: u64) -> Self {
         Self::about(kind, severity, row.process.id.pid(), row.name, wasted_bytes)
     }
 
@@ -180,7 +180,7 @@ fn frame(ledger: &Ledger, id: Option<FrameId>) -> Option<Frame> {
 }
 
 pub(super) fn find(ledger: &Ledger, thresholds: Thresholds) -> Vec<Finding> {
-    let all: Vec<Row> =
+    let all: Vec<DeviceView> =
         ledger.processes().iter().flat_map(|process| rows(ledger, process)).collect();
     let mut findings = Vec::new();
     for row in &all {

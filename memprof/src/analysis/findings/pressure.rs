@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Finding, Kind, Severity};
-use crate::analysis::rows::Row;
+use crate::analysis::rows::DeviceView;
 use crate::analysis::{DeviceName, seconds};
 use crate::ledger::TimeSeries;
 use crate::model::words::{percent, size};
@@ -21,29 +21,32 @@ struct InUse {
     at_the_end: u64,
 }
 
-pub fn find<'a>(all: &'a [Row], thresholds: Thresholds) -> impl Iterator<Item = Finding> + 'a {
+pub fn find<'a>(
+    all: &'a [DeviceView],
+    thresholds: Thresholds,
+) -> impl Iterator<Item = Finding> + 'a {
     let gpus: BTreeSet<_> =
         all.iter().filter(|row| row.gpu().is_some()).map(|row| row.name).collect();
     gpus.into_iter().filter_map(move |name| judge(&on(all, name), thresholds))
 }
 
 /// The largest share of any GPU that was in use.
-pub fn peak_in_use(all: &[Row]) -> Option<f64> {
+pub fn peak_in_use(all: &[DeviceView]) -> Option<f64> {
     let gpus: BTreeSet<_> = all
         .iter()
         .filter(|row| row.gpu().is_some() && row.capacity().is_some())
         .map(|row| row.name)
         .collect();
-    let peak = |rows: Vec<&Row>| Some(rows[0].share(in_use(&rows).parts.into_iter().max()?));
+    let peak = |rows: Vec<&DeviceView>| Some(rows[0].share(in_use(&rows).parts.into_iter().max()?));
     gpus.into_iter().filter_map(|name| peak(on(all, name))).reduce(f64::max)
 }
 
-fn on<'a, 'b>(all: &'a [Row<'b>], name: DeviceName) -> Vec<&'a Row<'b>> {
+fn on<'a, 'b>(all: &'a [DeviceView<'b>], name: DeviceName) -> Vec<&'a DeviceView<'b>> {
     all.iter().filter(|row| row.name == name).collect()
 }
 
 /// What moves, which is the tensors where there is a pool, and what is taken to stay as it ended.
-fn parts_of<'a>(row: &Row<'a>) -> (Option<&'a TimeSeries>, u64) {
+fn parts_of<'a>(row: &DeviceView<'a>) -> (Option<&'a TimeSeries>, u64) {
     let (pool, used) = (&row.account.pool, row.used());
     match row.allocated_bytes().gauge() {
         Some(allocated) if pool.is_known() || used.gauge().is_none() => {
@@ -54,7 +57,7 @@ fn parts_of<'a>(row: &Row<'a>) -> (Option<&'a TimeSeries>, u64) {
     }
 }
 
-fn in_use(rows: &[&Row]) -> InUse {
+fn in_use(rows: &[&DeviceView]) -> InUse {
     let ledger = rows[0].ledger;
     let card = rows[0].gpu().and_then(|gpu| ledger.cards.at_the_end(gpu));
     let tenants = card.into_iter().flat_map(|(_, card)| &card.tenants);
@@ -79,7 +82,7 @@ fn in_use(rows: &[&Row]) -> InUse {
     InUse { parts: parts.into_iter().flatten().collect(), at_the_end }
 }
 
-fn judge(rows: &[&Row], thresholds: Thresholds) -> Option<Finding> {
+fn judge(rows: &[&DeviceView], thresholds: Thresholds) -> Option<Finding> {
     let (ledger, capacity) = (rows[0].ledger, rows[0].capacity()?);
     let [warning, critical] =
         [thresholds.warning, thresholds.critical].map(|it| capacity / 1000 * u64::from(it));
@@ -99,7 +102,7 @@ fn judge(rows: &[&Row], thresholds: Thresholds) -> Option<Finding> {
         return None;
     };
 
-    let most = |row: &Row| {
+    let most = |row: &DeviceView| {
         let (gauge, fixed) = parts_of(row);
         gauge.and_then(TimeSeries::traced_peak).unwrap_or(0).saturating_add(fixed)
     };

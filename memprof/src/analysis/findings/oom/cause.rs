@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::PostMortem;
 use crate::analysis::DeviceName;
-use crate::analysis::rows::Row;
+use crate::analysis::rows::DeviceView;
 use crate::ledger::{Failure, OomEvent};
 use crate::model::{Library, total};
 
@@ -27,7 +27,7 @@ pub enum Cause {
 }
 
 /// With the bytes that are to blame.
-pub(super) fn cause(row: &Row, incident: &OomEvent, facts: &PostMortem) -> (Cause, u64) {
+pub(super) fn cause(row: &DeviceView, incident: &OomEvent, facts: &PostMortem) -> (Cause, u64) {
     let (asked, idle) = (facts.requested_bytes.unwrap_or(0), facts.idle_cache_bytes.unwrap_or(0));
     let has_framework = incident.allocated.is_some();
     let live = incident.allocated.unwrap_or(incident.library_bytes);

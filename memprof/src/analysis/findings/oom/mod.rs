@@ -9,14 +9,14 @@ pub use self::post_mortem::PostMortem;
 use self::post_mortem::{call_name, examine};
 use super::cache::{describe_pin, fragmentation_advice};
 use super::{Finding, Kind, Severity};
-use crate::analysis::rows::Row;
+use crate::analysis::rows::DeviceView;
 use crate::analysis::{DeviceName, seconds};
 use crate::ledger::{OomEvent, Site};
 use crate::model::Device;
 use crate::model::words::{self, size};
 
 /// The last failure of each cause.
-pub fn find(row: &Row) -> Vec<Finding> {
+pub fn find(row: &DeviceView) -> Vec<Finding> {
     let incidents = &row.process.incidents;
     // This pool has no hook with which to say that it gave up.
     let unanswered = incidents
@@ -51,7 +51,7 @@ pub fn find(row: &Row) -> Vec<Finding> {
     findings
 }
 
-fn is_on(row: &Row, incident: &OomEvent) -> bool {
+fn is_on(row: &DeviceView, incident: &OomEvent) -> bool {
     match incident.request.device {
         _ if call_name(row, incident).is_some_and(|name| name.contains("Host")) => {
             row.name == DeviceName::Cpu
@@ -62,7 +62,7 @@ fn is_on(row: &Row, incident: &OomEvent) -> bool {
     }
 }
 
-fn explain(row: &Row, incident: &OomEvent) -> Finding {
+fn explain(row: &DeviceView, incident: &OomEvent) -> Finding {
     let at_the_peak = incident.at_the_peak();
     let incident = at_the_peak.as_ref().unwrap_or(incident);
     let facts = PostMortem { is_from_peak: at_the_peak.is_some(), ..examine(row, incident) };
@@ -193,7 +193,7 @@ impl Finding {
     }
 }
 
-fn killed(row: &Row) -> Option<Finding> {
+fn killed(row: &DeviceView) -> Option<Finding> {
     let (time, limit) = row
         .process
         .oom_kill

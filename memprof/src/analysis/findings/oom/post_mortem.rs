@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::analysis::breakdown::CardShare;
 use crate::analysis::findings::frame;
 use crate::analysis::holders::frames;
-use crate::analysis::rows::Row;
+use crate::analysis::rows::DeviceView;
 use crate::analysis::{DeviceName, seconds};
 use crate::ledger::{Failure, OomEvent, Site};
 use crate::model::{Frame, total};
@@ -41,12 +41,12 @@ pub struct MemoryConsumer {
     pub bytes: u64,
 }
 
-pub(super) fn call_name<'a>(row: &Row<'a>, incident: &OomEvent) -> Option<&'a str> {
+pub(super) fn call_name<'a>(row: &DeviceView<'a>, incident: &OomEvent) -> Option<&'a str> {
     let (Failure::Call(id) | Failure::PoolCall(id)) = incident.request.failure else { return None };
     Some(row.ledger.functions.get(&id).map_or("a driver call", String::as_str))
 }
 
-pub(super) fn examine(row: &Row, incident: &OomEvent) -> PostMortem {
+pub(super) fn examine(row: &DeviceView, incident: &OomEvent) -> PostMortem {
     let (ledger, request) = (row.ledger, incident.request);
     let holders = |sites: &[(Site, u64)]| {
         let holder = |(site, bytes): &(Site, u64)| MemoryConsumer {

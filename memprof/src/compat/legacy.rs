@@ -1,0 +1,1 @@
+//! Former names in [`crate::export::legacy`].
