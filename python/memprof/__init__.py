@@ -1,4 +1,4 @@
-"""memprof from inside a job. The `memprof` program does the measuring, from outside."""
+"""memprof's Python API. A `memprof` child process does the measuring, from outside the job."""
 
 from . import _watchdog
 from ._program import MemprofError

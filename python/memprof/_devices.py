@@ -11,7 +11,7 @@ HOST = "cpu"
 
 
 def parse(device: object) -> str | None:
-    """`None` leaves the choice to `choose`."""
+    """Returns the canonical name, or `None` to leave the choice to `choose`."""
     text = str(device).lower().replace("device:", "").lstrip("/")
     if device is None or text in ("cuda", "gpu"):
         return None
@@ -22,13 +22,13 @@ def parse(device: object) -> str | None:
     raise ValueError(f"{device!r} is not a device. Give 0, 'cuda:0', '/GPU:0' or 'cpu'")
 
 
-def choose(wanted: str | None, in_use: Iterable[str], has_gpus: bool) -> str:
-    """By default the GPU that the process is on, or with none the host."""
+def choose(requested: str | None, in_use: Iterable[str], has_gpus: bool) -> str:
+    """The default is the GPU that the process uses, or the host if no GPU is visible."""
     gpus = [name for name in in_use if name != HOST]
     if not gpus and (not has_gpus or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")):
-        return HOST if wanted in (None, "cuda:0") else wanted or HOST
-    if wanted:
-        return wanted
+        return HOST if requested in (None, "cuda:0") else requested or HOST
+    if requested:
+        return requested
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if len(gpus) > 1 and cuda is not None and cuda.is_initialized():
         return f"cuda:{cuda.current_device()}"

@@ -1,4 +1,4 @@
-"""A `memprof serve` process that traces this one, and answers a line of JSON with another."""
+"""A `memprof serve` process that traces this one. Requests and responses are lines of JSON."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Engine:
-    """It lives as long as this object does."""
+    """The child process lives as long as this object does."""
 
     def __init__(self, *flags: object) -> None:
         _watchdog.listen()
         self.pid = os.getpid()
         self._lock = threading.RLock()
-        self._unread = 0
+        self._pending_responses = 0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._child = subprocess.Popen(
             [_program.path(), "serve", "--pid", str(self.pid), *map(str, flags)],
@@ -37,61 +37,61 @@ class Engine:
             start_new_session=True,
         )
         assert self._child.stdin and self._child.stdout
-        self._questions = self._child.stdin
-        self._answers = open(self._child.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
-        self.close = weakref.finalize(self, _end, self._child, self._log, self.pid)
+        self._requests = self._child.stdin
+        self._responses = open(self._child.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
+        self.close = weakref.finalize(self, _shut_down, self._child, self._log, self.pid)
         _engines.add(self)
-        _allow_readers()
+        _allow_ptrace_by_children()
         self._send("")
 
-    def ask(self, op: str, **details: object) -> Any:
+    def request(self, op: str, **fields: object) -> Any:
         with self._lock:
-            self._send(json.dumps({"op": op, **details}))
-            # An interrupted question leaves its answer in the pipe.
-            self._unread += 1
-            while self._unread:
-                line = self._answers.readline()
-                self._unread -= 1
+            self._send(json.dumps({"op": op, **fields}))
+            # An interrupted request leaves its response in the pipe.
+            self._pending_responses += 1
+            while self._pending_responses:
+                line = self._responses.readline()
+                self._pending_responses -= 1
             if not line.endswith(b"\n"):
-                raise self._failure()
+                raise self._stopped_error()
             return json.loads(line)
 
     def _send(self, line: str) -> None:
         if not self.close.alive or self._child.poll() is not None:
-            raise self._failure()
+            raise self._stopped_error()
         try:
-            self._questions.write(line.encode() + b"\n")
+            self._requests.write(line.encode() + b"\n")
         except OSError:
-            raise self._failure() from None
+            raise self._stopped_error() from None
 
-    def _failure(self) -> MemprofError:
-        said = b"" if self._log.closed else os.pread(self._log.fileno(), 4096, 0)
-        return MemprofError(f"memprof has stopped: {said.decode(errors='replace') or 'it ended'}")
+    def _stopped_error(self) -> MemprofError:
+        log = b"" if self._log.closed else os.pread(self._log.fileno(), 4096, 0)
+        return MemprofError(f"memprof has stopped: {log.decode(errors='replace') or 'it ended'}")
 
 
-def _allow_readers() -> None:
-    """Under Yama only ancestors may read a process. Naming itself adds its descendants."""
+def _allow_ptrace_by_children() -> None:
+    """Yama lets only ancestors read a process. Naming it as its own ptracer adds its children."""
     with contextlib.suppress(OSError, AttributeError):
-        words = map(ctypes.c_ulong, [os.getpid(), 0, 0, 0])
-        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *words)
+        arguments = map(ctypes.c_ulong, [os.getpid(), 0, 0, 0])
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *arguments)
 
 
-def _end(child: subprocess.Popen[bytes], log: IO[bytes], owner: int) -> None:
+def _shut_down(child: subprocess.Popen[bytes], log: IO[bytes], owner_pid: int) -> None:
     for stream in [child.stdin, child.stdout, log]:
         if stream:
             stream.close()
-    if os.getpid() != owner:
+    if os.getpid() != owner_pid:
         child.returncode = 0
         return
-    # It may still have a bundle to finish.
+    # The child may still be writing an OOM bundle.
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(10)
 
 
-def _disown() -> None:
+def _close_after_fork() -> None:
     for engine in list(_engines):
         engine._lock = threading.RLock()
         engine.close()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_close_after_fork)

@@ -12,64 +12,64 @@ from typing import Any
 from . import _devices
 from ._engine import Engine
 
-_SAMPLING_SECONDS = 0.02
+_SAMPLING_INTERVAL_SECONDS = 0.02
 _shared: weakref.WeakValueDictionary[tuple[int, bool], Meter] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class Reading:
     time: float
-    answer: dict[str, Any]
+    response: dict[str, Any]
 
-    def device(self, wanted: str | None) -> str:
-        name = _devices.choose(wanted, self.answer["devices"], self.answer["has_gpus"])
-        known = [*self.answer.get("node_names", [name]), _devices.HOST]
-        if name not in known and name not in self.answer["devices"]:
+    def device(self, requested: str | None) -> str:
+        name = _devices.choose(requested, self.response["devices"], self.response["has_gpus"])
+        known = [*self.response.get("node_names", [name]), _devices.HOST]
+        if name not in known and name not in self.response["devices"]:
             raise ValueError(f"there is no {name} here. The devices are {', '.join(known)}")
         return name
 
-    def settle(self, wanted: str | None) -> str | None:
-        """A choice that was left open ends with the first GPU that the process uses."""
-        name = self.device(wanted)
-        return name if name != _devices.HOST and name in self.answer["devices"] else wanted
+    def select_device(self, requested: str | None) -> str | None:
+        """If no device was requested, selects the first GPU that the process uses."""
+        name = self.device(requested)
+        return name if name != _devices.HOST and name in self.response["devices"] else requested
 
-    def figure(self, device: str) -> str:
-        """Where the allocated bytes are unknown, the used ones stand in."""
-        row = self.answer["devices"].get(device)
-        is_seen = device == _devices.HOST and self.answer["sees_host_tensors"]
-        return "allocated" if is_seen or not row or row["allocated"] is not None else "used"
+    def metric(self, device: str) -> str:
+        """Returns the metric to report: "allocated", or "used" where that is unknown."""
+        row = self.response["devices"].get(device)
+        sees_tensors = device == _devices.HOST and self.response["sees_host_tensors"]
+        return "allocated" if sees_tensors or not row or row["allocated"] is not None else "used"
 
     def get(self, device: str, key: str) -> int:
-        return int(self.answer["devices"].get(device, {}).get(key) or 0)
+        return int(self.response["devices"].get(device, {}).get(key) or 0)
 
 
 class Window:
-    """From one reading to a later one."""
+    """The interval between two readings, and its peaks."""
 
     def __init__(self, first: Reading) -> None:
         self.first = self.last = first
-        self._highest: dict[tuple[str, str], int] = {}
+        self._peaks: dict[tuple[str, str], int] = {}
 
     def extend(self, reading: Reading) -> None:
         self.last = reading
-        for device in reading.answer["devices"]:
-            for figure in ["allocated", "reserved", "used"]:
-                now = max(reading.get(device, figure), reading.get(device, f"peak_{figure}"))
-                self._highest[device, figure] = max(now, self.peak(device, figure))
+        for device in reading.response["devices"]:
+            for metric in ["allocated", "reserved", "used"]:
+                now = max(reading.get(device, metric), reading.get(device, f"peak_{metric}"))
+                self._peaks[device, metric] = max(now, self.peak(device, metric))
 
-    def peak(self, device: str, figure: str) -> int:
-        return max(self._highest.get((device, figure), 0), self.first.get(device, figure))
+    def peak(self, device: str, metric: str) -> int:
+        return max(self._peaks.get((device, metric), 0), self.first.get(device, metric))
 
     def change(self, device: str, key: str) -> int:
         return self.last.get(device, key) - self.first.get(device, key)
 
 
 class Meter:
-    """All profilers of a process share one, so that nesting them costs nothing more."""
+    """All profilers of a process share one meter, so nesting them adds no overhead."""
 
     def __init__(self, with_probes: bool) -> None:
         level = "tensor" if with_probes else "counters"
-        self.engine = Engine("--level", level, "--interval", _SAMPLING_SECONDS)
+        self.engine = Engine("--level", level, "--interval", _SAMPLING_INTERVAL_SECONDS)
         self._windows: weakref.WeakSet[Window] = weakref.WeakSet()
         self._lock = threading.RLock()
 
@@ -81,8 +81,8 @@ class Meter:
 
     def read(self) -> Reading:
         with self._lock:
-            answer = self.engine.ask("read")
-            reading = Reading(time.time(), answer)
+            response = self.engine.request("read")
+            reading = Reading(time.time(), response)
             for window in self._windows:
                 window.extend(reading)
             return reading

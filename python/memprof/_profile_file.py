@@ -1,4 +1,4 @@
-"""Results and snapshots as a file, which is how the program gets to draw and analyze them."""
+"""Writes results and snapshots to a file, for `memprof plot` and `memprof analyze` to read."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def contents(
 def temporary(profile: dict[str, Any]) -> Iterator[Path]:
     if not profile.get("results") and not profile.get("snapshots"):
         raise ValueError("there is no data. Profile a function, or start monitoring, first")
-    with tempfile.TemporaryDirectory(prefix="memprof-") as folder:
-        path = Path(folder, "profile.json")
+    with tempfile.TemporaryDirectory(prefix="memprof-") as directory:
+        path = Path(directory, "profile.json")
         path.write_text(json.dumps(profile))
         yield path

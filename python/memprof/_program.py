@@ -11,12 +11,12 @@ from pathlib import Path
 
 
 class MemprofError(RuntimeError):
-    """The program is missing, or refused what it was asked."""
+    """The `memprof` binary is missing, has stopped, or reported an error."""
 
 
 @functools.cache
 def path() -> str:
-    """The one that came with this package, whether or not its environment is active."""
+    """Prefers the binary installed with this package, even if its environment is not active."""
     try:
         files = metadata.files("memprof") or []
     except metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""Marks that any memprof on this process sees, as it does `torch.profiler.record_function`."""
+"""Named regions, which any memprof tracing this process sees like `record_function` ranges."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from collections.abc import Iterator
 _mark = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_uint64, ctypes.c_void_p)(
     ("Py_GetCopyright", ctypes.pythonapi)
 )
-_ENTERED = int.from_bytes(b"memprof(", "big")
-_LEFT = int.from_bytes(b"memprof)", "big")
+_ENTER = int.from_bytes(b"memprof(", "big")
+_EXIT = int.from_bytes(b"memprof)", "big")
 
 
 @contextlib.contextmanager
 def region(name: str) -> Iterator[None]:
-    """Names a stretch of code, or as a decorator a function. It measures nothing itself."""
-    _mark(_ENTERED, ctypes.byref(ctypes.c_char_p(str(name).encode(errors="replace"))))
+    """Names a block of code, or a function if used as a decorator. Nothing is measured here."""
+    _mark(_ENTER, ctypes.byref(ctypes.c_char_p(str(name).encode(errors="replace"))))
     try:
         yield
     finally:
-        _mark(_LEFT, None)
+        _mark(_EXIT, None)

@@ -1,4 +1,4 @@
-"""Collects garbage and empties PyTorch's cache when a `memprof --watchdog` outside asks."""
+"""Collects garbage and empties PyTorch's cache at the request of `memprof --watchdog`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _cleanups = 0
 def clean() -> dict[str, int]:
     global _cleanups
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    # Starting CUDA here would cost the job a context.
+    # Initializing CUDA here would create a context, which takes GPU memory.
     if cuda is not None and not cuda.is_initialized():
         cuda = None
 
@@ -58,11 +58,11 @@ def _serve(listener: socket.socket) -> None:
                     connection.sendall(json.dumps(clean()).encode())
 
 
-def _forget() -> None:
+def _reset_after_fork() -> None:
     global _listener, _cleanups
     if _listener:
         _listener.close()
     _listener, _cleanups = None, 0
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -95,10 +95,10 @@ class MemoryAnalyzer:
 
 
 def analyze(profile: dict[str, Any]) -> dict[str, Any]:
-    """The JSON of `memprof analyze --optimize`."""
+    """Returns the JSON of `memprof analyze --optimize`."""
     if not profile["results"] and not profile["snapshots"]:
-        nothing = {"scores": {"overall": None}, "recommendations": []}
-        return {"processes": [], "findings": [], "optimization": nothing}
+        no_advice = {"scores": {"overall": None}, "recommendations": []}
+        return {"processes": [], "findings": [], "optimization": no_advice}
     with _profile_file.temporary(profile) as file:
         return dict(json.loads(_program.run("analyze", file, "--optimize", "--format=json")))
 
@@ -109,13 +109,13 @@ def _functions(summary: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _patterns(summary: dict[str, Any]) -> list[MemoryPattern]:
-    keepers = [it["name"] for it in _functions(summary) if it["live_bytes"] > 0]
+    retaining = [it["name"] for it in _functions(summary) if it["live_bytes"] > 0]
     return [
         MemoryPattern(
             pattern_type=(kind := _PATTERN_TYPES.get(finding["kind"], finding["kind"])),
             description=finding["summary"],
             severity=finding["severity"],
-            affected_functions=keepers if kind == "memory_leak" else [],
+            affected_functions=retaining if kind == "memory_leak" else [],
             metrics=finding["evidence"] | {"wasted_bytes": finding["wasted_bytes"]},
             suggestions=[finding["advice"]],
         )
@@ -153,6 +153,6 @@ def _score(summary: dict[str, Any]) -> dict[str, Any]:
     overall = summary["optimization"]["scores"]["overall"]
     score = None if overall is None else round(overall * 10)
     grades = (it[1:] for it in _GRADES if score >= it[0]) if score is not None else None
-    grade, words = next(grades, ("F", "Needs work")) if grades else (None, "Too little data")
+    grade, description = next(grades, ("F", "Needs work")) if grades else (None, "Too little data")
     issues = len(summary["findings"])
-    return {"score": score, "grade": grade, "description": words, "issues_found": issues}
+    return {"score": score, "grade": grade, "description": description, "issues_found": issues}

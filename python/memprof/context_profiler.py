@@ -1,4 +1,4 @@
-"""The process's one default profiler, and the decorator that uses it."""
+"""The global profiler, and the decorator and context manager that use it."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def profile_function(
     device: object = None,
     profiler: GPUMemoryProfiler | None = None,
 ) -> Any:
-    """A decorator. The function still returns its own value."""
+    """Decorates `func` to profile each call. The function still returns its own value."""
     if func is None:
         return functools.partial(profile_function, name=name, device=device, profiler=profiler)
     return wrap(func, name, lambda name: profile_context(name, device, profiler))

@@ -38,14 +38,14 @@ class Figure:
     ) -> None:
         self.kind, self.interactive = kind, interactive
         self._profile, self._metric, self._style = profile, metric, default_style() | style
-        # Either way, bad data or a bad style is an error now.
+        # Draw even with no path, so that bad data or a bad style raises here.
         if save_path is None:
             self._draw("html" if kind == "dashboard" else "svg")
         else:
             self.save(save_path)
 
     def save(self, path: PathLike, dpi: float | None = None, **_: object) -> Path:
-        """The name's extension gives the format: html, png or svg."""
+        """The file extension selects the format: html, png or svg."""
         path = Path(path)
         if not path.suffix:
             path = path.with_suffix(".html" if self.interactive else ".png")
@@ -71,26 +71,26 @@ class Figure:
     def savefig(
         self, fname: PathLike | BinaryIO, format: str = "png", dpi: float | None = None, **_: object
     ) -> None:
-        """As in Matplotlib, it takes an open file too."""
+        """Saves to a path or, as in Matplotlib, to an open file."""
         if isinstance(fname, (str, os.PathLike)):
             self.save(fname, dpi)
         else:
             fname.write(self._draw(format, dpi))
 
-    # Plotly's names.
+    # These aliases match Plotly's API.
     write_html = write_image = save
 
     def to_html(self) -> str:
         return self._draw("html").decode()
 
     def show(self) -> None:
-        """In a notebook, inline. Otherwise in a browser, or with no display as a file's name."""
+        """Shows the plot in a notebook or a browser. With no display, prints the file's path."""
         ipython = sys.modules.get("IPython")
         if ipython and ipython.get_ipython():
             ipython.display.display(self)
             return
-        folder = tempfile.mkdtemp(prefix="memprof-")
-        path = self.save(Path(folder, self.kind))
+        directory = tempfile.mkdtemp(prefix="memprof-")
+        path = self.save(Path(directory, self.kind))
         has_display = any(map(os.environ.get, ["DISPLAY", "WAYLAND_DISPLAY", "BROWSER"]))
         if not (has_display and webbrowser.open(path.as_uri())):
             print(f"The plot is in {path}", file=sys.stderr)
@@ -105,5 +105,5 @@ class Figure:
         return None if self.interactive else self._draw("png")
 
     def _draw(self, extension: str, dpi: float | None = None) -> bytes:
-        with tempfile.TemporaryDirectory(prefix="memprof-") as folder:
-            return self.save(Path(folder, f"plot.{extension}"), dpi).read_bytes()
+        with tempfile.TemporaryDirectory(prefix="memprof-") as directory:
+            return self.save(Path(directory, f"plot.{extension}"), dpi).read_bytes()

@@ -1,4 +1,4 @@
-"""Profiles functions and stretches of code in this process."""
+"""Profiles functions and blocks of code in this process."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class GPUMemoryProfiler:
         track_cpu_memory: bool = True,
         collect_stack_traces: bool = False,
     ) -> None:
-        self._wanted = _devices.parse(device)
+        self._requested_device = _devices.parse(device)
         self.track_tensors = track_tensors
         self.track_cpu_memory = track_cpu_memory
         self.collect_stack_traces = collect_stack_traces
@@ -44,8 +44,8 @@ class GPUMemoryProfiler:
 
     @property
     def device(self) -> str:
-        self._wanted = self._whole.last.settle(self._wanted)
-        return self._whole.last.device(self._wanted)
+        self._requested_device = self._since_baseline.last.select_device(self._requested_device)
+        return self._since_baseline.last.device(self._requested_device)
 
     def profile_function(
         self, func: Callable[..., object], /, *args: Any, **kwargs: Any
@@ -62,7 +62,7 @@ class GPUMemoryProfiler:
         return self._measure(name, [])
 
     def take_snapshot(self, operation: str = "snapshot") -> MemorySnapshot:
-        reading = self._own_meter().read()
+        reading = self._meter_of_this_process().read()
         snapshot = self._snapshot(reading, reading, operation)
         self.snapshots.append(snapshot)
         return snapshot
@@ -77,26 +77,25 @@ class GPUMemoryProfiler:
         ticker, self._ticker = self._ticker, None
         if ticker:
             ticker.stop()
-            with _surviving():
+            with _warn_if_engine_stopped():
                 self.take_snapshot("monitor")
 
     def clear_results(self) -> None:
         self.results.clear()
         self.snapshots.clear()
-        self._whole = self._own_meter().open()
+        self._since_baseline = self._meter_of_this_process().open()
 
     def get_summary(self) -> dict[str, Any]:
-        with _surviving():
-            self._own_meter().read()
-        whole, device, results = self._whole, self.device, list(self.results)
-        figure = whole.last.figure(device)
-        seen = [*self.snapshots]
-        seen += [it for result in results for it in (result.memory_before, result.memory_after)]
-        current = whole.last.get(device, figure)
-        levels = [snapshot.allocated_memory for snapshot in seen] or [current]
+        with _warn_if_engine_stopped():
+            self._meter_of_this_process().read()
+        overall, device, results = self._since_baseline, self.device, list(self.results)
+        metric = overall.last.metric(device)
+        edges = [it for result in results for it in (result.memory_before, result.memory_after)]
+        current = overall.last.get(device, metric)
+        levels = [snapshot.allocated_memory for snapshot in self.snapshots + edges] or [current]
         peaks = [result.peak_memory_usage() for result in results]
         peak = max(
-            peaks + levels if results and not self.snapshots else [whole.peak(device, figure)]
+            peaks + levels if results and not self.snapshots else [overall.peak(device, metric)]
         )
         functions = _by_function(results)
         return {
@@ -109,16 +108,16 @@ class GPUMemoryProfiler:
             "net_memory_change": sum(result.memory_diff() for result in results),
             "peak_memory_usage": peak,
             "current_memory_usage": current,
-            "baseline_memory_usage": whole.first.get(device, figure),
-            "memory_change_from_baseline": whole.change(device, figure),
+            "baseline_memory_usage": overall.first.get(device, metric),
+            "memory_change_from_baseline": overall.change(device, metric),
             "function_summaries": functions,
             "monitoring_active": self._ticker is not None,
             "snapshots_collected": len(self.snapshots),
             "results": [result.to_dict() for result in results],
             "peak_memory_mb": peak / MIB,
             "average_memory_mb": fmean(levels) / MIB,
-            "measure": figure,
-            "peaks": "exact" if self._is_exact(whole) else "sampled",
+            "measure": metric,
+            "peaks": "exact" if self._is_exact(overall) else "sampled",
         } | ({} if results else {"message": "No function or context has been profiled"})
 
     def __enter__(self: _Self) -> _Self:
@@ -129,10 +128,10 @@ class GPUMemoryProfiler:
 
     def _attach(self) -> None:
         self._meter = Meter.shared(self.track_tensors)
-        self._whole = self._meter.open()
-        self._wanted = self._whole.last.settle(self._wanted)
+        self._since_baseline = self._meter.open()
+        self._requested_device = self._since_baseline.last.select_device(self._requested_device)
 
-    def _own_meter(self) -> Meter:
+    def _meter_of_this_process(self) -> Meter:
         if self._meter.engine.pid != os.getpid():
             self._ticker = None
             self._attach()
@@ -141,15 +140,15 @@ class GPUMemoryProfiler:
     @contextlib.contextmanager
     def _measure(self, name: str, measured: list[ProfileResult]) -> Iterator[None]:
         window = None
-        with _surviving():
-            window = self._own_meter().open()
+        with _warn_if_engine_stopped():
+            window = self._meter_of_this_process().open()
         start = time.perf_counter()
         try:
             with region(name):
                 yield
         finally:
             seconds = time.perf_counter() - start
-            with _surviving():
+            with _warn_if_engine_stopped():
                 if window and self._meter.engine.pid == os.getpid():
                     self._meter.close(window)
                     measured.append(self._result(str(name), seconds, window))
@@ -157,11 +156,11 @@ class GPUMemoryProfiler:
 
     def _result(self, name: str, seconds: float, window: Window) -> ProfileResult:
         device = self.device
-        figure = window.last.figure(device)
-        change = window.change(device, figure)
+        metric = window.last.metric(device)
+        change = window.change(device, metric)
         peak = self._snapshot(window.last, window.last, f"peak_{name}")
         peak.timestamp = (window.first.time + window.last.time) / 2
-        peak.allocated_memory = peak.active_memory = window.peak(device, figure)
+        peak.allocated_memory = peak.active_memory = window.peak(device, metric)
         peak.reserved_memory = max(window.peak(device, "reserved"), peak.allocated_memory)
         peak.inactive_memory = peak.reserved_memory - peak.allocated_memory
         return ProfileResult(
@@ -178,20 +177,20 @@ class GPUMemoryProfiler:
         )
 
     def _is_exact(self, window: Window) -> bool:
-        is_allocated = window.last.figure(self.device) == "allocated"
+        is_allocated = window.last.metric(self.device) == "allocated"
         return is_allocated and bool(window.last.get(self.device, "is_exact"))
 
     def _snapshot(self, reading: Reading, latest: Reading, operation: str) -> MemorySnapshot:
         device = self.device
-        figure = latest.figure(device)
-        allocated = reading.get(device, figure)
+        metric = latest.metric(device)
+        allocated = reading.get(device, metric)
         reserved = max(reading.get(device, "reserved"), allocated)
         return MemorySnapshot(
             timestamp=reading.time,
             allocated_memory=allocated,
             reserved_memory=reserved,
-            max_memory_allocated=self._whole.peak(device, figure),
-            max_memory_reserved=max(self._whole.peak(device, "reserved"), reserved),
+            max_memory_allocated=self._since_baseline.peak(device, metric),
+            max_memory_reserved=max(self._since_baseline.peak(device, "reserved"), reserved),
             active_memory=allocated,
             inactive_memory=reserved - allocated,
             cpu_memory=reading.get(_devices.HOST, "used") if self.track_cpu_memory else 0,
@@ -202,7 +201,7 @@ class GPUMemoryProfiler:
 
 
 class CPUMemoryProfiler(GPUMemoryProfiler):
-    """The process's resident memory."""
+    """Profiles the process's resident memory (RSS)."""
 
     def __init__(self) -> None:
         super().__init__(_devices.HOST, track_tensors=False)
@@ -230,8 +229,8 @@ def _by_function(results: list[ProfileResult]) -> dict[str, dict[str, float]]:
 
 
 @contextlib.contextmanager
-def _surviving() -> Iterator[None]:
-    """The job goes on if memprof dies."""
+def _warn_if_engine_stopped() -> Iterator[None]:
+    """Turns an engine error into a warning, so that the job goes on if memprof dies."""
     try:
         yield
     except MemprofError as error:

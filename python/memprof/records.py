@@ -1,4 +1,4 @@
-"""What a profiler gives back. Sizes are in bytes, and times in seconds."""
+"""The records that profilers and trackers return. Sizes are in bytes, and times in seconds."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class ProfileResult:
     memory_before: MemorySnapshot
     memory_after: MemorySnapshot
     memory_peak: MemorySnapshot
-    #: The positive and the negative part of the net change.
+    #: This field and the next are the positive and negative parts of the net change.
     memory_allocated: int
     memory_freed: int
     tensors_created: int

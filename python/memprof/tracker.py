@@ -1,4 +1,4 @@
-"""Follows this process in the background: changes, peaks, alerts and out-of-memory bundles."""
+"""Tracks this process in the background: changes, peaks, alerts and out-of-memory bundles."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from ._ticker import Ticker, checked
 from .records import TrackingEvent
 
 _Self = TypeVar("_Self", bound="MemoryTracker")
-_ALERTS = ("warning", "critical", "error")
-_SHORTEST_INTERVAL = 0.01
+_ALERT_TYPES = ("warning", "critical", "error")
+_MIN_INTERVAL_SECONDS = 0.01
 _COLUMNS = """schema_version timestamp_ns event_type collector sampling_interval_ms pid host
     device_id allocator_allocated_bytes allocator_reserved_bytes allocator_active_bytes
     allocator_inactive_bytes allocator_change_bytes device_used_bytes device_free_bytes
@@ -44,16 +44,16 @@ class MemoryTracker:
         oom_max_dumps: int = 5,
         oom_max_total_mb: int = 256,
     ) -> None:
-        self._wanted = _devices.parse(device)
-        #: Unless one was given, it is known once tracking has started.
-        self.device = self._wanted
-        self.sampling_interval = max(checked(sampling_interval), _SHORTEST_INTERVAL)
+        self._requested_device = _devices.parse(device)
+        #: The device is None until tracking starts, unless one was given.
+        self.device = self._requested_device
+        self.sampling_interval = max(checked(sampling_interval), _MIN_INTERVAL_SECONDS)
         self.enable_alerts = enable_alerts
         self.oom_buffer_size = oom_buffer_size or max_events
         self.thresholds = {"memory_warning_percent": 80.0, "memory_critical_percent": 95.0}
         self.alert_callbacks: list[Callable[[TrackingEvent], object]] = []
         self.last_oom_dump_path: str | None = None
-        self._dumps = Path(oom_dump_dir).absolute() if enable_oom_flight_recorder else None
+        self._dump_dir = Path(oom_dump_dir).absolute() if enable_oom_flight_recorder else None
         self._dump_limits = [
             "--oom-max-dumps",
             oom_max_dumps,
@@ -64,7 +64,7 @@ class MemoryTracker:
         self._counts: Counter[str] = Counter()
         self._bytes: Counter[str] = Counter()
         self._peak = 0
-        self._span = (0.0, 0.0)
+        self._start_time = self._last_tick_time = 0.0
         self._lock = threading.RLock()
         self._engine: Engine | None = None
         self._ticker: Ticker | None = None
@@ -88,13 +88,14 @@ class MemoryTracker:
         warning = min(self.thresholds["memory_warning_percent"], critical)
         flags: list[object] = ["--interval", self.sampling_interval]
         flags += ["--warning-threshold", warning, "--critical-threshold", critical]
-        # Only probes tell what a failed request asked for.
-        flags += ["--level", "driver" if self._dumps else "counters"]
-        if self._dumps:
-            flags += ["--oom-flight-recorder", "--oom-dump-dir", self._dumps, *self._dump_limits]
+        # Only probes can see the size of a failed allocation.
+        flags += ["--level", "driver" if self._dump_dir else "counters"]
+        if self._dump_dir:
+            flags += ["--oom-flight-recorder", "--oom-dump-dir", self._dump_dir, *self._dump_limits]
             flags += ["--oom-buffer-size", self.oom_buffer_size]
         engine = Engine(*flags)
-        self._span = (self._span[0] or time.time(), time.time())
+        self._start_time = self._start_time or time.time()
+        self._last_tick_time = time.time()
         self._tick(engine)
         self._engine = engine
         self._ticker = Ticker(self.sampling_interval, lambda: self._tick(engine))
@@ -127,18 +128,18 @@ class MemoryTracker:
     def handle_exception(
         self, exc: BaseException, context: str | None = None, metadata: dict[str, Any] | None = None
     ) -> str | None:
-        """If `exc` says that memory ran out, returns the folder of its bundle."""
-        words = f"{type(exc).__name__} {exc}".lower().replace(" ", "")
+        """If `exc` is an OOM, writes a bundle and returns its directory."""
+        text = f"{type(exc).__name__} {exc}".lower().replace(" ", "")
         is_oom = (
-            isinstance(exc, MemoryError) or "outofmemory" in words or "resourceexhausted" in words
+            isinstance(exc, MemoryError) or "outofmemory" in text or "resourceexhausted" in text
         )
-        if not (is_oom and self._dumps):
+        if not (is_oom and self._dump_dir):
             return None
         was_tracking = self.is_tracking
         try:
             self.start_tracking()
             assert self._engine
-            bundle = self._engine.ask("failure", **self._device(self._engine))
+            bundle = self._engine.request("failure", **self._device(self._engine))
         except MemprofError as error:
             _log.warning("no bundle was written: %s", error)
             return None
@@ -167,10 +168,10 @@ class MemoryTracker:
         return [it for it in events if it.timestamp >= (since or 0)][-(last_n or 0) :]
 
     def get_alerts(self, last_n: int | None = None) -> list[TrackingEvent]:
-        return [it for it in self.events if it.event_type in _ALERTS][-(last_n or 0) :]
+        return [it for it in self.events if it.event_type in _ALERT_TYPES][-(last_n or 0) :]
 
     def get_memory_timeline(self, interval: float = 1.0) -> dict[str, list[float]]:
-        """The last event of each interval that has one."""
+        """Returns the last event of each interval that has one."""
         checked(interval)
         events = {event.timestamp // interval: event for event in self.events}.values()
         return {
@@ -184,7 +185,7 @@ class MemoryTracker:
             self._tick(self._engine)
         events, counts, sizes = self.events, self._counts, self._bytes
         last = events[-1] if events else TrackingEvent(0, "", 0, 0, 0, 0)
-        seconds = self._span[1] - self._span[0]
+        seconds = self._last_tick_time - self._start_time
 
         def ratio(part: float, whole: float | None) -> float:
             return part / whole if whole else 0.0
@@ -195,13 +196,13 @@ class MemoryTracker:
             "total_deallocations": counts["deallocation"],
             "total_allocation_bytes": sizes["allocation"],
             "total_deallocation_bytes": sizes["deallocation"],
-            "alert_count": sum(counts[kind] for kind in _ALERTS),
-            "tracking_start_time": self._span[0] or None,
-            "last_memory_check": self._span[1],
+            "alert_count": sum(counts[kind] for kind in _ALERT_TYPES),
+            "tracking_start_time": self._start_time or None,
+            "last_memory_check": self._last_tick_time,
             "total_events": len(events),
             "events_last_hour": sum(it.timestamp > time.time() - 3600 for it in events),
             "backend": last.backend,
-            "oom_flight_recorder_enabled": self._dumps is not None,
+            "oom_flight_recorder_enabled": self._dump_dir is not None,
             "last_oom_dump_path": self.last_oom_dump_path,
             "current_memory_allocated": last.memory_allocated,
             "current_memory_reserved": last.memory_reserved,
@@ -239,18 +240,19 @@ class MemoryTracker:
         self.stop_tracking()
 
     def _device(self, engine: Engine) -> dict[str, int | None]:
-        reading = Reading(0, engine.ask("read"))
-        self._wanted, self.device = reading.settle(self._wanted), reading.device(self._wanted)
+        reading = Reading(0, engine.request("read"))
+        self.device = reading.device(self._requested_device)
+        self._requested_device = reading.select_device(self._requested_device)
         number = _devices.number(self.device)
         return {"gpu": None if number < 0 else number}
 
     def _tick(self, engine: Engine, is_last: bool = False) -> None:
         with self._lock:
-            records = engine.ask("tick", is_last=is_last, **self._device(engine))
+            records = engine.request("tick", is_last=is_last, **self._device(engine))
             records = [
-                it for it in records if self.enable_alerts or it["event_type"] not in _ALERTS
+                it for it in records if self.enable_alerts or it["event_type"] not in _ALERT_TYPES
             ]
-            self._span = (self._span[0], time.time())
+            self._last_tick_time = time.time()
             self._records += records
             events = list(map(_event, records))
             for event in events:
@@ -258,7 +260,7 @@ class MemoryTracker:
                 self._bytes[event.event_type] += abs(event.memory_change)
                 self._peak = max(self._peak, event.memory_allocated)
         for event in events:
-            for callback in list(self.alert_callbacks) if event.event_type in _ALERTS else []:
+            for callback in list(self.alert_callbacks) if event.event_type in _ALERT_TYPES else []:
                 try:
                     callback(event)
                 except Exception:
@@ -329,13 +331,13 @@ def _event(record: dict[str, Any]) -> TrackingEvent:
 
 
 def _annotate(path: Path, error: BaseException, context: str | None, custom: object) -> None:
-    """Adds to a bundle what only the job knows."""
+    """Adds the exception and the caller's context to a bundle's metadata."""
     with contextlib.suppress(OSError, ValueError, TypeError):
-        known = {
+        details = {
             "exception_type": type(error).__name__,
             "exception_module": type(error).__module__,
             "exception_message": str(error),
             "context": context,
             "custom_metadata": custom or {},
         }
-        path.write_text(json.dumps(json.loads(path.read_text()) | known, indent=2, default=str))
+        path.write_text(json.dumps(json.loads(path.read_text()) | details, indent=2, default=str))

@@ -1,4 +1,4 @@
-"""Sizes, and what `memprof info` knows."""
+"""Byte formatting, and system information from `memprof info`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def convert_bytes(value: float, from_unit: str, to_unit: str) -> float:
 
 
 def get_system_info() -> dict[str, Any]:
-    """The JSON of `memprof info`, and the interpreter."""
+    """Returns the JSON of `memprof info`, with the platform and the Python version added."""
     node: dict[str, Any] = json.loads(_program.run("info", "--format=json"))
     gpus = [device for device in node["devices"] if device["device"] != _devices.HOST]
     return node | {
@@ -39,17 +39,17 @@ def get_system_info() -> dict[str, Any]:
 
 
 def get_gpu_info(device: object = None) -> dict[str, Any]:
-    """One GPU, and what this process has on it."""
+    """Returns one GPU's capacity, and this process's memory on it."""
     reading = Meter.shared(with_probes=False).read()
     name = reading.device(_devices.parse(device))
-    on_node = reading.answer["node_names"].get(name)
-    card = next((it for it in get_system_info()["devices"] if it["device"] == on_node), None)
-    if card is None:
+    on_node = reading.response["node_names"].get(name)
+    gpu = next((it for it in get_system_info()["devices"] if it["device"] == on_node), None)
+    if gpu is None:
         return {"error": "there is no such GPU here"}
     return {
         "device_id": _devices.number(name),
-        "device_name": card["name"],
-        "total_memory": card["total_bytes"],
-        "allocated_memory": reading.get(name, reading.figure(name)),
+        "device_name": gpu["name"],
+        "total_memory": gpu["total_bytes"],
+        "allocated_memory": reading.get(name, reading.metric(name)),
         "reserved_memory": reading.get(name, "reserved"),
     }

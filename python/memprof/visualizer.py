@@ -73,7 +73,7 @@ class MemoryVisualizer:
         format: str = "csv",
         save_path: PathLike = "memory_profile_data",
     ) -> str:
-        """Adds the time to `save_path`, and returns the first file that it wrote."""
+        """Appends a timestamp to `save_path`, and returns the first file that it wrote."""
         if format not in ("csv", "json"):
             raise ValueError(f"{format!r} is not a format. Give 'csv' or 'json'")
         profile = self._profile(results, snapshots)
@@ -100,7 +100,7 @@ class MemoryVisualizer:
 def write_csv(path: PathLike, columns: list[str], rows: list[dict[str, Any]]) -> None:
     def cell(row: dict[str, Any], column: str) -> object:
         value = row["peak_memory_usage" if column == "peak_memory" else column]
-        # A spreadsheet would run it.
+        # A spreadsheet would run such a cell as a formula.
         is_formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))
         return f"'{value}" if is_formula else value
 

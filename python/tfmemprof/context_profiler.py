@@ -1,4 +1,4 @@
-"""The process's one default profiler, and the decorator that uses it."""
+"""The global profiler, and the decorator and context manager that use it."""
 
 from __future__ import annotations
 

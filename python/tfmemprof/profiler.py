@@ -1,4 +1,4 @@
-"""The profiler with tfmemprof's shapes. Sizes are in MiB."""
+"""The profiler with tfmemprof's API. Sizes are in MiB."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class MemorySnapshot:
     timestamp: float
     name: str
-    #: With no GPU, the host's.
+    #: With no GPU, this is the host's memory.
     gpu_memory_mb: float
     cpu_memory_mb: float = 0.0
     gpu_memory_reserved_mb: float = 0.0
-    #: memprof does not count them.
+    #: memprof does not count live tensors, so this is None.
     num_tensors: int | None = None
 
 
@@ -47,7 +47,7 @@ class ProfileResult:
 
     @property
     def memory_growth_rate(self) -> float:
-        """In MiB a second."""
+        """The growth rate is in MiB per second."""
         if not self.snapshots or self.duration <= 0:
             return 0.0
         return (self.snapshots[-1].gpu_memory_mb - self.snapshots[0].gpu_memory_mb) / self.duration
@@ -58,7 +58,7 @@ class TFMemoryProfiler:
         self._profiler = memprof.GPUMemoryProfiler(device, track_tensors=enable_tensor_tracking)
 
     def profile_function(self, func: _Function) -> _Function:
-        """A decorator."""
+        """Decorates `func` to profile each call."""
         return wrap(func, None, self.profile_context)
 
     def profile_context(self, name: str = "context") -> contextlib.AbstractContextManager[None]:
