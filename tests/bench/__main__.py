@@ -20,8 +20,8 @@ BENCHMARKS = {
 if not set(sys.argv[1:]) <= set(BENCHMARKS):
     sys.exit(f"The benchmarks are {', '.join(BENCHMARKS)}.")
 for name in sys.argv[1:] or BENCHMARKS:
-    with tempfile.TemporaryDirectory() as folder:
-        lab = Lab(Path(folder))
+    with tempfile.TemporaryDirectory() as directory:
+        lab = Lab(Path(directory))
         try:
             BENCHMARKS[name](lab)
         finally:

@@ -1,4 +1,4 @@
-"""A uprobe that runs no program: the least that any tracer outside the process can cost."""
+"""A uprobe that runs no program: the minimum overhead of any out-of-process tracer."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 
 
 def first_push(lab, library, function):
-    """The offset in the file where memprof probes `function`. Any other takes a second trap."""
+    """Returns the file offset where memprof probes `function`. Any other takes a second trap."""
     listing = lab.call("objdump", "-F", f"--disassemble={function}", library).stdout
     start, offset = re.search(r"^(\w+) <.*File Offset: (\w+)\):$", listing, re.MULTILINE).groups()
     push = re.search(r"^ +(\w+):.*\tpush ", listing, re.MULTILINE)[1]

@@ -1,4 +1,4 @@
-"""What the agent costs, and how `analyze` takes a cluster's recordings."""
+"""The agent's overhead, and the speed of `analyze` on a cluster's recordings."""
 
 import json
 import os
@@ -27,8 +27,8 @@ STEADY_JOBS = """
     """
 
 
-def holdings(lab, agent):
-    """Its memory, its descriptors, and the entries in its kernel maps."""
+def resource_usage(lab, agent):
+    """Returns the agent's memory, open descriptors, and entries in BPF maps."""
     collector, entries = lab.collector_of(agent.process), 0
     descriptors = sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in [agent.process.pid, collector])
     for descriptor in os.listdir(f"/proc/{collector}/fdinfo"):
@@ -49,7 +49,7 @@ def agent(lab):
     agent = Agent(lab)
     jobs = lab.start(*lab.torch(STEADY_JOBS))
     pids = [jobs.result()["pid"] for _ in range(16)]
-    # It keeps the brief processes' driver probed from the first of them on.
+    # This job keeps the driver probed, so that even the first brief process is traced.
     lab.start_paused(*lab.python("Cuda()\npause()"))
     wait_until(lambda: all(agent.value("process_allocated_bytes", pid=it) for it in pids), "series")
     time.sleep(15)
@@ -57,7 +57,7 @@ def agent(lab):
     for _ in range(4):
         time.sleep(15)
         used = agent.value("agent_cpu_seconds_total") - before
-    share, began = used / (time.monotonic() - start), holdings(lab, agent)
+    share, began = used / (time.monotonic() - start), resource_usage(lab, agent)
     heading("The agent, on 16 steady PyTorch jobs")
     row("share of a core", f"{share:.2%}", "1%", share < 0.01)
     row("memory", f"{began[0] / MB:.0f} MB", "100", began[0] < 100 * MB)
@@ -67,7 +67,7 @@ def agent(lab):
     time.sleep(15)
     calls = agent.value("driver_call_duration_seconds_count", function="cuMemAlloc_v2")
     assert calls >= 20_000, calls
-    ended = holdings(lab, agent)
+    ended = resource_usage(lab, agent)
     heading("Before and after 10,000 brief GPU processes")
     row(
         "memory",
@@ -81,10 +81,10 @@ def agent(lab):
 
 def many_recordings(lab):
     lab.run(*TORCH, JOBS / "leaky_training.py", 20, env={"RANK": 0, "SLURM_JOB_ID": 1})
-    (lab.folder / "runs").mkdir()
+    (lab.dir / "runs").mkdir()
     heading("Many recordings of a leaking job")
     for first, last in [(0, 100), (100, 1000)]:
         for number in range(first, last):
-            shutil.copy(lab.recording, lab.folder / f"runs/{number}.memprof")
+            shutil.copy(lab.recording, lab.dir / f"runs/{number}.memprof")
         _, seconds, memory = timed(lab, "analyze", "runs")
         row(f"analyze {last}", f"{seconds:.1f} s, {memory / MB:.0f} MB")

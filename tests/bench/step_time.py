@@ -1,7 +1,7 @@
-"""What tracing costs a step, beside what people would use instead.
+"""The overhead of tracing on a training step, beside that of other profilers.
 
-One process runs the step under each condition in turn, round after round. Each time is set
-against the plain ones just before and after it, so that all share the machine's luck.
+One process runs the step under each condition in turn, round after round. Each time is divided by
+the untraced ones just before and after it, which cancels drift in the machine's speed.
 """
 
 import os
@@ -11,14 +11,14 @@ import statistics
 import time
 from contextlib import ExitStack, contextmanager
 
-from support import CACHE, JOBS, TORCH, TORCH_FOLDER
+from support import CACHE, JOBS, TORCH, TORCH_DIR
 
 from .empty_probe import empty_probe, first_push
 from .table import heading, interval, row, spread
 
-# The machine's speed drifts, so many short looks tell more than a few long ones.
+# The machine's speed drifts, so many short samples are better than a few long ones.
 ROUNDS, WINDOW = 31, 0.1
-LIBRARY = TORCH_FOLDER / "lib/libc10.so"
+LIBRARY = TORCH_DIR / "lib/libc10.so"
 REPORT = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 ON_HOST = ["_ZN3c1025ProfiledCPUMemoryReporter" + it for it in ["3NewEPvm", "6DeleteEPv"]]
 WORKLOADS = {
@@ -44,7 +44,7 @@ def traced_at(level):
         yield
         assert tracker.finish(signal.SIGINT) == 0
         if collector:
-            # It takes the probes off after memprof has exited, which must not slow a plain step.
+            # The collector detaches after memprof has exited, which must not slow a plain step.
             select.select([collector], [], [])
             os.close(collector)
         trace = lab.analyze()
@@ -79,7 +79,7 @@ def bpftrace(lab, job, workload):
     counter.wait()
 
 
-# Each is what the job itself turns on, and what goes on around it.
+# Each condition is the recorder that the job turns on, and the tracer that runs outside it.
 CONDITIONS = {
     NOISE: ("off", nothing),
     "memprof at level counters": ("off", traced_at("counters")),
@@ -128,8 +128,8 @@ def steps(lab):
             target = ("1.01, within the noise", interval(values)[0] <= 1.01) if is_light else ()
             row(name, spread(values), *target)
         for peer in filter(ratios.get, [ALL, BPFTRACE]):
-            beside = [ours / theirs for ours, theirs in zip(ratios[TENSOR], ratios[peer])]
-            row(f"tensor / {peer}", spread(beside), "1", statistics.median(beside) <= 1)
+            relative = [ours / theirs for ours, theirs in zip(ratios[TENSOR], ratios[peer])]
+            row(f"tensor / {peer}", spread(relative), "1", statistics.median(relative) <= 1)
 
 
 def attaching(lab):

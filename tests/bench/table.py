@@ -1,4 +1,4 @@
-"""The benchmarks' output: each figure beside its target."""
+"""The benchmarks' output: each measurement beside its target."""
 
 import math
 import statistics
@@ -8,16 +8,16 @@ def heading(text):
     print(f"\n{text}", flush=True)
 
 
-def row(name, figure, target="", holds=None):
+def row(name, value, target="", holds=None):
     verdict = "" if holds is None else "holds" if holds else "MISSED"
-    print(f"  {name:42} {figure:28} {verdict:7}{target}".rstrip(), flush=True)
+    print(f"  {name:42} {value:28} {verdict:7}{target}".rstrip(), flush=True)
 
 
 def interval(values):
-    """Where the true median lies, 19 times in 20: between two ranks, whatever the distribution."""
+    """Returns a distribution-free 95% confidence interval for the median."""
     ranked, count = sorted(values), len(values)
-    chances = [math.comb(count, below) / 2**count for below in range(count)]
-    outside = sum(sum(chances[: rank + 1]) <= 0.025 for rank in range(1, count))
+    probabilities = [math.comb(count, below) / 2**count for below in range(count)]
+    outside = sum(sum(probabilities[: rank + 1]) <= 0.025 for rank in range(1, count))
     return ranked[outside], ranked[-1 - outside]
 
 

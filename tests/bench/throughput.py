@@ -14,7 +14,7 @@ MB, RING = 1e6, 32 * MIB
 
 
 def timed(lab, *arguments):
-    """memprof's output, its seconds, and its highest resident memory."""
+    """Returns memprof's output, its run time in seconds, and its peak RSS."""
     start = time.perf_counter()
     process = lab.start(MEMPROF, *arguments)
     output = process.stdout.read()
@@ -23,21 +23,21 @@ def timed(lab, *arguments):
     return output, time.perf_counter() - start, usage.ru_maxrss * 1024
 
 
-def highest_memory(lab, memprof):
-    """Of memprof and its collector together. The kernel maps the ring twice; it counts once."""
+def peak_rss(lab, memprof):
+    """Sums memprof and its collector. The ring buffer is mapped twice, and counted once."""
     pids = [memprof.pid, lab.collector_of(memprof)]
     return sum(int(status_field(pid, "VmHWM")) for pid in pids) * 1024 - RING
 
 
 def trace_loops(lab, copies, events):
-    """Returns the seconds, and the highest memory."""
+    """Returns the run time in seconds, and the peak RSS."""
     loop = f"{lab.compile_tensor_loop()} {events // 2 // copies} & "
     memprof = lab.start_run(
         "sh", "-c", loop * copies + "wait; echo PAUSED; read line", flags=["-q"]
     )
     start = time.perf_counter()
     memprof.wait_for_pause()
-    seconds, memory = time.perf_counter() - start, highest_memory(lab, memprof)
+    seconds, memory = time.perf_counter() - start, peak_rss(lab, memprof)
     memprof.resume()
     assert memprof.finish() == 0
     return seconds, memory
@@ -55,13 +55,13 @@ def analyze(lab):
 
 
 def draw(lab):
-    page = lab.folder / "x.html"
+    page = lab.dir / "x.html"
     lab.memprof("plot", lab.recording, "--output", page)
-    with Browser(lab.folder / "chromium") as browser:
+    with Browser(lab.dir / "chromium") as browser:
         # A user's browser has no debugger that wants a stack for each Error: to make one, it would
         # parse Plotly twice more.
         browser.execute_cdp_cmd("Runtime.setMaxCallStackSizeToCapture", {"size": 0})
-        # And it is running already.
+        # A user's browser is also warm, so load another page first.
         browser.get(lab.script("<p>Ready</p>", "first.html").as_uri())
         time.sleep(3)
         seconds = browser.open(page)
@@ -73,10 +73,10 @@ def one_core(lab):
     _, early = trace_loops(lab, 1, 10**7)
     seconds, late = trace_loops(lab, 1, 10**8)
     heading(f"One core allocating flat out, for {seconds:.0f} s")
-    figure = f"{early / MB:.0f} MB, then {late / MB:.0f} MB"
+    value = f"{early / MB:.0f} MB, then {late / MB:.0f} MB"
     row(
         "memory at 10 and 100 million events",
-        figure,
+        value,
         "150, flat",
         late <= min(150 * MB, 1.2 * early),
     )
@@ -90,7 +90,7 @@ def one_core(lab):
     memprof.stdin.flush()
     for _ in range(200):
         memprof.result()
-    memory = highest_memory(lab, memprof)
+    memory = peak_rss(lab, memprof)
     assert memprof.finish() == 0
     heading("A minute of the transformer step")
     row("memory", f"{memory / MB:.0f} MB", "150", memory <= 150 * MB)

@@ -17,14 +17,14 @@ def pytest_sessionstart():
 
 @contextlib.contextmanager
 def new_lab():
-    # pytest's own folders are closed to the ordinary user whom some tests become.
+    # pytest's own directories are closed to the ordinary user whom some tests become.
     lab = Lab(Path(tempfile.mkdtemp(prefix="memprof-test-")))
-    lab.folder.chmod(0o1777)
+    lab.dir.chmod(0o1777)
     try:
         yield lab
     finally:
         lab.close()
-        shutil.rmtree(lab.folder)
+        shutil.rmtree(lab.dir)
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def leak():
 
 
 @pytest.fixture(scope="session")
-def hostile():
+def hostile_names():
     """A trace of a job whose names are markup, terminal escapes and formulas."""
     source = """
         def take():

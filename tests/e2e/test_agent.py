@@ -1,4 +1,4 @@
-"""The agent, beside a real Prometheus."""
+"""`memprof agent`, scraped by a real Prometheus."""
 
 import json
 import os
@@ -25,7 +25,7 @@ QUICK = ["--interval", 0.1]
 
 
 def with_least_privilege():
-    """The capabilities of the unit, which are also the DaemonSet's."""
+    """Returns a prefix that keeps only the capabilities of the systemd unit and the DaemonSet."""
     unit = re.findall(r"CAP_(\w+)", (DEPLOY / "memprof-agent.service").read_text())
     pod = yaml.safe_load((DEPLOY / "daemonset.yaml").read_text())["spec"]["template"]["spec"]
     assert pod["containers"][0]["securityContext"]["capabilities"]["add"] == unit
@@ -57,7 +57,7 @@ def start_prometheus(lab, agent):
     return query
 
 
-def test_prometheus_fires_on_a_leak_whose_line_the_agent_names(lab):
+def test_a_leak_fires_the_prometheus_alert_and_the_investigation_names_its_line(lab):
     script = JOBS / "leaky_training.py"
     job = lab.start(*TORCH, script, 0, 0.1)
     job.result()
@@ -67,12 +67,12 @@ def test_prometheus_fires_on_a_leak_whose_line_the_agent_names(lab):
 
     wait_until(lambda: query('ALERTS{alertname="GpuMemoryLeak",alertstate="firing"}'), "the alert")
     assert query(f'memprof_process_allocated_bytes{{pid="{job.pid}",device="gpu:0",user="root"}}')
-    wait_until(lambda: "leak_suspected" in str(agent.findings(job.pid)), "the burst's finding")
-    (report,) = agent.folder.glob(f"investigation-*-{job.pid}.txt")
+    wait_until(lambda: "leak_suspected" in str(agent.findings(job.pid)), "the leak finding")
+    (report,) = agent.dir.glob(f"investigation-*-{job.pid}.txt")
     assert f"leaky_training.py:{line_of(script, '# The leak.')}" in report.read_text()
     public = agent.get("/metrics") + agent.get("/findings") + agent.get("/healthz")
     assert not re.search(r"leaky|predictions|\.py|python", public)
-    assert all(path.stat().st_mode & 0o077 == 0 for path in agent.folder.rglob("*"))
+    assert all(path.stat().st_mode & 0o077 == 0 for path in agent.dir.rglob("*"))
 
     lab.call("promtool", "check", "metrics", input=agent.get("/metrics"))
     lab.call("promtool", "check", "rules", DEPLOY / "alerts.yml")
@@ -81,7 +81,7 @@ def test_prometheus_fires_on_a_leak_whose_line_the_agent_names(lab):
         wait_until(lambda expression=expression: query(expression), expression)
 
 
-def test_with_least_privilege_another_users_failure_is_counted_and_bundled(lab):
+def test_with_least_privilege_another_users_oom_is_counted_and_bundled(lab):
     agent = Agent(lab, *QUICK, prefix=with_least_privilege())
     source = """
         cuda = Cuda()
@@ -94,20 +94,20 @@ def test_with_least_privilege_another_users_failure_is_counted_and_bundled(lab):
     job.finish()
 
     wait_until(lambda: agent.value("ooms_total", cause="oversized_request"), "the count")
-    (bundle,) = wait_until(lambda: list(agent.folder.glob(f"oom_dumps/*_{job.pid}_*")), "a bundle")
+    (bundle,) = wait_until(lambda: list(agent.dir.glob(f"oom_dumps/*_{job.pid}_*")), "a bundle")
     assert "kit.py" in (bundle / "postmortem.txt").read_text()
     wait_until(lambda: agent.value("process_used_bytes", pid=job.pid) is None, "its series to go")
     assert agent.findings(job.pid)[0]["cause"] == "oversized_request"
 
 
-def test_it_restarts_after_a_kill_and_keeps_to_its_caps(lab):
+def test_the_agent_restarts_after_a_kill_and_deletes_only_its_expired_files(lab):
     job = lab.start_paused(*lab.python(HOLD))
     first = Agent(lab, *QUICK)
     assert (
         "another agent"
-        in lab.memprof("agent", "--listen", "127.0.0.1:0", "--dir", first.folder, code=1).stderr
+        in lab.memprof("agent", "--listen", "127.0.0.1:0", "--dir", first.dir, code=1).stderr
     )
-    wait_until(lambda: first.recordings() and job.pid in lab.analyze(first.folder).pids, "a file")
+    wait_until(lambda: first.recordings() and job.pid in lab.analyze(first.dir).pids, "a file")
     first.process.finish(signal.SIGKILL)
     (old,), bystander = first.recordings(), lab.script("mine", "agent/agent-notes.memprof")
     assert job.pid in lab.analyze(old).pids
@@ -121,7 +121,7 @@ def test_it_restarts_after_a_kill_and_keeps_to_its_caps(lab):
         assert lab.analyze(recording).device(pid=job.pid)["used_bytes"] == CONTEXT + 5 * MIB
 
 
-def test_its_files_stay_under_the_size_cap(lab):
+def test_recordings_stay_under_max_size(lab):
     agent = Agent(lab, *QUICK, "--max-size", "1MiB")
     source = """
         import random, time
@@ -148,7 +148,7 @@ def test_the_number_of_series_is_capped(lab):
     assert len(set(re.findall(r'\bpid="(\d+)"', agent.get("/metrics")))) == 2
 
 
-def test_slow_clients_and_writes_get_nowhere(lab):
+def test_slow_clients_do_not_block_the_server_and_a_post_is_refused(lab):
     agent = Agent(lab)
     host, port = agent.address.split(":")
     idlers = [socket.create_connection((host, port)) for _ in range(200)]
@@ -162,17 +162,17 @@ def test_slow_clients_and_writes_get_nowhere(lab):
 
 
 @pytest.mark.parametrize("fault", ["HANG", "LOST"])
-def test_while_nvml_fails_all_else_goes_on(lab, fault):
-    switch = lab.env[f"GPUSIM_NVML_{fault}_FILE"] = lab.folder / "fault"
+def test_probes_keep_working_while_nvml_fails(lab, fault):
+    switch = lab.env[f"GPUSIM_NVML_{fault}_FILE"] = lab.dir / "fault"
     job = lab.start_paused(*lab.python("cuda = Cuda()\npause()\ncuda.allocate(MIB)\npause()"))
     agent = Agent(lab, *QUICK)
 
-    def figure(name):
+    def process_bytes(name):
         return agent.value(f"process_{name}_bytes", pid=job.pid, device="gpu:0")
 
-    wait_until(lambda: figure("used") == CONTEXT, "a reading")
+    wait_until(lambda: process_bytes("used") == CONTEXT, "a reading")
     switch.touch()
-    wait_until(lambda: figure("used") is None, "the stale reading to go")
+    wait_until(lambda: process_bytes("used") is None, "the stale reading to go")
     assert agent.value("device_used_bytes", device="gpu:0") is None
     job.resume()
     wait_until(
@@ -180,20 +180,20 @@ def test_while_nvml_fails_all_else_goes_on(lab, fault):
         "the call",
     )
     switch.unlink()
-    wait_until(lambda: figure("used") == CONTEXT + MIB, "readings to resume")
+    wait_until(lambda: process_bytes("used") == CONTEXT + MIB, "readings to resume")
     switch.touch()
     assert agent.process.finish(signal.SIGTERM) == 0
 
 
-def test_a_full_disk_degrades_it_until_there_is_room(lab):
-    disk = lab.folder / "disk"
+def test_health_is_degraded_while_the_disk_is_full(lab):
+    disk = lab.dir / "disk"
     disk.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "none", disk], check=True)
     try:
-        agent = Agent(lab, *QUICK, "--max-age", 8, folder=disk)
+        agent = Agent(lab, *QUICK, "--max-age", 8, directory=disk)
         fill = f"while :; do cat /dev/zero >> {disk}/ballast 2> /dev/null; sleep 0.01; done"
         filler = lab.start("sh", "-c", fill)
-        wait_until(lambda: agent.health() == "degraded", "the trouble")
+        wait_until(lambda: agent.health() == "degraded", "degraded health")
         job = lab.start_paused(*lab.python(HOLD))
         wait_until(lambda: agent.value("process_used_bytes", pid=job.pid), "a new series")
         filler.finish(signal.SIGKILL)
@@ -212,18 +212,18 @@ def test_a_busy_port_is_named(lab):
     assert f"127.0.0.1:{port}" in finished.stderr and "--listen" in finished.stderr
 
 
-def test_it_lets_go_of_a_deleted_library_that_nobody_uses(lab):
-    library = shutil.copy(SIMULATOR / "libcuda.so.1", lab.folder)
+def test_the_collector_closes_a_deleted_library_that_nobody_uses(lab):
+    library = shutil.copy(SIMULATOR / "libcuda.so.1", lab.dir)
     job = lab.start_paused(*lab.python(f"Cuda({library!r})\npause()"))
     descriptors = f"/proc/{lab.collector_of(Agent(lab).process)}/fd"
 
-    def is_held():
+    def is_open():
         return (
             library
             in subprocess.run(["ls", "-l", descriptors], capture_output=True, text=True).stdout
         )
 
-    assert is_held()
+    assert is_open()
     os.remove(library)
     job.finish()
-    wait_until(lambda: not is_held(), "its descriptor to close")
+    wait_until(lambda: not is_open(), "its descriptor to close")

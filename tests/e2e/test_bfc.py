@@ -42,18 +42,18 @@ def test_a_running_tensorflows_totals_are_read_from_outside(lab):
             pause()
         """
     job = lab.start(*lab.python(source, TENSORFLOW_PYTHON), env=BFC_ON_CPU)
-    figures = ["allocated_bytes", "peak_allocated_bytes"]
-    expected = pick(job.result(), figures)
+    keys = ["allocated_bytes", "peak_allocated_bytes"]
+    expected = pick(job.result(), keys)
     dumped = lab.dump("--pid", job.pid).device("cpu")
-    assert pick(dumped, figures) == expected
+    assert pick(dumped, keys) == expected
     assert expected["peak_allocated_bytes"] <= dumped["reserved_bytes"] <= 256 * MIB
 
     for level in ["counters", "driver", "tensor"]:
         tracker = lab.track("--pid", job.pid, "--level", level)
         job.resume()
-        expected = pick(job.result(), figures)
+        expected = pick(job.result(), keys)
         tracker.finish(signal.SIGINT)
-        assert pick(lab.analyze().device("cpu"), figures) == expected, level
+        assert pick(lab.analyze().device("cpu"), keys) == expected, level
 
 
 @pytest.mark.full
@@ -104,7 +104,7 @@ def test_jaxs_hook_is_found_and_its_pool_named(lab):
 
 
 @pytest.mark.full
-def test_old_jax_gets_the_probes_that_stand_in_for_its_inlined_hook(lab):
+def test_old_jax_gets_fallback_probes_for_its_inlined_hook(lab):
     plugin = CACHE / "libraries/jax-0.4.35/xla_cuda_plugin.so"
     trace = lab.run(*lab.python(f"Api({str(plugin)!r})"), flags=["-v"])
 

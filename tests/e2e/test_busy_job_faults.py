@@ -1,4 +1,4 @@
-"""Seeded faults around a PyTorch job at full speed. It goes on, and no figure is silently wrong."""
+"""Seeded faults around a PyTorch job at full speed: the job survives, and the totals stay right."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from support.lab import has_breakpoint, pick, wait_until
 
 CHURN = """
     import random, select, torch
-    chance, kept = random.Random(1), [torch_bytes(MIB)] * 50
+    rng, kept = random.Random(1), [torch_bytes(MIB)] * 50
     # With a buffer, `select` would miss a line that came with the one before.
     orders = open(0, "rb", buffering=0)
     while True:
@@ -23,7 +23,7 @@ CHURN = """
         order = orders.readline()
         while order == b"\\n" and not select.select([0], [], [], 0)[0]:
             for _ in range(100):
-                kept[chance.randrange(50)] = torch_bytes(chance.randrange(1, 20 * MIB))
+                kept[rng.randrange(50)] = torch_bytes(rng.randrange(1, 20 * MIB))
         if orders.readline() == b"exec\\n":
             os.execv("/bin/sleep", ["sleep", "60"])
     """
@@ -45,11 +45,11 @@ def rest(job):
 
 
 def test_200_attaches_and_detaches(lab, job):
-    chance = random.Random(2)
+    rng = random.Random(2)
     for _ in range(200):
         tracker = lab.track("--pid", job.pid, "--quiet", "--ring-size", "4MiB")
-        time.sleep(chance.uniform(0, 0.02))
-        assert tracker.finish(chance.choice([signal.SIGINT, signal.SIGTERM])) == 0, tracker.errors
+        time.sleep(rng.uniform(0, 0.02))
+        assert tracker.finish(rng.choice([signal.SIGINT, signal.SIGTERM])) == 0, tracker.errors
         device = lab.analyze().device()
         assert 0 < device["allocated_bytes"] <= device["reserved_bytes"]
 
@@ -58,10 +58,10 @@ def test_200_attaches_and_detaches(lab, job):
 
 
 def test_after_kill_9_at_any_moment_the_recording_opens(lab, job):
-    chance, allocations = random.Random(3), 0
+    rng, allocations = random.Random(3), 0
     for _ in range(12):
         tracker = lab.track("--pid", job.pid)
-        time.sleep(chance.uniform(0, 1.5))
+        time.sleep(rng.uniform(0, 1.5))
         tracker.finish(signal.SIGKILL)
         trace = lab.analyze()
         assert not trace.summary["recordings"][0]["closed"]
@@ -85,7 +85,7 @@ def test_after_the_ring_overflows_the_totals_recover(lab, job):
 def test_two_memprofs_on_one_job_each_see_everything(lab, job):
     before, trackers = rest(job), {}
     for name in "ab":
-        lab.recording = lab.folder / name
+        lab.recording = lab.dir / name
         trackers[name] = lab.track("--pid", job.pid)
     for name, tracker in trackers.items():
         job.resume()
@@ -95,21 +95,21 @@ def test_two_memprofs_on_one_job_each_see_everything(lab, job):
         expected = pick(after, TOTALS) | {
             "allocations": after["allocations"] - before["allocations"]
         }
-        assert pick(lab.analyze(lab.folder / name).device(), expected) == expected
+        assert pick(lab.analyze(lab.dir / name).device(), expected) == expected
 
 
-@pytest.mark.parametrize("fate", ["kill", "exec"])
-def test_a_target_that_goes_in_mid_read_gives_a_whole_table_or_none(lab, job, fate):
+@pytest.mark.parametrize("ending", ["kill", "exec"])
+def test_a_target_that_ends_during_a_dump_gives_a_whole_block_table_or_none(lab, job, ending):
     def dump():
         return lab.start(MEMPROF, "dump", "--pid", job.pid, "--blocks", "--format", "json")
 
     assert lab.dump("--pid", job.pid).device()["reserved_bytes"]
-    tracker, dumps, chance = lab.track("--pid", job.pid), [], random.Random(4)
+    tracker, dumps, rng = lab.track("--pid", job.pid), [], random.Random(4)
     for number in range(16):
         dumps.append(dump())
-        time.sleep(chance.uniform(0, 0.02))
+        time.sleep(rng.uniform(0, 0.02))
         if number == 10:
-            job.kill() if fate == "kill" else print("exec", file=job.stdin, flush=True)
+            job.kill() if ending == "kill" else print("exec", file=job.stdin, flush=True)
 
     for reader in dumps:
         assert reader.finish() in (0, 1) and "panicked" not in reader.errors
@@ -121,7 +121,7 @@ def test_a_target_that_goes_in_mid_read_gives_a_whole_table_or_none(lab, job, fa
     assert tracker.finish(signal.SIGINT) == 0 and lab.analyze().device()["peak_allocated_bytes"]
 
 
-def test_a_target_that_forks_in_mid_read_is_counted_alone(lab):
+def test_a_target_that_forks_during_a_dump_is_counted_once(lab):
     source = """
         import select
         kept = torch_bytes(30 * MIB)
@@ -145,7 +145,7 @@ def test_a_target_that_forks_in_mid_read_is_counted_alone(lab):
 
 
 def test_a_library_that_is_replaced_on_disk_is_still_traced(lab):
-    library = shutil.copy(SIMULATOR / "libcuda.so.1", lab.folder)
+    library = shutil.copy(SIMULATOR / "libcuda.so.1", lab.dir)
     source = f"""
         cuda = Cuda({library!r})
         report(address=cuda.address("cuMemAlloc_v2"))

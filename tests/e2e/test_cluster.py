@@ -1,4 +1,4 @@
-"""Whose a process is, and one report for a job on many nodes."""
+"""Container and scheduler labels, and one report for a job on many nodes."""
 
 import os
 import re
@@ -36,8 +36,8 @@ def on_host(name):
 
 @pytest.fixture
 def pod_cgroup(lab):
-    """Below this process's own, so that the job stays under its limits."""
-    mount = lab.folder / "cgroups"
+    """A pod's cgroup, nested in this process's so that the job stays under the same limits."""
+    mount = lab.dir / "cgroups"
     mount.mkdir()
     lab.call("mount", "-t", "cgroup2", "none", mount)
     own = re.search(r"^0::/(.*)", Path("/proc/self/cgroup").read_text(), re.M)[1]
@@ -56,7 +56,7 @@ def pod_cgroup(lab):
 
 
 def test_a_job_in_its_own_namespaces_is_traced_and_labelled(lab, pod_cgroup):
-    (lab.folder / "private").mkdir()
+    (lab.dir / "private").mkdir()
     enter = ["sh", "-c", f'echo $$ > {pod_cgroup}/cgroup.procs && exec "$@"', "sh"]
     isolate = ["unshare", "--pid", "--mount", "--cgroup", "--fork", "--kill-child", "--mount-proc"]
     hide = 'mount -t tmpfs none private && cp "$LD_LIBRARY_PATH"/libcuda.so.1 private && '
@@ -98,14 +98,14 @@ def test_in_a_pid_namespace_memprof_says_that_its_view_is_partial(lab):
 @pytest.fixture
 def two_nodes(lab):
     rank, nodes = " ".join(map(str, lab.python(RANK))), []
-    (lab.folder / "runs").mkdir()
+    (lab.dir / "runs").mkdir()
     for number, host in enumerate(["node-a", "node-b"]):
         ranks = f"RANK={2 * number} {rank} & RANK={2 * number + 1} {rank}; wait"
         env = {"GPUSIM_LEDGER": host, "GPUSIM_DEVICES": 2, "SLURM_JOB_ID": 77, "WORLD_SIZE": 4}
         command = [MEMPROF, "run", "-qo", f"runs/{host}.memprof", "--", "sh", "-c", ranks]
         nodes.append(lab.start(*on_host(host), *command, env=env))
     assert [node.finish() for node in nodes] == [0, 0]
-    return lab.folder / "runs"
+    return lab.dir / "runs"
 
 
 def test_four_ranks_on_two_hosts_merge_and_the_right_one_is_blamed(lab, two_nodes):
@@ -117,37 +117,35 @@ def test_four_ranks_on_two_hosts_merge_and_the_right_one_is_blamed(lab, two_node
     text = lab.memprof("analyze", *two_nodes.iterdir()).stdout
     assert "Rank 2" in text and "clock" in text
     lab.memprof("plot", two_nodes, "-o", "job.svg", "--kind", "timeline")
-    assert all(f"rank {n}" in (lab.folder / "job.svg").read_text() for n in range(4))
+    assert all(f"rank {n}" in (lab.dir / "job.svg").read_text() for n in range(4))
 
 
 def test_the_manuals_queries_run_on_a_fleets_export(lab, two_nodes, monkeypatch):
     lab.memprof("export", two_nodes, "--format", "parquet", "--output", "fleet/")
-    monkeypatch.chdir(lab.folder)
+    monkeypatch.chdir(lab.dir)
     manual = (TESTS.parent / "docs/clusters.md").read_text()
-    peaks, failures = (
-        duckdb.sql(it).fetchall() for it in re.findall(r"```sql(.*?)```", manual, re.S)
-    )
+    peaks, ooms = (duckdb.sql(it).fetchall() for it in re.findall(r"```sql(.*?)```", manual, re.S))
 
     assert peaks[0][:3] == ("77", 2, "node-b") and len(peaks) == 4
-    assert [row[1:3] for row in failures] == [("node-b", 2), ("node-b", 3)]
+    assert [row[1:3] for row in ooms] == [("node-b", 2), ("node-b", 3)]
 
 
-def test_nodes_diagnose_into_one_folder(lab):
-    (lab.folder / "shared").mkdir()
+def test_nodes_diagnose_into_one_directory(lab):
+    (lab.dir / "shared").mkdir()
     for host in ["node-a", "node-b"]:
         lab.call(*on_host(host), MEMPROF, "diagnose", "--duration", 0, "--output", "shared")
 
     recordings = lab.analyze("shared").summary["recordings"]
     assert [recording["hostname"] for recording in recordings] == ["node-a", "node-b"]
-    assert len(list(lab.folder.glob("shared/memprof-diagnose-node-[ab]-*"))) == 2
+    assert len(list(lab.dir.glob("shared/memprof-diagnose-node-[ab]-*"))) == 2
 
 
-def test_the_epilog_keeps_a_bundle_only_at_a_risk(lab):
-    (lab.folder / "default").mkdir()
-    lab.script(f"MEMPROF={MEMPROF}\nFOLDER={lab.folder}/kept\nDRAIN=1", "default/memprof-epilog")
+def test_the_epilog_keeps_a_bundle_only_if_memory_is_at_risk(lab):
+    (lab.dir / "default").mkdir()
+    lab.script(f"MEMPROF={MEMPROF}\nFOLDER={lab.dir}/kept\nDRAIN=1", "default/memprof-epilog")
     epilog = f"mount --bind default /etc/default && exec {TESTS.parent}/deploy/slurm-epilog.sh"
     lab.call("unshare", "--mount", "sh", "-c", epilog, env={"SLURM_JOB_ID": 1})
     lab.start_paused(*lab.python("Cuda().allocate(7800 * MIB)\npause()"))
     lab.call("unshare", "--mount", "sh", "-c", epilog, env={"SLURM_JOB_ID": 2}, code=1)
 
-    assert [path.name[:6] for path in (lab.folder / "kept").iterdir()] == ["job-2-"]
+    assert [path.name[:6] for path in (lab.dir / "kept").iterdir()] == ["job-2-"]

@@ -104,7 +104,7 @@ def test_ordinals_are_mapped_to_the_nodes_devices(lab, visible):
         assert pick(trace.device(name), expected) == expected
 
 
-def test_after_a_late_attach_nvml_tells_the_device(lab):
+def test_after_a_late_attach_the_device_comes_from_nvml(lab):
     lab.env["GPUSIM_DEVICES"] = 3
     job = lab.start_paused(*lab.python("cuda = Cuda(device=2)\npause()\ncuda.allocate(MIB)"))
     tracker = lab.track("--pid", job.pid)
@@ -115,18 +115,18 @@ def test_after_a_late_attach_nvml_tells_the_device(lab):
 
 
 def test_amd_devices_come_from_sysfs_and_follow_hips_variables(lab):
-    classes = lab.folder / "class"
-    for card in range(3):
+    classes = lab.dir / "class"
+    for gpu in range(3):
         node, device = (
-            classes / f"kfd/kfd/topology/nodes/{card + 1}",
-            classes / f"drm/renderD{128 + card}/device",
+            classes / f"kfd/kfd/topology/nodes/{gpu + 1}",
+            classes / f"drm/renderD{128 + gpu}/device",
         )
         for path, text in {
-            node / "gpu_id": 500 + card,
-            node / "properties": f"drm_render_minor {128 + card}",
-            device / "unique_id": f"a{card}",
+            node / "gpu_id": 500 + gpu,
+            node / "properties": f"drm_render_minor {128 + gpu}",
+            device / "unique_id": f"a{gpu}",
             device / "mem_info_vram_total": 1000 * MIB,
-            device / "mem_info_vram_used": card * MIB,
+            device / "mem_info_vram_used": gpu * MIB,
         }.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{text}\n")

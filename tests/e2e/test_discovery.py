@@ -18,8 +18,8 @@ PAUSE_THEN_ALLOCATE = """
 
 
 def copy_driver(lab, name):
-    (lab.folder / name).mkdir()
-    return str(shutil.copy(SIMULATOR / "libcuda.so.1", lab.folder / name))
+    (lab.dir / name).mkdir()
+    return str(shutil.copy(SIMULATOR / "libcuda.so.1", lab.dir / name))
 
 
 def start_job(lab, library="libcuda.so.1", prefix=(), **options):
@@ -80,7 +80,7 @@ def test_run_sees_libraries_loaded_on_a_thread_and_in_several_copies(lab):
 
 @pytest.mark.parametrize("disabled", ["", "uprobe_multi"])
 @pytest.mark.parametrize("on_thread", [False, True])
-def test_exec_gives_up_the_old_memory_and_is_traced_on(lab, on_thread, disabled):
+def test_exec_frees_the_old_memory_and_tracing_continues(lab, on_thread, disabled):
     churn = str(lab.compile("churn.c"))
     source = f"""
         import threading
@@ -122,9 +122,9 @@ def test_a_reused_pid_is_another_process(lab):
     trace = lab.analyze(finished=finished)
 
     first, second = trace.result["pids"]
-    twins = [p for p in trace.summary["processes"] if p["pid"] == first]
+    same_pid = [p for p in trace.summary["processes"] if p["pid"] == first]
     assert first == second
-    assert [p["devices"][0]["allocated_bytes"] for p in twins] == [1000, 2000]
+    assert [p["devices"][0]["allocated_bytes"] for p in same_pid] == [1000, 2000]
 
 
 def test_track_probes_a_library_deleted_from_disk(lab):
@@ -138,8 +138,8 @@ def test_track_probes_a_library_deleted_from_disk(lab):
 
 
 def in_container(lab, mount):
-    """A prefix for a command with its own mounts and PIDs. `mount` fills the folder `inside`."""
-    (lab.folder / "inside").mkdir(exist_ok=True)
+    """Returns a prefix for new mount and PID namespaces. `mount` fills the directory `inside`."""
+    (lab.dir / "inside").mkdir(exist_ok=True)
     return [
         "unshare",
         "--mount",
@@ -158,13 +158,13 @@ def test_track_probes_a_library_that_only_a_container_sees(lab):
     job = start_job(lab, "inside/libcuda.so.1", prefix)
 
     trace = finish_and_analyze(lab, lab.track("--pid", job.pid), job)
-    assert not (lab.folder / "inside/libcuda.so.1").exists()
+    assert not (lab.dir / "inside/libcuda.so.1").exists()
     assert trace.device(pid=trace.pids[1])["allocated_bytes"] == 3 * MIB
 
 
 def test_node_wide_containers_of_one_image_count_once(lab):
     copy_driver(lab, "image")
-    (lab.folder / "empty").mkdir()
+    (lab.dir / "empty").mkdir()
     prefix = in_container(lab, "mount -t overlay -o lowerdir=image:empty none inside")
     jobs = [start_job(lab, "inside/libcuda.so.1", prefix) for _ in range(2)]
 
@@ -213,7 +213,7 @@ def test_track_follows_a_later_dlopen_and_fork(lab):
 
 
 @pytest.mark.parametrize("disabled", ["", "uprobe_multi"])
-def test_only_the_traced_process_has_probes_and_only_meanwhile(lab, disabled):
+def test_only_the_traced_process_has_probes_and_only_while_traced(lab, disabled):
     traced, bystander = start_job(lab), start_job(lab)
     tracker = lab.track("--pid", traced.pid, env={"MEMPROF_DISABLE": disabled})
 
@@ -236,7 +236,7 @@ def test_a_library_rewritten_in_place_loses_its_old_probes(lab):
 
 
 def test_a_file_that_only_looks_like_a_library_gets_a_note(lab):
-    (lab.folder / "libc10.so").write_bytes(b"\x7fELF" + b"\xff" * 5000)
+    (lab.dir / "libc10.so").write_bytes(b"\x7fELF" + b"\xff" * 5000)
     source = """
         import mmap
         with open("libc10.so", "rb") as file:
@@ -245,5 +245,5 @@ def test_a_file_that_only_looks_like_a_library_gets_a_note(lab):
         """
     trace = lab.run(*lab.python(source, PYTHON))
 
-    assert trace.process()["notes"][0].startswith(f"Cannot probe {lab.folder}/libc10.so")
+    assert trace.process()["notes"][0].startswith(f"Cannot probe {lab.dir}/libc10.so")
     assert trace.device()["allocated_bytes"] == MIB

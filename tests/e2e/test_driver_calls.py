@@ -90,7 +90,7 @@ def test_a_retained_handle_keeps_its_memory(lab):
         ('cuda.call("cuCtxDestroy_v2", own)', 1 + 2),
     ],
 )
-def test_a_context_takes_its_memory_with_it(lab, ending, left):
+def test_destroying_a_context_frees_its_memory(lab, ending, left):
     source = f"""
         cuda = Cuda()
         cuda.allocate(MIB)
@@ -151,7 +151,7 @@ def test_the_real_runtimes_failures_are_recorded(lab, pattern, function):
 
 
 @pytest.mark.parametrize("disabled", ["", "uretprobe"])
-def test_a_job_under_a_seccomp_filter_lives_on(lab, disabled):
+def test_a_job_under_a_seccomp_filter_survives(lab, disabled):
     command = [lab.compile("confine.c"), lab.compile("churn.c"), 100]
     trace = lab.run(*command, env={"MEMPROF_DISABLE": disabled})
 

@@ -93,7 +93,7 @@ def test_an_idle_jobs_blocks_equal_its_snapshot(lab, settings):
 
 
 @pytest.mark.parametrize("settings", ALLOCATORS)
-def test_the_cache_figures_are_what_the_allocator_then_does(lab, settings):
+def test_releasable_bytes_equal_what_empty_cache_then_frees(lab, settings):
     source = """
         import torch
         torch_bytes(500 * MIB)
@@ -132,7 +132,7 @@ def test_dumps_of_a_busy_job_are_consistent_or_unknown(lab, source, settings, co
         assert_consistent(device)
     assert all(device["unknown"] for device in devices if "blocks" not in device)
     assert len(known) >= 0.97 * count
-    assert len({device["allocations"] for device in known}) > count / 2, "the job was at work"
+    assert len({device["allocations"] for device in known}) > count / 2, "the job was allocating"
 
 
 @pytest.mark.parametrize("version", ["2.1.2", "2.6.0", "2.11.0"])
@@ -140,12 +140,12 @@ def test_older_wheels_are_read(lab, version):
     bare_torch.prepare(lab, version)
     source = """
         import bare_allocator, random
-        allocator, chance, live = bare_allocator.BareAllocator(), random.Random(1), {}
+        allocator, rng, live = bare_allocator.BareAllocator(), random.Random(1), {}
         for _ in range(600):
-            size = chance.randrange(1, 1 << chance.randrange(9, 25))
+            size = rng.randrange(1, 1 << rng.randrange(9, 25))
             live[allocator.allocate(size)] = size
-            if chance.random() < 0.5:
-                address = chance.choice(list(live))
+            if rng.random() < 0.5:
+                address = rng.choice(list(live))
                 allocator.free(address)
                 del live[address]
         report(live=live, reserved=allocator.reserved())
@@ -222,14 +222,12 @@ def test_the_ledger_adds_up_in_dump_info_and_analyze(lab):
     runner.finish()
     trace = lab.analyze()
 
-    cards = [it.summary["recordings"][0]["devices"][0] for it in (dump, trace)] + info["devices"][
-        :1
-    ]
-    for card in [card["ledger"] for card in cards]:
-        used = {process["pid"]: process["used_bytes"] for process in card["processes"]}
+    gpus = [it.summary["recordings"][0]["devices"][0] for it in (dump, trace)] + info["devices"][:1]
+    for gpu in [gpu["ledger"] for gpu in gpus]:
+        used = {process["pid"]: process["used_bytes"] for process in gpu["processes"]}
         assert used == {other.pid: CONTEXT + 1000 * MIB, pid: CONTEXT + 264 * MIB}
-        unused = card["free_bytes"] + card["driver_reserved_bytes"]
-        assert (card["total_bytes"], card["rest_bytes"]) == (sum(used.values()) + unused, 0)
+        unused = gpu["free_bytes"] + gpu["driver_reserved_bytes"]
+        assert (gpu["total_bytes"], gpu["rest_bytes"]) == (sum(used.values()) + unused, 0)
     pool = {"tensors_bytes": 120 * MIB, "idle_cache_bytes": 80 * MIB, "managed_bytes": 0}
     unprobed = pool | {"libraries": [], "rest_bytes": CONTEXT + 64 * MIB}
     probed = pool | {"libraries": [{"name": "Python", "bytes": 64 * MIB}], "rest_bytes": CONTEXT}

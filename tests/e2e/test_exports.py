@@ -32,7 +32,7 @@ VIEW_SNAPSHOT = """
 
 def export(lab, recording, name, *flags):
     lab.memprof("export", recording, "--output", name, *flags)
-    return lab.folder / name
+    return lab.dir / name
 
 
 def leaked(trace):
@@ -56,8 +56,8 @@ def test_csv_and_json_in_pandas(lab, leak):
     assert len(pandas.DataFrame(tables["samples"]).query("device == 'gpu:0'")) == len(samples)
 
 
-def test_a_cell_is_never_a_formula(lab, hostile):
-    names = pandas.read_csv(export(lab, hostile, "x.csv", "--table", "functions")).name
+def test_a_cell_is_never_a_formula(lab, hostile_names):
+    names = pandas.read_csv(export(lab, hostile_names, "x.csv", "--table", "functions")).name
 
     assert "'=1+1" in list(names)
 
@@ -84,9 +84,9 @@ def test_perfetto_by_its_published_schema(lab, leak):
     for packet in trace.packet:
         if packet.HasField("track_event"):
             events[tracks[packet.track_event.track_uuid].name].append(packet.track_event)
-    for figure in ["allocated", "reserved"]:
-        values = [event.counter_value for event in events[f"gpu:0 {figure}"]]
-        assert max(values) == leak.result[f"peak_{figure}_bytes"]
+    for metric in ["allocated", "reserved"]:
+        values = [event.counter_value for event in events[f"gpu:0 {metric}"]]
+        assert max(values) == leak.result[f"peak_{metric}_bytes"]
     ranges = events[f"ranges of thread {leak.result['pid']}"]
     assert sum(event.name == "evaluate" for event in ranges) == 40
     assert 2 * sum(event.type == TrackEvent.TYPE_SLICE_END for event in ranges) == len(ranges)

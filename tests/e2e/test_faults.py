@@ -1,4 +1,4 @@
-"""Whatever happens to memprof, the job goes on and the recording tells the truth."""
+"""Whatever happens to memprof, the job survives and the recording reports what was lost."""
 
 import os
 import random
@@ -49,9 +49,9 @@ def test_after_kill_9_the_file_alone_holds_all_but_two_seconds(lab):
     job.resume()
     tracker.finish(signal.SIGKILL)
 
-    trace = lab.analyze(shutil.copy(lab.recording, lab.folder / "copy"))
+    trace = lab.analyze(shutil.copy(lab.recording, lab.dir / "copy"))
     assert trace.device()["allocations"] >= 20_001 and not trace.summary["recordings"][0]["closed"]
-    assert [path.name for path in lab.folder.glob("trace*")] == ["trace.memprof"]
+    assert [path.name for path in lab.dir.glob("trace*")] == ["trace.memprof"]
     job.wait_for_pause()
 
 
@@ -76,11 +76,11 @@ def test_a_held_job_goes_on_after_kill_9(lab, victims):
 
 
 def test_a_job_outlives_kill_9_at_any_moment_of_its_start(lab):
-    chance, churn = random.Random(1), lab.compile("churn.c")
+    rng, churn = random.Random(1), lab.compile("churn.c")
     for _ in range(15):
         memprof = lab.start_run("sh", "-c", f"{churn} 5 && {churn} 5 && echo done")
         wait_until(lambda memprof=memprof: children(memprof.pid), "the fork")
-        time.sleep(chance.uniform(0, 0.15))
+        time.sleep(rng.uniform(0, 0.15))
         memprof.finish(signal.SIGKILL)
         assert memprof.output.startswith("done\n")
 
@@ -121,7 +121,7 @@ def test_a_full_ring_is_counted_and_never_blocks_the_job(lab):
 
 
 def test_a_full_disk_is_reported_and_the_recording_resumes(lab):
-    disk = lab.folder / "disk"
+    disk = lab.dir / "disk"
     disk.mkdir()
     job = lab.start_paused(*lab.python(ALLOCATE_IN_BURSTS))
     lab.recording = disk / "trace.memprof"

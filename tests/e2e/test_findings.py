@@ -1,4 +1,4 @@
-"""Each known fault as a real traced program, beside its repaired twin."""
+"""Each known fault as a real traced program, beside its repaired version."""
 
 import json
 import os
@@ -12,12 +12,12 @@ from support.events import line_of
 
 CASES = JOBS / "cases.py"
 OOM = "out_of_memory"
-# The kind, the cause, the marker of the line, and words that the finding must have.
+# The kind, the cause, the marker of the line, and text that the finding must contain.
 FAULTS = {
     "kept_graph": ("leak_suspected", None, "kept_graph", "a step"),
     "growth_in_counters": ("high_memory_growth", None, None, "memprof track"),
     "reference_cycle": ("delayed_release", None, "reference_cycle", "garbage collector"),
-    "pinned_segment": ("fragmentation_detected", None, "pinned_segment", "16.0 MiB in 1 block"),
+    "segment_blocker": ("fragmentation_detected", None, "segment_blocker", "16.0 MiB in 1 block"),
     "stranded_cache": ("stranded_cache", None, "stranded_cache", "3.0 GiB is cached"),
     "idle_context": ("idle_context", None, "idle_context", "3 processes hold 900.0 MiB"),
     "orphaned_process": ("orphaned_process", None, "orphaned_process", "holds 1.3 GiB"),
@@ -25,7 +25,7 @@ FAULTS = {
     "worker_ram": ("host_memory_growth", None, None, "2 forked workers"),
     "pinned_host_memory": ("host_memory_growth", None, "pinned_host_memory", "510.0 MiB"),
     "high_memory_pressure": ("high_memory_pressure", None, "high_memory_pressure", "cases.py"),
-    "fragmentation": (OOM, "fragmentation", "pinned_segment", "the largest hole is 4.8 GiB"),
+    "fragmentation": (OOM, "fragmentation", "segment_blocker", "the largest hole is 4.8 GiB"),
     "cached_by_framework": (OOM, "cached_by_framework", "cached_by_framework", "NCCL"),
     "outside_framework": (OOM, "outside_framework", "outside_framework", "NCCL"),
     "live_tensors": (OOM, "live_tensors", "live_tensors", "holds the most: 5.9 GiB"),
@@ -58,13 +58,13 @@ def run_case(lab, name, *arguments, level="tensor", **options):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_gets_its_kind_cause_and_line(lab, name):
-    kind, cause, marker, words = FAULTS[name]
+    kind, cause, marker, text = FAULTS[name]
     trace = run_case(lab, name, code=int(name in FATAL))
 
     worst = warnings(trace)[0]
     assert (worst["kind"], worst["cause"]) == (kind, cause)
     assert (worst["site"] and worst["site"]["line"]) == (marker and line_of(CASES, f"# {marker}"))
-    assert words in worst["summary"] + worst["advice"]
+    assert text in worst["summary"] + worst["advice"]
     assert {finding["kind"] for finding in warnings(trace)} <= {kind, "fragmentation_detected"}
     assert (worst["severity"] == "critical") == (kind == OOM)
     assert kind in trace.finished.stdout, "`run` ends with the findings"
@@ -83,7 +83,7 @@ def test_level_driver_gives_the_same_cause(lab, name):
     assert warnings(trace)[0]["cause"] == FAULTS[name][1]
 
 
-def test_the_forecast_is_when_the_card_really_fills(lab):
+def test_the_forecast_is_the_step_at_which_the_gpu_really_fills(lab):
     source = """
         cuda = Cuda()
         for step in range(int(sys.argv[1])):
@@ -114,7 +114,7 @@ def test_expandable_segments_are_not_advised_when_they_are_on(lab):
 
 
 @pytest.mark.parametrize(("reserved", "kinds"), [(7400, ["unused_preallocation"]), (128, [])])
-def test_a_greedy_pool(lab, reserved, kinds):
+def test_a_preallocated_pool_is_a_finding_only_if_mostly_unused(lab, reserved, kinds):
     link = [f"-L{SIMULATOR}", "-l:libcuda.so.1"]
     pool = "./libtensorflow_framework.so.2"
     lab.call("c++", "-O1", "-shared", "-fPIC", "-o", pool, JOBS / "greedy_pool.cc", *link)
@@ -167,10 +167,10 @@ def test_a_post_mortem_survives_a_victim_that_dies_at_once(lab):
     tracker.finish()
 
     worst = warnings(lab.analyze())[0]
-    facts = worst["post_mortem"]
-    assert (worst["cause"], facts["requested_bytes"]) == ("fragmentation", 4900 * MIB)
-    assert facts["largest_free_block_bytes"] == 4884 * MIB
-    assert facts["requested_at"]["source"].endswith("# asks")
+    post_mortem = worst["post_mortem"]
+    assert (worst["cause"], post_mortem["requested_bytes"]) == ("fragmentation", 4900 * MIB)
+    assert post_mortem["largest_free_block_bytes"] == 4884 * MIB
+    assert post_mortem["requested_at"]["source"].endswith("# asks")
 
 
 def test_an_orphan_is_found_after_its_parent_has_gone(lab):
@@ -219,7 +219,7 @@ def test_only_a_kill_by_the_kernel_is_reported(lab, small_cgroup, ending):
 
 
 @pytest.mark.full
-def test_tensorflows_failure_gets_a_post_mortem(lab):
+def test_tensorflows_oom_gets_a_post_mortem(lab):
     source = "import tensorflow as tf\nkept = tf.ones(MIB) + 1\ntf.ones(100 * MIB) + 1"
     env = {"TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": 256}
     worst = warnings(lab.run(*lab.python(source, TENSORFLOW_PYTHON), env=env, code=1))[0]
@@ -229,13 +229,13 @@ def test_tensorflows_failure_gets_a_post_mortem(lab):
 
 def test_a_leaking_run_cannot_score_well(lab):
     scores = {}
-    for twin in ["repaired", "faulty"]:
-        run_case(lab, "kept_graph", twin)
+    for variant in ["repaired", "faulty"]:
+        run_case(lab, "kept_graph", variant)
         flags = ["--optimize", "--detect-leaks", "--report", "report.json"]
         text = lab.memprof("analyze", lab.recording, *flags).stdout
-        optimization = json.loads((lab.folder / "report.json").read_text())["optimization"]
-        scores[twin] = optimization["scores"]["overall"]
-        assert ("none detected" in text) == (twin == "repaired") and "Memory growth" in text
+        optimization = json.loads((lab.dir / "report.json").read_text())["optimization"]
+        scores[variant] = optimization["scores"]["overall"]
+        assert ("none detected" in text) == (variant == "repaired") and "Memory growth" in text
 
     assert scores["faulty"] <= 4 < 7 < scores["repaired"]
     assert optimization["recommendations"][0]["site"]["line"] == line_of(CASES, "# kept_graph")
@@ -246,7 +246,7 @@ def test_a_short_or_empty_recording_says_what_it_cannot_show(lab):
     assert "cannot tell" in lab.memprof("analyze", lab.recording, "--detect-leaks").stdout
 
 
-def test_a_line_outside_the_model_is_timed_by_its_own_runs(lab):
+def test_the_leak_rate_of_a_line_outside_the_model_is_per_run_of_that_line(lab):
     source = """
         import torch
         model, kept = torch.nn.Sequential(*[torch.nn.Linear(8, 8) for _ in range(4)]).cuda(), []
@@ -259,7 +259,7 @@ def test_a_line_outside_the_model_is_timed_by_its_own_runs(lab):
     assert finding["evidence"]["bytes_per_step"] == 4 * MIB
 
 
-def test_a_failure_that_is_seen_after_the_job_recovered_goes_by_the_peak(lab):
+def test_an_oom_seen_after_the_job_recovered_is_explained_from_the_peak(lab):
     source = """
         import torch
         try:
@@ -275,7 +275,7 @@ def test_a_failure_that_is_seen_after_the_job_recovered_goes_by_the_peak(lab):
     assert finding["post_mortem"]["allocated_bytes"] == 7000 * MIB
 
 
-def test_the_pace_of_a_leak_in_bursts_and_of_a_second_loop(lab):
+def test_the_leak_rate_is_right_for_bursts_and_for_a_second_loop(lab):
     source = """
         import torch
         model, kept = torch.nn.Linear(1024, 1024).cuda(), []
@@ -294,7 +294,7 @@ def test_the_pace_of_a_leak_in_bursts_and_of_a_second_loop(lab):
         assert finding["evidence"]["bytes_per_step"] == pytest.approx(16 * MIB, rel=0.03), name
 
 
-def test_the_forecast_leaves_room_for_what_a_step_needs_for_a_moment(lab):
+def test_the_forecast_leaves_room_for_a_steps_temporary_memory(lab):
     source = """
         cuda = Cuda()
         for step in range(100):

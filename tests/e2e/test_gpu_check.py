@@ -1,10 +1,10 @@
-"""The script for real GPUs, as far as the simulated one can carry it."""
+"""The script for real GPUs, as far as the simulated GPU can run it."""
 
 import re
 
 from support import GPU_CHECK, TORCH, TORCH_PYTHON
 
-CARRIED = ["malloc", "native", "expandable", "async", "dump", "dump-expandable", "ledger", "oom"]
+SIMULATED = ["malloc", "native", "expandable", "async", "dump", "dump-expandable", "ledger", "oom"]
 
 
 def outcomes(finished):
@@ -12,9 +12,9 @@ def outcomes(finished):
 
 
 def test_the_checks_pass_and_one_that_cannot_run_says_so(lab):
-    finished = lab.call(*TORCH, GPU_CHECK, *CARRIED, "jax", env={"PYTHONPATH": None})
+    finished = lab.call(*TORCH, GPU_CHECK, *SIMULATED, "jax", env={"PYTHONPATH": None})
 
-    assert outcomes(finished) == dict.fromkeys(CARRIED, "passed") | {"jax": "not run"}
+    assert outcomes(finished) == dict.fromkeys(SIMULATED, "passed") | {"jax": "not run"}
 
 
 def test_overhead_is_measured_and_a_job_that_dies_is_a_failure(lab):

@@ -1,4 +1,4 @@
-"""Joining a job that is already at work, and making up for lost events."""
+"""Attaching to a running job, and recovering from lost events."""
 
 import os
 import signal
@@ -59,7 +59,7 @@ def test_a_busy_job_ends_with_pytorchs_totals_and_blocks(lab, settings):
     assert older["live_bytes"] >= 100 * MIB and "allocated before tracing" in tracker.output
 
 
-def test_the_blocks_are_put_right_after_a_loss(lab):
+def test_the_blocks_are_resynchronized_after_lost_events(lab):
     job = lab.start_paused(*lab.torch(BUSY))
     tracker = lab.track("--pid", job.pid, "--ring-size", "16KiB")
     collector = lab.collector_of(tracker)
@@ -145,7 +145,7 @@ def test_polled_totals_stop_where_teardown_begins(lab, interpreter):
     assert lab.analyze().device()["allocated_bytes"] == 30 * MIB
 
 
-def test_run_at_level_driver_has_every_figure(lab):
+def test_run_at_level_driver_has_every_counter(lab):
     source = """
         import models
         step = models.mlp()

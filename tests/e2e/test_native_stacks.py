@@ -59,7 +59,7 @@ def test_each_driver_allocation_has_an_owner_and_the_pools_are_no_sites(lab, set
     }
     for name in owners:
         lab.compile("vendor_library.c", "-shared", "-fPIC", *NO_FRAME_POINTERS).rename(
-            lab.folder / name
+            lab.dir / name
         )
     source = f"""
         import torch

@@ -47,8 +47,8 @@ print(*[vars(module).get("__file__", "") for module in sys.modules.values()])"""
 
 
 def boot(lab, root, series):
-    for folder in ["proc", "sys", "dev"]:
-        (root / folder).mkdir()
+    for directory in ["proc", "sys", "dev"]:
+        (root / directory).mkdir()
     (root / "init").write_text(INIT)
     (root / "init").chmod(0o755)
     lab.call("sh", "-c", f"cd {root} && find . | cpio --quiet -o -H newc > ../initramfs")
@@ -61,7 +61,7 @@ def boot(lab, root, series):
 
 @pytest.mark.parametrize("series", ["6.1", pytest.param("6.12", marks=pytest.mark.full)])
 def test_every_program_loads_and_a_job_is_traced(lab, series):
-    root = lab.folder / "root"
+    root = lab.dir / "root"
     install(root, shutil.which("busybox"), "/bin/busybox")
     install(root, MEMPROF, "/bin/memprof")
     install(root, lab.compile("churn.c"), "/bin/churn")

@@ -35,10 +35,10 @@ SUMMARY_KEYS = """device total_functions_profiled total_function_calls total_exe
 
 def install(lab, python, extras=""):
     """Returns the new environment's `bin`. It borrows only the framework that `python` has."""
-    (wheel,), venv = DIST.glob("*.whl"), lab.folder / "venv"
+    (wheel,), venv = DIST.glob("*.whl"), lab.dir / "venv"
     lab.call(python, "-m", "venv", "--without-pip", venv)
-    for theirs in Path(python).parent.parent.glob("lib/python3.*/site-packages"):
-        (next(venv.glob("lib/*/site-packages")) / "framework.pth").write_text(str(theirs))
+    for site_packages in Path(python).parent.parent.glob("lib/python3.*/site-packages"):
+        (next(venv.glob("lib/*/site-packages")) / "framework.pth").write_text(str(site_packages))
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
     lab.call(*pip, "install", "-q", "--no-index", f"{wheel}{extras}")
     return venv / "bin"
@@ -46,7 +46,7 @@ def install(lab, python, extras=""):
 
 @pytest.fixture(params=["root", "nobody"])
 def user(request):
-    """What to put before a command."""
+    """The command prefix that switches to the user."""
     needed = [CACHE, TESTS, SIMULATOR, TORCH_SIMULATOR, sys.base_prefix]
     drop = [
         "unshare",
@@ -72,7 +72,7 @@ def test_the_api_with_pytorch(lab, user, device):
     result = job.result()
 
     assert job.finish() == 0 and set(SUMMARY_KEYS.split()) <= set(result["summary"])
-    assert Image.open(lab.folder / "timeline.png").size == (300, 200)
+    assert Image.open(lab.dir / "timeline.png").size == (300, 200)
     assert peak_in(lab, result["exported"]) == result["summary"]["peak_memory_usage"]
     assert peak_in(lab, "events.csv") == result["tracked"]
 
@@ -109,12 +109,12 @@ def test_every_command_sees_the_job(lab, user):
     ]:
         call(program, "-v", verb, *brief, name, *flags)
         assert peak_in(lab, name) == 600 * MIB, name
-    assert json.loads((lab.folder / "f.json").read_text())["alerts"][0]["threshold_mb"] == 500
+    assert json.loads((lab.dir / "f.json").read_text())["alerts"][0]["threshold_mb"] == 500
     assert json.loads(call("gpumemprof", "analyze", "d", "--visualization"))["findings"] == []
     flags = ["--detect-leaks", "--optimize", "--visualize", "--report", "report.txt"]
     assert "600.0" in call("tfmemprof", "analyze", "--input", "g.json", *flags)
     for name in ["plots/dashboard.html", "memory_timeline.png", "report.txt"]:
-        assert (lab.folder / name).stat().st_size
+        assert (lab.dir / name).stat().st_size
     assert "interval" in call("gpu-profiler", "--help")
     assert (
         call("memprof", "--version").split()[1]
@@ -179,13 +179,13 @@ def test_the_watchdog_really_frees_memory(lab):
     wait_until(lambda: "clean" in tracker.stderr.readline(), "the count")
 
     assert tracker.finish(signal.SIGTERM) == 0 and "Automatic cleanups: 1" in tracker.output
-    assert "cleanup" in [it["event_type"] for it in json.loads((lab.folder / "x.json").read_text())]
+    assert "cleanup" in [it["event_type"] for it in json.loads((lab.dir / "x.json").read_text())]
 
 
 def test_the_tarball_has_the_programs_completions_and_manual(lab):
     with tarfile.open(next(DIST.glob("*.tar.gz"))) as archive:
-        archive.extractall(lab.folder, filter="data")
-    (prefix,) = lab.folder.glob("memprof-*")
+        archive.extractall(lab.dir, filter="data")
+    (prefix,) = lab.dir.glob("memprof-*")
 
     assert lab.call(prefix / "bin/tfmemprof", "--version").stdout.startswith("tfmemprof ")
     complete = f"source {prefix}/share/bash-completion/completions/memprof; complete -p memprof"

@@ -1,4 +1,4 @@
-"""The dashboard in a real browser, and the still pictures."""
+"""The dashboard in a real browser, and the static images."""
 
 from xml.etree import ElementTree
 
@@ -22,10 +22,10 @@ def browser(tmp_path_factory):
 
 def plot(lab, recording, name, *flags):
     lab.memprof("plot", recording, "--output", name, *flags)
-    return lab.folder / name
+    return lab.dir / name
 
 
-def words_in(svg):
+def text_in(svg):
     return " ".join(" ".join(ElementTree.parse(svg).getroot().itertext()).split())
 
 
@@ -66,43 +66,41 @@ def test_the_dashboard_follows_a_dark_theme(lab, leak, browser):
     assert shades[0] > 200 and shades[1] < 60
 
 
-def test_names_stay_text(lab, hostile, browser):
-    browser.open(plot(lab, hostile, "x.html"))
+def test_names_stay_text(lab, hostile_names, browser):
+    browser.open(plot(lab, hostile_names, "x.html"))
 
     assert "</script><img" in browser.value("document.getElementById('heatmap').textContent")
     assert not browser.find_elements("tag name", "img")
-    assert "</script><img" in words_in(plot(lab, hostile, "x.svg", "--kind", "heatmap"))
+    assert "</script><img" in text_in(plot(lab, hostile_names, "x.svg", "--kind", "heatmap"))
 
 
 @pytest.mark.parametrize("kind", ["timeline", "comparison", "heatmap"])
 def test_a_single_plot_in_each_format(lab, leak, browser, kind):
     flags = ["--kind", kind, "--size", "8x5", "--dpi", 50, "--palette", "colorblind"]
     browser.open(plot(lab, leak.path, "x.html", *flags))
-    picture = Image.open(plot(lab, leak.path, "x.png", *flags))
-    words = words_in(plot(lab, leak.path, "x.svg", *flags))
+    image = Image.open(plot(lab, leak.path, "x.png", *flags))
+    text = text_in(plot(lab, leak.path, "x.svg", *flags))
 
     assert browser.find_elements("css selector", f"#{kind} .main-svg")
-    assert picture.size == (400, 250) and len(picture.getcolors(1 << 20)) > 20
-    assert ("allocated" if kind == "timeline" else "evaluate") in words
+    assert image.size == (400, 250) and len(image.getcolors(1 << 20)) > 20
+    assert ("allocated" if kind == "timeline" else "evaluate") in text
 
 
-def test_each_palette_and_metric_draws_another_picture(lab, leak):
+def test_each_palette_and_metric_draws_a_different_image(lab, leak):
     palettes = ["viridis", "deep", "muted", "bright", "pastel", "dark", "colorblind"]
     choices = [["--palette", name] for name in palettes]
     choices += [["--metric", "execution_time"], ["--metric", "peak_memory"], ["--font-size", 20]]
-    pictures = {
-        plot(lab, leak.path, "x.svg", "-k", "comparison", *it).read_text() for it in choices
-    }
+    images = {plot(lab, leak.path, "x.svg", "-k", "comparison", *it).read_text() for it in choices}
 
-    assert len(pictures) == len(choices)
+    assert len(images) == len(choices)
 
 
-def test_analyze_writes_them_all_and_compare_overlays(lab, leak, hostile, browser):
+def test_analyze_writes_every_plot_and_compare_overlays_two_runs(lab, leak, hostile_names, browser):
     lab.memprof("analyze", leak.path, "--visualization", "--plot-dir", "plots")
-    lab.memprof("compare", leak.path, hostile, "--output", "both.html")
-    browser.open(lab.folder / "both.html")
+    lab.memprof("compare", leak.path, hostile_names, "--output", "both.html")
+    browser.open(lab.dir / "both.html")
 
-    assert len(list((lab.folder / "plots").iterdir())) == 4
+    assert len(list((lab.dir / "plots").iterdir())) == 4
     assert browser.value("document.getElementById('timeline').data.length") == 2
 
 
@@ -119,4 +117,4 @@ def test_an_empty_recording_gets_a_message(lab):
 
     assert "no process" in lab.memprof("plot", lab.recording, "-o", "x.png", code=1).stderr
     assert "no process" in lab.memprof("export", lab.recording, "-o", "x.csv", code=1).stderr
-    assert not list(lab.folder.glob("x.*"))
+    assert not list(lab.dir.glob("x.*"))

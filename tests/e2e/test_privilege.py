@@ -24,8 +24,8 @@ def as_nobody(lab):
         SIMULATOR / "libcuda.so.1",
         SIMULATOR / "libnvidia-ml.so.1",
     ]:
-        shutil.copy(file, lab.folder)
-    lab.env |= {"LD_LIBRARY_PATH": lab.folder, "PYTHONPATH": None, "GPUSIM_DEVICES": 2}
+        shutil.copy(file, lab.dir)
+    lab.env |= {"LD_LIBRARY_PATH": lab.dir, "PYTHONPATH": None, "GPUSIM_DEVICES": 2}
     sudoers = lab.script(
         "Defaults use_pty, env_keep+=GPUSIM_LEDGER\nnobody ALL=(root) NOPASSWD: ALL\n", "sudoers"
     )
@@ -42,7 +42,7 @@ def as_nobody(lab):
     return lambda *command, **options: lab.call(*prefix, *command, **options)
 
 
-def test_sudo_raises_only_the_collector(lab, as_nobody):
+def test_sudo_runs_only_the_collector_as_root(lab, as_nobody):
     command = ["./memprof", "run", "--sudo", "-o", lab.recording, "--", *lab.python(WHO_AM_I)]
     trace = lab.analyze(finished=as_nobody(*command, env={"CUDA_VISIBLE_DEVICES": 1}))
 
@@ -80,7 +80,7 @@ def test_without_root_a_level_asked_for_by_name_is_an_error(lab, as_nobody):
     finished = as_nobody("./memprof", "run", "--level", "tensor", "--", "touch", "ran", code=1)
 
     assert "--sudo" in finished.stderr
-    assert not (lab.folder / "ran").exists() and not list(lab.folder.glob("*.memprof"))
+    assert not (lab.dir / "ran").exists() and not list(lab.dir.glob("*.memprof"))
 
 
 def test_info_says_which_levels_need_root(as_nobody):
@@ -94,4 +94,4 @@ def test_an_unwritable_output_stops_the_command_from_starting(lab, as_nobody):
     finished = as_nobody("./memprof", "run", "-o", "/x.memprof", "--", "touch", "ran", code=1)
 
     assert "Permission denied" in finished.stderr and "--output" in finished.stderr
-    assert not (lab.folder / "ran").exists()
+    assert not (lab.dir / "ran").exists()

@@ -1,4 +1,4 @@
-"""Python stacks, against what each interpreter says of itself."""
+"""Python stacks, against those that each interpreter reports."""
 
 import os
 import shutil
@@ -38,7 +38,7 @@ def assert_stacks_are_pythons_own(lab, trace):
 
 @pytest.mark.parametrize("interpreter", ALL_INTERPRETERS)
 def test_file_function_and_line_are_right(lab, interpreter):
-    script = shutil.copy(JOBS / "frames.py", lab.folder / "träining 层.py")
+    script = shutil.copy(JOBS / "frames.py", lab.dir / "träining 层.py")
 
     assert_stacks_are_pythons_own(lab, lab.run(ALL_INTERPRETERS[interpreter], script))
 
@@ -47,7 +47,7 @@ def test_file_function_and_line_are_right(lab, interpreter):
 @pytest.mark.parametrize("library", ["libpython", "linked in"])
 def test_an_embedded_interpreter_of_any_name(lab, version, library):
     prefix = CACHE / "pythons" / version
-    program = shutil.copy(prefix / "bin/python", lab.folder / "server")
+    program = shutil.copy(prefix / "bin/python", lab.dir / "server")
     if library == "libpython":
         lab.script(
             "int Py_BytesMain(); int main(int n, char **v) { return Py_BytesMain(n, v); }", "e.c"
@@ -70,7 +70,7 @@ def test_a_process_that_allocates_once_and_exits_gets_its_names(lab, interpreter
     command = lab.python(ALLOCATE_ONCE, INTERPRETERS[interpreter])
     job = lab.start_paused(*command)
     tracker = lab.track("--pid", job.pid)
-    # So the job has gone before anything of it is read.
+    # With the collector stopped, the job exits before its memory can be read.
     collector = lab.collector_of(tracker)
     os.kill(collector, signal.SIGSTOP)
     job.resume()
@@ -112,7 +112,7 @@ def test_an_interpreter_that_is_not_understood_gives_a_reason(lab, version, reas
 
 
 def test_a_site_may_be_in_a_package_and_the_user_frame_is_beyond_it(lab):
-    (lab.folder / "site-packages/library").mkdir(parents=True)
+    (lab.dir / "site-packages/library").mkdir(parents=True)
     source = """\
         from kit import *
         def cache(cuda):

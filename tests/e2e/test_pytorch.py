@@ -10,7 +10,7 @@ REPORT = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 
 
 @pytest.mark.parametrize("settings", ["", "expandable_segments:True"])
-def test_every_figure_equals_memory_stats(lab, settings):
+def test_every_counter_equals_memory_stats(lab, settings):
     env = TWO_SMALL_GPUS | {"PYTORCH_CUDA_ALLOC_CONF": settings}
     trace = lab.run(*TORCH, JOBS / "torch_workload.py", env=env)
 
@@ -95,7 +95,7 @@ def test_forked_workers_are_traced_from_their_first_tensor(lab):
 
 
 @pytest.mark.parametrize("level", ["driver", "tensor"])
-def test_a_job_that_catches_gpu_and_host_ooms_lives_on(lab, level):
+def test_a_job_that_catches_gpu_and_host_ooms_survives(lab, level):
     source = """
         import torch
         caught = []
@@ -161,5 +161,5 @@ def test_older_wheels_hooks_are_found_and_rocm_devices_understood(lab, version):
         """
     trace = lab.run(*lab.python(source), env={"GPUSIM_DEVICES": 2})
 
-    figures = {n: (d["allocated_bytes"], d["reserved_bytes"]) for n, d in trace.devices().items()}
-    assert figures == {"gpu:0": (1536, 2 * MIB), "gpu:1": (1024, 20 * MIB), "cpu": (1000, None)}
+    totals = {n: (d["allocated_bytes"], d["reserved_bytes"]) for n, d in trace.devices().items()}
+    assert totals == {"gpu:0": (1536, 2 * MIB), "gpu:1": (1024, 20 * MIB), "cpu": (1000, None)}

@@ -1,4 +1,4 @@
-"""To its command, `memprof run` is as if it were not there."""
+"""`memprof run` is invisible to its command."""
 
 import os
 import signal
@@ -37,7 +37,7 @@ def test_the_command_inherits_nothing_of_memprofs(lab):
 )
 def test_a_command_that_cannot_start_leaves_no_recording(lab, command, code, fix):
     assert fix in lab.memprof("run", "--", command, code=code).stderr
-    assert not list(lab.folder.glob("*.memprof"))
+    assert not list(lab.dir.glob("*.memprof"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
@@ -95,7 +95,7 @@ def test_the_default_name_says_what_and_when_and_is_never_reused(lab):
         "sh", "-c", f"for _ in 1 2 3; do {MEMPROF} run --level counters python3 {script}; done"
     )
 
-    recordings = list(lab.folder.glob("memprof-train-2*T*Z*.memprof"))
+    recordings = list(lab.dir.glob("memprof-train-2*T*Z*.memprof"))
     assert len(recordings) == 3
     assert {path.stat().st_mode & 0o777 for path in recordings} == {0o600}
 

@@ -26,7 +26,7 @@ def tmux(lab):
     tmux.close()
 
 
-def test_it_sorts_filters_and_helps(lab, tmux):
+def test_top_sorts_filters_and_shows_help(lab, tmux):
     small, large = (lab.start_paused(*lab.python(HOLD), size).pid for size in [100, 600])
     tmux.run(MEMPROF, "top")
 
@@ -44,7 +44,7 @@ def test_it_sorts_filters_and_helps(lab, tmux):
     assert tmux.is_restored()
 
 
-def test_it_traces_saves_plots_and_diagnoses(lab, tmux):
+def test_top_traces_saves_plots_and_diagnoses(lab, tmux):
     job = lab.start_paused(*lab.python(HOLD), 100)
     tmux.run(MEMPROF, "top")
     tmux.wait_for("400.0 MiB")
@@ -54,15 +54,15 @@ def test_it_traces_saves_plots_and_diagnoses(lab, tmux):
     job.resume()
     tmux.press("Enter")
     tmux.wait_for("7.0 MiB", "kit.py")
-    for key, words in [("t", "Stopped"), ("s", ".memprof"), ("p", ".html"), ("d", "Status: OK")]:
+    for key, text in [("t", "Stopped"), ("s", ".memprof"), ("p", ".html"), ("d", "Status: OK")]:
         tmux.press(key)
-        tmux.wait_for(words)
-    (saved,) = lab.folder.glob("memprof-top-*.memprof")
+        tmux.wait_for(text)
+    (saved,) = lab.dir.glob("memprof-top-*.memprof")
     assert lab.analyze(saved).device()["allocations"] == 1
-    assert list(lab.folder.glob("memprof-top-*.html")) and list(lab.folder.glob("*-diagnose-*"))
+    assert list(lab.dir.glob("memprof-top-*.html")) and list(lab.dir.glob("*-diagnose-*"))
 
 
-def test_it_shows_a_recording(tmux, leak):
+def test_top_shows_a_recording(tmux, leak):
     tmux.run(MEMPROF, "top", leak.path)
 
     tmux.wait_for("leak_suspected", "leaky_training.py")
@@ -72,8 +72,8 @@ def test_it_shows_a_recording(tmux, leak):
     tmux.wait_for("needs a live node")
 
 
-def test_escapes_in_names_stay_text(tmux, hostile):
-    tmux.run(MEMPROF, "top", hostile)
+def test_escapes_in_names_stay_text(tmux, hostile_names):
+    tmux.run(MEMPROF, "top", hostile_names)
     tmux.wait_for("gpu:0")
     tmux.press("Enter")
 
@@ -82,7 +82,7 @@ def test_escapes_in_names_stay_text(tmux, hostile):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
-def test_with_no_root_and_no_gpu_it_runs_and_a_signal_restores_the_terminal(lab, tmux, number):
+def test_top_needs_no_root_or_gpu_and_a_signal_restores_the_terminal(lab, tmux, number):
     lab.call("cp", MEMPROF, MEMPROF.with_name("gpu-profiler"), ".")
     nobody = ["setpriv", "--reuid", 65534, "--regid", 65534, "--clear-groups"]
     tmux.run("env", "-u", "LD_LIBRARY_PATH", *nobody, "./gpu-profiler")
@@ -97,7 +97,7 @@ def test_with_no_root_and_no_gpu_it_runs_and_a_signal_restores_the_terminal(lab,
 
 
 @pytest.mark.parametrize("shell", ["exec", "trap '' HUP; exec"])
-def test_it_ends_when_its_terminal_goes(lab, shell):
+def test_top_exits_when_its_terminal_closes(lab, shell):
     tmux = Tmux(lab)
     tmux.press(f"{shell} {MEMPROF} top", "Enter")
     tmux.wait_for("Processes")
@@ -107,5 +107,5 @@ def test_it_ends_when_its_terminal_goes(lab, shell):
     assert select.select([top], [], [], 20)[0]
 
 
-def test_without_a_terminal_it_says_what_to_use(lab):
+def test_without_a_terminal_top_suggests_dump(lab):
     assert "memprof dump" in lab.memprof("top", code=1).stderr

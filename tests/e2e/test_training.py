@@ -71,7 +71,7 @@ def test_the_peak_splits_into_roles(run):
     assert "inferred" in run.finished.stdout
 
 
-def test_functions_and_ranges_have_their_turnover(run):
+def test_functions_and_ranges_have_their_allocated_and_freed_bytes(run):
     ranges = {entry["name"]: entry for entry in run.process()["ranges"]}
     functions = {f["function"]: f for f in run.process()["functions"] if f["device"] == "gpu:0"}
 

@@ -24,20 +24,20 @@ def main():
         sys.exit(f"{sys.executable} has no PyTorch. Run this with a Python that has.")
 
     outcomes = []
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(sys.path[0]) as archive:
-        archive.extractall(folder, ["memprof", "jobs.py"])
-        os.chmod(Path(folder, "memprof"), 0o755)
-        rig = checks.Rig(Path(folder))
-        print(rig.memprof("info"))
+    with tempfile.TemporaryDirectory() as directory, zipfile.ZipFile(sys.path[0]) as archive:
+        archive.extractall(directory, ["memprof", "jobs.py"])
+        os.chmod(Path(directory, "memprof"), 0o755)
+        harness = checks.Harness(Path(directory))
+        print(harness.memprof("info"))
         for name in names:
             try:
-                outcome, detail = "passed", checks.ALL[name](rig)
+                outcome, detail = "passed", checks.ALL[name](harness)
             except checks.NotRun as reason:
                 outcome, detail = "not run", reason
             except Exception as error:
                 outcome, detail = "FAILED", f"{type(error).__name__}: {error}"
             finally:
-                rig.end_all()
+                harness.stop_all()
             outcomes.append(outcome)
             print(f"{name:22}{outcome:9}{detail}", flush=True)
     counts = [f"{outcomes.count(it)} {it.lower()}" for it in ["passed", "FAILED", "not run"]]

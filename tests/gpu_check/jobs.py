@@ -1,4 +1,4 @@
-"""What the checks trace: `jobs.py NAME`. A job says one line of JSON, and waits for a line."""
+"""What the checks trace: `jobs.py NAME`. A job prints one line of JSON, and waits for a line."""
 
 import contextlib
 import ctypes
@@ -12,13 +12,13 @@ import time
 MIB = 1 << 20
 
 
-def say(**facts):
-    print("RESULT", json.dumps({"pid": os.getpid(), **facts}), flush=True)
+def report(**values):
+    print("RESULT", json.dumps({"pid": os.getpid(), **values}), flush=True)
     sys.stdin.readline()
 
 
-def cannot(reason):
-    say(not_run=reason)
+def skip(reason):
+    report(not_run=reason)
     sys.exit()
 
 
@@ -52,7 +52,7 @@ def mlp(width=1024):
 def repeat(step):
     for _ in range(5):
         step()
-    say(**counters())
+    report(**counters())
 
 
 def training():
@@ -61,7 +61,7 @@ def training():
 
 def cudnn():
     if not torch.backends.cudnn.is_available():
-        cannot("this PyTorch has no cuDNN")
+        skip("this PyTorch has no cuDNN")
     torch.backends.cudnn.benchmark = True
     repeat(stepper(nn.Sequential(nn.Conv2d(3, 64, 3), nn.BatchNorm2d(64)), (32, 3, 128, 128)))
 
@@ -76,7 +76,7 @@ def graphs():
 
 def compiled():
     if importlib.util.find_spec("triton") is None:
-        cannot("Triton is not installed")
+        skip("Triton is not installed")
     repeat(stepper(mlp(), (256, 1024), torch.compile))
 
 
@@ -84,7 +84,7 @@ def nccl():
     from torch import distributed
 
     if not distributed.is_nccl_available():
-        cannot("this PyTorch has no NCCL")
+        skip("this PyTorch has no NCCL")
     distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1)
     repeat(stepper(mlp(), (256, 1024), nn.parallel.DistributedDataParallel))
     distributed.destroy_process_group()
@@ -95,20 +95,20 @@ def one_malloc():
     with open("/proc/self/maps") as maps:
         paths = {line.split()[-1] for line in maps if "/libcudart" in line}
     if not paths:
-        cannot("this PyTorch has no shared CUDA runtime")
+        skip("this PyTorch has no shared CUDA runtime")
     runtime = (
         ctypes.CDLL(None) if hasattr(ctypes.CDLL(None), "cudaMalloc") else ctypes.CDLL(paths.pop())
     )
     pointer = ctypes.c_void_p()
     assert runtime.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(778 * MIB)) == 0
-    say(size=778 * MIB)
+    report(size=778 * MIB)
 
 
 def growing():
     kept = [torch.ones(32 * MIB, dtype=torch.uint8, device="cuda")]
-    say(**counters())
+    report(**counters())
     kept.append(torch.empty(1024 * MIB, dtype=torch.uint8, device="cuda"))
-    say(**counters())
+    report(**counters())
 
 
 def out_of_memory():
@@ -117,7 +117,7 @@ def out_of_memory():
         while True:
             kept.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
     time.sleep(1)
-    say(**counters())
+    report(**counters())
 
 
 def timed():
@@ -129,19 +129,19 @@ def timed():
             step()
             torch.cuda.synchronize()
             times.append(time.perf_counter() - start)
-        say(seconds=statistics.median(times))
+        report(seconds=statistics.median(times))
 
 
 def with_jax():
     if importlib.util.find_spec("jax") is None:
-        cannot("JAX is not installed")
+        skip("JAX is not installed")
     import jax
 
     if jax.default_backend() != "gpu":
-        cannot("this JAX has no GPU backend")
+        skip("this JAX has no GPU backend")
     _kept = [jax.numpy.ones((2048, 2048 + it)).block_until_ready() for it in range(4)]
     stats = jax.devices()[0].memory_stats()
-    say(allocated_bytes=stats["bytes_in_use"], peak_allocated_bytes=stats["peak_bytes_in_use"])
+    report(allocated_bytes=stats["bytes_in_use"], peak_allocated_bytes=stats["peak_bytes_in_use"])
 
 
 if sys.argv[1] != "with_jax":
@@ -149,5 +149,5 @@ if sys.argv[1] != "with_jax":
     from torch import nn
 
     if not torch.cuda.is_available():
-        cannot("PyTorch sees no GPU")
+        skip("PyTorch sees no GPU")
 globals()[sys.argv[1]]()

@@ -33,7 +33,7 @@ def take(mebibytes, seconds=0.0):
 
 
 def near(size, mebibytes):
-    """With no probes the host's figure is the resident memory, which holds more than tensors."""
+    """With no probes the host's metric is the resident memory, which holds more than tensors."""
     return abs(size - mebibytes * MIB) <= (0 if is_exact or is_gpu else 8 * MIB)
 
 

@@ -14,13 +14,13 @@ int cudaMalloc(uint64_t *pointer, size_t size)
     return 0;
 }
 
-static int answer(int *result, int value)
+static int set_result(int *result, int value)
 {
     *result = value;
     return 0;
 }
 
-int cudaGetDevice(int *device) { return answer(device, 0); }
-int cudaGetDeviceCount(int *count) { return answer(count, 1); }
-int cudaStreamIsCapturing(void *stream, int *status) { return answer(status, 0); }
-int cudaStreamGetCaptureInfo(void *stream, int *status) { return answer(status, 0); }
+int cudaGetDevice(int *device) { return set_result(device, 0); }
+int cudaGetDeviceCount(int *count) { return set_result(count, 1); }
+int cudaStreamIsCapturing(void *stream, int *status) { return set_result(status, 0); }
+int cudaStreamGetCaptureInfo(void *stream, int *status) { return set_result(status, 0); }

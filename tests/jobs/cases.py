@@ -1,6 +1,6 @@
 """What goes wrong with GPU memory: `cases.py NAME` has the fault, `cases.py NAME repaired` has not.
 
-A comment marks the line that must be blamed. The card has 8 GiB.
+A comment marks the line that must be blamed. The GPU has 8 GiB.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ GIB = 1024 * MIB
 FAULTY = "repaired" not in sys.argv
 
 
-def library():
+def nccl_stub():
     """A stand-in for NCCL that the test has built."""
     Cuda()
     nccl = ctypes.CDLL("./libnccl.so.2")
@@ -29,7 +29,7 @@ def library():
     return nccl
 
 
-def surviving():
+def ignoring_oom():
     return contextlib.suppress(torch.OutOfMemoryError)
 
 
@@ -58,19 +58,19 @@ def reference_cycle():
         Node(torch.empty(4 * MIB, dtype=torch.uint8, device=0))  # reference_cycle
 
 
-def pinned_segment(asks_again=False):
+def segment_blocker(asks_again=False):
     if not FAULTY:
         kept = torch.empty(16 * MIB, dtype=torch.uint8, device=0)
     torch_bytes(int(4.8 * GIB))
     if FAULTY:
-        kept = torch.empty(16 * MIB, dtype=torch.uint8, device=0)  # pinned_segment
+        kept = torch.empty(16 * MIB, dtype=torch.uint8, device=0)  # segment_blocker
     if asks_again:
         torch_bytes(int(4.8 * GIB))
     return kept
 
 
 def fragmentation():
-    return pinned_segment(asks_again=True)
+    return segment_blocker(asks_again=True)
 
 
 def stranded_cache():
@@ -85,11 +85,11 @@ def cached_by_framework():
     torch_bytes(7 * GIB)
     if not FAULTY:
         torch.cuda.empty_cache()
-    library().take(2 * GIB)  # cached_by_framework
+    nccl_stub().take(2 * GIB)  # cached_by_framework
 
 
 def outside_framework():
-    library().take(5 * GIB if FAULTY else GIB)  # outside_framework
+    nccl_stub().take(5 * GIB if FAULTY else GIB)  # outside_framework
     return [torch_bytes(GIB) for _ in range(4)]
 
 
@@ -105,7 +105,7 @@ def other_process():
     code = f"from kit import *; Cuda().allocate({size}); pause()"
     neighbour = subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1)
     neighbour.stdout.readline()
-    with surviving():
+    with ignoring_oom():
         torch.empty(4 * GIB, dtype=torch.uint8, device=0)  # other_process
     neighbour.communicate()
 

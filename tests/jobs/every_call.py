@@ -1,4 +1,4 @@
-"""Makes each kind of allocation through one API, keeps one of each, and says what it holds.
+"""Makes each kind of allocation through one API, keeps one of each, and reports what it holds.
 
 Usage: every_call.py driver|runtime|hip LIBRARY. It needs two GPUs, and works on the second.
 """

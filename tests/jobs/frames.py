@@ -1,6 +1,6 @@
 """Allocates from every kind of frame, and reports the stacks that Python itself saw.
 
-Each allocation has a size of its own, by which the test knows it.
+Each allocation has a unique size, which identifies it to the test.
 """
 
 import asyncio

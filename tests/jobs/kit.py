@@ -1,4 +1,4 @@
-"""What the traced jobs share: talking to the test, and calling C libraries."""
+"""Helpers for traced jobs: reporting to the test, and calling C libraries."""
 
 import ctypes
 import json
@@ -9,9 +9,9 @@ from ctypes import byref, c_uint64
 MIB = 1 << 20
 
 
-def report(**facts):
+def report(**values):
     # One write, so that the lines of several processes stay whole.
-    os.write(1, f"RESULT {json.dumps({'pid': os.getpid(), **facts})}\n".encode())
+    os.write(1, f"RESULT {json.dumps({'pid': os.getpid(), **values})}\n".encode())
 
 
 def pause():
@@ -26,8 +26,8 @@ class Api:
         self.library = ctypes.CDLL(str(name))
 
     def status(self, function, *arguments):
-        words = [c_uint64(a) if isinstance(a, int) else a for a in arguments]
-        return self.library[function](*words)
+        c_arguments = [c_uint64(a) if isinstance(a, int) else a for a in arguments]
+        return self.library[function](*c_arguments)
 
     def call(self, function, *arguments):
         status = self.status(function, *arguments)
@@ -65,7 +65,7 @@ def properties(device):
 
 
 def nvml_used(index):
-    """What NVML charges this process on the node's GPU `index`."""
+    """Returns NVML's used bytes for this process on the node's GPU `index`."""
     nvml = Api("libnvidia-ml.so.1")
     nvml.call("nvmlInit_v2")
     device, count, rows = c_uint64(), ctypes.c_uint(64), (c_uint64 * 3 * 64)()

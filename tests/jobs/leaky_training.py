@@ -8,7 +8,7 @@ import models
 import torch
 from kit import report, torch_counters
 
-steps, rest = int(sys.argv[1]), float(sys.argv[2]) if sys.argv[2:] else 0
+steps, pause_seconds = int(sys.argv[1]), float(sys.argv[2]) if sys.argv[2:] else 0
 step, predictions = models.transformer(), []
 
 
@@ -24,5 +24,5 @@ for number in range(steps) if steps else itertools.count():
         evaluate(step.model)
     if number == 2 and not steps:
         report()
-    time.sleep(rest)
+    time.sleep(pause_seconds)
 report(**torch_counters())

@@ -11,14 +11,14 @@ kept = []
 
 
 def churn(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     live = []
     for _ in range(1500):
-        size = chance.choice([1, 1000, 70_000, MIB, 3 * MIB, 11 * MIB]) + chance.randrange(999)
-        live.append(torch_bytes(size, chance.randrange(2)))
+        size = rng.choice([1, 1000, 70_000, MIB, 3 * MIB, 11 * MIB]) + rng.randrange(999)
+        live.append(torch_bytes(size, rng.randrange(2)))
         if len(live) > 12:
-            live.pop(chance.randrange(len(live)))
-        if chance.random() < 0.01:
+            live.pop(rng.randrange(len(live)))
+        if rng.random() < 0.01:
             torch.cuda.empty_cache()
     kept.extend(live[:3])
 
@@ -39,7 +39,7 @@ def main():
         torch_bytes(900 * MIB, 1)
     except torch.OutOfMemoryError:
         kept.pop()
-    # The last word is a release, of which PyTorch reports nothing.
+    # End with a segment release, for which PyTorch calls no profiler hook.
     torch.cuda.empty_cache()
 
 

@@ -1,4 +1,4 @@
-"""What the end-to-end tests share. `cargo xtask test` says where everything is."""
+"""Paths and constants for the end-to-end tests. `cargo xtask test` sets the variables."""
 
 import os
 from pathlib import Path
@@ -13,6 +13,7 @@ def _path(variable):
 TESTS = Path(__file__).resolve().parent.parent
 JOBS = TESTS / "jobs"
 MEMPROF = _path("MEMPROF_TEST_BINARY")
+EXAMPLES = Path(os.environ.get("MEMPROF_TEST_EXAMPLES", MEMPROF.parent / "examples"))
 CACHE = _path("MEMPROF_TEST_CACHE")
 DIST = _path("MEMPROF_TEST_DIST")
 GPU_CHECK = _path("MEMPROF_TEST_GPU_CHECK")
@@ -22,7 +23,7 @@ TORCH_SIMULATOR = _path("MEMPROF_TEST_TORCH_SIMULATOR")
 
 PYTHON = Path("/usr/bin/python3")
 TORCH_PYTHON = CACHE / "venvs/torch/bin/python"
-TORCH_FOLDER = next(CACHE.glob("venvs/torch/lib/*/site-packages/torch"))
+TORCH_DIR = next(CACHE.glob("venvs/torch/lib/*/site-packages/torch"))
 TENSORFLOW_PYTHON = CACHE / "venvs/tensorflow/bin/python"
 TORCH = [TORCH_SIMULATOR / "gpusim", TORCH_PYTHON]
 INTERPRETERS = {"debian": PYTHON} | {

@@ -1,4 +1,4 @@
-"""A running `memprof agent`, and what it serves."""
+"""A running `memprof agent`, and a client for its HTTP routes."""
 
 import json
 import re
@@ -10,17 +10,17 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def fetch(url):
-    with _direct.open(url, timeout=20) as answer:
-        return answer.read().decode()
+    with _direct.open(url, timeout=20) as response:
+        return response.read().decode()
 
 
 class Agent:
-    def __init__(self, lab, *flags, prefix=(), folder=None):
-        self.folder = folder or lab.folder / "agent"
-        where = ["--listen", "127.0.0.1:0", "--dir", self.folder]
-        self.process = lab.start(*prefix, MEMPROF, "agent", *where, *flags)
-        self.greeting = self.process.read_until("Tracking", self.process.stderr)
-        self.address = re.search(r"127\.0\.0\.1:\d+", self.greeting)[0]
+    def __init__(self, lab, *flags, prefix=(), directory=None):
+        self.dir = directory or lab.dir / "agent"
+        location = ["--listen", "127.0.0.1:0", "--dir", self.dir]
+        self.process = lab.start(*prefix, MEMPROF, "agent", *location, *flags)
+        self.startup_line = self.process.read_until("Tracking", self.process.stderr)
+        self.address = re.search(r"127\.0\.0\.1:\d+", self.startup_line)[0]
 
     def get(self, route):
         return fetch(f"http://{self.address}{route}")
@@ -32,7 +32,7 @@ class Agent:
         return [it for it in json.loads(self.get("/findings"))["findings"] if it["pid"] == pid]
 
     def series(self, name, **wanted):
-        """The labels and the value of the first one that has these labels."""
+        """Returns the labels and value of the first series that has the `wanted` labels."""
         for found in re.finditer(rf"^memprof_{name}(\{{.*\}})? (\S+)$", self.get("/metrics"), re.M):
             labels = dict(re.findall(r'(\w+)="([^"]*)"', found[1] or ""))
             if all(labels.get(key) == str(value) for key, value in wanted.items()):
@@ -43,4 +43,4 @@ class Agent:
         return self.series(name, **wanted)[1]
 
     def recordings(self):
-        return sorted(self.folder.glob("agent-*.memprof"), key=lambda it: it.stat().st_mtime_ns)
+        return sorted(self.dir.glob("agent-*.memprof"), key=lambda it: it.stat().st_mtime_ns)

@@ -27,5 +27,5 @@ def prepare(lab, version):
         method: address(rf"\w+NativeCachingAllocator{len(method)}{method}E\w+") - address(BACKEND)
         for method in ["init", "raw_alloc", "raw_delete"]
     }
-    setup = {"runtime": str(lab.folder / name), "library": str(library), "backend": BACKEND}
+    setup = {"runtime": str(lab.dir / name), "library": str(library), "backend": BACKEND}
     lab.env["BARE_TORCH"] = json.dumps(setup | {"at": methods})

@@ -12,10 +12,10 @@ FLAGS = """--headless --no-sandbox --disable-gpu --disable-quic --no-first-run -
 
 
 class Browser(webdriver.Chrome):
-    def __init__(self, folder):
+    def __init__(self, directory):
         options = webdriver.ChromeOptions()
         options.binary_location = shutil.which("chromium")
-        for flag in [*FLAGS.split(), f"--user-data-dir={folder}"]:
+        for flag in [*FLAGS.split(), f"--user-data-dir={directory}"]:
             options.add_argument(flag)
         options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost")
         options.set_capability("goog:loggingPrefs", {"browser": "ALL"})

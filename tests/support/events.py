@@ -1,12 +1,12 @@
-"""Each allocation of a recording with its own stack, by way of the `allocations` example."""
+"""Lists each allocation of a recording with its stack, using the `allocations` example."""
 
 import json
 
-from . import MEMPROF
+from . import EXAMPLES
 
 
 def allocations(lab):
-    listing = lab.call(MEMPROF.parent / "examples/allocations", lab.recording).stdout
+    listing = lab.call(EXAMPLES / "allocations", lab.recording).stdout
     return [json.loads(line) for line in listing.splitlines()]
 
 

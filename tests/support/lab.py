@@ -1,4 +1,4 @@
-"""Runs memprof and jobs in a scratch folder, on GPUs of their own."""
+"""Runs memprof and jobs in a scratch directory, on simulated GPUs of their own."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import subprocess
 import textwrap
 import time
 
-from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS, TORCH, TORCH_FOLDER, TORCH_PYTHON
+from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS, TORCH, TORCH_DIR, TORCH_PYTHON
 
 
 def wait_until(condition, what, seconds=60):
@@ -22,7 +22,7 @@ def results_in(text):
 
 
 class Trace:
-    """The JSON of `analyze`, and what the job said of itself."""
+    """The JSON of `analyze`, and the values that the job reported."""
 
     def __init__(self, summary, finished=None):
         self.summary = summary
@@ -38,7 +38,7 @@ class Trace:
         return [process["pid"] for process in self.summary["processes"]]
 
     def process(self, pid=None):
-        """By default, the first: the one that the user named."""
+        """The default is the first process, which is the one that the user named."""
         if pid is None:
             return self.summary["processes"][0]
         (process,) = [process for process in self.summary["processes"] if process["pid"] == pid]
@@ -55,12 +55,12 @@ class Trace:
 
 
 def pick(mapping, expected):
-    """The part of `mapping` to compare with `expected`."""
+    """Returns the part of `mapping` to compare with `expected`."""
     return {key: mapping[key] for key in expected}
 
 
-class Running(subprocess.Popen):
-    """A process that the test steers through its standard input."""
+class RunningProcess(subprocess.Popen):
+    """A process that the test controls through its standard input."""
 
     def read_until(self, start, stream=None):
         seen = []
@@ -88,51 +88,51 @@ class Running(subprocess.Popen):
 
 
 class Lab:
-    def __init__(self, folder):
-        self.folder = folder
-        self.recording = folder / "trace.memprof"
+    def __init__(self, directory):
+        self.dir = directory
+        self.recording = directory / "trace.memprof"
         self.started = []
         self.env = {
             "PATH": "/usr/sbin:/usr/bin:/sbin:/bin",
-            "HOME": str(folder),
+            "HOME": str(directory),
             "LANG": "C.UTF-8",
             "PYTHONPATH": f"{JOBS}:{TESTS / 'gpusim'}",
             "PYTHONDONTWRITEBYTECODE": "1",
             "LD_LIBRARY_PATH": str(SIMULATOR),
-            "GPUSIM_LEDGER": str(folder / "gpus"),
+            "GPUSIM_LEDGER": str(directory / "gpus"),
             # TensorFlow would decide by the CPU's model, and it changes the host's allocator.
             "TF_ENABLE_ONEDNN_OPTS": "0",
         }
 
     def script(self, source, name="job.py"):
-        path = self.folder / name
+        path = self.dir / name
         path.write_text(textwrap.dedent(source))
         return path
 
     def python(self, source, interpreter=PYTHON):
-        """A command that runs `source`, which may use all of `jobs/kit.py`."""
-        name = f"job{len(list(self.folder.glob('job*.py')))}.py"
+        """Returns a command that runs `source`, which may use all of `jobs/kit.py`."""
+        name = f"job{len(list(self.dir.glob('job*.py')))}.py"
         return [interpreter, self.script("from kit import *\n" + textwrap.dedent(source), name)]
 
     def torch(self, source):
-        """The same, with PyTorch on the simulated GPU."""
+        """Like `python`, with PyTorch on the simulated GPU."""
         return [TORCH[0], *self.python(source, TORCH_PYTHON)]
 
     def compile(self, source, *flags):
-        program = self.folder / source.split(".")[0]
+        program = self.dir / source.split(".")[0]
         compiler = "c++" if source.endswith(".cc") else "cc"
         link = [f"-L{SIMULATOR}", "-l:libcuda.so.1", "-pthread"]
         subprocess.run([compiler, "-O1", "-o", program, JOBS / source, *link, *flags], check=True)
         return program
 
     def compile_tensor_loop(self):
-        library = TORCH_FOLDER / "lib"
-        flags = ["-std=c++20", f"-I{TORCH_FOLDER}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
+        library = TORCH_DIR / "lib"
+        flags = ["-std=c++20", f"-I{TORCH_DIR}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
         return self.compile("tensor_loop.cc", *flags, "-lc10")
 
     def _options(self, options):
         env = {k: str(v) for k, v in (self.env | options.pop("env", {})).items() if v is not None}
-        return {"env": env, "cwd": self.folder, "text": True, "errors": "replace"} | options
+        return {"env": env, "cwd": self.dir, "text": True, "errors": "replace"} | options
 
     def call(self, *command, code=0, **options):
         if "input" not in options:
@@ -145,7 +145,7 @@ class Lab:
     def start(self, *command, **options):
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
         self.started.append(
-            Running([str(word) for word in command], **pipes | self._options(options))
+            RunningProcess([str(arg) for arg in command], **pipes | self._options(options))
         )
         return self.started[-1]
 
@@ -176,7 +176,7 @@ class Lab:
         return self.start(MEMPROF, "run", "-fo", self.recording, *flags, "--", *command, **options)
 
     def track(self, *flags, verb="track", prefix=(), **options):
-        """Returns once it is attached."""
+        """Starts memprof, and returns once it has attached."""
         tracker = self.start(*prefix, MEMPROF, verb, "-fo", self.recording, *flags, **options)
         tracker.read_until("Tracking", tracker.stderr)
         return tracker

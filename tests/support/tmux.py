@@ -10,8 +10,8 @@ class Tmux:
         self.lab = lab
         self.call("-f", "/dev/null", "new-session", "-d", "-x", columns, "-y", rows, "sh")
 
-    def call(self, *words):
-        return self.lab.call("tmux", "-u", "-S", self.lab.folder / "tmux", *words).stdout
+    def call(self, *arguments):
+        return self.lab.call("tmux", "-u", "-S", self.lab.dir / "tmux", *arguments).stdout
 
     def run(self, *command):
         self.press(shlex.join(map(str, command)) + '; echo "exit $?"', "Enter")

@@ -34,7 +34,7 @@ def test_teardown_does_not_erase_a_leak(lab, interpreter, ending):
     assert device["used_bytes"] == CONTEXT + MIB
 
 
-def test_an_exception_that_a_prompt_survives_is_not_the_end(lab):
+def test_an_exception_at_the_interactive_prompt_is_not_teardown(lab):
     lines = "from kit import *\ncuda = Cuda()\n1 / 0\ncuda.allocate(MIB)\n"
     trace = lab.run(INTERPRETERS["debian"], "-i", input=lines)
 

@@ -58,7 +58,7 @@ SNAPSHOTS = [
     }
     for index, level in enumerate(LEVELS)
 ]
-SAME = {
+EQUIVALENT = {
     "json": json.dumps(EVENTS),
     "json with a BOM": "\ufeff" + json.dumps(EVENTS, indent=1).replace("\n", "\r\n"),
     "json lines": "\n".join(map(json.dumps, EVENTS)),
@@ -90,9 +90,9 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("name", SAME)
-def test_each_form_gives_the_same_answer(lab, name):
-    (lab.folder / "x").write_text(SAME[name], newline="")
+@pytest.mark.parametrize("name", EQUIVALENT)
+def test_each_encoding_gives_the_same_report(lab, name):
+    (lab.dir / "x").write_text(EQUIVALENT[name], newline="")
     trace = lab.analyze("x")
 
     assert (trace.device()["peak_allocated_bytes"], trace.device()["allocated_bytes"]) == (
@@ -107,8 +107,8 @@ def test_what_cannot_be_read_is_refused_with_the_cause(lab, text):
     assert REFUSED[text] in lab.memprof("analyze", lab.script(text, "x"), code=1).stderr
 
 
-def test_plot_and_compare_read_them_too(lab):
-    before, after = lab.script(SAME["csv"], "a"), lab.script(json.dumps(EVENTS[:4]), "b")
+def test_plot_and_compare_read_legacy_files(lab):
+    before, after = lab.script(EQUIVALENT["csv"], "a"), lab.script(json.dumps(EVENTS[:4]), "b")
     lab.memprof("plot", before, "-o", "x.png")
 
     assert "-512.0 MiB" in lab.memprof("compare", before, after).stdout
@@ -121,16 +121,18 @@ def test_sigterm_finishes_the_file_and_the_sum_is_of_all_processes(lab):
     tracker.read_until("Tracking", tracker.stderr)
 
     assert tracker.finish(signal.SIGTERM) == 0
-    *_, last = csv.DictReader((lab.folder / "x.csv").read_text().splitlines())
+    *_, last = csv.DictReader((lab.dir / "x.csv").read_text().splitlines())
     assert list(last) == COLUMNS and last["event_type"] == "stop"
-    assert int(last["allocator_allocated_bytes"]) == 2 * CONTEXT + 30 * MIB, "used stands in"
+    assert int(last["allocator_allocated_bytes"]) == 2 * CONTEXT + 30 * MIB, (
+        "used bytes replace allocated"
+    )
 
 
-def test_with_no_gpu_the_hosts_memory_stands_in(lab):
+def test_with_no_gpu_host_memory_is_reported(lab):
     flags = ["--duration", 0.3, "--output", "x.json"]
     lab.call(TFMEMPROF, "monitor", *flags, env={"LD_LIBRARY_PATH": None})
 
-    assert json.loads((lab.folder / "x.json").read_text())["peak_memory"] > 10
+    assert json.loads((lab.dir / "x.json").read_text())["peak_memory"] > 10
     assert "gpu:0" in lab.call(TFMEMPROF, "monitor", "--device", "/GPU:5", *flags, code=1).stderr
 
 
@@ -142,22 +144,26 @@ def test_a_job_that_has_yet_to_touch_the_gpu_holds_nothing_there(lab):
     job.wait_for_pause()
 
     assert tracker.finish(signal.SIGTERM) == 0
-    events = json.loads((lab.folder / "x.json").read_text())
+    events = json.loads((lab.dir / "x.json").read_text())
     assert {event["device_id"] for event in events} == {0}
     assert max(event["allocator_allocated_bytes"] for event in events) == CONTEXT
 
 
-def test_a_folders_files_are_read_or_named_and_an_input_is_never_replaced(lab):
-    (lab.folder / "runs").mkdir()
-    for name, text in [("a.csv", SAME["csv"]), ("b.json", SAME["json"]), ("c.json", "{}")]:
-        (lab.folder / "runs" / name).write_text(text)
+def test_files_in_a_directory_are_read_or_named_and_an_input_is_never_replaced(lab):
+    (lab.dir / "runs").mkdir()
+    for name, text in [
+        ("a.csv", EQUIVALENT["csv"]),
+        ("b.json", EQUIVALENT["json"]),
+        ("c.json", "{}"),
+    ]:
+        (lab.dir / "runs" / name).write_text(text)
 
     assert len(lab.analyze("runs").pids) == 2 and "c.json" in lab.memprof("analyze", "runs").stderr
     lab.memprof("export", "runs/a.csv", "--output", "runs/../runs/a.csv", code=1)
     lab.call(GPUMEMPROF, "analyze", "runs/b.json", "--output", "runs/b.json", code=1)
-    assert [(lab.folder / "runs" / it).read_text() for it in ["a.csv", "b.json"]] == [
-        SAME["csv"],
-        SAME["json"],
+    assert [(lab.dir / "runs" / it).read_text() for it in ["a.csv", "b.json"]] == [
+        EQUIVALENT["csv"],
+        EQUIVALENT["json"],
     ]
 
 
