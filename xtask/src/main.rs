@@ -19,18 +19,19 @@ use clap::Parser;
 enum Task {
     /// Trace a small leaking program and print the report
     Demo,
-    /// Fetch what the tests need and run them
+    /// Download the test dependencies, then run the Rust, Python unit and end-to-end tests
     Test {
-        /// Add the slow tests
+        /// Also run the slow tests
         #[arg(long)]
         full: bool,
-        /// Run only the end-to-end tests, with these arguments for pytest
+        /// Arguments for pytest. Only the end-to-end tests then run, or only the Python unit tests
+        /// if an argument is a path in tests/unit
         #[arg(last = true)]
         pytest: Vec<String>,
     },
-    /// Measure memprof against its targets, and beside its peers
+    /// Benchmark memprof's overhead and throughput against its targets and other profilers
     Bench {
-        /// Only these: step, attach, throughput, eight, agent, recordings
+        /// Benchmarks to run (default: all): step, attach, throughput, eight, agent, recordings
         names: Vec<String>,
     },
     /// Build the wheel and the tarball
@@ -39,14 +40,15 @@ enum Task {
     GpuCheck,
     /// Fuzz the parsers
     Fuzz {
+        /// How long to fuzz, in seconds
         #[arg(long, default_value_t = 600)]
         seconds: u32,
     },
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
-    /// Build the kernel programs into memprof/ebpf
+    /// Build the eBPF programs into memprof/ebpf
     BuildEbpf {
-        /// Change nothing, and fail if the committed object is stale
+        /// Write nothing, and fail if the committed eBPF object is out of date
         #[arg(long)]
         check: bool,
     },

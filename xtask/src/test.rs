@@ -21,26 +21,45 @@ const PACKAGES: &[&str] = &[
     "sudo",
     "tmux",
 ];
+const UNIT_TESTS: &str = "tests/unit";
+const PYTEST: [&str; 4] = ["-m", "pytest", "-p", "no:cacheprovider"];
 
 pub fn run(full: bool, pytest_arguments: &[String]) -> Result<()> {
+    if pytest_arguments.iter().any(|argument| Path::new(argument).starts_with(UNIT_TESTS)) {
+        return unit_pytest()?.args(pytest_arguments).run();
+    }
     if pytest_arguments.is_empty() {
         workspace::cargo().args(["test", "--locked"]).run()?;
+        unit_pytest()?.arg(UNIT_TESTS).run()?;
     }
-    let mut pytest = python_as_root(full)?;
-    pytest.args(["-m", "pytest", "-p", "no:cacheprovider"]);
-    if !full {
-        pytest.args(["-m", "not full"]);
-    }
-    pytest.args(pytest_arguments).run()
+    e2e_pytest(full)?.args(pytest_arguments).run()
 }
 
 pub fn bench(names: &[String]) -> Result<()> {
     machine::install(&["bpftool", "bpftrace"])?;
-    python_as_root(false)?.args(["-m", "bench"]).args(names).run()
+    env_as_root(false)?.arg(workspace::tools_python()?).args(["-m", "bench"]).args(names).run()
 }
 
-/// Fetches and builds all that `tests/support` needs, and tells it where.
-fn python_as_root(full: bool) -> Result<Command> {
+/// The Python unit tests run as the current user, and need no build.
+fn unit_pytest() -> Result<Command> {
+    let mut pytest = Command::new(workspace::tools_python()?);
+    pytest.args(PYTEST).current_dir(workspace::root());
+    Ok(pytest)
+}
+
+fn e2e_pytest(full: bool) -> Result<Command> {
+    let mut pytest = env_as_root(full)?;
+    pytest.arg(format!("MEMPROF_TEST_EXAMPLES={}", workspace::build_examples()?.display()));
+    pytest.arg(workspace::tools_python()?).args(PYTEST);
+    if !full {
+        pytest.args(["-m", "not full"]);
+    }
+    Ok(pytest)
+}
+
+/// Downloads and builds what `tests/support` needs. Returns an `env` command that sets their
+/// paths: add the program to run as root.
+fn env_as_root(full: bool) -> Result<Command> {
     machine::install(PACKAGES)?;
     workspace::provision()?.args(full.then_some("--full")).run()?;
     let cache = workspace::cache()?;
@@ -69,14 +88,11 @@ fn python_as_root(full: bool) -> Result<Command> {
         ("PYTHONPATH", workspace::root().join("tests")),
     ];
 
-    let mut python = machine::as_root();
-    python.args(paths.map(|(name, path)| format!("{name}={}", path.display())));
+    let mut command = machine::as_root();
+    command.args(paths.map(|(name, path)| format!("{name}={}", path.display())));
     // Root must leave nothing in the checkout that its owner cannot delete.
-    python
-        .arg("PYTHONDONTWRITEBYTECODE=1")
-        .arg(workspace::tools_python()?)
-        .current_dir(workspace::root());
-    Ok(python)
+    command.arg("PYTHONDONTWRITEBYTECODE=1").current_dir(workspace::root());
+    Ok(command)
 }
 
 fn install_last_commit(prefix: &Path) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The checkout, the cache, and what several tasks build in them.
+//! The checkout, the cache, and the builds that several tasks share.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -23,7 +23,7 @@ pub fn cache() -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     let cache = variable("MEMPROF_CACHE").or_else(|| Some(caches()?.join("memprof")));
-    Ok(std::path::absolute(cache.context("set MEMPROF_CACHE to a folder for downloads")?)?)
+    Ok(std::path::absolute(cache.context("set MEMPROF_CACHE to a directory for downloads")?)?)
 }
 
 pub fn cargo() -> Command {
@@ -32,21 +32,30 @@ pub fn cargo() -> Command {
     cargo
 }
 
+/// Builds the release binaries, and returns the path of `memprof`.
 pub fn build_memprof() -> Result<PathBuf> {
-    cargo()
-        .args(["build", "--release", "--locked", "--package", "memprof", "--bins", "--examples"])
-        .run()?;
+    cargo().args(["build", "--release", "--locked", "--package", "memprof", "--bins"]).run()?;
     Ok(target().join("release/memprof"))
 }
 
-/// With `torch_python`, also the parts that PyTorch needs, from that environment's headers.
-pub fn build_simulator(name: &str, torch_python: Option<&Path>) -> Result<PathBuf> {
-    let folder = target().join(name);
-    Command::new(root().join("tests/gpusim/build.sh")).arg(&folder).args(torch_python).run()?;
-    Ok(folder)
+/// Builds the examples as `cargo test` does, and returns their directory.
+///
+/// Examples pull in the dev-dependencies, which enable more features of shared crates. A release
+/// build of them would therefore compile the library, and those crates, a second time.
+pub fn build_examples() -> Result<PathBuf> {
+    cargo().args(["build", "--locked", "--examples"]).run()?;
+    Ok(target().join("debug/examples"))
 }
 
-/// The Python that has pytest, the linters and what `provision.py` needs.
+/// Builds the simulated GPU. `torch_python` adds the libraries that PyTorch needs, and supplies
+/// their headers.
+pub fn build_simulator(name: &str, torch_python: Option<&Path>) -> Result<PathBuf> {
+    let dir = target().join(name);
+    Command::new(root().join("tests/gpusim/build.sh")).arg(&dir).args(torch_python).run()?;
+    Ok(dir)
+}
+
+/// Returns the interpreter of a venv with pytest, the linters and `provision.py`'s dependencies.
 pub fn tools_python() -> Result<PathBuf> {
     let (venv, requirements) =
         (cache()?.join("venvs/tools"), root().join("tests/requirements/tools.txt"));
