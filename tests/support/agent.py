@@ -31,16 +31,16 @@ class Agent:
     def findings(self, pid):
         return [it for it in json.loads(self.get("/findings"))["findings"] if it["pid"] == pid]
 
-    def series(self, name, **wanted):
-        """Returns the labels and value of the first series that has the `wanted` labels."""
+    def series(self, name, **selector):
+        """Returns the labels and value of the first series that has the labels in `selector`."""
         for found in re.finditer(rf"^memprof_{name}(\{{.*\}})? (\S+)$", self.get("/metrics"), re.M):
             labels = dict(re.findall(r'(\w+)="([^"]*)"', found[1] or ""))
-            if all(labels.get(key) == str(value) for key, value in wanted.items()):
+            if all(labels.get(key) == str(value) for key, value in selector.items()):
                 return labels, float(found[2])
         return None, None
 
-    def value(self, name, **wanted):
-        return self.series(name, **wanted)[1]
+    def value(self, name, **selector):
+        return self.series(name, **selector)[1]
 
     def recordings(self):
         return sorted(self.dir.glob("agent-*.memprof"), key=lambda it: it.stat().st_mtime_ns)

@@ -17,7 +17,7 @@ pub fn run() -> Result<()> {
         Command::new(&memprof)
     } else {
         eprintln!(
-            "There is no NVIDIA GPU here, so the demo runs on the simulated one. The probes are real."
+            "No NVIDIA GPU was found, so the demo runs on a simulated one. The probes are real."
         );
         let mut simulator =
             Command::new(workspace::build_simulator("gpusim", None)?.join("gpusim"));

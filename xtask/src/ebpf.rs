@@ -1,4 +1,4 @@
-//! Builds the kernel programs. The tools are pinned, so that the code comes out the same anywhere.
+//! Builds the eBPF programs. The tool versions are pinned, so the code is the same on any machine.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -18,7 +18,7 @@ const OBJECT: &str = "memprof/ebpf/memprof.bpf.o";
 const ORIGIN: &str = "memprof/ebpf/memprof.bpf.origin";
 
 /// The compiler's output varies with the checkout's path, so a check builds the programs but
-/// compares what the object was made from.
+/// compares the checksums of their inputs.
 pub fn build(check: bool) -> Result<()> {
     cargo("build")?.run()?;
     let root = workspace::root();
@@ -37,7 +37,7 @@ pub fn build(check: bool) -> Result<()> {
     Ok(())
 }
 
-/// The tools' and the dependencies' versions, and the checksums of the sources and the object.
+/// Lists the versions of the tools and dependencies, and the checksums of the sources and object.
 fn origin() -> Result<String> {
     let tree =
         "tree --locked --package memprof-ebpf --edges normal,no-proc-macro --prefix none --target";
@@ -55,11 +55,11 @@ fn origin() -> Result<String> {
     Ok(format!("rustc {RUST_VERSION}\nbpf-linker {LINKER_VERSION}\n{crates}\n{sums}\n"))
 }
 
-/// A cargo command for the kernel programs' crate.
+/// Returns a cargo command for the eBPF crate.
 pub fn cargo(subcommand: &str) -> Result<Command> {
     let mut cargo = workspace::cargo();
     if Command::new("rustc").arg("--version").read()?.split(' ').nth(1) == Some(RUST_VERSION) {
-        // Cargo's way to be shown a standard library that rustup did not install.
+        // This variable points cargo at a standard library that rustup did not install.
         cargo.envs(fetch_rust_source()?.map(|source| ("__CARGO_TESTS_ONLY_SRC_ROOT", source)));
     } else {
         let components = ["--profile", "minimal", "--component", "rust-src,clippy"];
@@ -89,7 +89,8 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
     Ok(cargo)
 }
 
-/// `None` if the toolchain has it. conda-forge's copy needs no change to the toolchain.
+/// Downloads the standard library's source from conda-forge, which leaves the toolchain unchanged.
+/// Returns `None` if the toolchain already has it.
 fn fetch_rust_source() -> Result<Option<PathBuf>> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     if Path::new(&Command::new("rustc").args(["--print", "sysroot"]).read()?).join(LIBRARY).is_dir()
@@ -100,7 +101,7 @@ fn fetch_rust_source() -> Result<Option<PathBuf>> {
     Ok(Some(workspace::cache()?.join("rust-src").join(LIBRARY)))
 }
 
-/// Returns the folder that holds it.
+/// Returns the directory that holds `bpf-linker`.
 fn install_linker() -> Result<PathBuf> {
     let root = workspace::cache()?.join(format!("bpf-linker-{LINKER_VERSION}"));
     if !Command::new(root.join("bin/bpf-linker")).arg("--version").succeeds() {
@@ -125,7 +126,7 @@ fn install_linker() -> Result<PathBuf> {
     Ok(root.join("bin"))
 }
 
-fn path_with(folder: &Path) -> Result<OsString> {
+fn path_with(dir: &Path) -> Result<OsString> {
     let path = env::var_os("PATH").unwrap_or_default();
-    Ok(env::join_paths([folder.to_owned()].into_iter().chain(env::split_paths(&path)))?)
+    Ok(env::join_paths([dir.to_owned()].into_iter().chain(env::split_paths(&path)))?)
 }

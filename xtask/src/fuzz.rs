@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::machine::CommandExt as _;
 use crate::workspace;
 
-/// What it learns stays in the cache, and what it finds goes to `fuzz/artifacts`.
+/// The generated corpus stays in the cache, and crashing inputs go to `fuzz/artifacts`.
 pub fn run(seconds: u32) -> Result<()> {
     let (cache, root) = (workspace::cache()?.join("fuzz"), workspace::root());
     let install = ["install", "cargo-fuzz", "--version", "^0.13", "--locked", "--debug", "--root"];

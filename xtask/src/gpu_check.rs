@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use crate::machine::CommandExt as _;
 use crate::workspace;
 
-const LARGEST: u64 = 60_000_000;
+const MAX_SCRIPT_BYTES: u64 = 60_000_000;
 
 pub fn pack() -> Result<PathBuf> {
     let (memprof, script) =
@@ -23,7 +23,7 @@ pub fn pack() -> Result<PathBuf> {
         .args(["-m", "zipapp", "--compress", "--python", "/usr/bin/env python3", "--output"])
         .args([&script, staging.path()])
         .run()?;
-    ensure!(script.metadata()?.len() < LARGEST, "{} is over 60 MB", script.display());
+    ensure!(script.metadata()?.len() < MAX_SCRIPT_BYTES, "{} is over 60 MB", script.display());
     eprintln!(
         "On a machine with a GPU and PyTorch, run: sudo $(which python3) {}",
         script.display()

@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, ensure};
 
 pub trait CommandExt {
     fn run(&mut self) -> Result<()>;
-    /// Its standard output.
+    /// Runs the command and returns its standard output, trimmed.
     fn read(&mut self) -> Result<String>;
     fn succeeds(&mut self) -> bool;
 }
@@ -19,12 +19,12 @@ impl CommandExt for Command {
         let status = self
             .status()
             .with_context(|| format!("cannot run {}", self.get_program().display()))?;
-        let words: Vec<_> = [self.get_program()]
+        let argv: Vec<_> = [self.get_program()]
             .into_iter()
             .chain(self.get_args())
             .map(OsStr::to_string_lossy)
             .collect();
-        ensure!(status.success(), "`{}` failed ({status})", words.join(" "));
+        ensure!(status.success(), "`{}` failed ({status})", argv.join(" "));
         Ok(())
     }
 
@@ -51,22 +51,21 @@ pub fn is_root() -> bool {
 }
 
 pub fn has_program(name: &str) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default())
-        .any(|folder| folder.join(name).is_file())
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(name).is_file())
 }
 
-/// `env`, through sudo if need be: add variables as `NAME=value`, then the program.
+/// Returns an `env` command, through sudo if needed. Add `NAME=value` arguments, then the program.
 pub fn as_root() -> Command {
     let mut command = Command::new(if is_root() { "env" } else { "sudo" });
     command.args((!is_root()).then_some("env"));
     command
 }
 
-/// Installs those of Debian's `packages` that are missing.
+/// Installs the missing Debian packages among `packages`.
 pub fn install(packages: &[&str]) -> Result<()> {
     if !has_program("apt-get") {
         eprintln!(
-            "There is no apt here, so these Debian packages' contents must be installed: {}",
+            "apt-get was not found. Install the equivalents of these Debian packages: {}",
             packages.join(" ")
         );
         return Ok(());
@@ -83,7 +82,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
         return Ok(());
     }
     eprintln!("Installing {}", missing.join(" "));
-    // One source that cannot be reached need not stop the others.
+    // The other apt sources may be enough if one is unreachable.
     let _ = as_root().args(["apt-get", "-qq", "update"]).run();
     as_root()
         .args([

@@ -1,4 +1,4 @@
-/* Driver API: questions about a pointer. */
+/* Driver API: pointer attribute queries. */
 #include "core/allocation.h"
 #include "core/lock.h"
 #include "core/virtual.h"

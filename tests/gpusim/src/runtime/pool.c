@@ -96,7 +96,7 @@ cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr att
     return report(cuMemPoolSetAttribute(pool, (CUmemPool_attribute)attribute, value));
 }
 
-/* PyTorch adds what graphs hold to the pool's figures. There are no graphs. */
+/* PyTorch adds what graphs hold to the pool's counters. There are no graphs. */
 cudaError_t cudaDeviceGetGraphMemAttribute(int device, enum cudaGraphMemAttributeType attribute,
                                            void *value)
 {
