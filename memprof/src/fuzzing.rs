@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use crate::allocator::MemoryReader;
-use crate::allocator::torch::Allocator;
+use crate::allocator::torch::CachingAllocator;
 use crate::analysis::{self, Detail, PlotData, Summary};
 use crate::binary::x86_64;
 use crate::cpython::line_table;
@@ -82,7 +82,7 @@ impl MemoryReader for Heap {
 
 fn allocator(bytes: &[u8]) {
     let heap = Heap(bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect());
-    let found = Allocator::find(&heap, Heap::BASE).ok();
+    let found = CachingAllocator::find(&heap, Heap::BASE).ok();
     if let Some((totals, table)) =
         found.and_then(|it| it.table(&heap, Device::Gpu(0), Instant::now()))
     {

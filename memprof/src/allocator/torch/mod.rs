@@ -1,116 +1,54 @@
 //! PyTorch's caching allocator, for CUDA and for ROCm.
 
+mod backend;
 mod block;
 mod chase;
 mod containers;
+mod hooks;
 mod pools;
+mod reader;
 mod stats;
 mod table;
 
-use std::time::{Duration, Instant};
+pub use self::backend::{BACKEND_SYMBOLS, CachingAllocator};
+use super::interface::{self, AllocatorHook, HookDecoder, PoolReader};
+#[doc(hidden)]
+pub use crate::compat::allocator::torch::*;
+use crate::model::{Library, Vendor};
 
-use self::pools::Pools;
-use self::stats::Stats;
-use super::{MemoryReader, Totals, WORD, is_pointer};
-use crate::model::{BlockTable, Device, PoolReadError};
+pub(super) struct PyTorch;
 
-/// Each points to the backend that is in use.
-pub const BACKEND_SYMBOLS: [&str; 2] = [
-    "_ZN3c104cuda20CUDACachingAllocator9allocatorE",
-    "_ZN3c103hip19HIPCachingAllocator9allocatorE",
-];
+impl interface::Allocator for PyTorch {
+    fn library(&self) -> Library {
+        Library::Torch
+    }
 
-const BACKEND_WORDS: usize = 8192;
-const MOST_DEVICES: u64 = 128;
-/// A thread can be preempted between two of its updates to the stats.
-const PATIENCE: Duration = Duration::from_millis(10);
+    fn hooked_libraries(&self) -> &'static [&'static str] {
+        &["libc10"]
+    }
 
+    fn hooks(&self) -> Vec<&'static AllocatorHook> {
+        hooks::HOOKS.iter().map(|(_, hook)| hook).collect()
+    }
+
+    fn new_decoder(&self) -> Box<dyn HookDecoder> {
+        Box::<hooks::TorchDecoder>::default()
+    }
+
+    fn pool_library_vendor(&self, path: &str) -> Option<Vendor> {
+        is_in_library(path)
+            .then(|| if path.contains("/libc10_hip") { Vendor::Amd } else { Vendor::Nvidia })
+    }
+
+    fn new_reader(&self, _pid: u32) -> Box<dyn PoolReader> {
+        Box::new(reader::TorchReader::new())
+    }
+}
+
+/// Whether the file at `path` is the one that defines [`BACKEND_SYMBOLS`].
 pub fn is_in_library(path: &str) -> bool {
     let name = path.rsplit('/').next().unwrap_or_default();
     matches!(name.split(['.', '-']).next(), Some("libc10_cuda" | "libc10_hip"))
-}
-
-#[derive(Debug)]
-pub struct Allocator {
-    /// The address of each device's own allocator, by ordinal.
-    devices: Vec<(u8, u64)>,
-}
-
-impl Allocator {
-    /// `symbol` is where one of [`BACKEND_SYMBOLS`] lies in the process.
-    pub fn find(memory: &impl MemoryReader, symbol: u64) -> Result<Self, PoolReadError> {
-        let backend = memory.word_at(symbol);
-        match class_name(memory, backend) {
-            name if name.contains("MallocAsync") => return Err(PoolReadError::AsyncBackend),
-            name if name.contains("Pluggable") => return Err(PoolReadError::OtherBackend),
-            _ => {}
-        }
-        let vectors = memory.words(backend, BACKEND_WORDS);
-        let devices = vectors.array_windows().find_map(|&[begin, end, capacity]| {
-            let count = end.checked_sub(begin)? / WORD;
-            let is_vector = [begin, end, capacity].into_iter().all(is_pointer)
-                && (1..=MOST_DEVICES).contains(&count)
-                && (end..=begin + 2 * MOST_DEVICES * WORD).contains(&capacity);
-            let items = is_vector.then(|| memory.words(begin, count as usize))?;
-            let devices: Vec<_> = (0..).zip(items).filter(|&(_, address)| address != 0).collect();
-            let is_allocator = |&(_, address): &(u8, u64)| {
-                is_pointer(address)
-                    && Pools::are_in(memory, address)
-                    && read_stats(memory, address).is_some()
-            };
-            (!devices.is_empty() && devices.iter().all(is_allocator)).then_some(devices)
-        });
-        devices.map(|devices| Self { devices }).ok_or(PoolReadError::NotFound)
-    }
-
-    /// For each device that it has ever been asked for.
-    pub fn totals(&self, memory: &impl MemoryReader) -> Result<Vec<Totals>, PoolReadError> {
-        let mut all = Vec::new();
-        for &(ordinal, address) in &self.devices {
-            let stats = read_stats(memory, address).ok_or(PoolReadError::Inconsistent)?;
-            all.push(totals(ordinal, stats));
-        }
-        Ok(all)
-    }
-
-    /// A device's blocks, and the totals that they add up to. It tries until `deadline`.
-    pub fn table(
-        &self,
-        memory: &impl MemoryReader,
-        device: Device,
-        deadline: Instant,
-    ) -> Option<(Totals, BlockTable)> {
-        let &(ordinal, address) =
-            self.devices.iter().find(|&&(ordinal, _)| Device::Gpu(ordinal) == device)?;
-        let (stats, table) = table::read(memory, address, ordinal, deadline)?;
-        Some((totals(ordinal, stats), table))
-    }
-}
-
-fn totals(ordinal: u8, Stats { allocated, reserved, counts, .. }: Stats) -> Totals {
-    Totals { device: Device::Gpu(ordinal), allocated, reserved: Some(reserved), counts }
-}
-
-fn read_stats(memory: &impl MemoryReader, allocator: u64) -> Option<Stats> {
-    let start = Instant::now();
-    loop {
-        // Memory that has gone reads as zeros, which are good stats. The sets after them are not zero.
-        let words = memory.words(allocator, 2 * stats::WORDS);
-        if words.iter().all(|&word| word == 0) {
-            return None;
-        }
-        let stats = stats::parse(&words, || table::has_blocks(memory, allocator));
-        if stats.is_some() || start.elapsed() > PATIENCE {
-            return stats;
-        }
-        std::thread::sleep(Duration::from_micros(50));
-    }
-}
-
-/// From a C++ object's type information.
-fn class_name(memory: &impl MemoryReader, object: u64) -> String {
-    let type_info = memory.word_at(memory.word_at(object).wrapping_sub(WORD));
-    memory.name_at(memory.word_at(type_info.wrapping_add(WORD)))
 }
 
 #[cfg(test)]

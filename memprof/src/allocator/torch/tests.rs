@@ -1,10 +1,13 @@
 //! The reader on an allocator that is built here, in layouts that no wheel has, whole and damaged.
 
+use std::time::Instant;
+
 use proptest::prelude::*;
 
 use super::*;
+use crate::allocator::{Totals, WORD};
 use crate::fuzzing::Heap;
-use crate::model::{Block, BlockState, Segment};
+use crate::model::{Block, BlockState, BlockTable, Device, Segment};
 
 const BASE: u64 = Heap::BASE;
 const MIB: u64 = 1 << 20;
@@ -106,7 +109,7 @@ fn tables() -> impl Strategy<Value = BlockTable> {
 }
 
 fn read(heap: &Heap) -> Option<(Totals, BlockTable)> {
-    Allocator::find(heap, BASE).ok()?.table(heap, Device::Gpu(0), Instant::now())
+    CachingAllocator::find(heap, BASE).ok()?.table(heap, Device::Gpu(0), Instant::now())
 }
 
 fn shape(table: &BlockTable) -> Vec<(u64, BlockState)> {
@@ -142,6 +145,6 @@ proptest! {
 
     #[test]
     fn noise_is_no_allocator(words in prop::collection::vec(prop_oneof![Just(0), (0..600_u64).prop_map(|n| BASE + n * WORD), any::<u64>()], 600)) {
-        prop_assert!(Allocator::find(&Heap(words), BASE).is_err());
+        prop_assert!(CachingAllocator::find(&Heap(words), BASE).is_err());
     }
 }

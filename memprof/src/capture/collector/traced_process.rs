@@ -239,7 +239,7 @@ impl TracedProcess {
         let stack = image.stacks.on_record(record, probe.action, shared, |mark| {
             events.push(Event { time, process, thread, stack: 0, kind: EventKind::Mark(mark) });
         });
-        image.decoder.decode(record, &mut |kind| {
+        image.decoder.decode(record, probe, &mut |kind| {
             events.push(Event {
                 time,
                 process,

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::attachments::Attachments;
 use super::input::InputQueue;
 use super::kernel::{self, ProcessChange, ProcessEvent, ProcessWatcher, Record, RingBuffer};
-use super::probes::{PROBES, ProbePolicy};
+use super::probes::{MAX_PROBES, PROBES, ProbePolicy};
 use super::ptrace_hold;
 use super::stacks::SharedStacks;
 use super::traced_process::{ProcessImage, TraceScope, TracedProcess};
@@ -37,7 +37,7 @@ pub struct Tracer {
     events: Vec<Event>,
     /// Those that have run out of memory or begun to tear down, and have yet to be sampled.
     endings: Vec<ProcessId>,
-    is_function_named: [bool; PROBES.len()],
+    is_function_named: [bool; MAX_PROBES],
     files_checked: u64,
     interval: Nanos,
     next_poll: Nanos,
@@ -71,7 +71,7 @@ impl Tracer {
             processes: FxHashMap::default(),
             stacks: SharedStacks::default(),
             endings: Vec::new(),
-            is_function_named: [false; PROBES.len()],
+            is_function_named: [false; MAX_PROBES],
             files_checked: 0,
             interval: interval.as_nanos() as Nanos,
             next_poll: 0,

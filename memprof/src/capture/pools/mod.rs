@@ -151,11 +151,11 @@ impl PoolMonitor {
         if is_on_gpu && !std::mem::replace(&mut self.has_read_visibility, true) {
             events.extend(finder.visibility().map(|it| Fact::Visibility(it).into()));
         }
-        if let Some((framework, obstacle)) = status {
-            self.may_be_copy &= obstacle.is_none() || is_searching;
+        if let Some((framework, error)) = status {
+            self.may_be_copy &= error.is_none() || is_searching;
             let is_torn = readings.is_none() && self.series.is_empty();
-            let obstacle = obstacle.or(is_torn.then_some(PoolReadError::Inconsistent));
-            self.report_status(Some(framework), obstacle, &mut events);
+            let error = error.or(is_torn.then_some(PoolReadError::Inconsistent));
+            self.report_status(Some(framework), error, &mut events);
         } else {
             self.may_be_copy = false;
         }
@@ -182,37 +182,27 @@ impl PoolMonitor {
         deadline: Instant,
     ) -> Option<Vec<PoolReading>> {
         let mut readings: Vec<PoolReading> = Vec::new();
-        if let Some(Ok(torch)) = &finder.torch {
-            for totals in torch.totals(&finder.memory).ok()? {
-                let is_used = totals.reserved.is_some_and(|reserved| reserved.peak > 0)
-                    || totals.counts.out_of_memory > Some(0)
-                    || self.series.contains_key(&totals.device);
-                let is_known = self.totals_at_last_table.get(&totals.device) == Some(&totals);
-                let wants_table =
-                    is_used && purpose.is_some_and(|it| it != TableReason::Look || !is_known);
-                let read = || torch.table(&finder.memory, totals.device, deadline);
+        for reader in finder.readers() {
+            let supports_table = reader.has_block_tables();
+            for totals in reader.totals(&finder.memory)? {
+                let device = totals.device;
+                if !reader.is_used(&totals) && !self.series.contains_key(&device) {
+                    continue;
+                }
+                if let Some(other) = readings.iter_mut().find(|it| it.totals.device == device) {
+                    other.add(totals);
+                    continue;
+                }
+                let is_unchanged = self.totals_at_last_table.get(&device) == Some(&totals);
+                let wants_table = supports_table
+                    && purpose.is_some_and(|it| it != TableReason::Look || !is_unchanged);
+                let read = || reader.block_table(&finder.memory, device, deadline);
                 let (totals, table) = match wants_table.then(read).flatten() {
                     Some((totals, table)) => (totals, Some(table)),
                     None => (totals, None),
                 };
                 let lacks_table = wants_table && table.is_none();
-                readings.extend(is_used.then_some(PoolReading {
-                    totals,
-                    table,
-                    lacks_table,
-                    is_bfc: false,
-                }));
-            }
-        }
-        for totals in finder.bfc_totals()? {
-            match readings.iter_mut().find(|other| other.totals.device == totals.device) {
-                Some(other) => other.add(totals),
-                None => readings.push(PoolReading {
-                    totals,
-                    table: None,
-                    lacks_table: false,
-                    is_bfc: true,
-                }),
+                readings.push(PoolReading { totals, table, lacks_table, supports_table });
             }
         }
         Some(readings)
@@ -231,15 +221,16 @@ impl PoolMonitor {
         if let Some(purpose) = purpose.filter(|_| !readings.is_empty()) {
             self.last_tables = Some((Instant::now(), purpose));
         }
-        for PoolReading { totals, table, is_bfc, .. } in readings {
+        for PoolReading { totals, table, supports_table, .. } in readings {
             let device = totals.device;
             let series = self
                 .series
                 .entry(device)
                 .or_insert_with(|| PoolSeries::new(totals, self.prior, events));
             series.advance(totals);
-            let is_polled = self.level < Level::Tensor || (is_bfc && self.has_missed_events);
-            if is_polled || (repairs && !is_bfc) {
+            let is_polled =
+                self.level < Level::Tensor || (!supports_table && self.has_missed_events);
+            if is_polled || (repairs && supports_table) {
                 series.emit_bytes(!is_polled, events);
             }
             if is_polled || table.is_some() {
@@ -256,10 +247,10 @@ impl PoolMonitor {
     fn report_status(
         &mut self,
         framework: Option<Library>,
-        obstacle: Option<PoolReadError>,
+        error: Option<PoolReadError>,
         events: &mut Vec<EventKind>,
     ) {
-        let status = Fact::Allocator { framework, obstacle, may_be_copy: self.may_be_copy };
+        let status = Fact::Allocator { framework, obstacle: error, may_be_copy: self.may_be_copy };
         if self.status.as_ref() != Some(&status) {
             log::debug!("process {}: {status:?}", self.id.pid());
             events.push(self.status.insert(status).clone().into());
@@ -270,8 +261,9 @@ impl PoolMonitor {
 struct PoolReading {
     totals: Totals,
     table: Option<BlockTable>,
+    /// A table was wanted, and could not be read in time.
     lacks_table: bool,
-    is_bfc: bool,
+    supports_table: bool,
 }
 
 impl PoolReading {

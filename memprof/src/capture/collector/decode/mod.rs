@@ -2,20 +2,27 @@
 
 mod calls;
 mod contexts;
-mod frameworks;
 
 use self::calls::Calls;
 use self::contexts::Contexts;
-use self::frameworks::Frameworks;
 use super::kernel::Record;
-use super::probes::{Action, Hook, PROBES};
+use super::probes::{Action, Hook, Probe};
+use crate::allocator::{ALLOCATORS, HookDecoder};
 use crate::model::{EventKind, Fact, Library};
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Decoder {
     calls: Calls,
     contexts: Contexts,
-    frameworks: Frameworks,
+    /// In the order of [`ALLOCATORS`].
+    allocators: Vec<Box<dyn HookDecoder>>,
+}
+
+impl Default for Decoder {
+    fn default() -> Self {
+        let allocators = ALLOCATORS.iter().map(|allocator| allocator.new_decoder()).collect();
+        Self { calls: Calls::default(), contexts: Contexts::default(), allocators }
+    }
 }
 
 impl Decoder {
@@ -23,7 +30,7 @@ impl Decoder {
     pub fn library_probed(&mut self, library: Library, late: bool) {
         if library.is_gpu_api() {
             self.contexts.missed_start |= late;
-            self.frameworks.has_gpu_api = true;
+            self.allocators.iter_mut().for_each(|decoder| decoder.on_gpu_api_loaded());
         }
     }
 
@@ -35,27 +42,30 @@ impl Decoder {
     pub fn forget_thread(&mut self, thread: u32) {
         self.calls.forget_thread(thread);
         self.contexts.forget_thread(thread);
-        self.frameworks.forget_thread(thread);
+        self.allocators.iter_mut().for_each(|decoder| decoder.on_thread_exit(thread));
     }
 
-    pub fn decode(&mut self, record: &Record, emit: &mut impl FnMut(EventKind)) {
+    pub fn decode(&mut self, record: &Record, probe: &Probe, emit: &mut impl FnMut(EventKind)) {
         let header = record.header();
-        let Some(probe) = PROBES.get(usize::from(header.cookie.probe())) else { return };
         match (record, probe.action) {
             (Record::Hit(entry), Action::Call(call)) => self.calls.enter(call, entry),
             (Record::Return(record), Action::Call(call)) => {
                 self.contexts.uses_runtime |= probe.library == Library::CudaRuntime;
                 self.calls.leave(call, record, &mut self.contexts, emit);
             }
-            (Record::Name(name), _) if probe.library == Library::Xla => {
-                self.frameworks.name_allocator(name)
+            (Record::Hit(hit), Action::Allocator { allocator, index, .. }) => {
+                let decoder = &mut self.allocators[usize::from(allocator)];
+                decoder.decode(index.into(), hit).into_iter().for_each(emit);
+            }
+            (Record::Name(name), Action::Allocator { allocator, .. }) => {
+                self.allocators[usize::from(allocator)].on_name(name);
             }
             (Record::Hit(hit), Action::Hook(hook)) => match hook {
                 Hook::SetContext => self.contexts.set_current(header, hit.arguments[0]),
                 Hook::PushContext => self.contexts.push(header, hit.arguments[0]),
                 Hook::PopContext => self.contexts.pop(header),
                 Hook::Ending(ending) => emit(EventKind::Fact(Box::new(Fact::Ending(ending)))),
-                _ => self.frameworks.decode(hook, hit).into_iter().for_each(emit),
+                _ => {}
             },
             _ => {}
         }

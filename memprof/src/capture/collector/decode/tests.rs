@@ -2,6 +2,7 @@ use memprof_common::{Cookie, Flags, Header, Hit, Name, Return};
 use proptest::prelude::*;
 
 use super::*;
+use crate::capture::collector::probes::PROBES;
 use crate::model::{Device, DriverChange, MemoryKind};
 
 /// Feeds a decoder as the probes on one process would.
@@ -37,7 +38,8 @@ impl Job {
     }
 
     fn feed(&mut self, record: Record) {
-        self.decoder.decode(&record, &mut |kind| self.events.push(kind));
+        let probe = &PROBES[usize::from(record.header().cookie.probe())];
+        self.decoder.decode(&record, probe, &mut |kind| self.events.push(kind));
     }
 
     fn changes(&self) -> Vec<DriverChange> {
@@ -83,7 +85,7 @@ fn a_call_whose_return_was_missed_does_not_swallow_later_ones() {
 }
 
 #[test]
-fn after_a_late_attach_the_runtime_teaches_whose_a_context_is() {
+fn after_a_late_attach_set_device_reveals_a_contexts_device() {
     let mut job = Job::default();
     job.decoder.library_probed(Library::CudaDriver, true);
     let allocate = |job: &mut Job, address| {

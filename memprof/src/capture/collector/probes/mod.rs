@@ -6,7 +6,8 @@ mod table;
 use memprof_common::{ExtraRead, Flags};
 
 pub use self::plan::{ProbePlan, ProbePolicy};
-pub use self::table::PROBES;
+pub use self::table::{MAX_PROBES, PROBES};
+use crate::allocator::AllocatorHook;
 use crate::model::{Ending, Level, Library, MemoryKind};
 
 /// A row of the table.
@@ -22,6 +23,13 @@ pub struct Probe {
 pub enum Action {
     Call(Call),
     Hook(Hook),
+    Allocator {
+        /// An index into [`ALLOCATORS`](crate::allocator::ALLOCATORS).
+        allocator: u8,
+        /// The index of `hook` among that allocator's hooks.
+        index: u8,
+        hook: &'static AllocatorHook,
+    },
 }
 
 /// A function of a C API, probed at its entry and its return. The comments give the arguments.
@@ -85,26 +93,6 @@ pub enum Hook {
     /// context
     PushContext,
     PopContext,
-    /// pointer, signed size, allocated, reserved, device
-    TorchReport,
-    /// size, allocated, reserved, device
-    TorchOutOfMemory,
-    /// this, pointer, size
-    TorchHostAlloc,
-    /// this, pointer
-    TorchHostFree,
-    /// this, size
-    TorchHostOutOfMemory,
-    /// this, a label in two words, pointer, requested size, chunk size
-    BfcTrace,
-    /// this, alignment, size. With the next two, it stands in where `BfcTrace` is inlined.
-    BfcRequest,
-    /// this, a label in two words, pointer
-    BfcGrant,
-    /// this, pointer
-    BfcFree,
-    /// this, size
-    BfcOutOfMemory,
     /// result, &name
     RangeEnter,
     RangeExit,
@@ -125,32 +113,16 @@ impl Action {
     fn level(self) -> Level {
         use Hook::*;
         match self {
-            Self::Hook(
-                TorchReport | TorchHostAlloc | TorchHostFree | BfcTrace | BfcRequest | BfcGrant
-                | BfcFree | RangeEnter | RangeExit | Region | BackwardEnter | BackwardLeave,
-            ) => Level::Tensor,
+            Self::Allocator { hook, .. } => hook.level,
+            Self::Hook(RangeEnter | RangeExit | Region | BackwardEnter | BackwardLeave) => {
+                Level::Tensor
+            }
             _ => Level::Driver,
         }
     }
 }
 
 const BOTH_STACKS: Flags = Flags::PYTHON_STACK.with(Flags::NATIVE_STACK);
-
-impl Hook {
-    fn stacks(self) -> Flags {
-        match self {
-            Self::TorchReport
-            | Self::TorchHostAlloc
-            | Self::BfcTrace
-            | Self::BfcGrant
-            | Self::BackwardEnter => Flags::PYTHON_STACK,
-            Self::TorchOutOfMemory | Self::TorchHostOutOfMemory | Self::BfcOutOfMemory => {
-                BOTH_STACKS
-            }
-            _ => Flags::NONE,
-        }
-    }
-}
 
 impl Call {
     fn stacks(self) -> Flags {

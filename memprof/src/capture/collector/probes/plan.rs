@@ -7,12 +7,11 @@ use memprof_common::Flags;
 
 use super::table::PROBES;
 use super::{Action, Hook, Probe};
+use crate::allocator::{ALLOCATORS, AllocatorHook};
 use crate::binary::{Elf, Symbol, x86_64};
 use crate::capture::collector::kernel::Program;
 use crate::cpython::Build;
 use crate::model::{Level, Library};
-
-const BFC_NAME_GETTER: &str = "_ZN3tsl12BFCAllocator4Name*Ev";
 
 #[derive(Clone, Copy, Debug)]
 pub struct ProbePolicy {
@@ -54,8 +53,10 @@ impl ProbePlan {
         if rows().next().is_none() {
             return Ok(Self::default());
         }
+        let allocator = ALLOCATORS.iter().find(|allocator| allocator.library() == library);
+        let name_getter = allocator.and_then(|allocator| allocator.name_getter());
         let prefixes: Vec<_> =
-            rows().map(|(_, probe)| probe.symbol).chain([BFC_NAME_GETTER]).map(prefix).collect();
+            rows().map(|(_, probe)| probe.symbol).chain(name_getter).map(prefix).collect();
         let symbols = elf.symbols(&prefixes);
         let functions = |pattern| {
             symbols
@@ -63,21 +64,17 @@ impl ProbePlan {
                 .filter(move |symbol| symbol.is_function && matches(pattern, &symbol.name))
         };
 
-        let has_bfc_trace = rows().any(|(_, probe)| {
-            probe.action == Action::Hook(Hook::BfcTrace) && functions(probe.symbol).next().is_some()
-        });
-        let name_offset = functions(BFC_NAME_GETTER)
+        let name_offset = name_getter
+            .into_iter()
+            .flat_map(functions)
             .find_map(|getter| x86_64::returned_field_offset(&elf.code(getter)?))
             .and_then(|offset| u16::try_from(offset).ok());
 
         let mut planner = Planner { elf: &elf, policy, name_offset, plan: Self::default() };
         let mut planned = Vec::new();
         for (row, probe) in rows() {
-            if has_bfc_trace
-                && matches!(
-                    probe.action,
-                    Action::Hook(Hook::BfcRequest | Hook::BfcGrant | Hook::BfcFree)
-                )
+            if let Action::Allocator { hook, .. } = probe.action
+                && hook.fallback_for.is_some_and(|preferred| functions(preferred).next().is_some())
             {
                 continue;
             }
@@ -101,7 +98,7 @@ impl ProbePlan {
 struct Planner<'a> {
     elf: &'a Elf<'a>,
     policy: ProbePolicy,
-    /// Where a BFC allocator keeps its name.
+    /// The offset of the name in this file's allocator objects.
     name_offset: Option<u16>,
     plan: ProbePlan,
 }
@@ -114,7 +111,8 @@ impl Planner<'_> {
                 let (reads, parameter) = call.reads();
                 (reads.with(call.stacks()), parameter)
             }
-            Action::Hook(hook) => self.hook_flags(probe.library, hook),
+            Action::Hook(hook) => (self.hook_flags(hook), 0),
+            Action::Allocator { hook, .. } => self.allocator_hook_flags(hook),
         };
         let mut targets = Vec::new();
         match probe.action {
@@ -138,9 +136,9 @@ impl Planner<'_> {
                         .map(|point| (Program::Hook, point as i64)),
                 );
             }
-            Action::Hook(hook) => {
+            Action::Hook(_) | Action::Allocator { .. } => {
                 targets.push((Program::Hook, x86_64::cheap_site(&code) as i64));
-                if matches!(hook, Hook::Ending(_)) && probe.symbol == "Py_FinalizeEx" {
+                if probe.symbol == "Py_FinalizeEx" {
                     targets.extend(
                         x86_64::wrapped_functions(&code)
                             .into_iter()
@@ -172,20 +170,25 @@ impl Planner<'_> {
         }
     }
 
-    fn hook_flags(&self, library: Library, hook: Hook) -> (Flags, u16) {
-        let hold = if self.policy.hold { Flags::HOLD } else { Flags::NONE };
-        match (hook, self.name_offset) {
-            (Hook::Init, _) => (hold.with(Flags::WAKE).with(Flags::ONCE), 0),
-            (Hook::Ending(_), _) => (hold.with(Flags::WAKE), 0),
-            (Hook::LibrariesChanged, _) => (hold, 0),
-            // So that the pool is read as it was when the request failed.
-            (Hook::TorchOutOfMemory, _) => (hook.stacks().with(hold).with(Flags::WAKE), 0),
-            (_, Some(offset)) if library == Library::Xla => {
-                (hook.stacks().with(Flags::NAMED_OBJECT), offset)
-            }
-            (Hook::RangeEnter | Hook::Region, _) => (Flags::TEXT_ARGUMENT, 0),
-            _ => (hook.stacks(), 0),
+    fn hold_flag(&self) -> Flags {
+        if self.policy.hold { Flags::HOLD } else { Flags::NONE }
+    }
+
+    fn hook_flags(&self, hook: Hook) -> Flags {
+        match hook {
+            Hook::Init => self.hold_flag().with(Flags::WAKE).with(Flags::ONCE),
+            Hook::Ending(_) => self.hold_flag().with(Flags::WAKE),
+            Hook::LibrariesChanged => self.hold_flag(),
+            Hook::RangeEnter | Hook::Region => Flags::TEXT_ARGUMENT,
+            Hook::BackwardEnter => Flags::PYTHON_STACK,
+            _ => Flags::NONE,
         }
+    }
+
+    /// The cookie's flags and parameter.
+    fn allocator_hook_flags(&self, hook: &AllocatorHook) -> (Flags, u16) {
+        let flags = if hook.holds { hook.flags.with(self.hold_flag()) } else { hook.flags };
+        self.name_offset.map_or((flags, 0), |offset| (flags.with(Flags::NAMED_OBJECT), offset))
     }
 }
 

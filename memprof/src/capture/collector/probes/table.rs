@@ -1,8 +1,12 @@
-//! The probes. A new allocator is mostly new rows here.
+//! The probe table: the GPU APIs, Python, the loader and PyTorch's ranges and autograd engine.
+//! Each allocator adds its own hooks, from its directory under [`crate::allocator`].
+
+use std::sync::LazyLock;
 
 use super::Call::*;
 use super::Hook::*;
 use super::{Action, Call, Hook, Probe};
+use crate::allocator::ALLOCATORS;
 use crate::cpython;
 use crate::model::Ending::{Finalizing, UncaughtException};
 use crate::model::Library::{self, *};
@@ -16,11 +20,24 @@ const fn hook(library: Library, symbol: &'static str, hook: Hook) -> Probe {
     Probe { library, symbol, action: Action::Hook(hook) }
 }
 
-/// A cookie has one byte for the row.
-const _: () = assert!(PROBES.len() <= 256);
+/// Every probe. A cookie names its probe by its index here, which must fit in one byte.
+pub static PROBES: LazyLock<Vec<Probe>> = LazyLock::new(|| {
+    let mut probes = COMMON_PROBES.to_vec();
+    for (allocator, owner) in (0..).zip(ALLOCATORS) {
+        probes.extend((0..).zip(owner.hooks()).map(|(index, hook)| Probe {
+            library: owner.library(),
+            symbol: hook.symbol,
+            action: Action::Allocator { allocator, index, hook },
+        }));
+    }
+    assert!(probes.len() <= MAX_PROBES);
+    probes
+});
+
+pub const MAX_PROBES: usize = 1 << u8::BITS;
 
 #[rustfmt::skip]
-pub const PROBES: &[Probe] = &[
+const COMMON_PROBES: &[Probe] = &[
     call(CudaDriver, "cuMemAlloc_v2", Alloc(Plain)),
     call(CudaDriver, "cuMemAllocPitch_v2", AllocPitched),
     call(CudaDriver, "cuMemAllocManaged", Alloc(Managed)),
@@ -107,23 +124,10 @@ pub const PROBES: &[Probe] = &[
     call(Hip, "hipSetDevice", SetDevice),
     call(Hip, "hipDeviceReset", ResetDevice),
 
-    hook(Torch, "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", TorchReport),
-    hook(Torch, "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE", TorchOutOfMemory),
-    hook(Torch, "_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", TorchHostAlloc),
-    hook(Torch, "_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", TorchHostFree),
-    hook(Torch, "_ZN3c1025ProfiledCPUMemoryReporter11OutOfMemoryEm", TorchHostOutOfMemory),
-
     hook(TorchOperators, "_ZN5torch8autograd8profiler25record_function_enter_newE*", RangeEnter),
     hook(TorchOperators, "_ZN5torch8autograd8profilerL24record_function_exit_newE*", RangeExit),
     hook(TorchOperators, "_ZN5torch8autograd6Engine7executeE*", BackwardEnter),
     hook(TorchOperators, "_ZN5torch8autograd6Engine7executeE*", BackwardLeave),
-
-    // The `*` is a string view, which libstdc++ and libc++ spell differently.
-    hook(Xla, "_ZN3tsl12BFCAllocator10AddTraceMeE*PKvll", BfcTrace),
-    hook(Xla, "_ZN3tsl12BFCAllocator11AllocateRawEmmRKNS_20AllocationAttributesE", BfcRequest),
-    hook(Xla, "_ZN3tsl12BFCAllocator10AddTraceMeE*PKv", BfcGrant),
-    hook(Xla, "_ZN3tsl12BFCAllocator13DeallocateRawEPv", BfcFree),
-    hook(Xla, "_ZN3tsl12BFCAllocator13DumpMemoryLogEm*", BfcOutOfMemory),
 
     hook(Python, cpython::TYPE_SYMBOL, CodeFreed),
     hook(Python, "Py_GetCopyright", Region),
@@ -140,6 +144,16 @@ pub const PROBES: &[Probe] = &[
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_allocator_has_a_framework_library_of_its_own() {
+        for allocator in ALLOCATORS {
+            let library = allocator.library();
+            let probes = PROBES.iter().filter(|probe| probe.library == library);
+            assert!(library.is_framework(), "{library:?}");
+            assert_eq!(probes.count(), allocator.hooks().len(), "{library:?}");
+        }
+    }
 
     #[test]
     fn code_that_may_throw_has_no_return_probe() {

@@ -130,7 +130,7 @@ impl StackTracker {
             (Record::Hit(_), Action::Hook(Hook::BackwardLeave), _) => {
                 self.backward.leave(thread).into_iter().for_each(mark)
             }
-            (Record::Hit(hit), Action::Hook(_), _)
+            (Record::Hit(hit), Action::Hook(_) | Action::Allocator { .. }, _)
                 if header.cookie.wants_python_stack(&hit.arguments) =>
             {
                 return self.stack_of(hit, shared, mark);

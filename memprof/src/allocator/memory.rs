@@ -1,0 +1,42 @@
+//! Reads a process's memory as 64-bit words.
+
+use crate::host::ProcessMemory;
+
+pub const WORD: u64 = 8;
+
+/// Memory that may change as it is read.
+pub trait MemoryReader {
+    /// Reads the words of each span (an address and a count), end to end. The spans are read in
+    /// order and close together in time. Unmapped memory reads as zeros.
+    fn gather(&self, spans: &[(u64, usize)]) -> Vec<u64>;
+
+    fn words(&self, address: u64, count: usize) -> Vec<u64> {
+        self.gather(&[(address, count)])
+    }
+
+    fn word_at(&self, address: u64) -> u64 {
+        self.words(address, 1)[0]
+    }
+
+    /// Up to 128 bytes of a C string.
+    fn name_at(&self, address: u64) -> String {
+        let words = self.words(address, 16);
+        let bytes: &[u8] = bytemuck::cast_slice(&words);
+        String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into()
+    }
+}
+
+impl MemoryReader for ProcessMemory {
+    fn gather(&self, spans: &[(u64, usize)]) -> Vec<u64> {
+        let mut words = vec![0; spans.iter().map(|&(_, count)| count).sum()];
+        let spans = spans.iter().map(|&(address, count)| (address, count * WORD as usize));
+        self.read_spans(spans, bytemuck::cast_slice_mut(&mut words));
+        words
+    }
+}
+
+/// Whether `word` could be an aligned user-space address: above the null page, and below the
+/// limit of five-level paging.
+pub fn is_pointer(word: u64) -> bool {
+    (1 << 12..1 << 56).contains(&word) && word.is_multiple_of(WORD)
+}
