@@ -1,4 +1,4 @@
-//! The 64 bits that travel with each attached probe.
+//! The BPF attach cookie: 64 bits that the kernel hands to a program at each hit of a probe.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -8,30 +8,35 @@ use bytemuck::{Pod, Zeroable};
 #[repr(transparent)]
 pub struct Cookie(pub u64);
 
+const FLAGS_SHIFT: u32 = 8;
+const PARAMETER_SHIFT: u32 = 24;
+const ATTACHMENT_SHIFT: u32 = 40;
+
 impl Cookie {
-    pub const MOST_ATTACHMENTS: u32 = 1 << 24;
+    /// Attachment ids are below this limit.
+    pub const MAX_ATTACHMENTS: u32 = 1 << (u64::BITS - ATTACHMENT_SHIFT);
 
     pub const fn new(attachment: u32, probe: u8, flags: Flags, parameter: u16) -> Self {
         Self(
-            (attachment as u64) << 40
-                | (parameter as u64) << 24
-                | (flags.0 as u64) << 8
+            (attachment as u64) << ATTACHMENT_SHIFT
+                | (parameter as u64) << PARAMETER_SHIFT
+                | (flags.0 as u64) << FLAGS_SHIFT
                 | probe as u64,
         )
     }
 
-    /// One file, attached to one process or to the node.
+    /// The id of the attachment: one file's probes, in one process or on the whole node.
     pub const fn attachment(self) -> u32 {
-        (self.0 >> 40) as u32
+        (self.0 >> ATTACHMENT_SHIFT) as u32
     }
 
-    /// The row of the collector's probe table.
+    /// The index into the collector's probe table.
     pub const fn probe(self) -> u8 {
         self.0 as u8
     }
 
     pub const fn has(self, flag: Flags) -> bool {
-        (self.0 >> 8) as u16 & flag.0 != 0
+        (self.0 >> FLAGS_SHIFT) as u16 & flag.0 != 0
     }
 
     /// A negative second argument is the size of a free, which needs no stack.
@@ -41,7 +46,7 @@ impl Cookie {
 
     /// An offset for [`Flags::NAMED_OBJECT`], or an [`ExtraRead`] for [`Flags::EXTRA_READ`].
     pub const fn parameter(self) -> u16 {
-        (self.0 >> 24) as u16
+        (self.0 >> PARAMETER_SHIFT) as u16
     }
 }
 
@@ -69,11 +74,12 @@ impl Flags {
     pub const PYTHON_STACK: Self = Self(1 << 7);
     /// Copy the thread's native stack, for the collector to unwind.
     pub const NATIVE_STACK: Self = Self(1 << 8);
-    /// In Python this may run for every tensor, so there the native stack's top must do.
+    /// The probe may fire for every tensor, so in a Python process copy only the native stack's top.
     pub const FREQUENT: Self = Self(1 << 9);
     /// The second argument is a `std::string`; send it.
     pub const TEXT_ARGUMENT: Self = Self(1 << 10);
-    /// The first argument is a code object that is being freed. Forget it, and send nothing.
+    /// The first argument is a code object that is being freed. Drop it from the cache, and
+    /// send nothing.
     pub const CODE_FREED: Self = Self(1 << 11);
 
     pub const fn with(self, other: Self) -> Self {
@@ -96,5 +102,48 @@ impl ExtraRead {
     pub const fn from_parameter(parameter: u16) -> Self {
         let [argument, offset] = parameter.to_le_bytes();
         Self { argument, offset }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_field_has_its_own_bits() {
+        let cookie = Cookie::new(0xa1_a2a3, 0xb1, Flags::HOLD.with(Flags::CODE_FREED), 0xc1c2);
+        assert_eq!(cookie.0, 0xa1a2_a3c1_c208_02b1);
+        assert_eq!(
+            (cookie.attachment(), cookie.probe(), cookie.parameter()),
+            (0xa1_a2a3, 0xb1, 0xc1c2)
+        );
+        assert!(
+            cookie.has(Flags::HOLD) && cookie.has(Flags::CODE_FREED) && !cookie.has(Flags::WAKE)
+        );
+    }
+
+    #[test]
+    fn the_largest_values_set_no_flag() {
+        let cookie = Cookie::new(Cookie::MAX_ATTACHMENTS - 1, u8::MAX, Flags::NONE, u16::MAX);
+        assert_eq!(cookie.0, 0xffff_ffff_ff00_00ff);
+        assert!(!cookie.has(Flags(u16::MAX)));
+    }
+
+    #[test]
+    fn a_free_gets_no_python_stack() {
+        let wants_stack = |flags, size: i64| {
+            Cookie::new(1, 1, flags, 0).wants_python_stack(&[0, size as u64, 0, 0, 0, 0])
+        };
+        assert!(wants_stack(Flags::PYTHON_STACK, 512));
+        assert!(wants_stack(Flags::PYTHON_STACK, 0));
+        assert!(!wants_stack(Flags::PYTHON_STACK, -512));
+        assert!(!wants_stack(Flags::NATIVE_STACK, 512));
+    }
+
+    #[test]
+    fn an_extra_read_has_its_argument_in_the_low_byte() {
+        let read = ExtraRead { argument: 2, offset: 0xf8 };
+        assert_eq!(read.to_parameter(), 0xf802);
+        assert_eq!(ExtraRead::from_parameter(0xf802), read);
     }
 }

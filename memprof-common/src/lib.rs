@@ -3,6 +3,7 @@
 
 #![no_std]
 
+mod compat;
 mod cookie;
 pub mod python;
 mod record;
@@ -10,17 +11,17 @@ mod record;
 pub use cookie::{Cookie, ExtraRead, Flags};
 pub use record::{Header, Hit, Name, NativePage, PythonCode, PythonLineTable, PythonStack, Return};
 
-/// The signal that stops a thread for the holder of `memprof run`: `SIGCHLD`.
+/// `SIGCHLD` (`asm/signal.h`, x86-64), which stops a thread so that `memprof run` can attach probes.
 ///
 /// A process ignores it by default, so it is harmless if memprof has died, and the kernel never
-/// sends a real one with the code `SI_KERNEL`, so the holder can tell the two apart.
+/// sends a real one with the code `SI_KERNEL`, so the ptracer can tell the two apart.
 pub const HOLD_SIGNAL: i32 = 17;
 
 /// Why a probe hit left no record. Each is an index into the `LOSSES` map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Loss {
-    /// The collector had not emptied the ring.
+    /// The collector had not drained the ring buffer.
     RingFull,
     /// A call's arguments could not be kept until it returned.
     CallTableFull,
@@ -36,26 +37,25 @@ impl Loss {
 #[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Settings {
-    /// The PID namespace in which the collector knows processes; zeros for the first one.
+    /// The PID namespace in which the collector knows processes; zeros for the root namespace.
     pub namespace_device: u64,
     pub namespace_inode: u64,
-    /// Where a task keeps its thread pointer; 0 if that is not known.
+    /// The offset of `task_struct.thread.fsbase`, from the kernel's BTF; 0 if it is not known.
     pub thread_pointer_offset: u64,
 }
 
-/// The Python in one process.
+/// The CPython runtime in one process.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Interpreter {
     pub layout: python::Layout,
-    /// Keeps its stacks and code apart from those of every other process and program.
+    /// The hash seed, which keeps stack ids and code apart from those of every other process.
     pub seed: u64,
-    /// Counts the code objects that it has freed. Each may come back as another at the same
+    /// How many code objects have been freed. A new one may reuse the
     /// address, so the count is part of every stack's id.
     pub epoch: u64,
-    /// The address of the pointer to the main interpreter, and where in that its garbage collector
-    /// says that it is running.
+    /// The address of `_PyRuntime.interpreters.main`, and the offset of `PyInterpreterState.gc.collecting`.
     pub collecting_flag: [u64; 2],
-    /// That pointer, once the kernel has read it.
+    /// The value of `_PyRuntime.interpreters.main`, once a kernel program has read it.
     pub main: u64,
 }

@@ -1,30 +1,64 @@
 //! Reads a CPython thread's stack out of its process's memory, whoever does the reading: the
 //! kernel programs at an allocation, or the collector.
 //!
-//! It is written for the eBPF verifier: each loop has a fixed bound, each index is masked, and
+//! The code is written for the eBPF verifier: each loop has a fixed bound, each index is masked, and
 //! faults are combined instead of branched on.
+//!
+//! Offsets are for x86-64. Headers are named as in CPython's and glibc's source trees.
 
 use bytemuck::{Pod, Zeroable};
 
-/// Up to half of them can be the interpreter's own entry frames, which are left out.
-pub const MOST_FRAMES: usize = 160;
-pub const LONGEST_TEXT: usize = 1024;
-/// Enough for a function of some 200 lines. A longer table is sent by itself.
-pub const SHORT_LINE_TABLE: usize = 4 << 10;
+#[doc(hidden)]
+pub use crate::compat::python::*;
 
-const PAGE: u64 = 4096;
+/// The walk's limit. Up to half of these can be the interpreter's entry frames, which are left out.
+pub const MAX_FRAMES: usize = 160;
+/// A longer file or function name is truncated.
+pub const MAX_TEXT_BYTES: usize = 1024;
+/// Enough for a function of some 200 lines. A longer table is sent in a record of its own.
+pub const MAX_INLINE_LINE_TABLE_BYTES: usize = 4 << 10;
+
+const PAGE_BYTES: u64 = 4096;
 const BUFFER_MASK: usize = 8191;
-/// Where in the buffer a lone frame or a thread's state goes: past a page, and a frame that ends beyond it.
-const ASIDE: usize = PAGE as usize + 256;
+/// The buffer offset for a single frame or thread state: past a page and a frame that straddles its end.
+const SCRATCH_OFFSET: usize = PAGE_BYTES as usize + 256;
 
-/// glibc keeps the values of a thread's first 32 keys in its `struct pthread`, as pairs of a
-/// sequence number and the value.
-const THREAD_KEYS: usize = 32;
-const THREAD_KEYS_OFFSET: u64 = 0x310;
+// glibc's `nptl/descr.h`, as of 2.36.
+/// `struct pthread.specific_1stblock`: the values of a thread's first thread-specific keys.
+const PTHREAD_SPECIFIC_1STBLOCK: u64 = 0x310;
+/// The length of that array.
+const PTHREAD_KEY_2NDLEVEL_SIZE: usize = 32;
+/// `sizeof(struct pthread_key_data)`.
+const PTHREAD_KEY_DATA_BYTES: usize = 16;
+/// `struct pthread_key_data.data`.
+const PTHREAD_KEY_DATA_DATA: usize = 8;
 
-const OWNED_BY_THREAD: u8 = 0;
-/// From here on, the owners are the interpreter's entry frames.
-const OWNED_BY_C: u8 = 3;
+// `enum _frameowner`, in `Include/internal/pycore_frame.h` (3.14: `pycore_interpframe_structs.h`).
+/// From 3.11: the frame is on its thread's data stack.
+const FRAME_OWNED_BY_THREAD: u8 = 0;
+/// Entry frames have this owner or a higher one. It is `FRAME_OWNED_BY_CSTACK` in 3.12 and 3.13,
+/// and `FRAME_OWNED_BY_INTERPRETER` in 3.14.
+const MIN_ENTRY_FRAME_OWNER: u8 = 3;
+/// In 3.14 `f_executable` is a tagged pointer (`Include/internal/pycore_stackref.h`).
+const PY_TAG_BITS: u64 = 3;
+/// Before 3.11, `PyFrameObject.f_lasti` is an `int` (`Include/cpython/frameobject.h`).
+const F_LASTI_MASK: u64 = 0xffff_ffff;
+
+// These hold from 3.9 to 3.14, in builds with the GIL.
+/// `PyObject.ob_type` (`Include/object.h`).
+const OBJECT_OB_TYPE: u64 = 8;
+/// `PyVarObject.ob_size` (`Include/object.h`).
+const VAR_OBJECT_OB_SIZE: u64 = 16;
+/// `PyBytesObject.ob_sval` (`Include/cpython/bytesobject.h`).
+const BYTES_OB_SVAL: u64 = 32;
+/// `PyASCIIObject.length` (`Include/cpython/unicodeobject.h`).
+const ASCII_LENGTH: u64 = 16;
+/// `PyASCIIObject.state`, followed by the positions of its bit fields `kind`, `compact` and `ascii`.
+const ASCII_STATE: u64 = 32;
+const STATE_KIND_SHIFT: u32 = 2;
+const STATE_KIND_MASK: u64 = 7;
+const STATE_COMPACT_SHIFT: u32 = 5;
+const STATE_ASCII_SHIFT: u32 = 6;
 
 /// Another process's memory.
 pub trait Memory {
@@ -32,28 +66,50 @@ pub trait Memory {
     fn read(&self, address: u64, into: &mut [u8]) -> i64;
 }
 
-/// Where one version of CPython keeps things. Each field is an offset, unless it says otherwise.
+/// The struct offsets of one CPython version. Each field is an offset, unless it says otherwise.
+///
+/// | Fields | Struct | Header in `Include/` |
+/// |---|---|---|
+/// | `thread_*`, `c_frame_*` | `PyThreadState`, `_PyCFrame` | `cpython/pystate.h` |
+/// | `frame_*`, 3.9 and 3.10 | `PyFrameObject` | `cpython/frameobject.h` |
+/// | `frame_*`, 3.11 to 3.13 | `_PyInterpreterFrame` | `internal/pycore_frame.h` |
+/// | `frame_*`, 3.14 | `_PyInterpreterFrame` | `internal/pycore_interpframe_structs.h` |
+/// | `code_*` | `PyCodeObject` | `cpython/code.h` |
+/// | `*_text` | `PyASCIIObject`, `PyCompactUnicodeObject` | `cpython/unicodeobject.h` |
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Layout {
     /// Not an offset: the 11 of 3.11.
     pub minor_version: u8,
+    /// `PyThreadState.thread_id`, which is the address of the thread's `struct pthread`.
     pub thread_id: u8,
+    /// `PyThreadState.frame` up to 3.10, `.cframe` in 3.11 and 3.12, and `.current_frame` from 3.13.
     pub thread_frame: u8,
-    /// In 3.11 and 3.12, that points to a C frame, which has the Python frame here.
+    /// `_PyCFrame.current_frame`, in 3.11 and 3.12.
     pub c_frame_frame: u8,
-    /// Not an offset: how much of a frame to read.
+    /// Not an offset: how many bytes of a frame to read.
     pub frame_size: u8,
+    /// `PyFrameObject.f_code`, `_PyInterpreterFrame.f_code` from 3.11, and `.f_executable` from 3.13.
     pub frame_code: u8,
+    /// `PyFrameObject.f_back`, and `_PyInterpreterFrame.previous` from 3.11.
     pub frame_previous: u8,
+    /// `PyFrameObject.f_lasti`, `_PyInterpreterFrame.prev_instr` from 3.11, and `.instr_ptr` from 3.13.
     pub frame_instruction: u8,
+    /// `_PyInterpreterFrame.owner`, from 3.11.
     pub frame_owner: u8,
+    /// `PyCodeObject.co_firstlineno`.
     pub code_first_line: u8,
+    /// `PyCodeObject._co_firsttraceable`, from 3.11.
     pub code_first_traceable: u8,
+    /// `PyCodeObject.co_filename`.
     pub code_file: u8,
+    /// `PyCodeObject.co_name`.
     pub code_name: u8,
+    /// `PyCodeObject.co_lnotab` in 3.9, and `.co_linetable` from 3.10.
     pub code_line_table: u8,
+    /// `sizeof(PyASCIIObject)`, where a compact ASCII string's characters start.
     pub ascii_text: u8,
+    /// `sizeof(PyCompactUnicodeObject)`, where any other compact string's characters start.
     pub wide_text: u8,
 }
 
@@ -65,17 +121,17 @@ pub struct Frame {
     pub instruction: u64,
 }
 
-/// Innermost first.
+/// A stack's frames, innermost first.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Frames {
     pub count: u32,
     /// Not 0 if outer frames are missing.
     pub is_cut: u32,
-    pub frames: [Frame; MOST_FRAMES],
+    pub frames: [Frame; MAX_FRAMES],
 }
 
-/// Working space, which is too large for a kernel program's stack.
+/// Scratch space for the walk, which is too large for a kernel program's stack.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(8))]
 pub struct Buffer([u8; BUFFER_MASK + 1]);
@@ -88,7 +144,7 @@ impl Buffer {
         unsafe { self.0.as_ptr().add(offset & BUFFER_MASK & !7).cast::<u64>().read() }
     }
 
-    /// Through its word. The compiler drops a mask that only bounds, and Linux 6.1 then sees no bound.
+    /// Reads through the enclosing word. The compiler drops a mask that only bounds, and Linux 6.1 then sees no bound.
     #[inline(always)]
     fn byte(&self, offset: usize) -> u8 {
         (self.word(offset) >> (offset % 8 * 8)) as u8
@@ -102,9 +158,10 @@ fn word(memory: &impl Memory, address: u64, faults: &mut i64) -> u64 {
     word
 }
 
-/// What [`walk`] starts from, for the thread whose `struct pthread` is at `thread`, if it has run
-/// Python. Its state is its own value of one of the first keys, and names the thread in turn. The GIL
-/// has no part in this, as PyTorch releases it.
+/// The start for [`walk`], for the thread whose `struct pthread` is at `thread`, if it has run Python.
+///
+/// Its `PyThreadState` is the thread-specific value whose `thread_id` points back to the thread. The
+/// GIL's holder is no guide, because PyTorch releases the GIL.
 #[inline(always)]
 pub fn current_frame(
     memory: &impl Memory,
@@ -112,33 +169,36 @@ pub fn current_frame(
     thread: u64,
     buffer: &mut Buffer,
 ) -> Option<u64> {
-    memory.read(thread.wrapping_add(THREAD_KEYS_OFFSET), &mut buffer.0[..THREAD_KEYS * 16]);
-    for key in 0..THREAD_KEYS {
-        let state = buffer.word(key * 16 + 8);
+    memory.read(
+        thread.wrapping_add(PTHREAD_SPECIFIC_1STBLOCK),
+        &mut buffer.0[..PTHREAD_KEY_2NDLEVEL_SIZE * PTHREAD_KEY_DATA_BYTES],
+    );
+    for key in 0..PTHREAD_KEY_2NDLEVEL_SIZE {
+        let state = buffer.word(key * PTHREAD_KEY_DATA_BYTES + PTHREAD_KEY_DATA_DATA);
         if state != 0 {
             // The frame comes before the id in every version, so one read gets both.
             let id = usize::from(layout.thread_id);
-            memory.read(state, &mut buffer.0[ASIDE..][..id + 8]);
-            if buffer.word(ASIDE + id) == thread {
-                return Some(buffer.word(ASIDE + usize::from(layout.thread_frame)));
+            memory.read(state, &mut buffer.0[SCRATCH_OFFSET..][..id + 8]);
+            if buffer.word(SCRATCH_OFFSET + id) == thread {
+                return Some(buffer.word(SCRATCH_OFFSET + usize::from(layout.thread_frame)));
             }
         }
     }
     None
 }
 
-/// The frames that the buffer begins with: those that start from `page` to `last` bytes after it.
+/// The frames cached at the buffer's start: those that begin from `page` to `last` bytes after it.
 #[derive(Default)]
-struct Copied {
+struct CachedFrames {
     page: u64,
     last: u64,
 }
 
-impl Copied {
-    /// From 3.11 a thread's frames lie one above the other, so one read gets `frame` and a page of callers.
+impl CachedFrames {
+    /// From 3.11 a thread's frames are contiguous, so one read gets `frame` and a page of callers.
     #[inline(always)]
-    fn up_to(frame: u64, memory: &impl Memory, size: usize, buffer: &mut Buffer) -> Self {
-        let (page, last) = (frame & !(PAGE - 1), frame % PAGE);
+    fn read_up_to(frame: u64, memory: &impl Memory, size: usize, buffer: &mut Buffer) -> Self {
+        let (page, last) = (frame & !(PAGE_BYTES - 1), frame % PAGE_BYTES);
         if memory.read(page, &mut buffer.0[..last as usize + size]) == 0 {
             Self { page, last }
         } else {
@@ -162,40 +222,46 @@ pub fn walk(
     if matches!(layout.minor_version, 11 | 12) {
         frame = word(memory, frame.wrapping_add(layout.c_frame_frame.into()), &mut 0);
     }
-    let (size, is_stacked) = (usize::from(layout.frame_size), layout.minor_version >= 11);
-    let mut copied = Copied::default();
-    if is_stacked && frame != 0 {
-        copied = Copied::up_to(frame, memory, size, buffer);
+    let (size, has_data_stack) = (usize::from(layout.frame_size), layout.minor_version >= 11);
+    let mut cached = CachedFrames::default();
+    if has_data_stack && frame != 0 {
+        cached = CachedFrames::read_up_to(frame, memory, size, buffer);
     }
     let mut hash = seed;
     stack.count = 0;
-    for _ in 0..MOST_FRAMES {
+    for _ in 0..MAX_FRAMES {
         if frame == 0 {
             break;
         }
-        let mut start = frame.wrapping_sub(copied.page) as usize;
-        if start as u64 > copied.last {
-            start = ASIDE;
-            if memory.read(frame, &mut buffer.0[ASIDE..][..size]) != 0 {
+        let mut start = frame.wrapping_sub(cached.page) as usize;
+        if start as u64 > cached.last {
+            start = SCRATCH_OFFSET;
+            if memory.read(frame, &mut buffer.0[SCRATCH_OFFSET..][..size]) != 0 {
                 break;
             }
             // A generator's frame and an entry frame lie elsewhere, and their callers in the old page.
-            if is_stacked && buffer.byte(ASIDE + usize::from(layout.frame_owner)) == OWNED_BY_THREAD
+            if has_data_stack
+                && buffer.byte(SCRATCH_OFFSET + usize::from(layout.frame_owner))
+                    == FRAME_OWNED_BY_THREAD
             {
-                copied = Copied::up_to(frame, memory, size, buffer);
+                cached = CachedFrames::read_up_to(frame, memory, size, buffer);
             }
         }
         let field = |offset: u8| buffer.word(start + usize::from(offset));
-        // The low bits of the code's address are a tag in 3.14.
-        let (code, instruction) = (field(layout.frame_code) & !3, field(layout.frame_instruction));
+        let (code, instruction) =
+            (field(layout.frame_code) & !PY_TAG_BITS, field(layout.frame_instruction));
         frame = field(layout.frame_previous);
-        let instruction = match is_stacked {
-            true if buffer.byte(start + usize::from(layout.frame_owner)) >= OWNED_BY_C => continue,
+        let instruction = match has_data_stack {
+            true if buffer.byte(start + usize::from(layout.frame_owner))
+                >= MIN_ENTRY_FRAME_OWNER =>
+            {
+                continue;
+            }
             true => instruction,
-            false => instruction & 0xffff_ffff,
+            false => instruction & F_LASTI_MASK,
         };
         stack.push(Frame { code, instruction });
-        // The inner one need not wait for the frame before.
+        // The inner `mix` does not depend on `hash`, so the CPU can overlap the two.
         hash = mix(hash, mix(0, code) ^ instruction);
     }
     stack.is_cut = u32::from(frame != 0);
@@ -212,7 +278,7 @@ impl Frames {
     /// The count stays in memory, where the verifier does not follow each value that it can have.
     #[inline(always)]
     pub fn volatile_count(&self) -> usize {
-        // SAFETY: it is a reference.
+        // SAFETY: the pointer comes from a reference.
         unsafe { core::ptr::read_volatile(&raw const self.count) as usize }
     }
 
@@ -231,12 +297,12 @@ impl Frames {
 #[repr(C)]
 pub struct Text {
     pub size: u32,
-    /// 0 if it is not a plain string.
+    /// `PyASCIIObject.state.kind`, or 0 if the string is not compact.
     pub width: u32,
-    pub bytes: [u8; LONGEST_TEXT],
+    pub bytes: [u8; MAX_TEXT_BYTES],
 }
 
-/// What turns a code object's frames into names and lines.
+/// The parts of a `PyCodeObject` that turn its frames into names and lines.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Code {
@@ -248,17 +314,12 @@ pub struct Code {
     /// Frames before this instruction are not the program's.
     pub first_traceable: u32,
     pub line_table_address: u64,
-    /// It may be more than was copied.
+    /// The table's full size, which may be more than was copied.
     pub line_table_size: u64,
     pub file: Text,
     pub name: Text,
-    pub line_table: [u8; SHORT_LINE_TABLE],
+    pub line_table: [u8; MAX_INLINE_LINE_TABLE_BYTES],
 }
-
-const OBJECT_TYPE: u64 = 8;
-const OBJECT_SIZE: u64 = 16;
-const STRING_STATE: u64 = 32;
-const BYTES_DATA: u64 = 32;
 
 impl Code {
     #[inline(always)]
@@ -266,7 +327,7 @@ impl Code {
         let mut faults = 0;
         let mut field = |offset: u64| word(memory, address.wrapping_add(offset), &mut faults);
         self.address = address;
-        self.object_type = field(OBJECT_TYPE);
+        self.object_type = field(OBJECT_OB_TYPE);
         self.first_line = field(layout.code_first_line.into()) as u32;
         self.first_traceable = field(layout.code_first_traceable.into()) as u32;
         let (file, name, table) = (
@@ -274,8 +335,8 @@ impl Code {
             field(layout.code_name.into()),
             field(layout.code_line_table.into()),
         );
-        self.line_table_address = table.wrapping_add(BYTES_DATA);
-        self.line_table_size = word(memory, table.wrapping_add(OBJECT_SIZE), &mut faults);
+        self.line_table_address = table.wrapping_add(BYTES_OB_SVAL);
+        self.line_table_size = word(memory, table.wrapping_add(VAR_OBJECT_OB_SIZE), &mut faults);
         faults |= memory
             .read(self.line_table_address, prefix(&mut self.line_table, self.line_table_size));
         self.faults =
@@ -287,9 +348,13 @@ impl Text {
     #[inline(always)]
     fn read(&mut self, memory: &impl Memory, layout: &Layout, address: u64) -> i64 {
         let mut faults = 0;
-        let length = word(memory, address.wrapping_add(OBJECT_SIZE), &mut faults);
-        let state = word(memory, address.wrapping_add(STRING_STATE), &mut faults);
-        let (width, is_compact, is_ascii) = (state >> 2 & 7, state >> 5 & 1, state >> 6 & 1);
+        let length = word(memory, address.wrapping_add(ASCII_LENGTH), &mut faults);
+        let state = word(memory, address.wrapping_add(ASCII_STATE), &mut faults);
+        let (width, is_compact, is_ascii) = (
+            state >> STATE_KIND_SHIFT & STATE_KIND_MASK,
+            state >> STATE_COMPACT_SHIFT & 1,
+            state >> STATE_ASCII_SHIFT & 1,
+        );
         let start =
             is_ascii * u64::from(layout.ascii_text) + (1 - is_ascii) * u64::from(layout.wide_text);
         let bytes = prefix(&mut self.bytes, length.wrapping_mul(width));
@@ -298,7 +363,7 @@ impl Text {
     }
 }
 
-/// As much of `size` as fits.
+/// The first `size` bytes, or all of them if there are fewer.
 #[inline(always)]
 pub fn prefix(bytes: &mut [u8], size: u64) -> &mut [u8] {
     let size = size.min(bytes.len() as u64) as usize;

@@ -10,9 +10,9 @@ pub struct Header {
     /// `CLOCK_MONOTONIC`, in nanoseconds.
     pub time: u64,
     pub cookie: Cookie,
-    /// In the collector's PID namespace; 0 if the process has no number there.
+    /// The PID in the collector's namespace; 0 if the process has none there.
     pub pid: u32,
-    /// In the first PID namespace, so unique on the node.
+    /// The thread id in the root PID namespace, so unique on the node.
     pub thread: u32,
     /// Where the probe sits in the process.
     pub address: u64,
@@ -30,11 +30,11 @@ pub struct Hit {
 }
 
 impl Hit {
-    /// Of a free while Python's garbage collector runs. The ids of stacks are odd.
+    /// Marks a free made while Python's garbage collector runs. Stack ids are odd, so none equals it.
     pub const IN_COLLECTION: u64 = 2;
 }
 
-/// A call returned. It repeats the entry, so it is whole even if that record was lost.
+/// A call returned. The record repeats the entry, so it is complete even if that record was lost.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Return {
@@ -48,21 +48,21 @@ pub struct Return {
     pub extra: u64,
 }
 
-/// A text argument or the name of an object, as each place in which a `std::string` may keep its text.
+/// A text argument or an object's name: a copy of each place where a `std::string` may keep its text.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Name {
     pub header: Header,
     pub object: u64,
-    /// The string itself, where libc++ keeps short text.
+    /// The string object itself, where libc++ keeps short text (`__short.__data_` in `<string>`).
     pub inline: [u64; 3],
-    /// What its first word points to: libstdc++'s text.
+    /// The target of word 0: libstdc++'s `_M_dataplus._M_p` (`bits/basic_string.h`).
     pub behind_first_word: [u8; 96],
-    /// What its third word points to: libc++'s long text.
+    /// The target of word 2: libc++'s `__long.__data_` (`<string>`, default layout).
     pub behind_third_word: [u8; 32],
 }
 
-/// A stack that is new. It comes after the code of its frames, and before the first hit that has it.
+/// A stack not sent before. It comes after its frames' code, and before the first hit that has it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct PythonStack {
@@ -79,7 +79,7 @@ pub struct PythonCode {
     pub code: python::Code,
 }
 
-/// Follows the code whose own copy of its line table was cut.
+/// The full line table, sent after a [`PythonCode`] whose own copy was truncated.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct PythonLineTable {
@@ -89,7 +89,7 @@ pub struct PythonLineTable {
     pub bytes: [u8; 256 << 10],
 }
 
-/// A page of a native stack. They come from the innermost outwards, just before their hit.
+/// A page of a native stack. Pages come from the innermost outwards, just before their hit.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct NativePage {

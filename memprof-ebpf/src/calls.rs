@@ -11,7 +11,7 @@ use crate::user::read;
 use crate::x86_64::Registers;
 use crate::{native, python, ring};
 
-/// Calls under way, by thread and cookie. Those of killed threads age out.
+/// Calls in progress, by thread and cookie. The LRU evicts those of killed threads.
 #[map]
 static CALLS: LruHashMap<[u64; 2], Hit> = LruHashMap::with_max_entries(16384, 0);
 

@@ -1,4 +1,4 @@
-//! Probes at a function's entry alone, which is all that code that may throw can bear.
+//! Entry-only probes. A return probe would break the unwinding of a C++ exception.
 
 use aya_ebpf::helpers::generated::bpf_send_signal_thread;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user_str_bytes};
@@ -9,7 +9,7 @@ use memprof_common::{Flags, HOLD_SIGNAL, Header, Hit, Name};
 use crate::x86_64::Registers;
 use crate::{native, python, ring, user};
 
-/// What has been sent once: attachment and process, then an object's address or a probe.
+/// The records already sent, by attachment and process, then by an object's or a probe's address.
 #[map]
 static SENT: LruHashMap<[u64; 2], u8> = LruHashMap::with_max_entries(16384, 0);
 
@@ -22,7 +22,7 @@ pub fn hit(registers: Registers) {
         python_stack: 0,
     };
     if cookie.has(Flags::CODE_FREED) {
-        return python::forget_code(hit.header.pid, hit.arguments[0]);
+        return python::invalidate_code(hit.header.pid, hit.arguments[0]);
     }
     let owner = || u64::from(cookie.attachment()) << 32 | bpf_get_current_pid_tgid() >> 32;
 
@@ -31,12 +31,12 @@ pub fn hit(registers: Registers) {
         if SENT.get_ptr(key).is_some() {
             return;
         }
-        remember(key);
+        mark_sent(key);
     }
     if cookie.has(Flags::NAMED_OBJECT) {
         let key = [owner(), hit.arguments[0]];
         if SENT.get_ptr(key).is_none() && send_name(&hit.header, hit.arguments[0]) {
-            remember(key);
+            mark_sent(key);
         }
     }
     if cookie.has(Flags::TEXT_ARGUMENT) {
@@ -58,8 +58,8 @@ pub fn hit(registers: Registers) {
 }
 
 #[inline(always)]
-fn remember(key: [u64; 2]) {
-    // At worst it is sent again.
+fn mark_sent(key: [u64; 2]) {
+    // If this fails, the record is only sent again.
     let _ = SENT.insert(key, 1, 0);
 }
 

@@ -1,4 +1,4 @@
-//! The kernel programs. They copy registers into the ring and leave the meaning to the collector.
+//! The kernel programs. They copy registers into the ring buffer, and the collector decodes them.
 //!
 //! Nothing here is newer than Linux 5.15. A program can be preempted, so per-CPU scratch
 //! space must be claimed before use. Before Linux 6.13, all the functions in a chain of calls share
@@ -22,7 +22,7 @@ use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 
 use crate::x86_64::Registers;
 
-/// A function whose arguments say everything.
+/// The entry of a function whose arguments are all that is needed.
 #[uprobe]
 pub fn on_hook(context: ProbeContext) {
     hooks::hit(Registers::new(context.regs));

@@ -6,28 +6,28 @@ use aya_ebpf::helpers::bpf_probe_read_kernel;
 use aya_ebpf::helpers::generated::bpf_get_current_task;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray};
-use memprof_common::python::{self, Buffer, MOST_FRAMES, Memory as _};
+use memprof_common::python::{self, Buffer, MAX_FRAMES, Memory as _};
 use memprof_common::{Header, Interpreter, PythonCode, PythonLineTable, PythonStack};
 
 use crate::ring;
 use crate::user::{self, UserMemory};
 
 /// How many programs on one CPU can be preempted in mid-walk before a stack is skipped.
-const WORKSPACES: u32 = 4;
+const WORKSPACES_PER_CPU: u32 = 4;
 
-/// By PID. The collector fills it.
+/// Each traced Python, by PID. The collector fills the map.
 #[map]
 static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(16384, 0);
 
 #[map]
 static SENT_STACKS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 16, 0);
 
-/// By the interpreter's seed and the code's address.
+/// The code objects already sent, by the interpreter's seed and the code's address.
 #[map]
 static SENT_CODE: LruHashMap<[u64; 2], u8> = LruHashMap::with_max_entries(1 << 15, 0);
 
 #[map]
-static WORKSPACE: PerCpuArray<Workspace> = PerCpuArray::with_max_entries(WORKSPACES, 0);
+static WORKSPACE: PerCpuArray<Workspace> = PerCpuArray::with_max_entries(WORKSPACES_PER_CPU, 0);
 
 #[repr(C)]
 struct Workspace {
@@ -37,12 +37,12 @@ struct Workspace {
 }
 
 #[inline(always)]
-pub fn is_in(pid: u32) -> bool {
+pub fn has_interpreter(pid: u32) -> bool {
     INTERPRETERS.get_ptr(pid).is_some()
 }
 
 #[inline(always)]
-pub fn forget_code(pid: u32, code: u64) {
+pub fn invalidate_code(pid: u32, code: u64) {
     let Some(interpreter) = INTERPRETERS.get_ptr_mut(pid) else { return };
     // SAFETY: a map's value outlives the program.
     unsafe {
@@ -57,10 +57,11 @@ pub fn is_collecting(pid: u32) -> bool {
     // SAFETY: at worst the collector replaces it meanwhile, or another thread makes the same change.
     let Interpreter { collecting_flag: [pointer, offset], main, layout, .. } =
         unsafe { &mut *interpreter };
-    // Before 3.11 it is on the heap, and may be made anew.
+    // Before 3.11 the main interpreter is on the heap, and may be re-created.
     if *main == 0 || layout.minor_version < 11 {
         *main = user::read(*pointer).unwrap_or(0);
     }
+    // `gc.collecting` is an `int`, which is 1 during a collection.
     user::read::<u32>(main.wrapping_add(*offset)) == Some(1)
 }
 
@@ -83,7 +84,7 @@ pub fn stack(header: &Header) -> u64 {
 #[inline(always)]
 fn claim_workspace() -> Option<*mut Workspace> {
     let mut index = 0;
-    while index < WORKSPACES {
+    while index < WORKSPACES_PER_CPU {
         let workspace = WORKSPACE.get_ptr_mut(index)?;
         // SAFETY: it is a map's value, and a program stays on its CPU.
         unsafe {
@@ -105,6 +106,7 @@ fn walk(interpreter: &Interpreter, stack: &mut PythonStack, buffer: &mut Buffer)
     let Some(frame) = current_frame(interpreter, buffer) else { return false };
     stack.epoch = interpreter.epoch;
     let seed = python::mix(interpreter.seed, stack.epoch);
+    // Ids are odd, so that none is 0 or `Hit::IN_COLLECTION`.
     stack.id =
         python::walk(&UserMemory, &interpreter.layout, frame, seed, buffer, &mut stack.frames) | 1;
     stack.frames.volatile_count() != 0
@@ -122,7 +124,7 @@ fn current_frame(interpreter: &Interpreter, buffer: &mut Buffer) -> Option<u64> 
 #[inline(never)]
 fn send_stack(header: &Header, interpreter: &Interpreter, stack: &mut PythonStack) -> bool {
     let Some(wakeup) = ring::wakeup_for_stack() else { return false };
-    for index in 0..MOST_FRAMES {
+    for index in 0..MAX_FRAMES {
         if index >= stack.frames.volatile_count() {
             break;
         }
@@ -131,7 +133,7 @@ fn send_stack(header: &Header, interpreter: &Interpreter, stack: &mut PythonStac
         }
     }
     stack.header = *header;
-    // Only what is in the ring may count as sent.
+    // Only what is in the ring buffer may count as sent.
     ring::RING.output::<PythonStack>(&*stack, wakeup).is_ok()
         && SENT_STACKS.insert(stack.id, 1, 0).is_ok()
 }
@@ -150,7 +152,7 @@ fn send_code(header: &Header, interpreter: &Interpreter, address: u64) -> bool {
     let (table, size) = (record.code.line_table_address, record.code.line_table_size);
     entry.submit(BPF_RB_NO_WAKEUP.into());
     let _ = SENT_CODE.insert(key, 1, 0);
-    if size > python::SHORT_LINE_TABLE as u64 {
+    if size > python::MAX_INLINE_LINE_TABLE_BYTES as u64 {
         send_line_table(header, address, table, size);
     }
     true

@@ -1,4 +1,4 @@
-//! The way out of the kernel: one ring for all CPUs, which keeps an allocation before its free.
+//! The ring buffer to user space. All CPUs share one, which keeps an allocation before its free.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
@@ -61,7 +61,8 @@ fn pid_in_namespace(settings: &Settings) -> u32 {
     ids.tgid
 }
 
-/// Never waits. Waking the collector would double a hit's cost, so it polls unless told otherwise.
+/// Never waits. Waking the collector would double a hit's overhead, so it polls unless the
+/// cookie has [`Flags::WAKE`].
 #[inline(always)]
 pub fn send<T>(record: &T, cookie: Cookie) -> bool {
     let wakeup = if cookie.has(Flags::WAKE) { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
@@ -72,14 +73,14 @@ pub fn send<T>(record: &T, cookie: Cookie) -> bool {
     sent
 }
 
-/// Stacks are large and events matter more, so stacks get only the ring's first half. They wake
-/// the collector once they have filled a good part of that.
+/// Stacks are large and events matter more, so stacks get only half of the ring buffer. They wake
+/// the collector once 1/32 of it is unread.
 #[inline(always)]
 pub fn wakeup_for_stack() -> Option<u64> {
-    let (waiting, size) =
+    let (unread, size) =
         (RING.query(BPF_RB_AVAIL_DATA.into()), RING.query(BPF_RB_RING_SIZE.into()));
-    (waiting < size / 2)
-        .then_some(if waiting > size / 32 { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into())
+    (unread < size / 2)
+        .then_some(if unread > size / 32 { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP }.into())
 }
 
 #[inline(always)]
@@ -95,6 +96,6 @@ pub fn count(loss: Loss) {
 /// `counter` is in a map's value.
 #[inline(always)]
 pub unsafe fn add(counter: *mut u64, amount: i64) {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees it.
     unsafe { atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(counter, amount as u64) };
 }

@@ -19,7 +19,7 @@ impl Memory for UserMemory {
     }
 }
 
-/// For integers and arrays of them.
+/// `T` must be an integer or an array of integers.
 #[inline(always)]
 pub fn read<T>(address: u64) -> Option<T> {
     // SAFETY: the helper checks the address, and any bytes make an integer.

@@ -4,7 +4,10 @@ use aya_ebpf::bindings::pt_regs;
 use aya_ebpf::helpers::generated::bpf_get_attach_cookie;
 use memprof_common::Cookie;
 
-/// The registers of the thread that hit a probe.
+/// `call` pushes the return address, so at a function's entry it lies below the stack arguments.
+const RETURN_ADDRESS_BYTES: u64 = 8;
+
+/// The registers of the thread that hit a probe (`struct pt_regs`, `asm/ptrace.h`).
 #[derive(Clone, Copy)]
 pub struct Registers(*mut pt_regs);
 
@@ -47,6 +50,6 @@ impl Registers {
 
     /// At a function's first byte, where the arguments passed in memory start.
     pub fn stack_arguments(self) -> u64 {
-        self.stack_pointer() + 8
+        self.stack_pointer() + RETURN_ADDRESS_BYTES
     }
 }

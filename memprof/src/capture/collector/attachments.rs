@@ -75,8 +75,8 @@ impl Attachments {
         }
         let is_new = !self.by_id.values().any(|known| (known.version, known.pid) == (version, pid));
         if is_new {
-            let mut later_ids = (1..=Cookie::MOST_ATTACHMENTS)
-                .map(|step| (self.last_id + step) % Cookie::MOST_ATTACHMENTS);
+            let mut later_ids = (1..=Cookie::MAX_ATTACHMENTS)
+                .map(|step| (self.last_id + step) % Cookie::MAX_ATTACHMENTS);
             self.last_id = later_ids.find(|id| !self.by_id.contains_key(id)).unwrap_or(0);
             let mut links = Vec::new();
             if let Err(error) = self.link(&Rc::clone(&self.files[&version]), pid, &mut links) {
