@@ -1,1 +1,4 @@
 //! Former names in [`crate::cpython`].
+
+#[deprecated = "renamed to `ThreadState`"]
+pub type Thread = crate::cpython::ThreadState;

@@ -2,10 +2,8 @@
 
 use memprof_common::python::{Code, Memory, Text};
 
-use super::{Build, line_table};
-
-/// Instructions are this many bytes.
-const CODE_UNIT: u64 = 2;
+use super::Build;
+use super::line_table::{self, CODE_UNIT_BYTES};
 
 #[derive(Debug)]
 pub struct Function {
@@ -16,13 +14,13 @@ pub struct Function {
     first_line: u32,
     first_traceable: u32,
     line_table: Vec<u8>,
-    /// It may be more than is known of it.
+    /// The table's full size, which may be more than has been copied.
     line_table_size: u64,
 }
 
 impl Function {
     /// `None` unless `copy` is a code object of the interpreter loaded at `load_address`. `memory`
-    /// is the process's, if it still lives, and has what the kernel could not copy.
+    /// is the process's, if it is still running, and supplies what the kernel could not copy.
     pub fn new(copy: &Code, build: Build, load_address: u64, memory: &impl Memory) -> Option<Self> {
         if copy.faults != 0 {
             // Built-in names can lie in pages that the process has never touched.
@@ -52,12 +50,12 @@ impl Function {
         })
     }
 
-    /// False for the frames that the interpreter makes for its own ends, which Python hides too.
+    /// False for a frame that is before `_co_firsttraceable`. Python hides such frames too.
     pub fn has_begun(&self, instruction: u64) -> bool {
         self.build.layout.minor_version < 11
             || self
                 .offset(instruction)
-                .is_some_and(|offset| offset / CODE_UNIT >= self.first_traceable.into())
+                .is_some_and(|offset| offset / CODE_UNIT_BYTES >= self.first_traceable.into())
     }
 
     pub fn extend_line_table(&mut self, table: &[u8]) {
@@ -78,17 +76,18 @@ impl Function {
         i64::from(self.first_line).checked_add(change)?.try_into().ok()
     }
 
-    /// In bytes from the first instruction.
+    /// The instruction's offset in bytes. `f_lasti` counts bytes in 3.9, and code units in 3.10.
     fn offset(&self, instruction: u64) -> Option<u64> {
         let index = || u64::try_from(instruction as i32).ok();
         match self.build.layout.minor_version {
             9 => index(),
-            10 => Some(index()? * CODE_UNIT),
+            10 => Some(index()? * CODE_UNIT_BYTES),
             _ => instruction.checked_sub(self.address.checked_add(self.build.code_size)?),
         }
     }
 }
 
+/// Decodes a string of `PyUnicode_1BYTE_KIND`, `2BYTE` or `4BYTE` (`Include/cpython/unicodeobject.h`).
 fn text(text: &Text) -> Option<String> {
     let width = Some(text.width as usize).filter(|width| matches!(width, 1 | 2 | 4))?;
     let character = |bytes: &[u8]| {
@@ -96,43 +95,4 @@ fn text(text: &Text) -> Option<String> {
         char::from_u32(number).unwrap_or(char::REPLACEMENT_CHARACTER)
     };
     Some(text.bytes.get(..text.size as usize)?.chunks_exact(width).map(character).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use bytemuck::Zeroable;
-    use memprof_common::python::{self, Buffer, Frames};
-    use proptest::prelude::*;
-
-    use super::*;
-
-    /// Every address is readable, and pointers lead back into it.
-    struct Maze(Vec<u64>);
-
-    impl Memory for Maze {
-        fn read(&self, address: u64, into: &mut [u8]) -> i64 {
-            let bytes: &[u8] = bytemuck::cast_slice(&self.0);
-            into.iter_mut()
-                .zip(bytes.iter().cycle().skip(address as usize % bytes.len()))
-                .for_each(|(to, from)| *to = *from);
-            0
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded(60))]
-
-        #[test]
-        fn memory_that_is_no_interpreter_gives_no_names(words in prop::collection::vec(prop_oneof![(1..64_u64).prop_map(|n| n * 8), any::<u64>()], 64), minor in 9..=14_u8) {
-            let (layout, code_size) = crate::cpython::build::layout(minor).unwrap();
-            let build = Build { layout, code_size, code_type: 1 << 40, runtime: 0, code_dealloc: 0 };
-            let (memory, mut stack, mut code) = (Maze(words), Frames::zeroed(), Code::zeroed());
-            python::walk(&memory, &layout, 8, 0, &mut Buffer::zeroed(), &mut stack);
-
-            for frame in stack.frames[..stack.count as usize].iter().take(3) {
-                code.read(&memory, &layout, frame.code);
-                prop_assert!(Function::new(&code, build, 0, &memory).is_none());
-            }
-        }
-    }
 }

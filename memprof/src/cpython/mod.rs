@@ -4,8 +4,14 @@
 mod build;
 mod code;
 pub(crate) mod line_table;
+mod offsets;
 mod runtime;
 
+#[doc(hidden)]
+pub use crate::compat::cpython::*;
 pub use build::{Build, TYPE_SYMBOL};
 pub use code::Function;
-pub use runtime::{Runtime, Thread};
+pub use runtime::{Runtime, ThreadState};
+
+#[cfg(test)]
+mod tests;
