@@ -56,7 +56,7 @@ fn line_tables(table: &[u8], offset: u64) {
 }
 
 fn probe_points(code: &[u8]) {
-    let points = x86_64::exits(code).returns.into_iter().chain([x86_64::cheap_site(code)]);
+    let points = x86_64::exits(code).returns.into_iter().chain([x86_64::entry_probe_offset(code)]);
     points.for_each(|point| assert!(point == 0 || point < code.len() as u64));
     std::hint::black_box((x86_64::wrapped_functions(code), x86_64::returned_field_offset(code)));
 }

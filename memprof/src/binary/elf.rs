@@ -1,3 +1,5 @@
+//! Reads an ELF file's symbols, segments and sections, with a bound on every size.
+
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt as _;
@@ -11,13 +13,13 @@ use object::{LittleEndian, Pod};
 use rustc_hash::FxHashSet;
 
 /// Far more than the tables of JAX's plugin, the largest that we read.
-const LARGEST_SECTION: u64 = 1 << 30;
-/// Tables are read in pieces of this size, a multiple of each kind's entry.
-const PIECE: u64 = 24 << 14;
-const LARGEST_FUNCTION: u64 = 1 << 17;
-const LONGEST_NAME: usize = 1024;
-const MOST_HEADERS: usize = 1 << 16;
-const MOST_MATCHES: usize = 4096;
+const MAX_SECTION_BYTES: u64 = 1 << 30;
+/// Tables are read in chunks of this size, a multiple of `Elf64_Sym` and `Elf64_Rela` (`elf.h`).
+const CHUNK_BYTES: u64 = (size_of::<Sym64<LittleEndian>>() as u64) << 14;
+const MAX_FUNCTION_BYTES: u64 = 1 << 17;
+const MAX_NAME_BYTES: usize = 1024;
+const MAX_HEADERS: usize = 1 << 16;
+const MAX_MATCHES: usize = 4096;
 const LE: LittleEndian = LittleEndian;
 
 type Section = SectionHeader64<LittleEndian>;
@@ -32,7 +34,7 @@ pub struct Elf<'a> {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Symbol {
-    /// Without a version suffix.
+    /// The name, without a version suffix.
     pub name: String,
     pub address: u64,
     pub size: u64,
@@ -48,7 +50,7 @@ impl<'a> Elf<'a> {
             "it is not built for x86-64"
         );
         ensure!(
-            header.phnum(LE, data)? <= MOST_HEADERS && header.shnum(LE, data)? <= MOST_HEADERS,
+            header.phnum(LE, data)? <= MAX_HEADERS && header.shnum(LE, data)? <= MAX_HEADERS,
             "it has too many headers"
         );
         let segments = header
@@ -77,16 +79,16 @@ impl<'a> Elf<'a> {
         {
             let Some(names) = self.sections.get(table.sh_link(LE) as usize) else { continue };
             let mut starts = FxHashSet::default();
-            for (position, text) in self.pieces(names, LONGEST_NAME as u64) {
+            for (position, text) in self.chunks(names, MAX_NAME_BYTES as u64) {
                 let matches =
                     searcher.find_iter(&text).map(|found| position + found.start() as u64);
-                starts.extend(matches.take(MOST_MATCHES.saturating_sub(starts.len())));
+                starts.extend(matches.take(MAX_MATCHES.saturating_sub(starts.len())));
             }
             let is_wanted = |symbol: &Sym64<_>| {
                 !symbol.is_undefined(LE) && starts.contains(&symbol.st_name(LE).into())
             };
             let symbols =
-                self.entries::<Sym64<LittleEndian>>(table).filter(is_wanted).take(MOST_MATCHES);
+                self.entries::<Sym64<LittleEndian>>(table).filter(is_wanted).take(MAX_MATCHES);
             found.extend(symbols.map(|symbol| Symbol {
                 name: self.name(names, symbol.st_name(LE)),
                 address: symbol.st_value(LE),
@@ -104,7 +106,7 @@ impl<'a> Elf<'a> {
         self.offset(address, elf::PF_X)
     }
 
-    /// The addresses of each part of the file that holds code, by its offsets.
+    /// Each executable segment's file offsets, and the address of its first byte.
     pub fn code_segments(&self) -> Vec<(Range<u64>, u64)> {
         let segments = self.segments.iter().filter(|segment| segment.p_flags(LE) & elf::PF_X != 0);
         segments
@@ -121,7 +123,7 @@ impl<'a> Elf<'a> {
     pub fn code(&self, function: &Symbol) -> Option<Vec<u8>> {
         self.bytes(
             self.code_offset(function.address)?,
-            Some(function.size).filter(|size| (1..=LARGEST_FUNCTION).contains(size))?,
+            Some(function.size).filter(|size| (1..=MAX_FUNCTION_BYTES).contains(size))?,
         )
     }
 
@@ -176,7 +178,7 @@ impl<'a> Elf<'a> {
     }
 
     fn name(&self, names: &Section, position: u32) -> String {
-        let mut bytes = [0; LONGEST_NAME];
+        let mut bytes = [0; MAX_NAME_BYTES];
         // A short read leaves the zeros that end a name.
         let _ = self.file.read_at(&mut bytes, names.sh_offset(LE).wrapping_add(position.into()));
         String::from_utf8_lossy(
@@ -185,26 +187,29 @@ impl<'a> Elf<'a> {
         .into_owned()
     }
 
-    /// A section bit by bit, each piece with its position and with `overlap` bytes of the next.
-    fn pieces(&self, section: &Section, overlap: u64) -> impl Iterator<Item = (u64, Vec<u8>)> {
-        let (offset, size) = (section.sh_offset(LE), section.sh_size(LE).min(LARGEST_SECTION));
-        let piece = move |position| {
+    /// A section in chunks, each with its position and with `overlap` bytes of the next.
+    fn chunks(&self, section: &Section, overlap: u64) -> impl Iterator<Item = (u64, Vec<u8>)> {
+        let (offset, size) = (section.sh_offset(LE), section.sh_size(LE).min(MAX_SECTION_BYTES));
+        let chunk = move |position| {
             Some((
                 position,
-                self.bytes(offset.checked_add(position)?, (PIECE + overlap).min(size - position))?,
+                self.bytes(
+                    offset.checked_add(position)?,
+                    (CHUNK_BYTES + overlap).min(size - position),
+                )?,
             ))
         };
-        (0..size).step_by(PIECE as usize).map_while(piece)
+        (0..size).step_by(CHUNK_BYTES as usize).map_while(chunk)
     }
 
     fn entries<T: Pod>(&self, section: &Section) -> impl Iterator<Item = T> {
-        self.pieces(section, 0).flat_map(|(_, bytes)| {
+        self.chunks(section, 0).flat_map(|(_, bytes)| {
             object::slice_from_all_bytes::<T>(&bytes).unwrap_or_default().to_vec()
         })
     }
 
     fn bytes(&self, offset: u64, size: u64) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; Some(size).filter(|&size| size <= LARGEST_SECTION)? as usize];
+        let mut bytes = vec![0; Some(size).filter(|&size| size <= MAX_SECTION_BYTES)? as usize];
         self.file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
     }
 }
@@ -223,13 +228,13 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded(200))]
 
-        /// The damage goes where the headers and tables are: at both ends.
+        /// The corruption goes where the headers and tables are: at both ends.
         #[test]
-        fn a_damaged_file_gives_no_site_outside_its_function(changes in prop::collection::vec((-2000..4000_isize, any::<u8>()), 0..40)) {
+        fn a_corrupt_file_gives_no_probe_offset_outside_its_function(changes in prop::collection::vec((-2000..4000_isize, any::<u8>()), 0..40)) {
             let mut bytes = std::fs::read(LOADER).unwrap();
-            for &(place, value) in &changes {
-                let place = place.rem_euclid(bytes.len() as isize) as usize;
-                bytes[place] = value;
+            for &(index, value) in &changes {
+                let index = index.rem_euclid(bytes.len() as isize) as usize;
+                bytes[index] = value;
             }
             let mut file = tempfile::tempfile().unwrap();
             file.write_all(&bytes).unwrap();
@@ -238,8 +243,8 @@ mod tests {
             let symbols = elf.as_ref().map(|elf| elf.symbols(&["_", "free", "malloc"])).unwrap_or_default();
             prop_assert!(!changes.is_empty() || symbols.iter().any(|symbol| symbol.name == "_dl_debug_state"));
             for code in symbols.iter().filter_map(|symbol| elf.as_ref().ok()?.code(symbol)) {
-                prop_assert!(x86_64::cheap_site(&code) < code.len() as u64);
-                prop_assert!(x86_64::exits(&code).returns.into_iter().all(|site| site < code.len() as u64));
+                prop_assert!(x86_64::entry_probe_offset(&code) < code.len() as u64);
+                prop_assert!(x86_64::exits(&code).returns.into_iter().all(|offset| offset < code.len() as u64));
             }
         }
     }

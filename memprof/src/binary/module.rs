@@ -17,7 +17,7 @@ use super::Elf;
 use crate::model::Frame;
 
 /// C++ templates can make a name of any length.
-const LONGEST_NAME: usize = 300;
+const MAX_NAME_CHARS: usize = 300;
 
 pub type Registers = UnwindRegsX86_64;
 
@@ -25,13 +25,13 @@ pub struct Module {
     file: File,
     length: u64,
     code_segments: Vec<(Range<u64>, u64)>,
-    unwinder: UnwinderX86_64<Section>,
+    unwinder: UnwinderX86_64<MappedSection>,
 }
 
 #[derive(Default)]
-struct Section(Option<Mmap>);
+struct MappedSection(Option<Mmap>);
 
-impl Deref for Section {
+impl Deref for MappedSection {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -39,7 +39,7 @@ impl Deref for Section {
     }
 }
 
-/// What all modules share.
+/// The unwind-rule cache and the symbolizer, which all modules share.
 pub struct UnwindContext {
     rules: CacheX86_64,
     symbolizer: Symbolizer,
@@ -47,7 +47,7 @@ pub struct UnwindContext {
 
 impl Default for UnwindContext {
     fn default() -> Self {
-        // The job's files must not send root to look for others.
+        // A debug link in the job's file must not make root open another file.
         let symbolizer =
             Symbolizer::builder().set_debug_dirs(Some([""; 0])).enable_auto_reload(false).build();
         Self { rules: CacheX86_64::new(), symbolizer }
@@ -57,7 +57,7 @@ impl Default for UnwindContext {
 impl Module {
     pub fn read(file: File) -> Result<Self> {
         let elf = Elf::read(&file)?;
-        // PyTorch's take 30 MB, of which a few pages are needed.
+        // PyTorch's unwind tables take 30 MB, of which a few pages are needed, so they are mapped.
         let length = file.metadata()?.len();
         let map = |name| {
             let (addresses, offset) = elf.section(name)?;
@@ -65,7 +65,7 @@ impl Module {
             offset.checked_add(size).filter(|&end| end <= length)?;
             // SAFETY: the unwinder checks all that it reads, and `is_intact` guards against truncation.
             let bytes = unsafe { MmapOptions::new().offset(offset).len(size as usize).map(&file) };
-            Some((addresses, Section(Some(bytes.ok()?))))
+            Some((addresses, MappedSection(Some(bytes.ok()?))))
         };
         let (eh_frame_svma, eh_frame) = map(".eh_frame").unzip();
         let (eh_frame_hdr_svma, eh_frame_hdr) = map(".eh_frame_hdr").unzip();
@@ -86,7 +86,7 @@ impl Module {
         Ok(Self { code_segments: elf.code_segments(), file, length, unwinder })
     }
 
-    /// Parts of the file are mapped, and to read past its end would be fatal.
+    /// False if the file was truncated. Parts of it are mapped, so a read could then raise `SIGBUS`.
     pub fn is_intact(&self) -> bool {
         self.file.metadata().is_ok_and(|now| now.len() >= self.length)
     }
@@ -102,29 +102,29 @@ impl Module {
     /// in the process: `None` in the outermost frame.
     pub fn caller(
         &self,
-        bench: &mut UnwindContext,
+        context: &mut UnwindContext,
         address: u64,
         registers: &mut Registers,
         stack: impl Fn(u64) -> Option<u64>,
     ) -> Result<Option<u64>> {
         let address = FrameAddress::from_instruction_pointer(address);
-        Ok(self.unwinder.unwind_frame(address, registers, &mut bench.rules, &mut |address| {
+        Ok(self.unwinder.unwind_frame(address, registers, &mut context.rules, &mut |address| {
             stack(address).ok_or(())
         })?)
     }
 
-    /// The function at `address`, after those inlined into it. It has at least one frame.
-    pub fn frames(&self, bench: &UnwindContext, address: u64, path: &str) -> Vec<Frame> {
-        let frame = |function: Option<&str>, place: Option<&CodeInfo>| Frame {
-            function: function.map(|name| name.chars().take(LONGEST_NAME).collect()),
-            file: place.map(|place| place.to_path().to_string_lossy().into_owned()),
-            line: place.and_then(|place| place.line),
+    /// The function at `address`, after those inlined into it. There is at least one frame.
+    pub fn frames(&self, context: &UnwindContext, address: u64, path: &str) -> Vec<Frame> {
+        let frame = |function: Option<&str>, location: Option<&CodeInfo>| Frame {
+            function: function.map(|name| name.chars().take(MAX_NAME_CHARS).collect()),
+            file: location.map(|location| location.to_path().to_string_lossy().into_owned()),
+            line: location.and_then(|location| location.line),
             library: Some(path.to_owned()),
             source: None,
         };
         let source =
             Source::Elf(source::Elf::new(format!("/proc/self/fd/{}", self.file.as_raw_fd())));
-        let symbolized = bench.symbolizer.symbolize_single(&source, Input::VirtOffset(address));
+        let symbolized = context.symbolizer.symbolize_single(&source, Input::VirtOffset(address));
         let Some(symbol) = symbolized.ok().and_then(|symbolized| symbolized.into_sym()) else {
             return vec![frame(None, None)];
         };

@@ -1,4 +1,4 @@
-//! Finds places for probes by disassembly. Each function takes a function's body and gives
+//! Finds probe offsets by disassembly. Each function takes a function's body and gives
 //! offsets from its first byte.
 
 use std::collections::BTreeSet;
@@ -8,10 +8,14 @@ use iced_x86::{
     Register,
 };
 
+#[doc(hidden)]
+pub use crate::compat::binary::x86_64::*;
+
+/// The System V ABI's integer argument registers.
 const ARGUMENT_REGISTERS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
 /// A function this short that jumps away only passes the call on.
-const LONGEST_WRAPPER: usize = 48;
+const MAX_WRAPPER_BYTES: usize = 48;
 
 fn instructions(code: &[u8], start: usize) -> impl Iterator<Item = Instruction> {
     Decoder::with_ip(64, &code[start..], start as u64, DecoderOptions::NONE).into_iter()
@@ -25,7 +29,8 @@ fn direct_jump_target(instruction: &Instruction) -> Option<u64> {
     is_jump.then(|| instruction.near_branch_target())
 }
 
-/// The kernel runs these itself; any other instruction takes a second trap, and five times as long.
+/// The kernel emulates these (`arch/x86/kernel/uprobes.c`). Any other instruction is single-stepped,
+/// which takes a second trap and five times as long.
 fn is_emulated(instruction: &Instruction) -> bool {
     (instruction.code() == Code::Push_r64 && instruction.len() <= 2)
         || instruction.is_call_near()
@@ -35,15 +40,15 @@ fn is_emulated(instruction: &Instruction) -> bool {
 
 /// The first emulated instruction that runs exactly once in each call, with the arguments still
 /// in their registers. 0 if there is none.
-pub fn cheap_site(code: &[u8]) -> u64 {
+pub fn entry_probe_offset(code: &[u8]) -> u64 {
     let mut factory = InstructionInfoFactory::new();
     for instruction in instructions(code, 0) {
         if is_emulated(&instruction) {
-            let site = instruction.ip();
+            let offset = instruction.ip();
             let is_entered = |other: Instruction| {
-                direct_jump_target(&other).is_some_and(|target| (1..=site).contains(&target))
+                direct_jump_target(&other).is_some_and(|target| (1..=offset).contains(&target))
             };
-            return if instructions(code, 0).any(is_entered) { 0 } else { site };
+            return if instructions(code, 0).any(is_entered) { 0 } else { offset };
         }
         let changes_an_argument = factory.info(&instruction).used_registers().iter().any(|used| {
             !matches!(
@@ -62,7 +67,7 @@ pub fn cheap_site(code: &[u8]) -> u64 {
 pub struct Exits {
     /// Every `ret` that direct jumps can reach.
     pub returns: Vec<u64>,
-    /// It may also leave by a jump, or reach another `ret` by one.
+    /// The function may also leave by a jump, or reach another `ret` by one.
     pub has_others: bool,
 }
 
@@ -95,7 +100,7 @@ pub fn exits(code: &[u8]) -> Exits {
 
 /// Where a thin wrapper jumps to. Its callers may have inlined it, and go there directly.
 pub fn wrapped_functions(code: &[u8]) -> Vec<i64> {
-    if code.len() > LONGEST_WRAPPER {
+    if code.len() > MAX_WRAPPER_BYTES {
         return Vec::new();
     }
     let targets = instructions(code, 0).filter_map(|instruction| direct_jump_target(&instruction));
@@ -130,24 +135,28 @@ mod tests {
 
     #[test]
     fn a_probe_moves_to_the_first_emulated_instruction() {
-        assert_eq!(cheap_site(&[PUSH_R14, RET].concat()), 0);
-        assert_eq!(cheap_site(&[LOAD_RAX, PUSH_R14, RET].concat()), 7);
-        assert_eq!(cheap_site(&[ENDBR, LOAD_RAX, &jump_if_zero(1), RET, RET].concat()), 11);
+        assert_eq!(entry_probe_offset(&[PUSH_R14, RET].concat()), 0);
+        assert_eq!(entry_probe_offset(&[LOAD_RAX, PUSH_R14, RET].concat()), 7);
+        assert_eq!(entry_probe_offset(&[ENDBR, LOAD_RAX, &jump_if_zero(1), RET, RET].concat()), 11);
     }
 
     #[test]
     fn a_probe_stays_if_moving_would_change_what_it_sees() {
         assert_eq!(
-            cheap_site(&[ENDBR, CLEAR_ESI, PUSH_R14, RET].concat()),
+            entry_probe_offset(&[ENDBR, CLEAR_ESI, PUSH_R14, RET].concat()),
             0,
             "an argument is overwritten"
         );
         assert_eq!(
-            cheap_site(&[ENDBR, PUSH_R14, &jump_if_zero(-4), RET].concat()),
+            entry_probe_offset(&[ENDBR, PUSH_R14, &jump_if_zero(-4), RET].concat()),
             0,
             "a loop comes back"
         );
-        assert_eq!(cheap_site(&[ENDBR, RET, PUSH_R14].concat()), 0, "the push is never reached");
+        assert_eq!(
+            entry_probe_offset(&[ENDBR, RET, PUSH_R14].concat()),
+            0,
+            "the push is never reached"
+        );
     }
 
     #[test]

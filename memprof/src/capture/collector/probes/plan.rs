@@ -137,7 +137,7 @@ impl Planner<'_> {
                 );
             }
             Action::Hook(_) | Action::Allocator { .. } => {
-                targets.push((Program::Hook, x86_64::cheap_site(&code) as i64));
+                targets.push((Program::Hook, x86_64::entry_probe_offset(&code) as i64));
                 if probe.symbol == "Py_FinalizeEx" {
                     targets.extend(
                         x86_64::wrapped_functions(&code)
