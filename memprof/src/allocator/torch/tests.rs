@@ -1,4 +1,4 @@
-//! The reader on an allocator that is built here, in layouts that no wheel has, whole and damaged.
+//! The reader on an allocator that is built here, in layouts that no wheel has, intact and corrupt.
 
 use std::time::Instant;
 
@@ -127,7 +127,7 @@ proptest! {
     }
 
     #[test]
-    fn damage_gives_the_truth_or_nothing(
+    fn corrupt_memory_gives_the_right_blocks_or_none(
         table in tables(),
         damage in prop::collection::vec((any::<prop::sample::Index>(), 0..4, any::<u64>()), 1..6),
     ) {
