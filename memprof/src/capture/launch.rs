@@ -36,9 +36,8 @@ impl GatedCommand {
         // SAFETY: the caller's promise.
         match unsafe { unistd::fork() }.context("cannot start the command")? {
             ForkResult::Parent { child } => {
-                let id = process::identify(child.as_raw() as u32)
-                    .context("cannot read /proc; mount it")?
-                    .id;
+                let id =
+                    process::stat(child.as_raw() as u32).context("cannot read /proc; mount it")?.id;
                 Ok(Self { id, gate: Some(gate), exec_error })
             }
             ForkResult::Child => {
@@ -79,7 +78,7 @@ impl Drop for GatedCommand {
 
 fn exec(command: &mut Command, user: Option<&SudoUser>) -> io::Error {
     if let Some(user) = user {
-        if let Err(error) = user.assume() {
+        if let Err(error) = user.drop_privileges() {
             return error.into();
         }
         command

@@ -25,15 +25,15 @@ pub fn snapshot(processes: &[ProcessId], descendants: bool) -> (Vec<Event>, Gpus
     let mut events = Vec::new();
     let snapshots = sampler::read_gpu_snapshots(&mut gpus, &mut events);
     let is_named = |pid| processes.iter().any(|named| named.pid() == pid);
-    let is_wanted = |entry: &process::Identity| {
-        let parent = |it: &process::Identity| process::identify(it.parent);
+    let is_wanted = |entry: &process::ProcessStat| {
+        let parent = |it: &process::ProcessStat| process::stat(it.parent);
         let mut ancestors = std::iter::successors(parent(entry), parent).take(MAX_ANCESTORS);
         processes.is_empty() || descendants && ancestors.any(|it| is_named(it.id.pid()))
     };
     let gpu_pids = BTreeSet::from_iter(
         snapshots.iter().flat_map(|snapshot| &snapshot.tenants).map(|it| it.pid),
     );
-    let others = gpu_pids.into_iter().filter(|&pid| !is_named(pid)).filter_map(process::identify);
+    let others = gpu_pids.into_iter().filter(|&pid| !is_named(pid)).filter_map(process::stat);
     let others: Vec<_> = others.filter(is_wanted).map(|it| it.id).collect();
     let found = early.into_iter().chain(read_all(&others));
 
@@ -42,7 +42,7 @@ pub fn snapshot(processes: &[ProcessId], descendants: bool) -> (Vec<Event>, Gpus
     let mut catalog = Catalog::default();
     for (id, monitor, pools) in found {
         let (pid, threads) = (id.pid(), threads(id, &monitor, &mut catalog));
-        let (now, mut lifecycle) = (process::identify(pid), Lifecycle::default());
+        let (now, mut lifecycle) = (process::stat(pid), Lifecycle::default());
         let parent = now.map(|now| now.parent);
         events.extend(catalog.definitions.drain(..).map(|it| Event::fact(0, ProcessId::NODE, it)));
         events.push(Event::fact(0, id, Fact::Process { parent, command: process::command(pid) }));
@@ -85,7 +85,7 @@ fn threads(id: ProcessId, monitor: &PoolMonitor, catalog: &mut Catalog) -> Vec<E
     let Some((runtime, memory)) = monitor.interpreter() else { return Vec::new() };
     let mut stacks = PythonStacks::new(id.pid(), runtime.build, runtime.load_address);
     let (mut sources, known) = (SourceCache::new(id), process::threads(id.pid()));
-    let describe = |thread: crate::cpython::Thread| {
+    let describe = |thread: crate::cpython::ThreadState| {
         let stack = stacks.read_thread(memory, thread.state, &mut sources, catalog);
         let (id, name) = thread.kernel_id.and_then(|own| known.get(&own).cloned()).unzip();
         (stack != 0).then(|| Fact::Thread { id, name, stack }.into())

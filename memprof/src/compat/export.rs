@@ -14,7 +14,7 @@ impl Metrics {
     #[doc(hidden)]
     #[deprecated = "use `encode`, which takes the agent's status"]
     pub fn render(&self, summary: &crate::analysis::Summary, is_recording: bool) -> String {
-        let (cpu_seconds, resident_bytes) = crate::host::process::own_cost();
+        let (cpu_seconds, resident_bytes) = crate::host::process::own_overhead();
         let agent =
             crate::export::metrics::AgentStatus { is_recording, cpu_seconds, resident_bytes };
         self.encode(summary, agent)

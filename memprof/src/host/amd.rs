@@ -3,17 +3,17 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::gpus::{Counters, UsageByPid};
+use super::counters::{Counters, UsageByPid};
 use crate::model::{Gpu, GpuMemory, Vendor};
 
 pub(super) struct Amd {
-    /// A folder for each process that computes, named by its PID.
+    /// Holds a directory for each compute process, named by its PID.
     processes: PathBuf,
-    /// In KFD's order, which is ROCm's.
-    cards: Vec<Card>,
+    /// The GPUs in KFD's order, which is ROCm's.
+    gpus: Vec<AmdGpu>,
 }
 
-struct Card {
+struct AmdGpu {
     kfd_id: u64,
     render_minor: u32,
     device: PathBuf,
@@ -27,70 +27,71 @@ impl Amd {
         if !nodes.is_dir() {
             return Err(format!("{} is missing; it comes with the amdgpu driver", kfd.display()));
         }
-        let cards = numbered(&nodes)
+        let gpus = numbered_entries(&nodes)
             .into_iter()
             .filter_map(|(_, node)| {
                 // CPUs are nodes too, with the id 0.
-                let kfd_id = number(&node.join("gpu_id")).filter(|&id| id != 0)?;
-                let properties = text(&node.join("properties"))?;
+                let kfd_id = read_number(&node.join("gpu_id")).filter(|&id| id != 0)?;
+                let properties = read_text(&node.join("properties"))?;
                 let minor =
                     properties.lines().find_map(|line| line.strip_prefix("drm_render_minor "))?;
                 let render_minor = minor.trim().parse().ok()?;
-                Some(Card {
+                Some(AmdGpu {
                     kfd_id,
                     render_minor,
                     device: classes.join(format!("drm/renderD{render_minor}/device")),
                 })
             })
             .collect();
-        Ok(Self { processes: kfd.join("proc"), cards })
+        Ok(Self { processes: kfd.join("proc"), gpus })
     }
 }
 
 impl Counters for Amd {
     fn gpus(&self) -> Vec<Gpu> {
-        let describe = |card: &Card| Gpu {
+        let describe = |gpu: &AmdGpu| Gpu {
             vendor: Vendor::Amd,
-            name: text(&card.device.join("product_name")),
+            name: read_text(&gpu.device.join("product_name")),
             // As `ROCR_VISIBLE_DEVICES` spells it.
-            uuid: text(&card.device.join("unique_id")).map(|id| format!("GPU-{id}")),
-            pci_address: fs::read_link(&card.device)
+            uuid: read_text(&gpu.device.join("unique_id")).map(|id| format!("GPU-{id}")),
+            pci_address: fs::read_link(&gpu.device)
                 .ok()
                 .and_then(|link| Some(link.file_name()?.to_str()?.to_owned())),
-            minor: Some(card.render_minor),
-            total_bytes: number(&card.device.join("mem_info_vram_total")),
+            minor: Some(gpu.render_minor),
+            total_bytes: read_number(&gpu.device.join("mem_info_vram_total")),
         };
-        self.cards.iter().map(describe).collect()
+        self.gpus.iter().map(describe).collect()
     }
 
     fn version(&self) -> Option<String> {
-        text(Path::new("/sys/module/amdgpu/version")).map(|version| format!("amdgpu {version}"))
+        read_text(Path::new("/sys/module/amdgpu/version"))
+            .map(|version| format!("amdgpu {version}"))
     }
 
     fn memory(&self, index: usize) -> GpuMemory {
-        let read = |name| number(&self.cards[index].device.join(name));
+        let read = |name| read_number(&self.gpus[index].device.join(name));
         let used = read("mem_info_vram_used");
         let free =
             read("mem_info_vram_total").zip(used).map(|(total, used)| total.saturating_sub(used));
         GpuMemory { used, free, reserved: None }
     }
 
-    fn charges(&mut self, index: usize) -> Result<UsageByPid, String> {
+    fn usage_by_pid(&mut self, index: usize) -> Result<UsageByPid, String> {
         if !self.processes.is_dir() {
             return Err(format!("{} is missing", self.processes.display()));
         }
         // Every process has a file for every GPU, whether or not it uses it.
-        let name = format!("vram_{}", self.cards[index].kfd_id);
-        let charge = |(pid, folder): (u32, PathBuf)| {
-            Some((pid, Some(number(&folder.join(&name)).filter(|&bytes| bytes > 0)?)))
+        let name = format!("vram_{}", self.gpus[index].kfd_id);
+        let usage = |(pid, dir): (u32, PathBuf)| {
+            Some((pid, Some(read_number(&dir.join(&name)).filter(|&bytes| bytes > 0)?)))
         };
-        Ok(numbered(&self.processes).into_iter().filter_map(charge).collect())
+        Ok(numbered_entries(&self.processes).into_iter().filter_map(usage).collect())
     }
 }
 
-/// The entries of `folder` whose names are numbers, in order.
-fn numbered(folder: &Path) -> Vec<(u32, PathBuf)> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+/// The entries of `dir` whose names are numbers, in order.
+fn numbered_entries(dir: &Path) -> Vec<(u32, PathBuf)> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut found: Vec<_> = entries
         .filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path())))
         .collect();
@@ -98,12 +99,12 @@ fn numbered(folder: &Path) -> Vec<(u32, PathBuf)> {
     found
 }
 
-fn text(path: &Path) -> Option<String> {
+fn read_text(path: &Path) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-fn number(path: &Path) -> Option<u64> {
-    text(path)?.parse().ok()
+fn read_number(path: &Path) -> Option<u64> {
+    read_text(path)?.parse().ok()
 }
 
 #[cfg(test)]
@@ -111,7 +112,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reads_cards_in_kfd_order_and_leaves_the_missing_unknown() {
+    fn reads_gpus_in_kfd_order_and_leaves_the_missing_unknown() {
         let classes = tempfile::tempdir().unwrap();
         for (path, contents) in [
             ("kfd/kfd/topology/nodes/0/gpu_id", "0\n"),
@@ -139,7 +140,7 @@ mod tests {
         );
         assert_eq!(amd.memory(0), GpuMemory { used: Some(300), free: Some(700), reserved: None });
         assert_eq!(amd.memory(1), GpuMemory::default());
-        assert_eq!(amd.charges(0), Ok(UsageByPid::from([(41, Some(200))])));
-        assert_eq!(amd.charges(1), Ok(UsageByPid::new()));
+        assert_eq!(amd.usage_by_pid(0), Ok(UsageByPid::from([(41, Some(200))])));
+        assert_eq!(amd.usage_by_pid(1), Ok(UsageByPid::new()));
     }
 }

@@ -1,9 +1,11 @@
+//! Tells whether a file is still the one that was read.
+
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt as _;
 
-/// A file is its device and inode. The rest tells when it was rewritten in place, after which
-/// the old offsets would put breakpoints inside instructions.
+/// A file's identity is its device and inode. The size and mtime show when it was rewritten in
+/// place, after which the old offsets would put breakpoints inside instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileVersion {
     device: u64,

@@ -1,37 +1,30 @@
 //! The node's GPUs of every vendor, as one list.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::amd::Amd;
+use super::counters::{Counters, UsageByPid};
 use super::nvml::Nvidia;
+use super::timeout::WithTimeout;
 use crate::model::{CounterSource, Gpu, GpuIndex, GpuMemory, HostInfo, HostMemory, NodeReadings};
-
-/// Bytes by PID. The inner `None` is a process whose bytes the driver does not tell.
-pub type UsageByPid = BTreeMap<u32, Option<u64>>;
-
-/// One vendor's counters. `index` is into what `gpus` returned.
-pub(super) trait Counters: Send {
-    fn gpus(&self) -> Vec<Gpu>;
-    fn version(&self) -> Option<String>;
-    fn memory(&self, index: usize) -> GpuMemory;
-    /// The error says why there is no list.
-    fn charges(&mut self, index: usize) -> Result<UsageByPid, String>;
-}
 
 pub struct Gpus {
     pub list: Vec<Gpu>,
     pub sources: Vec<CounterSource>,
     vendors: Vec<Box<dyn Counters>>,
-    /// For each of `list`: its vendor, and its index there.
-    places: Vec<(usize, usize)>,
+    /// For each GPU in `list`: the index of its vendor, and its index among that vendor's GPUs.
+    vendor_indices: Vec<(usize, usize)>,
 }
 
 impl Gpus {
     pub fn discover() -> Self {
-        let mut gpus =
-            Self { list: Vec::new(), sources: Vec::new(), vendors: Vec::new(), places: Vec::new() };
-        gpus.add("NVML", super::patient::Patient::open(Nvidia::open));
+        let mut gpus = Self {
+            list: Vec::new(),
+            sources: Vec::new(),
+            vendors: Vec::new(),
+            vendor_indices: Vec::new(),
+        };
+        gpus.add("NVML", WithTimeout::open(Nvidia::open));
         gpus.add("AMD KFD", Amd::open(Path::new("/sys/class")));
         gpus
     }
@@ -47,7 +40,7 @@ impl Gpus {
         if let Ok(counters) = counters {
             for (index, gpu) in counters.gpus().into_iter().enumerate() {
                 self.list.push(gpu);
-                self.places.push((self.vendors.len(), index));
+                self.vendor_indices.push((self.vendors.len(), index));
             }
             self.vendors.push(Box::new(counters));
         }
@@ -58,7 +51,7 @@ impl Gpus {
     }
 
     pub fn memory(&self, gpu: GpuIndex) -> GpuMemory {
-        let (vendor, index) = self.places[usize::from(gpu)];
+        let (vendor, index) = self.vendor_indices[usize::from(gpu)];
         self.vendors[vendor].memory(index)
     }
 
@@ -77,8 +70,9 @@ impl Gpus {
         }
     }
 
-    pub fn charges(&mut self, gpu: GpuIndex) -> Result<UsageByPid, String> {
-        let (vendor, index) = self.places[usize::from(gpu)];
-        self.vendors[vendor].charges(index)
+    /// Each process's usage of `gpu`, or why the driver gives no list.
+    pub fn usage_by_pid(&mut self, gpu: GpuIndex) -> Result<UsageByPid, String> {
+        let (vendor, index) = self.vendor_indices[usize::from(gpu)];
+        self.vendors[vendor].usage_by_pid(index)
     }
 }

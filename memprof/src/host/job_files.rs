@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read as _};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd as _, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt as _;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -10,18 +10,17 @@ use std::time::{Duration, SystemTime};
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use procfs::Current as _;
 
-use super::mappings::reopen_regular;
 use super::process;
 use crate::model::ProcessId;
 
-const LARGEST_SOURCE: u64 = 8 << 20;
+const MAX_SOURCE_BYTES: u64 = 8 << 20;
 /// Start times are coarse, and file servers have clocks of their own.
 const CLOCK_SLACK: Duration = Duration::from_secs(1);
 
-/// It goes on working after the job has exited.
+/// A job's view of the file system, which stays usable after the job has exited.
 pub struct JobFiles {
     root: OwnedFd,
-    working_folder: PathBuf,
+    working_dir: PathBuf,
     user: u32,
     group: u32,
     groups: Vec<u32>,
@@ -37,17 +36,17 @@ impl JobFiles {
             .open(format!("/proc/{pid}/root"))
             .ok()?
             .into();
-        let (working_folder, status) =
+        let (working_dir, status) =
             (fs::read_link(format!("/proc/{pid}/cwd")).ok()?, process::status(pid)?);
         let since_boot =
             Duration::from_millis(id.start().saturating_mul(1000) / procfs::ticks_per_second());
         let started =
             SystemTime::now() - procfs::Uptime::current().ok()?.uptime_duration() + since_boot;
         let groups = status.groups.iter().map(|&group| group as _).collect();
-        // Otherwise all this could be of whoever has the PID now.
+        // The PID may have been reused while these were read.
         process::is_running(id).then_some(Self {
             root,
-            working_folder,
+            working_dir,
             user: status.fuid,
             group: status.fgid,
             groups,
@@ -55,22 +54,23 @@ impl JobFiles {
         })
     }
 
-    /// With memprof's own rights; links cannot lead out of the job's root.
+    /// Opens a file with memprof's own privileges. Symlinks cannot lead out of the job's root.
     pub fn open(&self, path: &str) -> io::Result<File> {
         let how = OpenHow::new()
             .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
             .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-        reopen_regular(&File::from(openat2(&self.root, &self.working_folder.join(path), how)?))
+        reopen_regular(&File::from(openat2(&self.root, &self.working_dir.join(path), how)?))
     }
 
-    /// A job can call its code by any name, `/etc/shadow` included, so this has only the job's
-    /// rights. A file that has changed since the job started may not be what it runs.
+    /// Reads a source file with only the job's privileges, because a job can give its code any file
+    /// name, `/etc/shadow` included. A file that has changed since the job started
+    /// may not be what it runs.
     pub fn source(&self, path: &str) -> Option<String> {
         let read = || {
-            self.become_user().then_some(())?;
+            self.use_job_credentials().then_some(())?;
             let file = self.open(path).ok()?;
             let metadata =
-                file.metadata().ok().filter(|metadata| metadata.len() <= LARGEST_SOURCE)?;
+                file.metadata().ok().filter(|metadata| metadata.len() <= MAX_SOURCE_BYTES)?;
             metadata.modified().ok().filter(|&modified| modified <= self.started + CLOCK_SLACK)?;
             let mut bytes = Vec::new();
             file.take(metadata.len()).read_to_end(&mut bytes).ok()?;
@@ -81,18 +81,27 @@ impl JobFiles {
         })
     }
 
-    /// For this thread alone, which the C library's functions of these names would not be. Only
-    /// the effective ids change, so the user gains no right to signal us.
-    fn become_user(&self) -> bool {
-        const KEEP: u32 = u32::MAX;
+    /// Takes the job's credentials on this thread alone, where libc's wrappers would change every
+    /// thread's. Only the effective ids change, so the user gains no right to signal memprof.
+    fn use_job_credentials(&self) -> bool {
+        /// `setresuid(2)` leaves an id of -1 as it is.
+        const UNCHANGED: u32 = u32::MAX;
         if !nix::unistd::geteuid().is_root() {
             return nix::unistd::geteuid().as_raw() == self.user;
         }
         // SAFETY: the one pointer is to as many groups as are given.
         unsafe {
             libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr()) == 0
-                && libc::syscall(libc::SYS_setresgid, KEEP, self.group, KEEP) == 0
-                && libc::syscall(libc::SYS_setresuid, KEEP, self.user, KEEP) == 0
+                && libc::syscall(libc::SYS_setresgid, UNCHANGED, self.group, UNCHANGED) == 0
+                && libc::syscall(libc::SYS_setresuid, UNCHANGED, self.user, UNCHANGED) == 0
         }
     }
+}
+
+/// Checks an `O_PATH` handle before it opens the file: opening a device or a pipe has side effects.
+pub(super) fn reopen_regular(handle: &File) -> io::Result<File> {
+    if !handle.metadata()?.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
 }

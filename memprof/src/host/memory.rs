@@ -1,3 +1,5 @@
+//! Reads another process's memory, through `/proc/PID/mem` and `process_vm_readv`.
+
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::ops::Range;
@@ -8,31 +10,34 @@ use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
-const PAGE: u64 = 4096;
-/// `IOV_MAX`.
-const SPANS_A_CALL: usize = 1024;
+const PAGE_BYTES: u64 = 4096;
+/// The most spans that one call takes (glibc's `bits/uio_lim.h`).
+const IOV_MAX: usize = 1024;
+/// In an entry of `/proc/PID/pagemap`, the page is in RAM (`fs/proc/task_mmu.c`).
+const PM_PRESENT: u64 = 1 << 63;
+const PAGEMAP_ENTRY_BYTES: u64 = 8;
 
 /// Another process's memory, for reading only. The process is never paused.
 pub struct ProcessMemory {
     pid: u32,
-    /// It stays with the program that was running when it was opened.
+    /// The file stays bound to the address space that it was opened on, even after an `exec`.
     file: Option<File>,
 }
 
 impl ProcessMemory {
-    /// It needs the permission to ptrace the process.
+    /// The caller needs the permission to ptrace the process.
     pub fn open(pid: u32) -> io::Result<Self> {
         File::open(format!("/proc/{pid}/mem")).map(|file| Self { pid, file: Some(file) })
     }
 
-    /// If that fails, so does every read.
+    /// Like [`Self::open`], but on an error every later read fails.
     pub fn open_or_empty(pid: u32) -> Self {
         Self::open(pid).unwrap_or(Self { pid, file: None })
     }
 
-    /// False once the process has exited or become another program.
+    /// False once the process has exited or called `exec`.
     pub fn is_current(&self) -> bool {
-        // Where nothing is mapped a read fails, but memory that has gone is an empty file.
+        // Where nothing is mapped a read fails, but an address space that is gone is an empty file.
         self.file.as_ref().is_some_and(|file| !matches!(file.read_at(&mut [0], 0), Ok(0)))
     }
 
@@ -46,22 +51,22 @@ impl ProcessMemory {
         (self.read(address, &mut bytes) == 0).then(|| u64::from_le_bytes(bytes))
     }
 
-    /// Up to `longest` bytes of a C string.
-    pub fn text(&self, address: u64, longest: usize) -> Option<Vec<u8>> {
-        let mut text = vec![0; longest];
+    /// Up to `max_bytes` bytes of a C string.
+    pub fn text(&self, address: u64, max_bytes: usize) -> Option<Vec<u8>> {
+        let mut text = vec![0; max_bytes];
         let length = self.file.as_ref()?.read_at(&mut text, address).ok()?;
         text.truncate(text[..length].iter().position(|&byte| byte == 0).unwrap_or(length));
         Some(text)
     }
 
-    /// Reads spans, each an address and a size, end to end into `into`, in as few calls as can be.
+    /// Reads spans, each an address and a size, end to end into `into`, in as few calls as possible.
     /// From where a span stops being mapped, its part is left as it was.
     pub fn read_spans(&self, spans: impl Iterator<Item = (u64, usize)>, mut into: &mut [u8]) {
         let Some(file) = &self.file else { return };
         let spans: Vec<_> = spans.map(|(at, len)| RemoteIoVec { base: at as usize, len }).collect();
         let mut rest = spans.as_slice();
         while let Some(first) = rest.first() {
-            let batch = &rest[..rest.len().min(SPANS_A_CALL)];
+            let batch = &rest[..rest.len().min(IOV_MAX)];
             let pid = Pid::from_raw(self.pid as i32);
             let mut count = match process_vm_readv(pid, &mut [IoSliceMut::new(into)], batch) {
                 Ok(count) => count,
@@ -69,7 +74,7 @@ impl ProcessMemory {
                 // A container's seccomp filter can forbid that call and allow this one.
                 Err(_) => file.read_at(&mut into[..first.len], first.base as u64).unwrap_or(0),
             };
-            // It stops at the first fault, and that span is then done with too.
+            // The call stops at the first fault, and the rest of that span is skipped.
             for span in batch {
                 (rest, into) = (&rest[1..], &mut into[span.len..]);
                 match count.checked_sub(span.len) {
@@ -80,18 +85,21 @@ impl ProcessMemory {
         }
     }
 
-    /// The parts of `range` that are in RAM. Reading the rest would make the job's kernel fill it.
+    /// The parts of `range` that are in RAM. Reading the rest would fault it in.
     pub fn resident(&self, range: Range<u64>) -> Vec<Range<u64>> {
-        let mut entries = vec![0_u64; ((range.end - range.start) / PAGE) as usize];
+        let mut entries = vec![0_u64; ((range.end - range.start) / PAGE_BYTES) as usize];
         let _ = File::open(format!("/proc/{}/pagemap", self.pid)).and_then(|pagemap| {
-            pagemap.read_exact_at(bytemuck::cast_slice_mut(&mut entries), range.start / PAGE * 8)
+            pagemap.read_exact_at(
+                bytemuck::cast_slice_mut(&mut entries),
+                range.start / PAGE_BYTES * PAGEMAP_ENTRY_BYTES,
+            )
         });
         let mut parts: Vec<Range<u64>> = Vec::new();
-        let pages = range.step_by(PAGE as usize).zip(entries);
-        for (page, _) in pages.filter(|(_, entry)| entry >> 63 == 1) {
+        let pages = range.step_by(PAGE_BYTES as usize).zip(entries);
+        for (page, _) in pages.filter(|(_, entry)| entry & PM_PRESENT != 0) {
             match parts.last_mut() {
-                Some(part) if part.end == page => part.end += PAGE,
-                _ => parts.push(page..page + PAGE),
+                Some(part) if part.end == page => part.end += PAGE_BYTES,
+                _ => parts.push(page..page + PAGE_BYTES),
             }
         }
         parts
@@ -113,7 +121,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_span_that_is_not_mapped_spoils_no_other() {
+    fn an_unmapped_span_does_not_affect_the_others() {
         let (first, second) = (*b"abc", *b"de");
         let memory = ProcessMemory::open(std::process::id()).unwrap();
         let spans = [(8, 1), (first.as_ptr() as u64, 3), (16, 2), (second.as_ptr() as u64, 2)];

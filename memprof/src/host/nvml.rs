@@ -8,12 +8,14 @@ use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlMemory_t;
 
-use super::gpus::{Counters, UsageByPid};
+use super::counters::{Counters, UsageByPid};
 use crate::model::{Gpu, GpuMemory, Vendor};
 
 /// The graphics list takes milliseconds, under a driver lock that the job needs too.
 const SLOW_LISTS_INTERVAL: Duration = Duration::from_secs(2);
-const LARGEST_PID: u32 = 1 << 22;
+/// The kernel's `PID_MAX_LIMIT` (`include/linux/threads.h`), which every real PID is below.
+const PID_MAX_LIMIT: u32 = 1 << 22;
+const MAX_GPUS: u32 = 256;
 
 pub(super) struct Nvidia {
     nvml: Nvml,
@@ -31,14 +33,14 @@ impl Nvidia {
         })?;
         let count =
             nvml.device_count().map_err(|error| format!("cannot count the GPUs: {error}"))?;
-        Ok(Self { nvml, slow_lists: vec![None; count.min(256) as usize] })
+        Ok(Self { nvml, slow_lists: vec![None; count.min(MAX_GPUS) as usize] })
     }
 
     fn device(&self, index: usize) -> Result<Device<'_>, NvmlError> {
         self.nvml.device_by_index(index as u32)
     }
 
-    /// The total, and its parts.
+    /// The total bytes, and how they are divided.
     fn memory_info(&self, index: usize) -> Option<(u64, GpuMemory)> {
         let device = self.device(index).ok()?;
         if let Ok(info) = device.memory_info() {
@@ -52,10 +54,10 @@ impl Nvidia {
             ));
         }
         // Drivers before 510 have only this, and count their own share as used.
-        let first_version = self.nvml.lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
+        let memory_info_v1 = self.nvml.lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
         let mut info = nvmlMemory_t { total: 0, free: 0, used: 0 };
         // SAFETY: the handle is this library's, and `info` is the structure that it fills.
-        let status = unsafe { first_version(device.handle(), &raw mut info) };
+        let status = unsafe { memory_info_v1(device.handle(), &raw mut info) };
         (status == 0).then_some((
             info.total,
             GpuMemory { used: Some(info.used), free: Some(info.free), reserved: None },
@@ -95,7 +97,7 @@ impl Counters for Nvidia {
         self.memory_info(index).map(|(_, memory)| memory).unwrap_or_default()
     }
 
-    fn charges(&mut self, index: usize) -> Result<UsageByPid, String> {
+    fn usage_by_pid(&mut self, index: usize) -> Result<UsageByPid, String> {
         let explain = |error: NvmlError| format!("NVML lists no processes: {error}");
         let device = self.nvml.device_by_index(index as u32).map_err(explain)?;
         let compute = match device.running_compute_processes() {
@@ -119,13 +121,13 @@ impl Counters for Nvidia {
             let lists = [graphics, device.mps_running_compute_processes()];
             *slow = Some((Instant::now(), lists.into_iter().flatten().flatten().collect()));
         }
-        // A process can be on several lists with one figure; the last, and freshest, stands.
-        let rows = slow.iter().flat_map(|(_, list)| list).chain(&compute);
-        Ok(rows
-            .filter(|row| (1..LARGEST_PID).contains(&row.pid))
-            .map(|row| match row.used_gpu_memory {
-                UsedGpuMemory::Used(bytes) => (row.pid, Some(bytes)),
-                UsedGpuMemory::Unavailable => (row.pid, None),
+        // A process can be on several lists with one figure. The last list is the freshest, and wins.
+        let processes = slow.iter().flat_map(|(_, list)| list).chain(&compute);
+        Ok(processes
+            .filter(|process| (1..PID_MAX_LIMIT).contains(&process.pid))
+            .map(|process| match process.used_gpu_memory {
+                UsedGpuMemory::Used(bytes) => (process.pid, Some(bytes)),
+                UsedGpuMemory::Unavailable => (process.pid, None),
             })
             .collect())
     }

@@ -1,4 +1,4 @@
-//! Tells whether the kernel killed a process for want of host memory.
+//! Detects that the kernel's OOM killer killed a process.
 
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read as _, Seek as _, SeekFrom};
@@ -7,9 +7,13 @@ use std::path::{Path, PathBuf};
 
 use super::process;
 
-const MOST_VICTIMS: usize = 256;
+const MAX_VICTIMS: usize = 256;
+/// A read of `/dev/kmsg` fails unless the buffer holds a whole record.
+const MAX_RECORD_BYTES: usize = 8192;
+/// cgroup v1 shows no limit as a number just below 2^63.
+const UNLIMITED_BYTES: u64 = 1 << 60;
 
-/// The kernel's own word, which needs root.
+/// The kernel log, `/dev/kmsg`, which names each victim. Reading it needs root.
 pub struct KernelLog {
     file: File,
     victims: Vec<u32>,
@@ -17,32 +21,34 @@ pub struct KernelLog {
 
 impl KernelLog {
     pub fn open() -> Option<Self> {
-        // It gives the host's PIDs.
-        process::sees_whole_node().then_some(())?;
+        // The log's PIDs are those of the root namespace.
+        process::is_in_root_pid_namespace().then_some(())?;
         let mut file =
             File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg").ok()?;
         file.seek(SeekFrom::End(0)).ok()?;
         Some(Self { file, victims: Vec::new() })
     }
 
-    pub fn names(&mut self, pid: u32) -> bool {
-        let mut record = [0; 8192];
+    /// Whether the log shows an OOM kill of `pid`. Each kill is reported once.
+    pub fn take_oom_kill(&mut self, pid: u32) -> bool {
+        let mut record = [0; MAX_RECORD_BYTES];
         loop {
             match self.file.read(&mut record) {
                 Ok(length @ 1..) => {
-                    self.victims.extend(victim(&String::from_utf8_lossy(&record[..length])))
+                    self.victims.extend(parse_victim(&String::from_utf8_lossy(&record[..length])))
                 }
                 // Records were overwritten before they were read.
                 Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
                 _ => break,
             }
         }
-        self.victims.drain(..self.victims.len().saturating_sub(MOST_VICTIMS));
+        self.victims.drain(..self.victims.len().saturating_sub(MAX_VICTIMS));
         self.victims.extract_if(.., |victim| *victim == pid).count() > 0
     }
 }
 
-fn victim(record: &str) -> Option<u32> {
+/// The PID in the message of `__oom_kill_process` (`mm/oom_kill.c`). A cgroup's has a lowercase "out".
+fn parse_victim(record: &str) -> Option<u32> {
     record
         .split_once("ut of memory")?
         .1
@@ -54,44 +60,90 @@ fn victim(record: &str) -> Option<u32> {
         .ok()
 }
 
-/// A control group counts its kills, but does not say of whom.
-pub struct MemoryGroup {
+/// A process's memory cgroup, which counts its OOM kills but does not name the victims.
+pub struct MemoryCgroup {
     events: PathBuf,
     kills: u64,
+    /// The lowest limit of the cgroup and its ancestors, in bytes.
     pub limit: Option<u64>,
 }
 
-impl MemoryGroup {
+impl MemoryCgroup {
     pub fn of(pid: u32) -> Option<Self> {
-        let cgroups = process::cgroups(pid);
+        Self::find(Path::new("/sys/fs/cgroup"), &process::cgroups(pid))
+    }
+
+    /// `cgroups` is the text of `/proc/PID/cgroup`, where a v1 memory controller takes precedence.
+    fn find(mount: &Path, cgroups: &str) -> Option<Self> {
         let path = |prefix| cgroups.lines().find_map(|line| Some(line.split_once(prefix)?.1));
-        let (folder, events, limit) = match path(":memory:/") {
-            Some(path) => (
-                Path::new("/sys/fs/cgroup/memory").join(path),
-                "memory.oom_control",
-                "memory.limit_in_bytes",
-            ),
-            None => {
-                (Path::new("/sys/fs/cgroup").join(path("0::/")?), "memory.events", "memory.max")
+        let (dir, events, limit) = match path(":memory:/") {
+            Some(path) => {
+                (mount.join("memory").join(path), "memory.oom_control", "memory.limit_in_bytes")
             }
+            None => (mount.join(path("0::/")?), "memory.events", "memory.max"),
         };
-        let limits = folder
+        let limits = dir
             .ancestors()
             .filter_map(|it| fs::read_to_string(it.join(limit)).ok()?.trim().parse().ok());
         let (events, limit) =
-            (folder.join(events), limits.filter(|&limit: &u64| limit < 1 << 60).min());
-        Some(Self { kills: kills(&events)?, events, limit })
+            (dir.join(events), limits.filter(|&limit: &u64| limit < UNLIMITED_BYTES).min());
+        Some(Self { kills: read_kill_count(&events)?, events, limit })
     }
 
-    /// Since the last time that this was asked.
-    pub fn has_killed(&mut self) -> bool {
-        kills(&self.events).is_some_and(|now| std::mem::replace(&mut self.kills, now) < now)
+    /// Whether the OOM killer has killed in this cgroup since the last call.
+    pub fn has_new_oom_kill(&mut self) -> bool {
+        read_kill_count(&self.events)
+            .is_some_and(|now| std::mem::replace(&mut self.kills, now) < now)
     }
 }
 
-fn kills(events: &Path) -> Option<u64> {
+fn read_kill_count(events: &Path) -> Option<u64> {
     fs::read_to_string(events)
         .ok()?
         .lines()
         .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn write(mount: &Path, path: &str, contents: &str) {
+        let path = mount.join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    #[test]
+    fn only_an_oom_kill_record_names_a_victim() {
+        let records = [
+            "3,901,5,-;Out of memory: Killed process 4321 (python) total-vm:9kB",
+            "3,902,6,-;Memory cgroup out of memory: Killed process 77 (pt_main) total-vm:9kB",
+            "4,903,7,-;python invoked oom-killer: gfp_mask=0xcc0(GFP_KERNEL), order=0",
+            "6,904,8,-;watchdog: Killed process 12 (python)",
+        ];
+        assert_eq!(records.map(parse_victim), [Some(4321), Some(77), None, None]);
+    }
+
+    #[test]
+    fn a_v2_cgroup_has_its_ancestors_limit_and_reports_each_new_kill_once() {
+        let mount = tempfile::tempdir().unwrap();
+        write(mount.path(), "pod/memory.max", "2000\n");
+        write(mount.path(), "pod/job/memory.max", "max\n");
+        write(mount.path(), "pod/job/memory.events", "oom 9\noom_kill 2\noom_group_kill 0\n");
+        let mut cgroup = MemoryCgroup::find(mount.path(), "0::/pod/job\n").unwrap();
+        assert_eq!((cgroup.limit, cgroup.has_new_oom_kill()), (Some(2000), false));
+
+        write(mount.path(), "pod/job/memory.events", "oom 9\noom_kill 3\noom_group_kill 0\n");
+        assert_eq!([cgroup.has_new_oom_kill(), cgroup.has_new_oom_kill()], [true, false]);
+    }
+
+    #[test]
+    fn a_v1_cgroup_takes_precedence_and_its_default_limit_is_none() {
+        let mount = tempfile::tempdir().unwrap();
+        write(mount.path(), "memory/job/memory.limit_in_bytes", "9223372036854771712\n");
+        write(mount.path(), "memory/job/memory.oom_control", "oom_kill_disable 0\noom_kill 4\n");
+        let cgroup = MemoryCgroup::find(mount.path(), "0::/other\n4:memory:/job\n").unwrap();
+        assert_eq!((cgroup.limit, cgroup.kills), (None, 4));
+    }
 }

@@ -1,3 +1,5 @@
+//! Reads the host's name, OS, CPUs and RAM.
+
 use sysinfo::{MemoryRefreshKind, RefreshKind};
 
 use crate::model::{HostInfo, HostMemory};

@@ -1,3 +1,5 @@
+//! The user behind `sudo`, and dropping root to become that user.
+
 use std::env;
 use std::ffi::CString;
 use std::path::PathBuf;
@@ -34,8 +36,8 @@ impl SudoUser {
         })
     }
 
-    /// Gives up root for good.
-    pub fn assume(&self) -> nix::Result<()> {
+    /// Gives up root permanently, and becomes this user.
+    pub fn drop_privileges(&self) -> nix::Result<()> {
         unistd::setgroups(&self.groups)?;
         unistd::setgid(self.gid)?;
         unistd::setuid(self.uid)

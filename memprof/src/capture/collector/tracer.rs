@@ -317,7 +317,7 @@ impl Tracer {
         } else if self.target.includes_children() {
             let descendants = process::descendants(
                 |pid| self.processes.contains_key(&pid),
-                others.filter_map(process::identify).collect(),
+                others.filter_map(process::stat).collect(),
             );
             descendants.iter().map(|descendant| descendant.id.pid()).collect()
         } else {
@@ -336,7 +336,7 @@ impl Tracer {
 
     /// `seen` stands in for the start time of a process that has already gone.
     fn add_process(&mut self, pid: u32, parent: Option<u32>, seen: u64) -> &mut TracedProcess {
-        let identity = process::identify(pid);
+        let identity = process::stat(pid);
         let id = identity.map_or_else(
             || ProcessId::new(pid, seen / (1_000_000_000 / procfs::ticks_per_second())),
             |identity| identity.id,

@@ -53,7 +53,7 @@ pub struct PoolMonitor {
 
 impl PoolMonitor {
     pub fn new(id: ProcessId, level: Level, prior: PriorActivity) -> Self {
-        let is_fork = process::identify(id.pid()).is_some_and(|identity| identity.is_fork);
+        let is_fork = process::stat(id.pid()).is_some_and(|identity| identity.is_fork);
         let is_late = prior != PriorActivity::Traced;
         Self {
             id,

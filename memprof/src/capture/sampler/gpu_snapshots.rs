@@ -35,7 +35,7 @@ impl GpuSnapshotter {
             let listed = model::total(usage.values().flatten().copied());
             let is_torn = memory.used.is_some_and(|used| {
                 used.checked_sub(listed).is_none_or(|unlisted| unlisted > listed / 4)
-            }) && gpus.charges(gpu).as_ref() != Ok(usage);
+            }) && gpus.usage_by_pid(gpu).as_ref() != Ok(usage);
             (!is_torn).then_some(GpuSnapshot {
                 gpu,
                 used: memory.used,

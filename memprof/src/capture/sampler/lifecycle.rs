@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::capture::{environment, identity};
-use crate::host::{JobFiles, KernelLog, MemoryGroup, process};
+use crate::host::{JobFiles, KernelLog, MemoryCgroup, process};
 use crate::model::{Fact, Identity, ProcessId};
 
 /// It is idle if it ran for under a twentieth of a window at least this long.
@@ -15,7 +15,7 @@ const OOM_KILL_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct Lifecycle {
     identity: Option<Identity>,
-    group: Option<MemoryGroup>,
+    group: Option<MemoryCgroup>,
     group_killed: Option<Instant>,
     first_parent: Option<u32>,
     is_orphan: bool,
@@ -36,13 +36,13 @@ impl Lifecycle {
         // One that is exiting has none.
         let lost_variables = variables.is_none() && self.identity.is_some();
         let identity = identity::read(pid, variables).filter(|_| !lost_variables)?;
-        self.group = MemoryGroup::of(pid).or(self.group.take());
+        self.group = MemoryCgroup::of(pid).or(self.group.take());
         (self.identity.as_ref() != Some(&identity))
             .then(|| Fact::Identity(Box::new(self.identity.insert(identity).clone())))
     }
 
-    pub fn observe(&mut self, now: &process::Identity) -> Option<Fact> {
-        if self.group.as_mut().is_some_and(MemoryGroup::has_killed) {
+    pub fn observe(&mut self, now: &process::ProcessStat) -> Option<Fact> {
+        if self.group.as_mut().is_some_and(MemoryCgroup::has_new_oom_kill) {
             self.group_killed = Some(Instant::now());
         }
         self.is_orphan |= match self.first_parent.replace(now.parent) {
@@ -66,9 +66,9 @@ impl Lifecycle {
     /// For a process that has exited.
     pub fn oom_kill(&mut self, pid: u32, log: Option<&mut KernelLog>) -> Option<Fact> {
         let was_killed = match log {
-            Some(log) => log.names(pid),
+            Some(log) => log.take_oom_kill(pid),
             None => {
-                self.group.as_mut().is_some_and(MemoryGroup::has_killed)
+                self.group.as_mut().is_some_and(MemoryCgroup::has_new_oom_kill)
                     || self.group_killed.is_some_and(|time| time.elapsed() < OOM_KILL_TIMEOUT)
             }
         };

@@ -49,13 +49,13 @@ impl ProcessSet {
                     .values()
                     .flat_map(BTreeMap::keys)
                     .filter(|pid| !self.by_pid.contains_key(pid));
-                pids.filter_map(|&pid| process::identify(pid)).collect()
+                pids.filter_map(|&pid| process::stat(pid)).collect()
             }
             _ if self.target.includes_children() => {
                 let pids = BTreeSet::from_iter(process::all_pids());
                 let fresh = pids
                     .difference(&self.known_pids)
-                    .filter_map(|&pid| process::identify(pid))
+                    .filter_map(|&pid| process::stat(pid))
                     .collect();
                 self.known_pids = pids;
                 process::descendants(|pid| self.by_pid.contains_key(&pid), fresh)
@@ -66,10 +66,9 @@ impl ProcessSet {
             self.add_process(found.id, Vec::new());
         }
         self.by_pid.retain(|&pid, sampled| {
-            let identity = process::identify(pid)
-                .filter(|identity| identity.id == sampled.id && identity.is_running);
-            match identity {
-                Some(identity) => sampled.update_info(&identity, events),
+            let stat = process::stat(pid).filter(|stat| stat.id == sampled.id && stat.is_running);
+            match stat {
+                Some(stat) => sampled.update_info(&stat, events),
                 None if sampled.is_recorded() || self.target.roots().contains(&sampled.id) => {
                     let facts =
                         sampled.lifecycle.oom_kill(pid, self.kernel_log.as_mut()).into_iter();
@@ -79,7 +78,7 @@ impl ProcessSet {
                 }
                 None => {}
             }
-            identity.is_some()
+            stat.is_some()
         });
     }
 }

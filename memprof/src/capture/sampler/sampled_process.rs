@@ -61,7 +61,7 @@ impl SampledProcess {
     }
 
     /// Says who it is, if that is news.
-    pub fn update_info(&mut self, now: &process::Identity, events: &mut Vec<Event>) {
+    pub fn update_info(&mut self, now: &process::ProcessStat, events: &mut Vec<Event>) {
         let (command, mut facts) = (process::command(self.id.pid()), Vec::new());
         if !command.is_empty() && command != self.command {
             self.command.clone_from(&command);

@@ -25,14 +25,14 @@ pub fn read_node(gpus: &Gpus) -> Vec<Sample> {
 pub fn read_usage(gpus: &mut Gpus, notes: &mut Vec<Event>) -> UsageByGpu {
     let mut usage = UsageByGpu::new();
     let mut note = |text: String| notes.push(Event::fact(0, ProcessId::NODE, Fact::Note { text }));
-    if !gpus.list.is_empty() && !crate::host::process::sees_whole_node() {
+    if !gpus.list.is_empty() && !crate::host::process::is_in_root_pid_namespace() {
         note(PID_NAMESPACE_NOTE.into());
     }
     if gpus.list.iter().any(|gpu| gpu.total_bytes.is_none()) {
         note("A GPU does not tell its size, as when it shares the host's memory; `cpu` then shows how full that is.".into());
     }
     for gpu in gpus.indices() {
-        match gpus.charges(gpu) {
+        match gpus.usage_by_pid(gpu) {
             Ok(list) => drop(usage.insert(gpu, list)),
             Err(reason) => note(format!("gpu:{gpu}: {reason}.")),
         }

@@ -9,16 +9,21 @@ use anyhow::{Result, bail};
 use procfs::FromRead as _;
 use procfs::process::{Stat, Status};
 
+#[doc(hidden)]
+pub use crate::compat::host::process::*;
 use crate::model::ProcessId;
 
-const LONGEST_COMMAND: u64 = 16 << 10;
-/// `PF_KTHREAD`.
-const KERNEL_THREAD: u32 = 0x0020_0000;
-/// `PF_FORKNOEXEC`.
-const FORKED: u32 = 0x40;
-const MOST_THREADS: usize = 4096;
+const MAX_COMMAND_BYTES: u64 = 16 << 10;
+const MAX_THREADS: usize = 4096;
 
-/// The start of one of a process's files.
+// Bits of `task_struct.flags` (`include/linux/sched.h`), which `/proc/PID/stat` shows.
+const PF_FORKNOEXEC: u32 = 0x40;
+const PF_KTHREAD: u32 = 0x0020_0000;
+
+/// The link of the namespace whose inode is `PROC_PID_INIT_INO` (`include/linux/proc_ns.h`).
+const ROOT_PID_NAMESPACE: &str = "pid:[4026531836]";
+
+/// Up to `limit` bytes of the file `name` in a process's `/proc` directory.
 pub fn read(pid: u32, name: &str, limit: u64) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(format!("/proc/{pid}/{name}")).ok()?.take(limit).read_to_end(&mut bytes).ok()?;
@@ -30,13 +35,14 @@ fn parse<T: procfs::FromRead>(pid: u32, name: &str) -> Option<T> {
     T::from_read(String::from_utf8_lossy(&read(pid, name, 1 << 20)?).as_bytes()).ok()
 }
 
+/// The fields of `/proc/PID/stat` that memprof uses.
 #[derive(Clone, Copy, Debug)]
-pub struct Identity {
+pub struct ProcessStat {
     pub id: ProcessId,
     pub parent: u32,
     /// False once its last thread has exited, though its parent may not have noticed.
     pub is_running: bool,
-    /// It has not become another program since it was forked.
+    /// The process has not called `exec` since it was forked.
     pub is_fork: bool,
     pub is_on_cpu: bool,
     pub cpu_time: Duration,
@@ -45,14 +51,18 @@ pub struct Identity {
     stack: u64,
 }
 
-pub fn identify(pid: u32) -> Option<Identity> {
-    let stat: Stat = parse(pid, "stat")?;
+/// `None` if there is no such process, or it is a kernel thread.
+pub fn stat(pid: u32) -> Option<ProcessStat> {
+    from_stat(pid, &parse(pid, "stat")?)
+}
+
+fn from_stat(pid: u32, stat: &Stat) -> Option<ProcessStat> {
     let has_exited = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
-    (stat.flags & KERNEL_THREAD == 0).then(|| Identity {
+    (stat.flags & PF_KTHREAD == 0).then(|| ProcessStat {
         id: ProcessId::new(pid, stat.starttime),
         parent: stat.ppid as u32,
         is_running: !has_exited,
-        is_fork: stat.flags & FORKED != 0,
+        is_fork: stat.flags & PF_FORKNOEXEC != 0,
         is_on_cpu: stat.state == 'R',
         cpu_time: Duration::from_millis(
             (stat.utime + stat.stime) * 1000 / procfs::ticks_per_second(),
@@ -64,13 +74,13 @@ pub fn identify(pid: u32) -> Option<Identity> {
 }
 
 pub fn is_running(id: ProcessId) -> bool {
-    identify(id.pid()).is_some_and(|identity| identity.id == id && identity.is_running)
+    stat(id.pid()).is_some_and(|now| now.id == id && now.is_running)
 }
 
 /// The process that a user means by `pid`.
 fn find(pid: u32) -> Result<ProcessId> {
     const FIX: &str = "`memprof info` lists the processes on each GPU, and `ps -e` all of them";
-    let Some(identity) = identify(pid) else {
+    let Some(process) = stat(pid) else {
         bail!(
             "no process has PID {pid}. {FIX}; for one in a container, give the PID that the host sees"
         );
@@ -78,19 +88,19 @@ fn find(pid: u32) -> Result<ProcessId> {
     if let Some(status) = status(pid).filter(|status| status.tgid != status.pid) {
         bail!("{pid} is a thread of process {0}. Use --pid {0}", status.tgid);
     }
-    if !identity.is_running {
+    if !process.is_running {
         bail!("process {pid} has already exited. {FIX}");
     }
-    Ok(identity.id)
+    Ok(process.id)
 }
 
-/// Each once, in order of PID.
+/// The processes that a user named, without duplicates and in order of PID.
 pub fn find_all(pids: &[u32]) -> Result<Vec<ProcessId>> {
     BTreeSet::from_iter(pids).into_iter().map(|&pid| find(pid)).collect()
 }
 
 /// The CPU seconds and the resident bytes of memprof and its children together.
-pub fn own_cost() -> (f64, u64) {
+pub fn own_overhead() -> (f64, u64) {
     let own = std::process::id();
     let children = String::from_utf8_lossy(
         &read(own, &format!("task/{own}/children"), 4096).unwrap_or_default(),
@@ -106,19 +116,19 @@ pub fn own_cost() -> (f64, u64) {
     })
 }
 
-/// glibc otherwise keeps what a burst of work has freed.
+/// Returns freed memory to the kernel, which glibc otherwise keeps after a burst of work.
 pub fn trim_own_heap() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it has no preconditions.
+    // SAFETY: the call has no preconditions.
     unsafe {
         libc::malloc_trim(0)
     };
 }
 
-/// False in a PID namespace of memprof's own, as in a container.
-pub fn sees_whole_node() -> bool {
+/// False in a container with a PID namespace of its own, where other processes are invisible.
+pub fn is_in_root_pid_namespace() -> bool {
     fs::read_link("/proc/self/ns/pid")
-        .is_ok_and(|namespace| namespace.as_os_str() == "pid:[4026531836]")
+        .is_ok_and(|namespace| namespace.as_os_str() == ROOT_PID_NAMESPACE)
 }
 
 pub fn all_pids() -> Vec<u32> {
@@ -126,15 +136,15 @@ pub fn all_pids() -> Vec<u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
-/// Those of `candidates` that descend from a member, parents first. memprof is never among them.
+/// The `candidates` that descend from a member, parents first. memprof is never among them.
 pub fn descendants(
     mut is_member: impl FnMut(u32) -> bool,
-    mut candidates: Vec<Identity>,
-) -> Vec<Identity> {
+    mut candidates: Vec<ProcessStat>,
+) -> Vec<ProcessStat> {
     candidates.retain(|candidate| candidate.id.pid() != std::process::id());
-    let mut found: Vec<Identity> = Vec::new();
+    let mut found: Vec<ProcessStat> = Vec::new();
     loop {
-        let is_child = |candidate: &mut Identity| {
+        let is_child = |candidate: &mut ProcessStat| {
             is_member(candidate.parent)
                 || found.iter().any(|member| member.id.pid() == candidate.parent)
         };
@@ -146,16 +156,19 @@ pub fn descendants(
     }
 }
 
-/// Empty while the process starts or exits.
+/// The command line, which is empty while the process starts or exits.
 pub fn command(pid: u32) -> Vec<String> {
-    let bytes = read(pid, "cmdline", LONGEST_COMMAND).unwrap_or_default();
+    parse_command(&read(pid, "cmdline", MAX_COMMAND_BYTES).unwrap_or_default())
+}
+
+fn parse_command(bytes: &[u8]) -> Vec<String> {
     // A process that retitles itself pads with NULs.
-    let text = String::from_utf8_lossy(&bytes);
+    let text = String::from_utf8_lossy(bytes);
     let text = text.trim_end_matches('\0');
     text.split('\0').filter(|_| !text.is_empty()).map(str::to_owned).collect()
 }
 
-/// Its threads' ids and names, by the ids that they have in its own PID namespace.
+/// Each thread's id and name, by the id that it has in the process's own PID namespace.
 pub fn threads(pid: u32) -> BTreeMap<u32, (u32, String)> {
     let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let describe = |entry: fs::DirEntry| {
@@ -163,10 +176,10 @@ pub fn threads(pid: u32) -> BTreeMap<u32, (u32, String)> {
         let own = status.nspid.and_then(|ids| ids.last().copied()).unwrap_or(status.pid);
         Some((own as u32, (status.pid as u32, status.name)))
     };
-    entries.take(MOST_THREADS).filter_map(describe).collect()
+    entries.take(MAX_THREADS).filter_map(describe).collect()
 }
 
-/// Resident bytes, and the most that they have been.
+/// The current and the peak resident bytes: `VmRSS` and `VmHWM`.
 pub fn resident_bytes(pid: u32) -> Option<(u64, u64)> {
     let status = status(pid)?;
     Some((status.vmrss? * 1024, status.vmhwm? * 1024))
@@ -183,12 +196,13 @@ pub fn private_bytes(pid: u32) -> Option<u64> {
 
 /// True between a `vfork` and the child's `exec`.
 pub fn share_memory(first: u32, second: u32) -> bool {
+    /// From `enum kcmp_type` (`linux/kcmp.h`).
     const KCMP_VM: libc::c_int = 1;
     // SAFETY: the call takes only numbers.
     unsafe { libc::syscall(libc::SYS_kcmp, first, second, KCMP_VM, 0, 0) == 0 }
 }
 
-/// Its user's name, or number if it has none.
+/// The name of the process's user, or the UID if it has none.
 pub fn user_name(pid: u32) -> Option<String> {
     let uid = status(pid)?.ruid;
     Some(
@@ -203,19 +217,26 @@ pub fn cgroups(pid: u32) -> String {
     String::from_utf8_lossy(&read(pid, "cgroup", 1 << 16).unwrap_or_default()).into_owned()
 }
 
-/// Whether its parent has adopted it, for a process whose first parent was never seen.
-pub fn is_adopted(child: &Identity) -> bool {
-    let Some(parent) = identify(child.parent) else { return false };
+/// Whether a process was orphaned and reparented, for one whose first parent was never seen.
+pub fn is_adopted(child: &ProcessStat) -> bool {
+    let is_leader_running = || stat(child.group).is_some_and(|leader| leader.is_running);
+    stat(child.parent).is_some_and(|parent| is_adopted_by(child, &parent, is_leader_running))
+}
+
+/// `is_leader_running` is about the leader of the child's process group.
+fn is_adopted_by(
+    child: &ProcessStat,
+    parent: &ProcessStat,
+    is_leader_running: impl FnOnce() -> bool,
+) -> bool {
     // A fork has its stack where its parent does. Without permission both read as 0.
-    let is_strangers_fork = child.is_fork
+    let is_fork_of_another = child.is_fork
         && (parent.stack != 0 || child.parent == 1)
         && child.stack != 0
         && child.stack != parent.stack;
-    let has_lost_leader = child.group != parent.group
-        && child.group != 0
-        && !identify(child.group).is_some_and(|it| it.is_running);
+    let has_lost_leader = child.group != parent.group && child.group != 0 && !is_leader_running();
     // A shell's pipeline also outlives its first member, but stays in the shell's session.
-    is_strangers_fork
+    is_fork_of_another
         || has_lost_leader && (child.session != parent.session || child.session == child.group)
 }
 
@@ -223,7 +244,7 @@ pub fn status(pid: u32) -> Option<Status> {
     parse(pid, "status")
 }
 
-/// Its path, as the process's mappings give it.
+/// The executable's path, as the process's mappings give it.
 pub fn executable(pid: u32) -> Option<String> {
     Some(
         fs::read_link(format!("/proc/{pid}/exe"))
@@ -233,3 +254,6 @@ pub fn executable(pid: u32) -> Option<String> {
             .to_owned(),
     )
 }
+
+#[cfg(test)]
+mod tests;
