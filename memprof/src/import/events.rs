@@ -15,7 +15,7 @@ pub fn from_contents(mut contents: Contents) -> Result<Vec<Vec<Event>>> {
     contents.samples.retain(|sample| sample.allocated.is_some() || sample.is_oom);
     ensure!(
         !contents.samples.is_empty() || !contents.calls.is_empty(),
-        "it holds no data. Row again while the job runs"
+        "it holds no data. Record again while the job runs"
     );
     contents.samples.sort_by_key(|sample| sample.time);
     let mut hosts: BTreeMap<_, Vec<_>> = BTreeMap::new();

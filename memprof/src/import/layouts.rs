@@ -158,7 +158,7 @@ pub fn read(path: &Path, value: Value) -> Result<Contents> {
     {
         bail!("it holds no measurements. Give the directory that it is in, or {}", main.display())
     } else if value.as_array().is_some_and(Vec::is_empty) {
-        bail!("it holds no data. Row again while the job runs")
+        bail!("it holds no data. Record again while the job runs")
     } else {
         bail!(
             "it is JSON, but holds no measurements in a layout of gpumemprof or tfmemprof. Give a recording, or a file from their monitor or track"
@@ -178,7 +178,7 @@ fn finish_tfmemprof(root: Row, mut contents: Contents) -> Result<Contents> {
     let has_data = contents.samples.iter().any(|sample| sample.allocated > Some(0));
     ensure!(
         has_data,
-        "it holds no data: every reading is zero, as when tfmemprof could not read the device. Row again while the job is on that GPU, or with --device /CPU:0"
+        "it holds no data: every reading is zero, as when tfmemprof could not read the device. Record again while the job is on that GPU, or with --device /CPU:0"
     );
     contents.samples.retain(|sample| sample.allocated > Some(0));
     contents.peak = root.float("peak_memory")?.map(|it| (it * MIB).round() as u64);

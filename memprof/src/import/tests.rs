@@ -26,7 +26,7 @@ fn what_cannot_be_read_exactly_is_refused_with_its_cause() {
         ("1;-5", "out of range"),
         ("17.981.756.241.751.200;5", "spreadsheet"),
         ("1", "line 2 has 1 cells"),
-        ("", "no data"),
+        ("", "it holds no data. Record again while the job runs"),
     ] {
         let error =
             allocated(format!("timestamp;allocated_memory\n{row}\n").as_bytes()).unwrap_err();
