@@ -2,7 +2,7 @@
 
 use crate::ledger::{
     AllocationSite, Attribution, AttributionKey, AttributionStats, Log2Histogram, Pool, Process,
-    SegmentBlocker, SiteSnapshot, TimeSeries, TotalsSource,
+    SegmentBlocker, SiteSnapshot, TimeSeries,
 };
 use crate::model::{BlockTable, Nanos};
 
@@ -89,27 +89,5 @@ impl Pool {
     #[deprecated = "renamed to `worst_segment_blocker`"]
     pub fn worst_pin(&self, table: &BlockTable) -> Option<SegmentBlocker> {
         self.worst_segment_blocker(table)
-    }
-}
-
-// All of `Pool`'s fields were released as public, so another would break struct literals and
-// patterns. The three released flags therefore store the enum, and only these two methods use them.
-#[expect(deprecated, reason = "the flags are the storage")]
-impl Pool {
-    /// Where the pool's allocated and reserved totals come from.
-    pub fn totals_source(&self) -> TotalsSource {
-        match (self.is_reconciled, self.states_totals, self.is_polled) {
-            (true, _, also_polled) => TotalsSource::Reconciled { also_polled },
-            (false, true, also_polled) => TotalsSource::Reported { also_polled },
-            (false, false, true) => TotalsSource::Polled,
-            (false, false, false) => TotalsSource::Summed,
-        }
-    }
-
-    pub(crate) fn update_totals_source(&mut self, next: impl FnOnce(TotalsSource) -> TotalsSource) {
-        let source = next(self.totals_source());
-        self.states_totals = source.is_reported();
-        self.is_polled = source.is_polled();
-        self.is_reconciled = source.is_reconciled();
     }
 }

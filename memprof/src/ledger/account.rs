@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::change_context::ChangeContext;
-use super::{AllocationCounter, Attribution, Pool};
+use super::{AllocationCounter, Attribution, Pool, Trend};
 use crate::model::{Device, Owner, StackId};
 
 pub type Accounts = BTreeMap<Device, Account>;
@@ -35,7 +35,7 @@ impl Account {
     }
 
     pub(super) fn clear_trends(&mut self) {
-        self.pool.trend = super::Trend::default();
+        self.pool.trend = Trend::default();
         for table in [&mut self.pool.tensors, &mut self.framework_calls, &mut self.library_calls] {
             table.clear_trends();
         }

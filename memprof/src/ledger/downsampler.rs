@@ -1,4 +1,4 @@
-//! A series of bounded length that merges neighbouring points when it is full.
+//! A series of bounded length that merges neighboring points when it is full.
 
 /// A point of a [`Downsampler`].
 pub(super) trait Mergeable {
@@ -83,7 +83,7 @@ mod tests {
     }
 
     #[test]
-    fn neighbours_merge_only_once_the_limit_is_passed() {
+    fn neighbors_merge_only_once_the_limit_is_passed() {
         assert_eq!(downsample(&[0, 1, 2, 3]), (0, vec![vec![0], vec![1], vec![2], vec![3]]));
         assert_eq!(downsample(&[0, 1, 2, 3, 4]), (1, vec![vec![0, 1], vec![2, 3], vec![4]]));
     }

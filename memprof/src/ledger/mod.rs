@@ -13,6 +13,7 @@ mod gpu_snapshots;
 mod histogram;
 mod memory;
 mod node_context;
+mod notes;
 mod oom_events;
 mod pool;
 mod process;
@@ -41,6 +42,7 @@ pub use self::calls::{CallErrors, Calls};
 pub use self::gpu_snapshots::GpuSnapshots;
 pub use self::histogram::Log2Histogram;
 use self::node_context::NodeContext;
+use self::notes::add_note;
 pub use self::oom_events::{OomEvent, OomKind};
 pub use self::pool::{Pool, SegmentBlocker, SegmentUse};
 pub use self::process::{ProbedLibrary, Process, ThreadStack};
@@ -215,12 +217,6 @@ impl Ledger {
             Some(Fact::Note { text }) => add_note(&mut self.notes, text),
             _ => {}
         }
-    }
-}
-
-fn add_note(notes: &mut Vec<String>, text: &str) {
-    if !notes.iter().any(|note| note == text) {
-        notes.push(text.to_owned());
     }
 }
 

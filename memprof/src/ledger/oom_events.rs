@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::memory::ProcessMemory;
-use super::{AllocationSite, Pool, SegmentBlocker};
+use super::{Account, AllocationSite, Attribution, Pool, SegmentBlocker};
 use crate::model::{
     BlockState, BlockTable, Device, FunctionId, GpuIndex, GpuSnapshot, Nanos, Segment, StackId,
     total,
@@ -178,8 +178,8 @@ impl OomEvent {
         let idle = self.reserved?.saturating_sub(allocated);
         let is_fragmented = idle >= (allocated / 3).max(peak / 4)
             && self.holes.as_ref().is_some_and(|holes| holes.releasable <= idle / 2);
-        let has_moved_on = peak - peak / 10 > allocated && !is_fragmented;
-        (self.request.failure == OomKind::Counted && has_moved_on).then(|| Self {
+        let has_freed_since = peak - peak / 10 > allocated && !is_fragmented;
+        (self.request.failure == OomKind::Counted && has_freed_since).then(|| Self {
             allocated: Some(peak),
             reserved: None,
             holes: None,
@@ -192,11 +192,11 @@ impl OomEvent {
         memory: &ProcessMemory,
         snapshots: BTreeMap<GpuIndex, GpuSnapshot>,
     ) -> Self {
-        let empty = super::Account::default();
+        let empty = Account::default();
         let account = memory.accounts.get(&request.device).unwrap_or(&empty);
         let pool = &account.pool;
         let largest =
-            |table: &super::Attribution| table.live_sites().into_iter().take(MAX_SITES).collect();
+            |table: &Attribution| table.live_sites().into_iter().take(MAX_SITES).collect();
         let has_own_totals = matches!(request.failure, OomKind::Framework { .. })
             && pool.totals_source().is_reported();
         let is_async = !pool.is_known() && account.stream_ordered.is_used();

@@ -254,6 +254,28 @@ impl Pool {
     }
 }
 
+// All of `Pool`'s fields were released as public, so another would break struct literals and
+// patterns. The three released flags therefore store the enum, and only these two methods use them.
+#[expect(deprecated, reason = "the flags are the storage")]
+impl Pool {
+    /// Where the pool's allocated and reserved totals come from.
+    pub fn totals_source(&self) -> TotalsSource {
+        match (self.is_reconciled, self.states_totals, self.is_polled) {
+            (true, _, also_polled) => TotalsSource::Reconciled { also_polled },
+            (false, true, also_polled) => TotalsSource::Reported { also_polled },
+            (false, false, true) => TotalsSource::Polled,
+            (false, false, false) => TotalsSource::Summed,
+        }
+    }
+
+    pub(super) fn update_totals_source(&mut self, next: impl FnOnce(TotalsSource) -> TotalsSource) {
+        let source = next(self.totals_source());
+        self.states_totals = source.is_reported();
+        self.is_polled = source.is_polled();
+        self.is_reconciled = source.is_reconciled();
+    }
+}
+
 /// What happened to the driver memory under a pool, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum SegmentChange {

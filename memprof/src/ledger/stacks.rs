@@ -95,8 +95,8 @@ impl Stacks {
             .filter(|(_, frame)| frame.is_python() == has_python)
             .map(|&(id, frame)| (id, frame, frame.origin()))
             .collect();
-        let innermost = |least: Origin| {
-            frames.iter().find(|&&(.., origin)| origin >= least).map(|&(id, ..)| id)
+        let innermost = |min_origin: Origin| {
+            frames.iter().find(|&&(.., origin)| origin >= min_origin).map(|&(id, ..)| id)
         };
         let site = AllocationSite {
             frame: [Origin::Package, Origin::Framework, Origin::Runtime]

@@ -27,7 +27,7 @@ pub(super) struct Begun {
     thread: u32,
     deferred: Vec<Event>,
     max_deferred: usize,
-    /// A free spoils later host samples, and a driver call spoils later GPU samples too.
+    /// A free invalidates later host samples, and a driver call later GPU samples too.
     has_freed: bool,
     has_called_driver: bool,
     /// The GPUs that have been sampled since teardown began. `None` is the host.

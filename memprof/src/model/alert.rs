@@ -1,3 +1,5 @@
+//! Alerts, and the thresholds that raise them.
+
 use serde::{Deserialize, Serialize};
 
 use super::GpuIndex;

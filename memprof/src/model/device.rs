@@ -1,3 +1,5 @@
+//! Devices as a process numbers them, and the GPUs of the node.
+
 use serde::{Deserialize, Serialize};
 
 /// A device as one process numbers it. `Visibility` maps it to one of the node's GPUs.

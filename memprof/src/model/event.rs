@@ -1,15 +1,11 @@
+//! The event, which every source emits and the ledger folds.
+
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Fact, GpuIndex, Polled, ProcessId, RangeId, StackId};
-
-/// Nanoseconds since the recording began, on the node's monotonic clock.
-pub type Nanos = u64;
+use super::{Device, Fact, FunctionId, GpuIndex, Nanos, Polled, ProcessId, RangeId, StackId};
 
 /// The status that CUDA and HIP both return for an OOM.
 pub const OUT_OF_MEMORY: u32 = 2;
-
-/// A probed function; [`Fact::Function`] gives its name before its first use.
-pub type FunctionId = u16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {

@@ -5,9 +5,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Alert, BlockTable, Device, Frame, FrameId, FunctionId, Gpu, GpuSnapshot, Identity,
-    PoolReadError, RangeId, Stack, StackId, TableReason, Thresholds, Visibility,
+    Alert, BlockTable, Device, Frame, FrameId, Gpu, GpuSnapshot, Identity, Nanos, PoolReadError,
+    RangeId, Stack, StackId, TableReason, Thresholds, Visibility,
 };
+
+/// A probed function; [`Fact::Function`] gives its name before its first use.
+pub type FunctionId = u16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -108,7 +111,7 @@ pub enum Fact {
 pub struct Region {
     pub name: String,
     pub device: Device,
-    pub duration: super::Nanos,
+    pub duration: Nanos,
     pub allocated: u64,
     pub freed: u64,
     /// The peak of all that was allocated on the device.

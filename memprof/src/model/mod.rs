@@ -1,4 +1,4 @@
-//! The vocabulary of the rest: events, and the names of processes and devices. No I/O.
+//! The data types that all else shares: events, processes and devices. No I/O.
 
 mod alert;
 #[cfg(test)]
@@ -12,6 +12,7 @@ mod numbering;
 mod pool;
 mod process;
 mod stack;
+mod units;
 pub mod words;
 
 #[doc(hidden)]
@@ -19,10 +20,9 @@ pub use crate::compat::model::*;
 pub use alert::{Alert, AlertKind, Thresholds};
 pub use device::{Device, Gpu, GpuIndex, GpuProcess, GpuSnapshot, Vendor};
 pub use event::{
-    DriverChange, Event, EventKind, FunctionId, Mark, MemoryKind, Nanos, OUT_OF_MEMORY, PoolTotals,
-    Sample,
+    DriverChange, Event, EventKind, Mark, MemoryKind, OUT_OF_MEMORY, PoolTotals, Sample,
 };
-pub use fact::{Ending, Fact, Level, Library, LossReason, Region, SessionInfo};
+pub use fact::{Ending, Fact, FunctionId, Level, Library, LossReason, Region, SessionInfo};
 pub use identity::Identity;
 pub use node::{CounterSource, GpuMemory, HostInfo, HostMemory, NodeReadings};
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};
@@ -33,8 +33,4 @@ pub use process::{ProcessId, title};
 pub use stack::{
     BEFORE_TRACING, Frame, FrameId, IN_COLLECTION, Origin, Owner, RangeId, Stack, StackId,
 };
-
-/// A sum of bytes. A recording may hold any numbers, so it saturates.
-pub fn total(sizes: impl IntoIterator<Item = u64>) -> u64 {
-    sizes.into_iter().fold(0, u64::saturating_add)
-}
+pub use units::{Nanos, total};

@@ -2,7 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Device;
+use super::{Device, total};
+
+// An expandable segment's page sizes (PyTorch's `c10/core/AllocatorConfig.h`).
+/// `kSmallBuffer`.
+const SMALL_PAGE_BYTES: u64 = 2 << 20;
+/// The default of `large_segment_size_`.
+const LARGE_PAGE_BYTES: u64 = 20 << 20;
 
 /// The allocator's own counters for one device. Each reading holds until the next. Peaks are since
 /// the previous reading, and counts since the trace began.
@@ -122,11 +128,11 @@ impl BlockTable {
     }
 
     pub fn reserved(&self) -> u64 {
-        super::total(self.segments.iter().map(Segment::size))
+        total(self.segments.iter().map(Segment::size))
     }
 
     pub fn bytes_in(&self, state: BlockState) -> u64 {
-        super::total(self.segments.iter().map(|segment| segment.bytes_in(state)))
+        total(self.segments.iter().map(|segment| segment.bytes_in(state)))
     }
 }
 
@@ -137,20 +143,20 @@ impl Segment {
         let Some([start, _]) = self.reservation else {
             return if idle == self.size() { idle } else { 0 };
         };
-        let page = if self.is_small { 2 << 20 } else { 20 << 20 };
+        let page = if self.is_small { SMALL_PAGE_BYTES } else { LARGE_PAGE_BYTES };
         let holes = self.placed_blocks().filter(|(_, block)| block.state == BlockState::Inactive);
-        super::total(holes.map(|(address, hole)| {
+        total(holes.map(|(address, hole)| {
             let offset = address.wrapping_sub(start);
             (offset.saturating_add(hole.size) / page).saturating_sub(offset.div_ceil(page)) * page
         }))
     }
 
     pub fn size(&self) -> u64 {
-        super::total(self.blocks.iter().map(|block| block.size))
+        total(self.blocks.iter().map(|block| block.size))
     }
 
     pub fn bytes_in(&self, state: BlockState) -> u64 {
-        super::total(self.blocks.iter().filter(|b| b.state == state).map(|block| block.size))
+        total(self.blocks.iter().filter(|b| b.state == state).map(|block| block.size))
     }
 
     pub fn placed_blocks(&self) -> impl Iterator<Item = (u64, Block)> {

@@ -1,3 +1,5 @@
+//! A process's id and title.
+
 use serde::{Deserialize, Serialize};
 
 /// A PID and its start time, so that a reused PID is another process.

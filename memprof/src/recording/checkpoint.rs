@@ -72,8 +72,8 @@ impl Checkpoint {
         state.events.insert(key, (self.count, event.clone()));
     }
 
-    /// Drops all other processes: a sample that arrives after an exit would keep its process for
-    /// ever.
+    /// Drops all other processes: a sample that arrives after an exit would keep its process
+    /// forever.
     pub fn retain_processes(&mut self, is_known: impl Fn(ProcessId) -> bool) {
         self.processes.retain(|&id, _| id == ProcessId::NODE || is_known(id));
     }
@@ -177,13 +177,13 @@ impl ProcessState {
     fn to_replay(&self) -> Vec<(u64, Event)> {
         let mut events: Vec<_> = self.events.values().cloned().collect();
         events.sort_by_key(|&(position, _)| std::cmp::Reverse(position));
-        let mut left = self.totals.clone();
+        let mut remaining = self.totals.clone();
         events.retain_mut(|(_, event)| {
             match &mut event.kind {
                 EventKind::Alloc { device, size, totals: Some(totals), .. } => {
-                    let left = left.entry(*device).or_insert(*totals);
-                    *totals = *left;
-                    left.allocated = left.allocated.saturating_sub(*size);
+                    let remaining = remaining.entry(*device).or_insert(*totals);
+                    *totals = *remaining;
+                    remaining.allocated = remaining.allocated.saturating_sub(*size);
                 }
                 EventKind::Polled(Polled::Bytes { device, allocated, reserved }) => {
                     reserved.iter_mut().chain([allocated]).for_each(|it| it.peak = it.current);

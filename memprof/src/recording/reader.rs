@@ -9,11 +9,20 @@ use std::thread;
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use rusqlite::{Connection, OpenFlags, Rows};
 
-use super::{APPLICATION_ID, FORMAT_VERSION, chunk, connect};
+use super::chunk;
+use super::format::{APPLICATION_ID, FORMAT_VERSION, connect};
 use crate::model::{Event, EventKind, ProcessId};
 
 const BATCH_EVENTS: usize = 2048;
 const MAX_QUEUED_BATCHES: usize = 48;
+
+// SQLite's database header. Its numbers are big-endian.
+const HEADER_BYTES: u64 = 100;
+const HEADER_MAGIC: &[u8] = b"SQLite format 3\0";
+/// `PRAGMA user_version`, which holds the format version.
+const USER_VERSION_OFFSET: usize = 60;
+/// `PRAGMA application_id`.
+const APPLICATION_ID_OFFSET: usize = 68;
 
 /// Gives each event to `sink`, in order, in bounded memory.
 ///
@@ -73,15 +82,16 @@ pub fn is_recording(path: &Path) -> bool {
 
 fn read_header(path: &Path) -> io::Result<Vec<u8>> {
     let mut header = Vec::new();
-    File::open(path)?.take(100).read_to_end(&mut header)?;
+    File::open(path)?.take(HEADER_BYTES).read_to_end(&mut header)?;
     Ok(header)
 }
 
 /// Returns `None` if this is not the SQLite header of a recording.
 fn format_version(header: &[u8]) -> Option<i32> {
     let word = |offset: usize| Some(i32::from_be_bytes(*header.get(offset..)?.first_chunk()?));
-    word(60)
-        .filter(|_| header.starts_with(b"SQLite format 3\0") && word(68) == Some(APPLICATION_ID))
+    word(USER_VERSION_OFFSET).filter(|_| {
+        header.starts_with(HEADER_MAGIC) && word(APPLICATION_ID_OFFSET) == Some(APPLICATION_ID)
+    })
 }
 
 /// Gives each kind of wrong file its own message.
@@ -119,7 +129,7 @@ fn open(path: &Path) -> Result<(Connection, Option<i64>)> {
     database.execute_batch(
         "PRAGMA writable_schema = ON; PRAGMA cell_size_check = ON; PRAGMA trusted_schema = OFF",
     )?;
-    // A view in a table's place could run for ever.
+    // A view in a table's place could run forever.
     let views = "SELECT count(*) FROM sqlite_schema WHERE type = 'view' AND name IN ('state', 'facts', 'chunks')";
     ensure!(database.query_row(views, [], |row| row.get::<_, i64>(0))? == 0, "a table is missing");
     let closed_at =

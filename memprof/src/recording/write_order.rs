@@ -66,7 +66,7 @@ impl WriteOrder {
 
     #[cfg(test)]
     pub fn after_each_write(&mut self, observer: impl FnMut() + 'static) {
-        // SAFETY: no call into SQLite is under way.
+        // SAFETY: no call into SQLite is in progress.
         unsafe { self.0.as_mut() }.after_write = Box::new(observer);
     }
 }
@@ -83,7 +83,7 @@ impl State {
     ///
     /// `file` has been through [`WriteOrder::install`], and SQLite is calling one of its methods.
     unsafe fn of<'a>(file: *mut sqlite3_file) -> &'a mut Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees it.
         unsafe { &mut *(*file).pMethods.cast_mut().cast() }
     }
 

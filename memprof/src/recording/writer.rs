@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result};
 use rusqlite::{Connection, OpenFlags, params};
 
+use super::chunk;
+use super::format::{APPLICATION_ID, FORMAT_VERSION, SCHEMA, connect};
 use super::write_order::WriteOrder;
-use super::{APPLICATION_ID, FORMAT_VERSION, SCHEMA, chunk, connect};
 use crate::model::Event;
 
 pub struct Writer {

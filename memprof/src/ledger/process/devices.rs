@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Process;
+use super::state::Process;
 use crate::model::{Device, Gpu, GpuIndex, Vendor, Visibility};
 
 impl Process {

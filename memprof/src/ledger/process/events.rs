@@ -1,6 +1,6 @@
 //! Applies a process's frequent events: allocations, driver calls, marks, samples and polls.
 
-use super::Process;
+use super::state::Process;
 use crate::ledger::change_context::ChangeContext;
 use crate::ledger::node_context::NodeContext;
 use crate::ledger::{OomKind, Phase, Trend};

@@ -1,9 +1,10 @@
 //! Applies a process's rare events, the facts.
 
-use super::{ProbedLibrary, Process, ThreadStack};
+use super::state::{ProbedLibrary, Process, ThreadStack};
 use crate::ledger::change_context::ChangeContext;
+use crate::ledger::notes::add_note;
 use crate::ledger::teardown::Teardown;
-use crate::ledger::{Phase, Stacks, add_note};
+use crate::ledger::{Phase, Stacks};
 use crate::model::{Device, Event, Fact, Region};
 
 impl Process {

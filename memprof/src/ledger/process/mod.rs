@@ -1,146 +1,17 @@
-//! One process's state, and the filters that its events pass before they are applied.
+//! One process: its state, and the filters that its events pass before they are applied.
 
 mod devices;
 mod events;
 mod facts;
 mod oom;
+mod state;
 
-use std::collections::BTreeMap;
-
-use super::fork_filter::ForkFilter;
-use super::memory::ProcessMemory;
+pub use self::state::{ProbedLibrary, Process, ThreadStack};
 use super::node_context::NodeContext;
-use super::oom_events::OomEvents;
-use super::teardown::{Disposition, Teardown};
-use super::training::Sequence;
-use super::{Accounts, Calls, SegmentUse, Training, Usage};
-use crate::model::{
-    BlockTable, Device, Event, FunctionId, Identity, Library, Nanos, PoolReadError, ProcessId,
-    Region, Segment, StackId, Visibility,
-};
-
-#[derive(Debug)]
-pub struct Process {
-    pub id: ProcessId,
-    pub parent: Option<u32>,
-    pub command: Vec<String>,
-    pub first_seen: Nanos,
-    pub exited: Option<Nanos>,
-    pub libraries: Vec<ProbedLibrary>,
-    pub usage: Usage,
-    pub calls: BTreeMap<FunctionId, Calls>,
-    pub notes: Vec<String>,
-    pub training: Training,
-    /// The framework whose allocator is read from outside.
-    pub framework: Option<Library>,
-    /// Why that allocator cannot be read.
-    pub obstacle: Option<PoolReadError>,
-    pub threads: Vec<ThreadStack>,
-    /// For each profiled function, the number of calls and their sums. The peak is their maximum.
-    pub regions: BTreeMap<String, (u64, Region)>,
-    pub identity: Identity,
-    /// The OOMs that the process met, apart from a kill by the kernel.
-    pub incidents: OomEvents,
-    /// `Some` once the parent has died, with the time since which the process has been idle, if it
-    /// is.
-    pub orphan: Option<Option<Nanos>>,
-    /// When the kernel's OOM killer ended the process, and its cgroup's memory limit.
-    pub oom_kill: Option<(Nanos, Option<u64>)>,
-    /// The process has allocated through a framework or on a GPU, and so is past its imports.
-    pub is_at_work: bool,
-    fork_filter: Option<ForkFilter>,
-    sequence: Sequence,
-    visibility: Option<Visibility>,
-    memory: ProcessMemory,
-    teardown: Teardown,
-}
-
-#[derive(Debug)]
-pub struct ThreadStack {
-    pub id: Option<u32>,
-    pub name: Option<String>,
-    pub stack: StackId,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ProbedLibrary {
-    pub library: Library,
-    pub path: String,
-    /// The library was in use before the probes were attached.
-    pub late: bool,
-}
+use super::teardown::Disposition;
+use crate::model::Event;
 
 impl Process {
-    pub(super) fn new(id: ProcessId, first_seen: Nanos) -> Self {
-        Self {
-            id,
-            parent: None,
-            command: Vec::new(),
-            first_seen,
-            exited: None,
-            libraries: Vec::new(),
-            usage: Usage::default(),
-            calls: BTreeMap::new(),
-            notes: Vec::new(),
-            training: Training::default(),
-            framework: None,
-            obstacle: None,
-            threads: Vec::new(),
-            regions: BTreeMap::new(),
-            identity: Identity::default(),
-            incidents: OomEvents::default(),
-            orphan: None,
-            oom_kill: None,
-            is_at_work: false,
-            fork_filter: None,
-            sequence: 0,
-            visibility: None,
-            memory: ProcessMemory::default(),
-            teardown: Teardown::default(),
-        }
-    }
-
-    /// The accounts by the process's own device ordinals. [`Self::gpus`] maps those to the node's
-    /// GPUs.
-    pub fn accounts(&self) -> &Accounts {
-        &self.memory.accounts
-    }
-
-    /// When the interpreter began to tear down or, failing that, when the process exited.
-    pub fn end(&self) -> Option<Nanos> {
-        self.teardown.since().or(self.exited)
-    }
-
-    /// How often the process has run out of memory, on any device.
-    pub fn oom_count(&self) -> u64 {
-        self.incidents.count + u64::from(self.oom_kill.is_some() && !self.has_torn_down())
-    }
-
-    /// Whether the Python interpreter began an orderly teardown.
-    pub fn has_torn_down(&self) -> bool {
-        self.teardown.since().is_some()
-    }
-
-    pub fn probed_table(&self, device: Device) -> Option<BlockTable> {
-        self.memory.probed_table(device)
-    }
-
-    pub fn segment_use(&self, segment: &Segment) -> Option<SegmentUse> {
-        self.memory.usage(segment)
-    }
-
-    /// The events so far were a checkpoint, so they count as neither OOMs nor growth.
-    pub(super) fn resume(&mut self) {
-        self.incidents = OomEvents::default();
-        self.training.skip_setup();
-        self.restart_trends();
-    }
-
-    pub(super) fn restart_trends(&mut self) {
-        (self.usage.gpu_trends, self.usage.private_trend) = Default::default();
-        self.memory.accounts.values_mut().for_each(super::Account::clear_trends);
-    }
-
     pub(super) fn apply(&mut self, event: &Event, context: NodeContext) {
         if let Some(fork_filter) = self.fork_filter.take_if(|filter| filter.shows_gpu_use(event)) {
             fork_filter.into_deferred().iter().for_each(|event| self.apply(event, context));

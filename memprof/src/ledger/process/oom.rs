@@ -1,6 +1,6 @@
 //! Detects a process's OOMs, and passes on the later readings that describe them.
 
-use super::Process;
+use super::state::Process;
 use crate::ledger::node_context::NodeContext;
 use crate::ledger::oom_events::{OomKind, OomRequest};
 use crate::ledger::time_series::TimeSeries;
