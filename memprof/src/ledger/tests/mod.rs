@@ -1,9 +1,20 @@
+//! The ledger on hand-made events. [`fold`] is for those that `testing::Trace` cannot make.
+
+mod oom_events;
+mod series;
+mod teardown;
+mod totals;
+mod training;
+mod virtual_memory;
+
 use std::collections::HashMap;
 
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::{Device, DriverChange, Ending, Frame, MemoryKind, PoolTotals, Stack};
+use crate::model::{
+    Device, DriverChange, Ending, Frame, MemoryKind, PeakStat, Polled, PoolTotals, Stack,
+};
 
 const GPU: Device = Device::Gpu(0);
 
@@ -16,8 +27,17 @@ fn fold(steps: impl IntoIterator<Item = (u32, EventKind)>) -> Ledger {
     ledger
 }
 
+/// Folds events of one thread.
+fn fold_kinds(kinds: impl IntoIterator<Item = EventKind>) -> Ledger {
+    fold(kinds.into_iter().map(|kind| (1, kind)))
+}
+
+fn process(ledger: &Ledger) -> &Process {
+    &ledger.processes()[0]
+}
+
 fn account(ledger: &Ledger) -> &Account {
-    &ledger.processes()[0].accounts()[&GPU]
+    &process(ledger).accounts()[&GPU]
 }
 
 fn alloc(address: u64, size: u64) -> EventKind {
@@ -26,6 +46,25 @@ fn alloc(address: u64, size: u64) -> EventKind {
 
 fn free(address: u64) -> EventKind {
     EventKind::Free { device: GPU, address, size: 0, totals: None }
+}
+
+/// An allocation with the framework's own allocated and reserved totals.
+fn reported_alloc(address: u64, size: u64, [allocated, reserved]: [u64; 2]) -> EventKind {
+    EventKind::Alloc {
+        device: GPU,
+        address,
+        size,
+        totals: Some(PoolTotals { allocated, reserved }),
+    }
+}
+
+fn poll(current: u64, peak: u64) -> EventKind {
+    let reserved = Some(PeakStat { current: 1000, peak: 1000 });
+    EventKind::Polled(Polled::Bytes {
+        device: GPU,
+        allocated: PeakStat { current, peak },
+        reserved,
+    })
 }
 
 fn segment(device: Device, address: u64, size: u64) -> EventKind {
@@ -56,7 +95,7 @@ fn a_block_in_a_segment_counts_once_in_each_layer() {
         free(5000),
         released,
     ];
-    let ledger = fold(steps.map(|kind| (1, kind)));
+    let ledger = fold_kinds(steps);
     let Account { pool, driver, .. } = account(&ledger);
     assert_eq!(
         [&pool.allocated.bytes, &pool.reserved, &driver.bytes].map(TimeSeries::current),
@@ -113,7 +152,7 @@ proptest! {
             kinds.extend([finalizing()].into_iter().chain(live.keys().map(|&address| free(address))));
         }
 
-        let ledger = fold(kinds.into_iter().map(|kind| (1, kind)));
+        let ledger = fold_kinds(kinds);
         let pool = &account(&ledger).pool;
         prop_assert_eq!((pool.allocated.bytes.current(), pool.allocated.bytes.peak()), (Some(live.values().sum()), Some(peak)));
         prop_assert_eq!((pool.allocated.allocations + pool.allocated.frees, pool.tensors.blocks().collect::<HashMap<_, _>>()), (count, live));
