@@ -1,7 +1,6 @@
 use super::*;
 
-/// Above the kernel's limit, so never this test's own PID.
-const PID: u32 = 5_000_000;
+const PID: u32 = 4000;
 
 /// A `/proc/PID/stat` with parent 7, group 8, session 9, start time 1,234 and its stack at 4,096.
 fn parse_stat(state: char, flags: u32, threads: u32) -> Option<ProcessStat> {
@@ -49,15 +48,16 @@ fn a_command_keeps_empty_arguments_but_not_its_padding() {
 #[test]
 fn descendants_come_parents_first_and_exclude_memprof_and_its_children() {
     let own = std::process::id();
+    let root = if own < PID { PID } else { 100 };
     let candidates = vec![
-        process(PID + 2, PID + 1),
-        process(PID + 1, PID),
-        process(PID + 3, PID + 9),
-        process(own, PID),
-        process(PID + 4, own),
+        process(root + 2, root + 1),
+        process(root + 1, root),
+        process(root + 3, root + 9),
+        process(own, root),
+        process(root + 4, own),
     ];
-    let found = descendants(|pid| pid == PID, candidates);
-    assert_eq!(Vec::from_iter(found.iter().map(|it| it.id.pid())), [PID + 1, PID + 2]);
+    let found = descendants(|pid| pid == root, candidates);
+    assert_eq!(Vec::from_iter(found.iter().map(|it| it.id.pid())), [root + 1, root + 2]);
 }
 
 #[test]

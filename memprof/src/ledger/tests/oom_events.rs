@@ -83,7 +83,7 @@ fn a_polled_counter_gives_an_oom_only_where_no_probe_does() {
 }
 
 #[test]
-fn a_counted_oom_is_told_from_the_peak_if_the_job_has_freed_since() {
+fn a_counted_oom_is_described_at_the_peak_if_the_job_has_freed_since() {
     let allocated_at_the_peak = |frees: bool| {
         let mut trace = job(Level::Counters);
         trace.alloc(GIB);
@@ -100,9 +100,8 @@ fn a_counted_oom_is_told_from_the_peak_if_the_job_has_freed_since() {
 #[test]
 fn the_free_blocks_show_the_segment_that_a_small_tensor_blocks() {
     let mut trace = job(Level::Tensor);
-    trace.reserve(4 * GIB);
-    trace.reserve(GIB);
-    trace.alloc(MIB);
+    let first = trace.alloc(4 * GIB);
+    trace.temporary(GIB).free(first).alloc(MIB);
     let free = kept(trace.oom(5 * GIB))[0].holes.clone().unwrap();
     assert_eq!((free.largest, free.releasable), (4 * GIB - MIB, GIB));
     let blocker = free.pin.unwrap();
