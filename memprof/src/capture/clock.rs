@@ -1,3 +1,5 @@
+//! The clock that timestamps every event.
+
 use std::time::Duration;
 
 use nix::time::ClockId;
@@ -9,7 +11,7 @@ use crate::model::{Nanos, ProcessId};
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Clock {
     origin: u64,
-    /// The origin as a process's start time is given.
+    /// The origin in clock ticks since boot, the unit of a process's start time.
     ticks: u64,
 }
 
@@ -20,6 +22,7 @@ impl Clock {
         Self { origin: monotonic(), ticks }
     }
 
+    /// Whether `process` started before this clock did.
     pub fn is_younger_than(self, process: ProcessId) -> bool {
         process.start() <= self.ticks
     }
@@ -38,7 +41,7 @@ pub fn monotonic() -> u64 {
     Duration::from(now).as_nanos() as u64
 }
 
-/// The most that the wall clock can be off, in nanoseconds. `None` if nothing keeps it in step.
+/// The wall clock's maximum error, in nanoseconds. `None` if the clock is not synchronized.
 pub fn wall_clock_error() -> Option<u64> {
     // SAFETY: zeros are a valid `timex`, with which the call only reads.
     let (state, timex) = unsafe {

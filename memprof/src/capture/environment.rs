@@ -1,4 +1,4 @@
-//! A process's environment. Only the few variables that callers pick from it are ever stored.
+//! Reads a process's environment. Only the few variables that callers pick from it are ever stored.
 
 use std::collections::BTreeMap;
 
@@ -10,13 +10,14 @@ const MAX_VARIABLE_BYTES: usize = 2048;
 
 pub type Variables = BTreeMap<String, String>;
 
-/// As it was started. `None` if the process has gone.
+/// The environment that the process started with. `None` if it has exited.
 pub fn initial(pid: u32) -> Option<Variables> {
     let bytes = process::read(pid, "environ", 8 << 20).filter(|bytes| !bytes.is_empty())?;
     Some(parse(bytes.split(|&byte| byte == 0)))
 }
 
-/// Scripts often set variables from Python, which `/proc/PID/environ` does not show.
+/// The environment as it is now. Scripts often set variables from Python, and `/proc/PID/environ`
+/// does not show those.
 pub fn current(pid: u32, files: Option<&JobFiles>) -> Option<Variables> {
     live_environment(pid, files)
         .map(|entries| parse(entries.iter().map(Vec::as_slice)))
@@ -43,7 +44,8 @@ fn live_environment(pid: u32, files: Option<&JobFiles>) -> Option<Vec<Vec<u8>>> 
         .collect()
 }
 
-/// An executable that names the variable holds it; otherwise the C library does.
+/// The address of `__environ`. An executable that uses it has its own copy; otherwise libc's
+/// counts.
 fn environ_address(pid: u32, files: Option<&JobFiles>) -> Option<u64> {
     let executable = process::executable(pid)?;
     let is_libc =
@@ -52,4 +54,19 @@ fn environ_address(pid: u32, files: Option<&JobFiles>) -> Option<u64> {
     host::keep_first_of_each_file(&mut mapped);
     mapped.sort_by_key(|file| file.path != executable);
     mapped.iter().find_map(|file| symbols::addresses(file, files, &["__environ"]).pop())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entries_are_read_as_getenv_reads_them() {
+        let entries = b"RANK=1\0CONF=a=b\0EMPTY=\0junk\0RANK=2\0".split(|&byte| byte == 0);
+        let expected = [("RANK", "1"), ("CONF", "a=b"), ("EMPTY", "")];
+        assert_eq!(
+            parse(entries),
+            expected.map(|(name, value)| (name.into(), value.into())).into()
+        );
+    }
 }

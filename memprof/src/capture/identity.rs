@@ -1,8 +1,11 @@
+//! Reads a process's user, container and job.
+
 use super::environment::Variables;
 use crate::host::process;
 use crate::model::Identity;
 
-/// `None` if the process has gone. Without permission there are no `variables`, and less is known.
+/// `None` if the process has exited. Without permission there are no `variables`, and less is
+/// known.
 pub fn read(pid: u32, variables: Option<Variables>) -> Option<Identity> {
     let (status, cgroups) = (process::status(pid)?, process::cgroups(pid));
     Some(Identity {
@@ -13,7 +16,7 @@ pub fn read(pid: u32, variables: Option<Variables>) -> Option<Identity> {
     })
 }
 
-/// By the environment that it was started with.
+/// A process's identity, from the environment that it was started with.
 pub fn identify(pid: u32) -> Option<Identity> {
     read(pid, super::environment::initial(pid))
 }

@@ -13,11 +13,12 @@ use nix::unistd::{self, ForkResult, Pid};
 use crate::host::{SudoUser, process};
 use crate::model::ProcessId;
 
-/// A child that waits to exec. Dropping it unopened kills it; if memprof dies, it goes ahead.
+/// A child that waits to exec. Dropping it before [`Self::open`] kills the child. If memprof
+/// dies, the child runs its command.
 pub struct GatedCommand {
     pub id: ProcessId,
     gate: Option<PipeWriter>,
-    /// Closes at the exec, or tells why that failed.
+    /// This pipe closes at the exec, or carries its errno.
     exec_error: PipeReader,
 }
 
@@ -33,7 +34,7 @@ impl GatedCommand {
     ) -> Result<Self> {
         let (mut wait, gate) = io::pipe()?;
         let (exec_error, mut report) = io::pipe()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that there is one thread.
         match unsafe { unistd::fork() }.context("cannot start the command")? {
             ForkResult::Parent { child } => {
                 let id =

@@ -1,5 +1,8 @@
 //! Produces events from a live node: the collector's probes and the sampler's counters, merged on
 //! one clock.
+//!
+//! `collector` holds all code that needs root. It runs as its own process, which `remote` starts
+//! and exchanges `protocol` messages with. Nothing imports it but the re-exports below.
 
 mod clock;
 mod collector;
@@ -7,10 +10,12 @@ mod environment;
 mod identity;
 mod launch;
 mod libraries;
+mod merge;
 mod pools;
 mod protocol;
 mod remote;
 mod sampler;
+mod session_info;
 mod snapshot;
 mod stacks;
 mod symbols;
@@ -18,7 +23,7 @@ mod target;
 mod visibility;
 
 use std::collections::VecDeque;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::mpsc;
@@ -27,36 +32,25 @@ pub use self::clock::Clock;
 pub use self::collector::{check_probes, connect_to_memprof, return_probes_are_safe, serve};
 pub use self::identity::identify;
 pub use self::launch::GatedCommand;
+use self::merge::merge_samples;
 pub use self::protocol::{Features, Request};
 pub use self::remote::Collector;
 use self::remote::{Batch, CollectorConnection};
 use self::sampler::Sampler;
+pub use self::session_info::describe_session;
 pub use self::snapshot::snapshot;
 pub use self::target::Target;
 #[doc(hidden)]
 pub use crate::compat::capture::*;
-use crate::host::{Gpus, HostMemory, System};
-use crate::model::{Event, Fact, Level, Nanos, ProcessId, SessionInfo};
+use crate::host::Gpus;
+use crate::model::{Event, Fact, Nanos, ProcessId};
 
 pub(crate) const COLLECTOR_DIED_NOTE: &str = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
 /// How long a driver that hangs may delay the start or the end.
 const SAMPLER_TIMEOUT: Duration = Duration::from_secs(2);
+const DETACH_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub fn describe_session(level: Level, started: SystemTime, gpus: &Gpus) -> SessionInfo {
-    let system = System::describe();
-    SessionInfo {
-        started: started.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
-        level,
-        memprof_version: env!("CARGO_PKG_VERSION").into(),
-        hostname: system.hostname,
-        kernel: system.kernel,
-        host_total_bytes: HostMemory::read().map(|memory| memory.total),
-        gpus: gpus.list.clone(),
-        imported_from: None,
-        clock_error: clock::wall_clock_error(),
-    }
-}
-
+/// A running capture: a stream of events in order of time.
 pub struct Capture {
     clock: Clock,
     sampler: Sampler,
@@ -80,7 +74,7 @@ impl Capture {
     ) -> Result<Self> {
         let (sender, mut samples) = mpsc::unbounded_channel();
         let sampler = Sampler::start(target, gpus, interval, clock, collector.is_none(), sender)?;
-        // The baseline goes before every probed event: it tells which GPU a running job is on.
+        // The baseline goes before every probed event: it shows which GPU a running job is on.
         let baseline = tokio::time::timeout(SAMPLER_TIMEOUT, samples.recv()).await.ok().flatten();
         let waiting =
             baseline.into_iter().flatten().map(|event| Event { time: 0, ..event }).collect();
@@ -98,15 +92,17 @@ impl Capture {
         })
     }
 
-    /// The next events, in order of time. `None` once all is out after [`Self::stop`].
-    /// It is safe to cancel.
+    /// The next events, in order of time. `None` after [`Self::stop`], once all are returned.
+    /// This method is cancel safe.
     pub async fn next(&mut self) -> Option<Vec<Event>> {
         let Some(collector) = self.collector.as_mut().filter(|collector| collector.is_active)
         else {
             return self.next_samples().await;
         };
         match collector.batches.recv().await {
-            Some(Batch::Events(events, complete_until)) => Some(self.merge(events, complete_until)),
+            Some(Batch::Events(events, complete_until)) => {
+                Some(self.on_batch(events, complete_until))
+            }
             end => {
                 collector.is_active = false;
                 let mut events = Vec::new();
@@ -163,10 +159,11 @@ impl Capture {
         }
     }
 
-    /// Gives the collector a moment to take its probes off. On an older kernel it goes on alone.
+    /// Waits briefly for the collector to detach its probes. On an older kernel that takes longer,
+    /// and the collector finishes in the background.
     pub async fn wait_for_detach(self) {
         if let Some(mut collector) = self.collector {
-            let _ = tokio::time::timeout(Duration::from_secs(1), collector.batches.recv()).await;
+            let _ = tokio::time::timeout(DETACH_TIMEOUT, collector.batches.recv()).await;
         }
     }
 
@@ -180,21 +177,11 @@ impl Capture {
         self.samples.recv().await
     }
 
-    fn merge(&mut self, probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
+    fn on_batch(&mut self, probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
         self.complete_until = complete_until;
         while let Ok(samples) = self.samples.try_recv() {
             self.waiting.extend(samples);
         }
-        if self.waiting.is_empty() {
-            return probed;
-        }
-        let mut merged = Vec::with_capacity(probed.len() + self.waiting.len());
-        let mut due = |until: Nanos| self.waiting.pop_front_if(|sample| sample.time <= until);
-        for event in probed {
-            merged.extend(std::iter::from_fn(|| due(event.time)));
-            merged.push(event);
-        }
-        merged.extend(std::iter::from_fn(|| due(complete_until)));
-        merged
+        merge_samples(probed, &mut self.waiting, complete_until)
     }
 }

@@ -1,4 +1,4 @@
-//! What memprof and its collector, the process that holds the privilege, say to each other.
+//! The messages between memprof and its collector, the process that runs as root.
 //! A message is its length and then its postcard encoding. Both ends are the same binary.
 
 use std::io::{self, Read};
@@ -13,18 +13,19 @@ use crate::model::{Event, Level, Nanos, ProcessId};
 
 const MAX_MESSAGE_BYTES: u32 = 256 << 20;
 
+/// What the collector is to trace.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
     pub target: Target,
     pub level: Level,
     pub clock: Clock,
-    /// Between readings of the allocators.
+    /// The time between readings of the allocators.
     pub interval: Duration,
     pub ring_bytes: u32,
     pub features: Features,
 }
 
-/// What the collector may use if the kernel has it.
+/// The kernel features that the collector may use where they exist.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Features {
     pub multi_links: bool,
@@ -36,14 +37,14 @@ pub enum CollectorCommand {
     Start(Request),
     /// Answers one [`CollectorMessage::SampleNow`].
     Sampled,
-    /// Asks for a reading of the pools and a report, at once.
+    /// Asks the collector to read the pools and send its events now.
     Flush,
     Stop,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum CollectorMessage {
-    /// Probes are on all that the target has loaded so far.
+    /// Probes are attached to all that the target has loaded so far.
     Ready,
     Failed(String),
     /// Every event up to `complete_until` has now been sent.
@@ -51,7 +52,7 @@ pub enum CollectorMessage {
         events: Vec<Event>,
         complete_until: Nanos,
     },
-    /// A process is at its end. If it is held, it stays so until the answer.
+    /// A process has hit an OOM or is exiting. If it is held, it resumes after the reply.
     SampleNow {
         process: ProcessId,
         is_exiting: bool,
@@ -72,4 +73,40 @@ pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
     let mut body = vec![0; u32::from_le_bytes(length).min(MAX_MESSAGE_BYTES) as usize];
     stream.read_exact(&mut body)?;
     postcard::from_bytes(&body).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Fact;
+
+    #[test]
+    fn messages_in_one_stream_are_received_one_at_a_time() {
+        let sent = vec![Event::fact(3, ProcessId::new(7, 1), Fact::Note { text: "née".into() })];
+        let first = CollectorMessage::Events { events: sent.clone(), complete_until: 9 };
+        let bytes = [encode(&first).unwrap(), encode(&CollectorMessage::Stopped).unwrap()].concat();
+        let stream = &mut &bytes[..];
+        assert!(matches!(
+            receive(stream),
+            Ok(CollectorMessage::Events { events, complete_until: 9 }) if events == sent
+        ));
+        assert!(matches!(receive(stream), Ok(CollectorMessage::Stopped)));
+        assert!(stream.is_empty());
+    }
+
+    #[test]
+    fn a_message_cut_short_anywhere_is_the_end_of_the_stream() {
+        let bytes = encode(&CollectorMessage::Failed("no BTF".into())).unwrap();
+        for length in 0..bytes.len() {
+            let error = receive::<CollectorMessage>(&mut &bytes[..length]).unwrap_err();
+            assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof, "{length} bytes");
+        }
+    }
+
+    #[test]
+    fn an_unknown_command_is_an_error() {
+        let command = |variant: u8| receive::<CollectorCommand>(&mut &[1, 0, 0, 0, variant][..]);
+        assert!(matches!(command(3), Ok(CollectorCommand::Stop)));
+        assert!(command(99).is_err());
+    }
 }

@@ -17,10 +17,10 @@ use super::protocol::{self, CollectorCommand, CollectorMessage, Request};
 use super::sampler::Sampler;
 use crate::model::{Event, EventKind, Fact, Nanos};
 
-/// With a few batches in flight, a stalled reader soon shows as a counted loss in the ring.
+/// The queue is short, so that a stalled reader soon shows as a counted loss in the ring buffer.
 const MAX_QUEUED_BATCHES: usize = 8;
 
-/// A collector whose probes are on.
+/// A collector process that has attached its probes.
 pub struct Collector {
     socket: UnixStream,
     child: Option<Child>,
@@ -34,7 +34,7 @@ pub(super) struct CollectorConnection {
 }
 
 pub(super) enum Batch {
-    /// With the time up to which no more will come.
+    /// Events, and the time up to which no more will come.
     Events(Vec<Event>, Nanos),
     Stopped,
 }
@@ -135,8 +135,8 @@ fn spawn() -> io::Result<(UnixStream, Option<Child>)> {
     Ok((ours, Some(command.spawn()?)))
 }
 
-/// sudo passes on no descriptor and keeps the terminal while it runs. So the collector calls
-/// back, and then leaves sudo behind.
+/// sudo passes on no descriptor and keeps the terminal while it runs. So the collector connects
+/// back to memprof, and then forks so that sudo exits.
 fn spawn_through_sudo() -> Result<UnixStream> {
     let name = format!("memprof-{:016x}", RandomState::new().hash_one(std::process::id()));
     let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;

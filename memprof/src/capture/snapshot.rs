@@ -1,4 +1,4 @@
-//! Processes as they are now, with no probe and no pause.
+//! Reads the current state of processes, with no probe and no pause.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use super::pools::{PoolMonitor, PriorActivity};
 use super::sampler::{self, Lifecycle};
+use super::session_info::describe_session;
 use super::stacks::{Catalog, PythonStacks, SourceCache};
 use crate::host::{Gpus, process};
 use crate::model::{Event, EventKind, Fact, Level, ProcessId, Sample};
@@ -13,8 +14,8 @@ use crate::model::{Event, EventKind, Fact, Level, ProcessId, Sample};
 const MAX_READER_THREADS: usize = 32;
 const MAX_ANCESTORS: usize = 64;
 
-/// The events of a trace of one instant. It covers `processes`, and of those on a GPU all or, as
-/// when a launcher is named, their `descendants`.
+/// The events of a trace of one instant. It covers `processes` and, with `descendants`, their
+/// descendants that use a GPU. If `processes` is empty, it covers every process on a GPU.
 pub fn snapshot(processes: &[ProcessId], descendants: bool) -> (Vec<Event>, Gpus) {
     let started = SystemTime::now();
     // NVML can take longer to start than all the rest.
@@ -37,16 +38,16 @@ pub fn snapshot(processes: &[ProcessId], descendants: bool) -> (Vec<Event>, Gpus
     let others: Vec<_> = others.filter(is_wanted).map(|it| it.id).collect();
     let found = early.into_iter().chain(read_all(&others));
 
-    let session = super::describe_session(Level::Counters, started, &gpus);
+    let session = describe_session(Level::Counters, started, &gpus);
     events.insert(0, Event::fact(0, ProcessId::NODE, Fact::Session(session)));
     let mut catalog = Catalog::default();
     for (id, monitor, pools) in found {
         let (pid, threads) = (id.pid(), threads(id, &monitor, &mut catalog));
-        let (now, mut lifecycle) = (process::stat(pid), Lifecycle::default());
-        let parent = now.map(|now| now.parent);
+        let (stat, mut lifecycle) = (process::stat(pid), Lifecycle::default());
+        let parent = stat.map(|stat| stat.parent);
         events.extend(catalog.definitions.drain(..).map(|it| Event::fact(0, ProcessId::NODE, it)));
         events.push(Event::fact(0, id, Fact::Process { parent, command: process::command(pid) }));
-        let facts = [lifecycle.identify(id, true), now.and_then(|now| lifecycle.observe(&now))];
+        let facts = [lifecycle.identify(id, true), stat.and_then(|stat| lifecycle.observe(&stat))];
         events.extend(facts.into_iter().flatten().map(|fact| Event::fact(0, id, fact)));
         let on_gpus = snapshots.iter().filter_map(|snapshot| {
             let entry = snapshot.tenants.iter().find(|entry| entry.pid == pid)?;

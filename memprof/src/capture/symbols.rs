@@ -1,9 +1,9 @@
-//! Where a file's symbols lie in a process.
+//! Resolves a mapped file's symbols to addresses in its process.
 
 use crate::binary::Elf;
 use crate::host::{JobFiles, Mapping};
 
-/// Of those `names` that the file defines. `first` is its first mapping.
+/// The addresses of those `names` that the file defines. `first` is the file's first mapping.
 pub fn addresses(first: &Mapping, files: Option<&JobFiles>, names: &[&str]) -> Vec<u64> {
     let find = || {
         let file = first.open(files).ok()?;

@@ -6,7 +6,7 @@ use super::environment;
 use crate::host::JobFiles;
 use crate::model::{VISIBILITY_VARIABLES, Vendor, Visibility};
 
-/// `None` if the process has gone.
+/// `None` if the process has exited.
 pub fn read(pid: u32, files: Option<&JobFiles>, vendor: Vendor) -> Option<Visibility> {
     let mut variables = environment::current(pid, files)?;
     variables.retain(|name, _| VISIBILITY_VARIABLES.contains(&name.as_str()));

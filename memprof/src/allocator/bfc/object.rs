@@ -1,5 +1,5 @@
-//! Recognizes a `BFCAllocator` in memory and reads its `stats_`. No symbol leads to one, so the heap
-//! is searched for pointers to its vtable.
+//! Recognizes a `BFCAllocator` in memory and reads its `stats_`. No symbol leads to one, so the
+//! heap is searched for pointers to its vtable.
 
 use std::ops::Range;
 use std::time::Instant;
@@ -12,8 +12,8 @@ pub const GRANULE: u64 = 256;
 /// How much of an object to read. Its fields `memory_limit_` and `name_` come before `stats_`
 /// (xla/tsl/framework/bfc_allocator.h), at offsets that vary with the version.
 const OBJECT_WORDS: usize = 256;
-/// The largest size of `tsl::AllocatorStats` (xla/tsl/framework/allocator.h). Each `std::optional` in it is
-/// two words: the value, then a flag in the low byte.
+/// The largest size of `tsl::AllocatorStats` (xla/tsl/framework/allocator.h). Each `std::optional`
+/// in it is two words: the value, then a flag in the low byte.
 const STATS_WORDS: usize = 16;
 /// `AllocatorStats::bytes_reserved` and `peak_bytes_reserved`, which BFC leaves at zero.
 const RESERVED_FIELDS: Range<usize> = 6..8;

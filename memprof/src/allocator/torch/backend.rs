@@ -15,8 +15,8 @@ pub const BACKEND_SYMBOLS: [&str; 2] = [
     "_ZN3c103hip19HIPCachingAllocator9allocatorE",
 ];
 
-/// How much of the backend to search for `NativeCachingAllocator::device_allocator`, a vector with a
-/// pointer for each device (c10/cuda/CUDACachingAllocator.cpp).
+/// How much of the backend to search for `NativeCachingAllocator::device_allocator`, a vector with
+/// a pointer for each device (c10/cuda/CUDACachingAllocator.cpp).
 const BACKEND_WORDS: usize = 8192;
 const MAX_DEVICES: u64 = 128;
 /// A thread can be preempted between two of its updates to the stats.

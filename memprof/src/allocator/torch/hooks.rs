@@ -52,7 +52,8 @@ impl HookDecoder for TorchDecoder {
                 [address, signed_size, allocated, reserved, device, _],
             ) => {
                 let (device, size) = (decode_device(device)?, (signed_size as i64).unsigned_abs());
-                // On the host these are mapped files and shared memory, and the totals mean nothing.
+                // On the host these are mapped files and shared memory, and the totals mean
+                // nothing.
                 let totals = (device != cpu).then_some(PoolTotals { allocated, reserved });
                 if (signed_size as i64) < 0 {
                     return Some(EventKind::Free { device, address, size, totals });

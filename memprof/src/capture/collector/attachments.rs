@@ -1,4 +1,4 @@
-//! Which files have probes on them, and for whom.
+//! Tracks which files have probes attached, and for which processes.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -18,9 +18,10 @@ use crate::model::Library;
 
 /// An unused library stays probed for this long, so that the next job is seen from its first call.
 const UNUSED_FILE_TIMEOUT: Duration = Duration::from_secs(3600);
+/// The timeout for a file that is deleted or has no probes.
 const DISPOSABLE_FILE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Held open, so that its inode is not reused.
+/// A file and its probe plan. The file stays open, so that its inode is not reused.
 struct PlannedFile {
     file: File,
     plan: ProbePlan,
@@ -118,7 +119,8 @@ impl Attachments {
         Ok(())
     }
 
-    /// Whom an attachment is for: `Some(None)` is the whole node, and `None` nobody any more.
+    /// The PID that an attachment is for. `Some(None)` is the whole node, and `None` means
+    /// detached.
     pub fn owner(&self, attachment: u32) -> Option<Option<u32>> {
         self.by_id.get(&attachment).map(|attachment| attachment.pid)
     }
@@ -127,7 +129,7 @@ impl Attachments {
         self.detach_if(|attachment| attachment.pid == Some(pid));
     }
 
-    /// Returns whether any other file has probes that are due to go.
+    /// Returns whether any other file has probes that are due to be detached.
     pub fn mark_used<'a>(&self, used: impl Iterator<Item = &'a FileVersion>) -> bool {
         let now = Instant::now();
         used.filter_map(|version| self.files.get(version)).for_each(|it| it.last_used.set(now));

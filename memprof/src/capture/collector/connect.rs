@@ -8,7 +8,8 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use anyhow::{Result, anyhow};
 use nix::unistd::{self, ForkResult};
 
-/// The collector's end: standard input, or the socket of this name, after which it detaches.
+/// Returns the socket on standard input. Given a `name`, it connects to that abstract socket
+/// instead and forks into the background, so that sudo exits.
 pub fn connect_to_memprof(name: Option<&str>) -> Result<UnixStream> {
     let Some(name) = name else {
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
@@ -18,7 +19,7 @@ pub fn connect_to_memprof(name: Option<&str>) -> Result<UnixStream> {
         return Ok(socket);
     };
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;
-    // The end of sudo's terminal must not end us.
+    // The collector must survive the hangup of sudo's terminal.
     // SAFETY: ignoring a signal installs no handler.
     unsafe {
         nix::sys::signal::signal(nix::sys::signal::SIGHUP, nix::sys::signal::SigHandler::SigIgn)

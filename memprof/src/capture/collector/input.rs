@@ -17,7 +17,7 @@ use crate::capture::protocol::{self, CollectorCommand};
 pub enum Input {
     Command(CollectorCommand),
     /// A thread of the job is stopped until `release` is dropped. `exiting` is its PID if it
-    /// stopped on its way out.
+    /// stopped while exiting.
     Held {
         exiting: Option<u32>,
         release: Sender<()>,
@@ -60,7 +60,7 @@ impl InputQueue {
         self.sender.clone()
     }
 
-    /// Edge-triggered: a ring that merely holds records is no reason to wake.
+    /// Wakeups are edge-triggered, so a ring buffer that merely holds records causes none.
     pub fn wake_for(&self, descriptor: impl AsFd) -> Result<()> {
         Ok(self
             .epoll

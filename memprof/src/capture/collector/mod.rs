@@ -1,5 +1,15 @@
-//! The collector: the one process that needs root. It probes, decodes and sends events over a
-//! socket, and touches none of the user's files. It ends when that socket closes.
+//! The collector: the one process that needs root. It attaches probes, decodes their records and
+//! sends events to memprof over a socket. It exits when that socket closes.
+//!
+//! All code that needs root is in this directory. The collector also calls the readers that it
+//! shares with the unprivileged side: `capture::{pools, stacks, visibility}` and the modules below
+//! `capture`.
+//!
+//! It creates no file. Besides `/proc` and `/sys`, it reads these of a traced process:
+//! - as root, the executable and the libraries that it has mapped, for symbols and unwind tables;
+//! - as root, the names in its `/dev` or `/dev/dri`, to see which GPUs it was given;
+//! - as the process's own user and inside its root, the source files that its stacks name, for
+//!   the text of a line.
 
 mod attachments;
 mod connect;
@@ -27,15 +37,15 @@ pub use self::kernel::{check_probes, return_probes_are_safe};
 use self::tracer::Tracer;
 use super::protocol::{self, CollectorCommand, CollectorMessage};
 
-/// The probes do not wake the collector, so the ring must hold this long's events, and more.
+/// Most probes do not wake the collector, so the ring buffer must hold well over this much time.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// For an agent's slow samples, while nothing is heard. Waking is most of what it costs.
+/// The interval of an agent while no probe fires. Wakeups are most of its overhead.
 const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// How often to say that nothing happened, which lets the samples of that time be recorded.
+/// How often an empty batch is sent, which lets memprof record the samples up to that time.
 const HEARTBEAT_NANOS: u64 = 100_000_000;
 
 pub fn serve(mut socket: UnixStream) -> Result<()> {
-    // Ctrl-C and Ctrl-Z are for the job and for memprof, which then tells us what to do.
+    // Ctrl-C and Ctrl-Z are for the job and for memprof, which then sends us a command.
     let _ = nix::unistd::setsid();
     if let Ok((_, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit);
@@ -51,10 +61,10 @@ pub fn serve(mut socket: UnixStream) -> Result<()> {
     let mut event_loop =
         EventLoop { socket, tracer, held: Vec::new(), pending_samples: 0, last_sent: None };
     if let Err(error) = event_loop.run(&inputs) {
-        log::debug!("memprof has gone: {error:#}");
+        log::debug!("lost the connection to memprof: {error:#}");
     }
 
-    // Detaching can outlast memprof. Nobody may wait for it: not the job, nor a reader of our output.
+    // Detaching can outlast memprof, so first release the job and any reader of our stderr.
     let EventLoop { tracer, held, socket, .. } = event_loop;
     drop((inputs, held));
     if let Ok(null) = std::fs::File::options().write(true).open("/dev/null") {
@@ -68,7 +78,7 @@ pub fn serve(mut socket: UnixStream) -> Result<()> {
 struct EventLoop {
     socket: UnixStream,
     tracer: Tracer,
-    /// Dropping one of these lets a held thread go on.
+    /// Dropping a sender resumes its held thread.
     held: Vec<Sender<()>>,
     pending_samples: usize,
     last_sent: Option<u64>,
@@ -101,9 +111,9 @@ impl EventLoop {
                 }
             }
             self.tracer.request_block_tables(|pid| is_last || exiting.contains(&pid));
-            // All that a held thread did is in the rings by now.
+            // All that a held thread did is in the ring buffers by now.
             self.catch_up()?;
-            for (process, is_exiting) in self.tracer.take_endings(&exiting) {
+            for (process, is_exiting) in self.tracer.take_sample_requests(&exiting) {
                 self.pending_samples += 1;
                 send(&self.socket, &CollectorMessage::SampleNow { process, is_exiting })?;
             }

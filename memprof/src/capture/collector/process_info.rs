@@ -1,5 +1,5 @@
-//! Says who a process is. Most processes on a node never touch an allocator, so what is known of
-//! one is kept back until it does.
+//! Buffers a process's facts until it uses an allocator. Most processes on a node never do, and
+//! so stay out of the trace.
 
 use crate::host::process;
 use crate::model::{Event, Fact, Nanos, ProcessId};
@@ -10,6 +10,7 @@ pub struct PendingProcessInfo {
     command: Vec<String>,
     /// An exec is reported a moment before its arguments can be read.
     is_command_pending: bool,
+    /// `None` once the process has been announced.
     unsent: Option<Vec<Fact>>,
 }
 
@@ -32,7 +33,7 @@ impl PendingProcessInfo {
         self.unsent.is_none()
     }
 
-    /// memprof itself says who the processes are that the user named.
+    /// Skips the announcement. memprof itself describes the processes that the user named.
     pub fn mark_announced(&mut self) {
         self.unsent = None;
     }
@@ -55,7 +56,7 @@ impl PendingProcessInfo {
         }
     }
 
-    /// It became another program. `name` stands in for a command that can no longer be read.
+    /// `name` is the new program's, and stands in if its command line can no longer be read.
     pub fn on_exec(&mut self, time: Nanos, name: String, events: &mut Vec<Event>) {
         (self.command, self.is_command_pending) = (vec![name], true);
         match &mut self.unsent {
@@ -80,5 +81,50 @@ impl PendingProcessInfo {
 
     fn process_fact(&self) -> Fact {
         Fact::Process { parent: self.parent, command: self.command.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Linux never assigns this PID, so its command line cannot be read.
+    const PID: u32 = 0;
+
+    fn info() -> PendingProcessInfo {
+        PendingProcessInfo::new(ProcessId::new(PID, 5), Some(1), vec!["bash".into()])
+    }
+
+    fn process(name: &str) -> Fact {
+        Fact::Process { parent: Some(1), command: vec![name.into()] }
+    }
+
+    fn facts(events: &[Event]) -> Vec<(Nanos, Fact)> {
+        events.iter().map(|event| (event.time, event.as_fact().unwrap().clone())).collect()
+    }
+
+    #[test]
+    fn facts_wait_for_the_one_announcement() {
+        let (mut info, mut events) = (info(), Vec::new());
+        let note = Fact::Note { text: "stripped".into() };
+        info.emit(10, note.clone(), &mut events);
+        assert_eq!(events, []);
+        info.announce(20, &mut events);
+        info.announce(30, &mut events);
+        info.emit(40, Fact::Exited, &mut events);
+        assert_eq!(facts(&events), [(20, process("bash")), (20, note), (40, Fact::Exited)]);
+    }
+
+    #[test]
+    fn an_exec_is_recorded_only_after_the_announcement() {
+        let (mut info, mut events) = (info(), Vec::new());
+        info.emit(10, Fact::Note { text: "about bash".into() }, &mut events);
+        info.on_exec(20, "python".into(), &mut events);
+        info.announce(30, &mut events);
+        info.on_exec(40, "ls".into(), &mut events);
+        assert_eq!(
+            facts(&events),
+            [(30, process("python")), (40, Fact::Exec), (40, process("ls"))]
+        );
     }
 }

@@ -2,7 +2,7 @@
 //! library, so that not even a first allocation is missed.
 //!
 //! The hold is a ptrace stop, because that is the one kind that the kernel itself ends when the
-//! holder dies. Nothing is ever written to the job. A probe in the loader turns `dlopen` into
+//! tracer dies. Nothing is ever written to the job. A probe in the loader turns `dlopen` into
 //! such a stop, with a signal that the job would ignore.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
@@ -20,7 +20,7 @@ use super::input::{Input, InputSender};
 /// If memprof is stopped or stuck, the job waits this long, once.
 const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Follows `pid` and all its descendants until they exit, or we do.
+/// Follows `pid` and all its descendants until they or the collector exit.
 pub fn start(pid: u32, sender: InputSender) -> Result<()> {
     let (seized, outcome) = mpsc::channel();
     // A tracee belongs to the thread that seized it.
@@ -38,12 +38,12 @@ pub fn start(pid: u32, sender: InputSender) -> Result<()> {
 
 struct PtraceHold {
     sender: InputSender,
-    /// A hold that timed out. None is tried until the collector has got to it.
+    /// A hold that timed out. No other is tried until the collector has handled it.
     overdue: Option<Receiver<()>>,
 }
 
 impl PtraceHold {
-    /// Uses libc directly: nix cannot pass on a real-time signal.
+    /// Uses libc directly: nix cannot forward a real-time signal.
     fn run(&mut self) {
         loop {
             let mut status = 0;
@@ -54,7 +54,8 @@ impl PtraceHold {
                 Ok(thread) if libc::WIFSTOPPED(status) => {
                     let (request, signal) =
                         self.on_stop(thread, libc::WSTOPSIG(status), status >> 16);
-                    // SAFETY: these requests take no pointer. They fail only if the thread was killed.
+                    // SAFETY: these requests take no pointer. They fail only if the thread was
+                    // killed.
                     unsafe { libc::ptrace(request, thread, 0_usize, signal as usize) };
                 }
                 Ok(_) | Err(Errno::EINTR) => {}
@@ -63,7 +64,7 @@ impl PtraceHold {
         }
     }
 
-    /// How to let a stopped thread go on, and with what signal.
+    /// The ptrace request that resumes a stopped thread, and the signal to deliver.
     fn on_stop(&mut self, thread: i32, signal: i32, event: i32) -> (libc::c_uint, i32) {
         match event {
             0 if is_hold_signal(thread, signal) => self.hold(None),

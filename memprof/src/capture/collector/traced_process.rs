@@ -23,7 +23,7 @@ use crate::model::{
     Vendor,
 };
 
-/// Which libraries to probe, and for whom.
+/// The settings that decide which libraries are probed, and for which processes.
 #[derive(Clone, Copy)]
 pub struct TraceScope {
     pub whole_node: bool,
@@ -34,24 +34,23 @@ pub struct TraceScope {
 pub struct TracedProcess {
     pub id: ProcessId,
     pub info: PendingProcessInfo,
-    /// Its main thread has exited.
     pub main_thread_exited: bool,
     pub image: ProcessImage,
 }
 
-/// All that an exec replaces.
+/// The state that an exec replaces.
 pub struct ProcessImage {
     pub decoder: Decoder,
     pub stacks: StackTracker,
-    /// From when it has a framework.
+    /// `None` until the process loads a framework.
     pub pools: Option<PoolMonitor>,
-    /// When its mappings were last read.
+    /// When the mappings were last read.
     pub scanned: u64,
     pub files: Vec<FileVersion>,
     libraries: BTreeSet<Library>,
     has_read_visibility: bool,
-    /// The attachment heard first at each address. Containers of one image show one inode as
-    /// several files, and then each hit comes once for each.
+    /// The first attachment seen at each address. Containers of one image show one inode as
+    /// several files, and each of those then reports every hit.
     attachments: FxHashMap<u64, u32>,
 }
 
@@ -82,7 +81,7 @@ impl TracedProcess {
         }
     }
 
-    /// Probes what it has mapped since the last scan. `late` says that it has been running unseen.
+    /// Probes the files mapped since the last scan. `late` means that the process has run untraced.
     pub fn scan(
         &mut self,
         time: Nanos,
@@ -96,7 +95,7 @@ impl TracedProcess {
         self.image.attachments.clear();
         self.image.stacks.refresh_files();
         let libraries = self.libraries();
-        // Many a program links to CUDA and never calls it.
+        // Only a framework announces the process: many programs link to CUDA and never call it.
         if libraries.iter().any(|(library, _)| library.is_framework()) {
             self.info.announce(time, events);
             let prior = if late { PriorActivity::Untraced } else { PriorActivity::Traced };
@@ -132,7 +131,8 @@ impl TracedProcess {
         }
     }
 
-    /// Each with its first mapping. The interpreter comes first, so that no allocation lacks its stack.
+    /// The recognized libraries, each with its first mapping. The interpreter comes first, so that
+    /// no allocation lacks its stack.
     fn libraries(&mut self) -> Vec<(Library, Mapping)> {
         let mut mappings = host::mappings(self.id.pid(), |_| true);
         mappings
@@ -209,7 +209,7 @@ impl TracedProcess {
         Ok(facts)
     }
 
-    /// Decodes one of its records into `events`.
+    /// Decodes one of this process's records into `events`.
     pub fn on_record(
         &mut self,
         time: Nanos,

@@ -1,4 +1,4 @@
-//! Follows the target's processes as they come and go, and routes each record to its own.
+//! Follows the target's processes as they start and exit, and routes each record to its process.
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
@@ -35,8 +35,8 @@ pub struct Tracer {
     processes: FxHashMap<u32, TracedProcess>,
     stacks: SharedStacks,
     events: Vec<Event>,
-    /// Those that have run out of memory or begun to tear down, and have yet to be sampled.
-    endings: Vec<ProcessId>,
+    /// Processes that have hit an OOM or begun to tear down, and have yet to be sampled.
+    sample_requests: Vec<ProcessId>,
     is_function_named: [bool; MAX_PROBES],
     files_checked: u64,
     interval: Nanos,
@@ -59,7 +59,7 @@ impl Tracer {
                 Ok(()) => hold = true,
                 Err(error) => {
                     let text = format!(
-                        "The command could not be held while probes went on (ptrace: {error}), so its first allocations may be missing."
+                        "The command could not be paused while probes were attached (ptrace: {error}), so its first allocations may be missing."
                     );
                     events.push(Event::fact(clock.now(), ProcessId::NODE, Fact::Note { text }));
                 }
@@ -70,7 +70,7 @@ impl Tracer {
             attachments: Attachments::new(programs, ProbePolicy { level, hold, return_probes })?,
             processes: FxHashMap::default(),
             stacks: SharedStacks::default(),
-            endings: Vec::new(),
+            sample_requests: Vec::new(),
             is_function_named: [false; MAX_PROBES],
             files_checked: 0,
             interval: interval.as_nanos() as Nanos,
@@ -92,8 +92,8 @@ impl Tracer {
 
     /// Handles all that has happened so far, in order.
     pub fn catch_up(&mut self, sink: &mut Sink) -> Result<()> {
-        // Before the clock is read, so that the last records of these are in this round.
-        let gone: Vec<_> = self
+        // These are listed before the clock is read, so their last records are in this round.
+        let exited: Vec<_> = self
             .processes
             .values()
             .filter(|traced| traced.main_thread_exited && !process::is_running(traced.id))
@@ -119,7 +119,7 @@ impl Tracer {
             traced.info.read_command(time, &mut self.events);
         }
         self.poll_pools(time);
-        for id in gone {
+        for id in exited {
             if self.processes.get(&id.pid()).is_some_and(|traced| traced.id == id) {
                 self.remove_process(id.pid(), time);
             }
@@ -131,7 +131,7 @@ impl Tracer {
         sink(std::mem::take(&mut self.events), time)
     }
 
-    /// No probe has fired for a while, and only driver calls can.
+    /// Whether polling can slow down: only driver calls are probed, and none has come lately.
     pub fn is_idle(&self) -> bool {
         self.scope.level < Level::Tensor
             && self.interval >= SLOW_INTERVAL_NANOS
@@ -142,7 +142,7 @@ impl Tracer {
         self.next_poll = 0;
     }
 
-    /// Has the next round read the pools of those for which `is_ending` holds.
+    /// Makes the next round read the block tables of the PIDs for which `is_ending` holds.
     pub fn request_block_tables(&mut self, is_ending: impl Fn(u32) -> bool) {
         let ending = self.processes.iter_mut().filter(|&(&pid, _)| is_ending(pid));
         ending
@@ -151,12 +151,12 @@ impl Tracer {
     }
 
     /// The processes to sample now, each with whether it is among `exiting`.
-    pub fn take_endings(&mut self, exiting: &[u32]) -> Vec<(ProcessId, bool)> {
+    pub fn take_sample_requests(&mut self, exiting: &[u32]) -> Vec<(ProcessId, bool)> {
         let exiting = exiting
             .iter()
             .filter_map(|pid| self.processes.get(pid))
             .filter(|traced| traced.info.is_announced());
-        self.endings
+        self.sample_requests
             .drain(..)
             .map(|id| (id, false))
             .chain(exiting.map(|traced| (traced.id, true)))
@@ -164,7 +164,7 @@ impl Tracer {
     }
 
     pub fn on_hold_timeout(&mut self) {
-        let text = "memprof was stalled and let the command go on, so what it started or loaded meanwhile was probed late.".into();
+        let text = "memprof stalled and resumed the command, so what it started or loaded meanwhile was probed late.".into();
         self.events.push(Event::fact(self.clock.now(), ProcessId::NODE, Fact::Note { text }));
     }
 
@@ -177,7 +177,7 @@ impl Tracer {
             tracer.attachments.mark_used(tracer.processes.values().flat_map(|it| &it.image.files))
         };
         if mark_used(self) {
-            // A forked child that has made no call yet may still have it.
+            // A forked child that has made no call yet may still have the file mapped.
             self.rescan_proc();
             mark_used(self);
         }
@@ -243,8 +243,10 @@ impl Tracer {
         let wants_sample = |event: &Event| {
             event.kind.is_out_of_memory() || matches!(event.as_fact(), Some(Fact::Ending(_)))
         };
-        if self.events[start..].iter().any(wants_sample) && !self.endings.contains(&traced.id) {
-            self.endings.push(traced.id);
+        if self.events[start..].iter().any(wants_sample)
+            && !self.sample_requests.contains(&traced.id)
+        {
+            self.sample_requests.push(traced.id);
         }
     }
 
@@ -253,10 +255,10 @@ impl Tracer {
         match change {
             ProcessChange::Forked { parent } => {
                 if self.processes.get(&pid).is_some_and(|traced| process::is_running(traced.id)) {
-                    // The first survey found it.
+                    // A scan of `/proc` has already found it.
                     return;
                 }
-                // Whoever had this PID has gone.
+                // The PID's previous process has exited.
                 self.remove_process(pid, time);
                 let is_followed =
                     self.target.includes_children() && self.processes.contains_key(&parent);
@@ -269,7 +271,8 @@ impl Tracer {
             }
             ProcessChange::Executed { name } => {
                 let Some(traced) = self.processes.get_mut(&pid) else { return };
-                // When another thread execs, it takes over from the main one, which the probes were tied to.
+                // When another thread execs, it takes over from the main one, which the probes were
+                // tied to.
                 if traced.main_thread_exited {
                     self.attachments.detach_process(pid);
                 }
@@ -307,7 +310,7 @@ impl Tracer {
         }
     }
 
-    /// Finds from `/proc` what no record told of: all there is at the start, or after an overflow.
+    /// Scans `/proc` for what no record reported: at the start, and after a ring buffer overflow.
     fn rescan_proc(&mut self) {
         let others =
             process::all_pids().into_iter().filter(|pid| !self.processes.contains_key(pid));
@@ -334,19 +337,18 @@ impl Tracer {
         }
     }
 
-    /// `seen` stands in for the start time of a process that has already gone.
+    /// `seen` stands in for the start time of a process that has already exited.
     fn add_process(&mut self, pid: u32, parent: Option<u32>, seen: u64) -> &mut TracedProcess {
-        let identity = process::stat(pid);
-        let id = identity.map_or_else(
+        let stat = process::stat(pid);
+        let id = stat.map_or_else(
             || ProcessId::new(pid, seen / (1_000_000_000 / procfs::ticks_per_second())),
-            |identity| identity.id,
+            |stat| stat.id,
         );
         let inherited = parent
             .and_then(|parent| self.processes.get(&parent))
             .map(|parent| parent.info.command().to_vec());
         let command = inherited.unwrap_or_else(|| process::command(pid));
-        let traced =
-            TracedProcess::new(id, parent.or(identity.map(|identity| identity.parent)), command);
+        let traced = TracedProcess::new(id, parent.or(stat.map(|stat| stat.parent)), command);
         self.processes.entry(pid).insert_entry(traced).into_mut()
     }
 

@@ -50,7 +50,8 @@ impl AllocatorFinder {
         self.readers().any(|reader| reader.is_searching())
     }
 
-    /// The process's framework, and why its pools cannot be read. One that can be read is preferred.
+    /// The process's framework, and why its pools cannot be read. One that can be read is
+    /// preferred.
     pub fn status(&self) -> Option<(Library, Option<PoolReadError>)> {
         self.readers
             .iter()

@@ -1,8 +1,8 @@
-//! Polls one process's allocators from outside, and decides what of that to record.
+//! Polls one process's allocators from outside, and decides which readings to record.
 //!
-//! Below level `tensor` these totals are all that is known of a pool. At that level the probes say
-//! more, and a reading only supplies what they missed: the blocks from before the trace, or from
-//! while events were lost. At any level, a block table now and then shows the holes.
+//! Below level `tensor` these totals are all that is known of a pool. At that level the probes
+//! report more, and a reading only supplies what they missed: the blocks from before the trace, or
+//! from while events were lost. At any level, an occasional block table shows fragmentation.
 
 mod finder;
 mod series;
@@ -35,13 +35,13 @@ pub struct PoolMonitor {
     id: ProcessId,
     level: Level,
     finder: Result<AllocatorFinder, PoolReadError>,
-    /// Of what is found from now on.
+    /// Whether the pools that are found from now on have a history from before the trace.
     prior: PriorActivity,
     may_be_copy: bool,
     status: Option<Fact>,
     has_read_visibility: bool,
     series: BTreeMap<Device, PoolSeries>,
-    /// The probes' events alone do not give BFC's totals.
+    /// The probes have missed blocks, so a pool with no block table must be polled for its totals.
     has_missed_events: bool,
     requested_table: Option<TableReason>,
     is_urgent: bool,
@@ -53,7 +53,7 @@ pub struct PoolMonitor {
 
 impl PoolMonitor {
     pub fn new(id: ProcessId, level: Level, prior: PriorActivity) -> Self {
-        let is_fork = process::stat(id.pid()).is_some_and(|identity| identity.is_fork);
+        let is_fork = process::stat(id.pid()).is_some_and(|stat| stat.is_fork);
         let is_late = prior != PriorActivity::Traced;
         Self {
             id,
@@ -76,12 +76,12 @@ impl PoolMonitor {
         }
     }
 
-    /// It should be polled before its time.
+    /// Whether to poll now, before the interval has passed.
     pub fn is_urgent(&self) -> bool {
         self.is_urgent
     }
 
-    /// Its program has gone.
+    /// Whether the process has exited or exec'd since this monitor was made.
     pub fn is_outdated(&self) -> bool {
         self.finder.as_ref().is_ok_and(|finder| !finder.memory.is_current())
     }
@@ -94,7 +94,7 @@ impl PoolMonitor {
         self.finder.as_ref().ok().and_then(|finder| Some((finder.python?, &finder.memory)))
     }
 
-    /// Something has happened that its table should be seen for.
+    /// Asks for a prompt poll with block tables, as at an OOM or an exit.
     pub fn request_table(&mut self) {
         self.requested_table.get_or_insert(TableReason::Look);
         self.is_urgent = true;
@@ -108,7 +108,7 @@ impl PoolMonitor {
             .or(Some(TableReason::Loss));
     }
 
-    /// The driver took some of its memory back, `age` ago.
+    /// The process returned memory to the driver, `age` ago.
     pub fn on_driver_release(&mut self, age: Duration) {
         if let Some((read, purpose @ (TableReason::Attach | TableReason::Loss))) = self.last_tables
             && read.elapsed() < age + RACE_WINDOW
@@ -117,7 +117,7 @@ impl PoolMonitor {
         }
     }
 
-    /// What is news. It all belongs to a time just before the call.
+    /// Returns what has changed. The caller timestamps it all just before the call.
     pub fn poll(&mut self) -> Vec<EventKind> {
         let mut events = Vec::new();
         let is_urgent = std::mem::take(&mut self.is_urgent);
@@ -174,7 +174,7 @@ impl PoolMonitor {
         })
     }
 
-    /// One for each device that has been used; `None` if the totals would not hold still.
+    /// A reading for each device that has been used. `None` if the totals kept changing.
     fn read(
         &self,
         finder: &AllocatorFinder,
@@ -214,8 +214,8 @@ impl PoolMonitor {
         purpose: Option<TableReason>,
         events: &mut Vec<EventKind>,
     ) {
-        let repairs = purpose.is_some_and(|purpose| purpose != TableReason::Look);
-        if !readings.iter().any(|reading| reading.lacks_table) || !repairs {
+        let is_repair = purpose.is_some_and(|purpose| purpose != TableReason::Look);
+        if !readings.iter().any(|reading| reading.lacks_table) || !is_repair {
             self.requested_table = None;
         }
         if let Some(purpose) = purpose.filter(|_| !readings.is_empty()) {
@@ -230,7 +230,7 @@ impl PoolMonitor {
             series.advance(totals);
             let is_polled =
                 self.level < Level::Tensor || (!supports_table && self.has_missed_events);
-            if is_polled || (repairs && supports_table) {
+            if is_polled || (is_repair && supports_table) {
                 series.emit_bytes(!is_polled, events);
             }
             if is_polled || table.is_some() {
@@ -267,7 +267,8 @@ struct PoolReading {
 }
 
 impl PoolReading {
-    /// Another pool on the same device. Their peaks need not have come together.
+    /// Adds another pool on the same device. The peaks are not summed: they need not have
+    /// coincided.
     fn add(&mut self, other: Totals) {
         let join = |a: PeakStat, b: PeakStat| {
             let current = a.current.saturating_add(b.current);
@@ -280,3 +281,6 @@ impl PoolReading {
             totals.counts.allocations.saturating_add(other.counts.allocations);
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -8,18 +8,19 @@ use crate::model::{Counts, EventKind, Fact, PeakStat, Polled};
 pub struct PoolSeries {
     last: Totals,
     counts: Counts,
-    /// What has been sent. Peaks wait here until they can be.
+    /// The allocated and reserved bytes that were last emitted.
     sent_bytes: Option<(u64, Option<u64>)>,
     sent_counts: Option<Counts>,
+    /// The peaks of allocated and reserved since bytes were last emitted.
     peaks: (u64, u64),
 }
 
-/// What a first reading's peaks and counts are of.
+/// Whether the activity before a pool's first reading is part of the trace.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum PriorActivity {
     Traced,
     Untraced,
-    /// Untraced, but its counts are wanted.
+    /// It was not traced, but its counts are wanted, as in a snapshot.
     UntracedWithCounts,
 }
 
@@ -99,6 +100,31 @@ impl PoolSeries {
 mod tests {
     use super::*;
     use crate::model::Device;
+
+    #[test]
+    fn what_came_before_the_first_reading_counts_only_if_it_was_traced() {
+        let (device, counts) = (Device::Gpu(0), Counts { allocations: 100, ..Counts::default() });
+        let first =
+            Totals { device, allocated: PeakStat { current: 5, peak: 90 }, reserved: None, counts };
+        let earlier = Fact::EarlierPeaks { device, allocated: 90, reserved: None };
+        for (prior, earlier, peak, allocations) in [
+            (PriorActivity::Traced, None, 90, 100),
+            (PriorActivity::Untraced, Some(earlier.clone()), 5, 0),
+            (PriorActivity::UntracedWithCounts, Some(earlier), 5, 100),
+        ] {
+            let mut events = Vec::new();
+            let mut series = PoolSeries::new(first, prior, &mut events);
+            series.advance(first);
+            series.emit_bytes(false, &mut events);
+            series.emit_counts(&mut events);
+            let polled = [
+                Polled::Bytes { device, allocated: PeakStat { current: 5, peak }, reserved: None },
+                Polled::Counts { device, counts: Counts { allocations, ..counts } },
+            ];
+            let expected = earlier.map(EventKind::from).into_iter();
+            assert_eq!(events, Vec::from_iter(expected.chain(polled.map(EventKind::Polled))));
+        }
+    }
 
     #[test]
     fn resets_by_the_job_lose_no_peak_and_no_count() {

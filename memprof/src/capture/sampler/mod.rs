@@ -1,7 +1,10 @@
-//! Polls the counters that need no eBPF, on a thread of its own: NVML's calls share a lock, and can hang.
+//! Polls the counters that need no eBPF, on a thread of its own: NVML's calls share a lock, and can
+//! hang.
 
 mod gpu_snapshots;
+mod gpu_usage;
 mod lifecycle;
+mod orphan;
 mod process_set;
 mod sampled_process;
 mod usage;
@@ -16,12 +19,14 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use self::gpu_snapshots::GpuSnapshotter;
 pub use self::gpu_snapshots::read_gpu_snapshots;
+use self::gpu_usage::SampleReason;
 pub use self::lifecycle::Lifecycle;
 use self::process_set::ProcessSet;
-use self::sampled_process::{PRIVATE_BYTES_BACKOFF, SampleReason};
+use self::sampled_process::PRIVATE_BYTES_BACKOFF;
 pub use self::usage::read_node;
 use self::usage::read_usage;
-use super::{Clock, Target};
+use super::clock::Clock;
+use super::target::Target;
 use crate::host::Gpus;
 use crate::model::{Event, GpuIndex, ProcessId, Sample};
 
@@ -41,7 +46,7 @@ enum SamplerCommand {
 pub struct Sampler(Sender<SamplerCommand>);
 
 impl Sampler {
-    /// It `reads_pools` if no collector does.
+    /// Starts the thread. With `reads_pools` it also polls the allocators, as no collector does.
     pub fn start(
         target: Target,
         gpus: Gpus,
@@ -51,7 +56,8 @@ impl Sampler {
         output: UnboundedSender<Vec<Event>>,
     ) -> Result<Self> {
         let (sender, commands) = mpsc::channel();
-        // On a whole node all processes share that part, which shrinks as the samples get slower.
+        // On a whole node, all processes share one budget for reading private bytes. A longer
+        // interval makes it smaller.
         let node_backoff = (interval.as_millis().min(10_000) as u32).max(PRIVATE_BYTES_BACKOFF);
         let mut poller = Poller {
             node_backoff: matches!(target, Target::Node).then_some(node_backoff),
@@ -75,17 +81,17 @@ impl Sampler {
         self.send(SamplerCommand::AddProcess(process, command));
     }
 
-    /// A driver call has changed what is used.
+    /// Brings the next sample forward, because a driver call has changed memory use.
     pub fn sample_soon(&self) {
         self.send(SamplerCommand::SampleSoon);
     }
 
-    /// Returns once the sample is taken.
+    /// Samples a process at an OOM or its exit, and waits for that.
     pub fn sample_now(&self, process: ProcessId, is_exiting: bool) {
         self.wait_for(process, if is_exiting { SampleReason::Exit } else { SampleReason::Ending });
     }
 
-    /// The same for a routine sample.
+    /// Takes a routine sample of a process, and waits for that.
     pub fn refresh(&self, process: ProcessId) {
         self.wait_for(process, SampleReason::Periodic);
     }
@@ -102,7 +108,7 @@ impl Sampler {
     }
 
     fn send(&self, command: SamplerCommand) {
-        // Once it has stopped, there is nothing left to wish for.
+        // A sampler that has stopped has no use for commands.
         let _ = self.0.send(command);
     }
 }
@@ -172,9 +178,9 @@ impl Poller {
             }
         }
         for snapshot in self.snapshots.read(&mut self.gpus, &usage) {
-            self.snapshots.record(snapshot, is_urgent, &mut events);
+            self.snapshots.record(snapshot, is_urgent, Instant::now(), &mut events);
         }
-        // Stamped after the readings, so that nothing they include comes later.
+        // The time is taken after the readings, so that nothing they include comes later.
         let time = self.clock.now();
         events.iter_mut().for_each(|event| event.time = time);
         let _ = self.output.send(events);
@@ -183,7 +189,7 @@ impl Poller {
     fn poll_node(&mut self, events: &mut Vec<Event>) {
         for sample in read_node(&self.gpus) {
             let device = if let Sample::Gpu { gpu, .. } = sample { Some(gpu) } else { None };
-            // The host's is always sent, which is how time passes in a trace where nothing changes.
+            // The host's sample is always sent, so that time advances in an idle trace.
             if self.node.insert(device, sample) != Some(sample) || device.is_none() {
                 events.push(Event::sample(0, ProcessId::NODE, sample));
             }

@@ -1,4 +1,4 @@
-//! Which processes are sampled.
+//! Keeps the set of sampled processes up to date.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ use crate::model::{Event, Fact, ProcessId};
 pub struct ProcessSet {
     target: Target,
     by_pid: BTreeMap<u32, SampledProcess>,
-    /// The PIDs of the last look, so that only new ones are read.
+    /// The PIDs at the last update, so that only new ones are read.
     known_pids: BTreeSet<u32>,
     kernel_log: Option<KernelLog>,
 }
@@ -34,7 +34,7 @@ impl ProcessSet {
         self.by_pid.values_mut()
     }
 
-    /// `command` is what the recording already says of it.
+    /// `command` is the command line that the trace already has for the process, if any.
     pub fn add_process(&mut self, id: ProcessId, command: Vec<String>) {
         if self.by_pid.get(&id.pid()).is_none_or(|sampled| sampled.id != id) {
             let is_traced_from_start = matches!(self.target, Target::Command { .. });

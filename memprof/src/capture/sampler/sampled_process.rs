@@ -1,40 +1,30 @@
-//! The counters of one process. Events get their time from the caller.
+//! Samples the counters of one process. The caller timestamps the events.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use nix::time::ClockId;
 
+use super::gpu_usage::{GpuUsageTracker, SampleReason};
 use super::lifecycle::Lifecycle;
 use super::usage::UsageByGpu;
 use crate::capture::Clock;
 use crate::capture::pools::{PoolMonitor, PriorActivity};
 use crate::host::process;
-use crate::model::{Event, Fact, GpuIndex, Level, ProcessId, Sample};
+use crate::model::{Event, Fact, Level, ProcessId, Sample};
 
-/// An exiting process leaves the GPU's list first. Taking that for zero would erase what it held.
-const UNLISTED_TIMEOUT: Duration = Duration::from_secs(2);
-/// Reading private bytes walks page tables under the job's lock, so it gets one part in this many.
+/// Reading private bytes walks page tables under the job's lock, so the next read waits this many
+/// times as long as the last one took.
 pub const PRIVATE_BYTES_BACKOFF: u32 = 100;
 const MAX_CHEAP_READ_TIME: Duration = Duration::from_millis(50);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum SampleReason {
-    Periodic,
-    /// Its interpreter is about to tear down.
-    Ending,
-    Exit,
-}
 
 pub struct SampledProcess {
     pub id: ProcessId,
     command: Vec<String>,
-    /// Its whole life is traced, so the kernel's high-water mark is a peak of the trace.
+    /// If so, the kernel's high-water mark of resident bytes is a peak of the trace.
     is_traced_from_start: bool,
-    /// What was sent last, and when the GPU last listed it.
-    gpus: BTreeMap<GpuIndex, (Option<u64>, Instant)>,
+    gpus: GpuUsageTracker,
     host: Option<Sample>,
-    /// The value, when it was read, and how long that took.
+    /// The private bytes, when they were read, and how long that took.
     private: Option<(Option<u64>, Instant, Duration)>,
     pools: Option<PoolMonitor>,
     pub lifecycle: Lifecycle,
@@ -47,7 +37,7 @@ impl SampledProcess {
             id,
             command,
             is_traced_from_start,
-            gpus: BTreeMap::new(),
+            gpus: GpuUsageTracker::default(),
             host: None,
             private: None,
             pools: None,
@@ -60,21 +50,21 @@ impl SampledProcess {
         !self.command.is_empty() || self.host.is_some()
     }
 
-    /// Says who it is, if that is news.
-    pub fn update_info(&mut self, now: &process::ProcessStat, events: &mut Vec<Event>) {
+    /// Emits the process's command, identity and orphan state, where they have changed.
+    pub fn update_info(&mut self, stat: &process::ProcessStat, events: &mut Vec<Event>) {
         let (command, mut facts) = (process::command(self.id.pid()), Vec::new());
         if !command.is_empty() && command != self.command {
             self.command.clone_from(&command);
-            facts.push(Fact::Process { parent: Some(now.parent), command });
+            facts.push(Fact::Process { parent: Some(stat.parent), command });
         }
         if !std::mem::replace(&mut self.is_identified, true) || !facts.is_empty() {
             facts.extend(self.lifecycle.identify(self.id, false));
         }
-        facts.extend(self.lifecycle.observe(now));
+        facts.extend(self.lifecycle.observe(stat));
         events.extend(facts.into_iter().map(|fact| Event::fact(0, self.id, fact)));
     }
 
-    /// `rest` is how many times its cost must pass before the private bytes are read again.
+    /// `backoff` is how many times their read time must pass before private bytes are read again.
     pub fn sample(
         &mut self,
         usage: &UsageByGpu,
@@ -83,33 +73,13 @@ impl SampledProcess {
         events: &mut Vec<Event>,
     ) {
         let is_periodic = reason == SampleReason::Periodic;
-        // While the driver does not answer, the last figure is not passed off as the current one.
-        for (&gpu, (sent, _)) in self.gpus.iter_mut().filter(|it| !usage.contains_key(it.0)) {
-            let unknown = Event::sample(0, self.id, Sample::Gpu { gpu, used: None });
-            events.extend(sent.take().map(|_| unknown));
+        let was_on_gpu = self.gpus.was_ever_listed();
+        let on_gpus = self.gpus.update(self.id.pid(), usage, reason, Instant::now());
+        if !was_on_gpu && self.gpus.was_ever_listed() {
+            let identity = self.lifecycle.identify(self.id, true);
+            events.extend(identity.map(|it| Event::fact(0, self.id, it)));
         }
-        for (&gpu, usage) in usage {
-            let last = self.gpus.get(&gpu).copied();
-            let (used, listed) = match (usage.get(&self.id.pid()), last) {
-                (Some(&used), _) => (used, Instant::now()),
-                (None, Some((_, listed)))
-                    if reason == SampleReason::Ending
-                        || (is_periodic && listed.elapsed() > UNLISTED_TIMEOUT) =>
-                {
-                    (Some(0), listed)
-                }
-                (None, _) => continue,
-            };
-            if self.gpus.is_empty() {
-                events.extend(
-                    self.lifecycle.identify(self.id, true).map(|it| Event::fact(0, self.id, it)),
-                );
-            }
-            self.gpus.insert(gpu, (used, listed));
-            if !is_periodic || last.is_none_or(|(sent, _)| sent != used) {
-                events.push(Event::sample(0, self.id, Sample::Gpu { gpu, used }));
-            }
-        }
+        events.extend(on_gpus.into_iter().map(|sample| Event::sample(0, self.id, sample)));
 
         let Some((resident, peak)) = process::resident_bytes(self.id.pid()) else { return };
         let sample = Sample::Host {
@@ -145,7 +115,7 @@ impl SampledProcess {
         {
             return bytes;
         }
-        // Not the time on the wall, which on a busy node is mostly spent waiting.
+        // On a busy node, wall-clock time would be mostly waiting.
         let cpu_time =
             || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default();
         let (before, bytes) = (cpu_time(), process::private_bytes(self.id.pid()));

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use crate::host::{Gpus, HostMemory, UsageByPid};
-use crate::model::{Event, Fact, GpuIndex, ProcessId, Sample};
+use crate::host::{Gpus, UsageByPid};
+use crate::model::{Event, Fact, GpuIndex, HostMemory, ProcessId, Sample};
 
 const PID_NAMESPACE_NOTE: &str = "memprof has a PID namespace of its own, so it sees only the processes in that, and a driver \
      before 565 may give their memory under other PIDs. For the whole node, run it in the host's (--pid=host, hostPID).";
 
-/// Only for the GPUs that have a list.
+/// Usage by PID, for each GPU whose driver lists its processes.
 pub type UsageByGpu = BTreeMap<GpuIndex, UsageByPid>;
 
-/// What is in use on each device, by anyone.
+/// The total memory in use on each GPU and on the host.
 pub fn read_node(gpus: &Gpus) -> Vec<Sample> {
     let on_gpus = gpus.indices().map(|gpu| Sample::Gpu { gpu, used: gpus.memory(gpu).used });
     let on_host = HostMemory::read().map(|memory| Sample::Host {
@@ -29,7 +29,7 @@ pub fn read_usage(gpus: &mut Gpus, notes: &mut Vec<Event>) -> UsageByGpu {
         note(PID_NAMESPACE_NOTE.into());
     }
     if gpus.list.iter().any(|gpu| gpu.total_bytes.is_none()) {
-        note("A GPU does not tell its size, as when it shares the host's memory; `cpu` then shows how full that is.".into());
+        note("A GPU does not report its size, as when it shares the host's memory; `cpu` then shows how full that is.".into());
     }
     for gpu in gpus.indices() {
         match gpus.usage_by_pid(gpu) {

@@ -14,7 +14,7 @@ pub struct Catalog {
     frames: FxHashMap<Frame, FrameId>,
     stacks: FxHashMap<Stack, StackId>,
     ranges: FxHashMap<String, RangeId>,
-    /// To be sent before the events that use them.
+    /// New definitions, which must be sent before the events that use them.
     pub definitions: Vec<Fact>,
 }
 
@@ -51,4 +51,32 @@ fn intern<T: Clone + Eq + Hash>(
         define(next, item.clone());
         next
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stack_is_defined_once_and_the_empty_one_never() {
+        let mut catalog = Catalog::default();
+        let stack = |frames: &[FrameId]| Stack { frames: frames.into(), ..Stack::default() };
+        let ids = [&[4, 5][..], &[], &[5], &[4, 5]].map(|frames| catalog.stack(stack(frames)));
+        assert_eq!(ids, [1, 0, 2, 1]);
+        assert_eq!(
+            catalog.definitions,
+            [
+                Fact::Stack { id: 1, stack: stack(&[4, 5]) },
+                Fact::Stack { id: 2, stack: stack(&[5]) }
+            ]
+        );
+    }
+
+    #[test]
+    fn range_names_past_the_limit_share_one_id() {
+        let mut catalog = Catalog::default();
+        let ids: Vec<_> = (0..5000).map(|step| catalog.range(format!("step {step}"))).collect();
+        assert_eq!([ids[4095], ids[4096], ids[4999]], [4096, 4097, 4097]);
+        assert_eq!(catalog.range("step 0".into()), 1);
+    }
 }

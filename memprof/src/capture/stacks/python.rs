@@ -11,7 +11,7 @@ use crate::cpython::{Build, Function};
 use crate::host::ProcessMemory;
 use crate::model::{Frame, FrameId, Origin, Stack, StackId};
 
-/// Past this many, those that can never come again are dropped.
+/// Past this many stacks, those that the kernel can no longer refer to are dropped.
 const PRUNE_THRESHOLD: usize = 1 << 16;
 const MAX_LINE_TABLE_BYTES: u64 = 1 << 20;
 const MAX_WALK_ATTEMPTS: usize = 100;
@@ -20,9 +20,9 @@ pub struct PythonStacks {
     pid: u32,
     build: Build,
     load_address: u64,
-    /// By address. `None` is one that could not be read.
+    /// Functions by the address of their code object. `None` if it could not be read.
     functions: FxHashMap<u64, Option<KnownFunction>>,
-    /// By the kernel's id.
+    /// Stacks by the id that the kernel gave them.
     stacks: FxHashMap<u64, KnownStack>,
 }
 
@@ -78,7 +78,7 @@ impl PythonStacks {
         {
             let Some(Some(KnownFunction { function, frames })) = self.functions.get_mut(&code)
             else {
-                // What lies beyond a frame that makes no sense is not to be trusted.
+                // The frames beyond an unreadable one cannot be trusted.
                 stack.is_cut = true;
                 break;
             };
@@ -114,7 +114,7 @@ impl PythonStacks {
         );
     }
 
-    /// The stack of a thread that may be running. It is cut, and empty, if it never held still.
+    /// The stack of a thread that may be running. It is cut, and empty, if no two walks agreed.
     pub fn read_thread(
         &mut self,
         memory: &ProcessMemory,

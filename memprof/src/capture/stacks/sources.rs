@@ -1,4 +1,4 @@
-//! Adds the text of its line to a frame, while the job's files are there to be read.
+//! Adds the source line's text to a frame, while the job's files can still be read.
 
 use rustc_hash::FxHashMap;
 
@@ -23,12 +23,12 @@ impl SourceCache {
         self.files.as_ref()
     }
 
-    /// A job can change its root and its user. Once it has gone, the last that were seen stand.
+    /// A job can change its root and its user. After it exits, the last ones seen are used.
     pub fn refresh(&mut self) {
         self.files = JobFiles::of(self.process).or(self.files.take());
     }
 
-    /// Only for frames that can be a site.
+    /// Only frames that can be an allocation site get their line.
     pub fn with_source_line(&mut self, mut frame: Frame) -> Frame {
         let Some((path, line)) =
             frame.file.as_ref().zip(frame.line).filter(|_| frame.origin() >= Origin::Package)

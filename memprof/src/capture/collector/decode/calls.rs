@@ -1,4 +1,4 @@
-//! CUDA and HIP calls. Of calls inside one another, as the driver's under the runtime's, only the
+//! Decodes CUDA and HIP calls. Of nested calls, such as the driver's under the runtime's, only the
 //! outermost counts.
 
 use memprof_common::{Cookie, Hit, Return};
@@ -10,9 +10,9 @@ use crate::model::{Device, DriverChange, EventKind, MemoryKind};
 
 #[derive(Debug, Default)]
 pub(super) struct Calls {
-    /// Each thread's calls under way, outermost first.
+    /// Each thread's open calls, outermost first.
     stacks: FxHashMap<u32, Vec<OpenCall>>,
-    /// What the outermost calls under way will free, by thread; `None` once that has been sent.
+    /// What each thread's outermost open call will free; `None` once that has been sent.
     open_frees: FxHashMap<u32, Option<DriverChange>>,
 }
 
@@ -26,7 +26,7 @@ impl Calls {
     pub fn enter(&mut self, call: Call, entry: &Hit) {
         let (header, stack_pointer) = (entry.header, entry.arguments[5]);
         let stack = self.stacks.entry(header.thread).or_default();
-        // A call whose frame has gone has ended unseen.
+        // If a call's stack frame is gone, its return was missed.
         let ended = stack
             .iter()
             .position(|open| open.stack_pointer < stack_pointer || open.cookie == header.cookie);
@@ -90,7 +90,7 @@ impl Calls {
     }
 }
 
-/// What a call gives back, which its arguments alone tell.
+/// What a call frees. That is known from its arguments alone.
 fn release(call: Call, entry: &Hit) -> Option<DriverChange> {
     let [first, second, ..] = entry.arguments;
     match call {

@@ -1,4 +1,4 @@
-//! Which device a call is for. No call says: it is the state of the calling thread.
+//! Tracks which device a call is for. That is no argument, but the calling thread's state.
 
 use memprof_common::{Header, Return};
 use rustc_hash::FxHashMap;
@@ -39,7 +39,7 @@ pub(super) struct Contexts {
 
 #[derive(Debug, Default)]
 struct ThreadContexts {
-    /// As chosen through the runtime.
+    /// The device that the thread chose through the runtime API.
     device: Option<Device>,
     /// The driver's stack of contexts, and when its top was set.
     stack: Vec<u64>,
@@ -50,7 +50,8 @@ pub(super) fn ordinal(argument: u64) -> Device {
     u8::try_from(argument as u32).map_or(Device::UnknownGpu, Device::Gpu)
 }
 
-/// A `CUmemLocation`: a kind, then an id.
+/// A `CUmemLocation` is `type` and `id`, 32 bits each (cuda.h). The type is 1 for
+/// `CU_MEM_LOCATION_TYPE_DEVICE`, and 2 to 4 for `_HOST`, `_HOST_NUMA` and `_HOST_NUMA_CURRENT`.
 pub(super) fn location(word: u64) -> Option<Device> {
     match word as u32 {
         1 => Some(ordinal(word >> 32)),
@@ -99,7 +100,7 @@ impl Contexts {
         self.threads.remove(&thread);
     }
 
-    /// Follows a call that succeeded.
+    /// Applies a call that succeeded.
     pub fn apply(&mut self, call: Call, record: &Return) -> Option<DriverChange> {
         let (header, arguments) = (&record.entry.header, record.entry.arguments);
         match call {
@@ -153,7 +154,7 @@ impl Contexts {
         if thread.changed < call.time {
             thread.stack.pop();
         } else if let Some(&context) = thread.stack.last() {
-            // The runtime made this context current for the device, which tells whose it is.
+            // The runtime made this context current during the call, so it is this device's.
             self.owners.entry(context).or_insert(DeviceContext::primary(device));
         }
     }

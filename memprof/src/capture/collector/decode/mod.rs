@@ -14,7 +14,7 @@ use crate::model::{EventKind, Fact, Library};
 pub struct Decoder {
     calls: Calls,
     contexts: Contexts,
-    /// In the order of [`ALLOCATORS`].
+    /// A decoder for each allocator, in the order of [`ALLOCATORS`].
     allocators: Vec<Box<dyn HookDecoder>>,
 }
 
@@ -26,7 +26,7 @@ impl Default for Decoder {
 }
 
 impl Decoder {
-    /// `late` says that the library was in use before it was probed.
+    /// `late` means that the library was in use before it was probed.
     pub fn library_probed(&mut self, library: Library, late: bool) {
         if library.is_gpu_api() {
             self.contexts.missed_start |= late;
@@ -34,7 +34,7 @@ impl Decoder {
         }
     }
 
-    /// After a loss, a call's end may never be seen.
+    /// After lost events, an open call's return may never arrive.
     pub fn forget_open_calls(&mut self) {
         self.calls = Calls::default();
     }

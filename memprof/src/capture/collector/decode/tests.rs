@@ -105,6 +105,69 @@ fn after_a_late_attach_set_device_reveals_a_contexts_device() {
 }
 
 #[test]
+fn a_runtime_call_and_the_driver_call_inside_it_are_one_allocation() {
+    let mut job = Job::default();
+    let outer = job.enter(1, "cudaMalloc", [1, 64], 0);
+    let retain = job.enter(1, "cuDevicePrimaryCtxRetain", [1, 0], 10);
+    job.leave(retain, 0, 0xc0);
+    let inner = job.enter(1, "cuMemAlloc_v2", [1, 64], 10);
+    job.leave(inner, 0, 0xa0);
+    job.leave(outer, 0, 0xa0);
+    let device = Device::Gpu(0);
+    assert_eq!(job.changes(), [DriverChange::ContextOpened { device }, allocated(device, 0xa0)]);
+    assert_eq!(job.events.iter().filter(|kind| matches!(kind, EventKind::Call { .. })).count(), 1);
+}
+
+#[test]
+fn set_device_affects_only_its_own_thread() {
+    let mut job = Job::default();
+    let set_device = job.enter(1, "cudaSetDevice", [3, 0], 0);
+    job.leave(set_device, 0, 0);
+    for (thread, address) in [(1, 0xa0), (2, 0xb0)] {
+        let entry = job.enter(thread, "cudaMalloc", [1, 64], 0);
+        job.leave(entry, 0, address);
+    }
+    assert_eq!(job.changes(), [allocated(Device::Gpu(3), 0xa0), allocated(Device::Gpu(0), 0xb0)]);
+}
+
+#[test]
+fn a_primary_context_closes_at_its_last_release() {
+    let mut job = Job::default();
+    for _ in 0..2 {
+        let retain = job.enter(1, "cuDevicePrimaryCtxRetain", [1, 2], 0);
+        job.leave(retain, 0, 0xc0);
+    }
+    let device = Device::Gpu(2);
+    let changes = [
+        DriverChange::ContextOpened { device },
+        DriverChange::ContextClosed { device, context: 0 },
+    ];
+    for count in [1, 2] {
+        let release = job.enter(1, "cuDevicePrimaryCtxRelease_v2", [2, 0], 0);
+        job.leave(release, 0, 0);
+        assert_eq!(job.changes(), changes[..count]);
+    }
+}
+
+#[test]
+fn a_pitched_allocation_takes_its_pitch_times_its_height() {
+    let mut job = Job::default();
+    let entry = job.hit(1, "cuMemAllocPitch_v2", [1, 2, 100, 30, 4, 1000]);
+    job.feed(Record::Return(Return { entry, time: 2, status: 0, result: 0xa0, extra: 512 }));
+    assert!(matches!(job.changes()[..], [DriverChange::Allocated { size: 15_360, .. }]));
+}
+
+#[test]
+fn physical_memory_is_on_the_device_that_its_properties_name() {
+    for (location, device) in [(5 << 32 | 1, Device::Gpu(5)), (5 << 32 | 3, Device::Cpu)] {
+        let mut job = Job::default();
+        let entry = job.enter(1, "cuMemCreate", [1, 64], 0);
+        job.feed(Record::Return(Return { entry, time: 2, status: 0, result: 7, extra: location }));
+        assert_eq!(job.changes(), [DriverChange::Created { device, handle: 7, size: 64 }]);
+    }
+}
+
+#[test]
 fn where_bfcs_hook_is_inlined_a_request_and_its_grant_make_an_allocation() {
     let mut job = Job::default();
     let request = job.hit(1, "AllocationAttributesE", [0xf0, 64, 1000, 0, 0, 0]);
@@ -121,7 +184,7 @@ fn where_bfcs_hook_is_inlined_a_request_and_its_grant_make_an_allocation() {
 proptest! {
     #![proptest_config(crate::seeded(64))]
 
-    /// The registers are the job's to fill.
+    /// The job controls the registers.
     #[test]
     fn no_record_makes_it_panic(records in prop::collection::vec((0..PROBES.len(), 0..3_u32, any::<[u64; 8]>(), any::<bool>()), 0..300)) {
         let mut job = Job::default();

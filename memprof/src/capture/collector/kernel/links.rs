@@ -1,4 +1,4 @@
-//! Takes probes off, away from the thread that reads events: the kernel is slow about it.
+//! Detaches probes in the background: it is too slow for the thread that reads events.
 
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Sender};
@@ -36,14 +36,14 @@ impl LinkCloser {
         };
         let thread = thread::Builder::new().name("closer".into()).spawn(move || {
             while let Ok(first) = queue.recv() {
-                // These close one at a time, under a lock that attaching needs.
+                // Perf links close one at a time, under a lock that attaching needs.
                 if let Link::Perf(_) = first {
                     while is_busy() {
                         thread::sleep(CLOSE_DELAY);
                     }
                     continue;
                 }
-                // These share their waits.
+                // Multi links that close together share one wait for the kernel.
                 thread::scope(|scope| {
                     for link in
                         [first].into_iter().chain(queue.try_iter().take(MAX_CLOSING_THREADS))
@@ -57,11 +57,11 @@ impl LinkCloser {
     }
 
     pub fn close(&self, links: Vec<Link>) {
-        // If the thread has gone, the failed send drops the link here.
+        // If the thread has exited, the failed send drops the link here.
         links.into_iter().for_each(|link| drop(self.links.send(link)));
     }
 
-    /// Makes closing give way to the attaching that is about to happen.
+    /// Delays the closing of links, so that an attach that is about to happen is not blocked.
     pub fn defer_for_attach(&self) {
         self.set_last_attach(Some(Instant::now()));
     }

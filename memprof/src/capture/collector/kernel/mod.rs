@@ -1,7 +1,8 @@
-//! The kernel's side of tracing: the eBPF programs, their ring, and the records of processes.
+//! The kernel's side of tracing: the eBPF programs, their ring buffer, and process events.
 
 mod links;
 mod multi;
+mod program;
 mod ring;
 mod seccomp;
 mod task_layout;
@@ -21,56 +22,37 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use memprof_common::{Cookie, Interpreter, Settings, python};
 
 pub use self::links::{Link, LinkCloser};
+pub use self::program::Program;
 pub use self::ring::{Record, RingBuffer};
 pub use self::seccomp::return_probes_are_safe;
 pub use self::watcher::{ProcessChange, ProcessEvent, ProcessWatcher};
+use crate::model::HostInfo;
 
-/// `cargo xtask build-ebpf` makes it, so that nobody else needs the eBPF toolchain.
+/// The object is committed, so a build needs no eBPF toolchain. `cargo xtask build-ebpf` rebuilds
+/// it.
 const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../ebpf/memprof.bpf.o");
-/// `PROC_PID_INIT_INO`.
+/// The inode number of the initial PID namespace.
 const PROC_PID_INIT_INO: u64 = 0xefff_fffc;
-
-/// In the order of attaching: a call must not be seen to start before it can be seen to end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Program {
-    Return,
-    RetOpcode,
-    Call,
-    Hook,
-}
-
-impl Program {
-    pub const ALL: [Self; 4] = [Self::Return, Self::RetOpcode, Self::Call, Self::Hook];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Return => "on_return",
-            Self::RetOpcode => "on_ret_opcode",
-            Self::Call => "on_call",
-            Self::Hook => "on_hook",
-        }
-    }
-}
 
 pub struct Programs {
     ebpf: Ebpf,
     /// `None` where each probe needs a perf event of its own.
     multi: Option<multi::MultiPrograms>,
-    /// By PID, or why Python stacks cannot be had here.
+    /// Each process's interpreter by PID, or why this kernel cannot give Python stacks.
     interpreters: Result<HashMap<MapData, u32, [u64; 7]>, String>,
     last_seed: u64,
 }
 
-/// Whether probes work here; if not, why not and what to do.
+/// Checks that this process can load the probes. The error gives the cause and the fix.
 pub fn check_probes() -> Result<()> {
     load(1 << 12, true).map(drop)
 }
 
-/// The error names the cause and the fix.
+/// Loads the programs, without attaching them. The error gives the cause and the fix.
 pub fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Programs, RingBuffer, ProcessWatcher)> {
     let attempt = || {
         ensure!(cfg!(target_arch = "x86_64"), "probes are built for x86-64 only");
-        // Enterprise kernels backport what we need, so only the hopeless are not tried.
+        // Enterprise kernels backport what we need, so only older ones are refused untried.
         ensure!(!is_older_than(4, 18), "it has no BPF ring buffer");
         let (programs, ring) = Programs::load(ring_bytes, allow_multi)?;
         Ok((programs, ring, ProcessWatcher::open()?))
@@ -88,9 +70,9 @@ fn explain(error: &anyhow::Error) -> anyhow::Error {
     let errno = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error);
     let is_root = nix::unistd::geteuid().is_root();
     if !is_root && matches!(errno, Some(libc::EPERM | libc::EACCES)) {
-        anyhow!("probes need root. Add --sudo, which raises only memprof's collector")
+        anyhow!("probes need root. Add --sudo, which runs only memprof's collector as root")
     } else if is_older_than(5, 15) {
-        let release = crate::host::System::describe().kernel.unwrap_or_default();
+        let release = HostInfo::describe().kernel.unwrap_or_default();
         anyhow!("kernel {release} is too old for probes ({cause}). Use Linux 5.15 or later")
     } else if errno == Some(libc::EPERM) {
         anyhow!(
@@ -99,14 +81,14 @@ fn explain(error: &anyhow::Error) -> anyhow::Error {
         )
     } else {
         anyhow!(
-            "the kernel did not take memprof's probes ({cause}). It needs CONFIG_BPF_EVENTS and CONFIG_UPROBE_EVENTS; -v shows more"
+            "the kernel rejected memprof's probes ({cause}). It needs CONFIG_BPF_EVENTS and CONFIG_UPROBE_EVENTS; -v shows more"
         )
     }
 }
 
 impl Programs {
     fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Self, RingBuffer)> {
-        // A log of every instruction takes minutes to make.
+        // A verifier log of every instruction would take minutes.
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .verifier_log_level(VerifierLogLevel::STATS)
@@ -153,7 +135,7 @@ impl Programs {
         Ok(self.ebpf.program_mut(program.name()).context("no program")?.try_into()?)
     }
 
-    /// From now on, hits in this process get their Python stacks. The error says why not.
+    /// Makes the kernel attach a Python stack to this process's hits. The error says why it cannot.
     pub fn register_interpreter(
         &mut self,
         pid: u32,
@@ -181,7 +163,7 @@ impl Programs {
         }
     }
 
-    /// Puts `program` on offsets of `file`, for one process or for all, and adds to `links`.
+    /// Attaches `program` at offsets of `file`, for one process or for all, and adds to `links`.
     pub fn attach(
         &mut self,
         program: Program,

@@ -17,12 +17,12 @@ use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_KPROBE;
 use aya_obj::generated::{bpf_attr, bpf_cmd};
 use memprof_common::Cookie;
 
-use super::Program;
+use super::program::Program;
 
-/// `BPF_F_UPROBE_MULTI_RETURN`.
+/// Makes a link's probes return probes (linux/bpf.h).
 const BPF_F_UPROBE_MULTI_RETURN: u32 = 1;
 
-/// In the order of [`Program::ALL`].
+/// The loaded programs, in the order of [`Program::ALL`].
 pub(super) struct MultiPrograms(Vec<OwnedFd>);
 
 impl MultiPrograms {
@@ -48,11 +48,11 @@ impl MultiPrograms {
         object.relocate_maps(maps.into_iter(), &text_sections)?;
         object.relocate_calls(&text_sections)?;
 
-        // Verifying the others takes long, so the smallest tries the kernel first.
+        // Verifying the others takes long, so the smallest checks for kernel support first.
         let mut programs = Self(vec![load_program(&object, Program::Return.name())?]);
 
-        // A kernel with such links rejects the folder. One whose PID filter covers whole processes,
-        // and not a single thread, rejects the negative PID first.
+        // A kernel with such links rejects a directory. One whose PID filter covers whole
+        // processes, and not a single thread, rejects the negative PID first.
         let errno = |pid| {
             programs
                 .link(Program::Return, c"/", &[0], &[0], pid)

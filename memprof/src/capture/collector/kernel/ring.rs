@@ -1,4 +1,4 @@
-//! Reads what the kernel programs write.
+//! Reads the records that the eBPF programs write to their ring buffer.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -89,7 +89,7 @@ impl RingBuffer {
         self.next.take_if(|record| record.time() <= limit)
     }
 
-    /// What was lost since the last call. Also logs what the programs had to say of it.
+    /// The losses since the last call. It also flushes the programs' log messages about them.
     pub fn new_losses(&mut self) -> Vec<(LossReason, u64)> {
         self.logger.flush();
         let mut losses = Vec::new();
@@ -111,5 +111,34 @@ impl RingBuffer {
 impl AsFd for RingBuffer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.records.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::{Zeroable as _, bytes_of};
+
+    use super::*;
+
+    #[test]
+    fn a_records_size_gives_its_kind() {
+        let parse = Record::parse;
+        assert!(matches!(parse(bytes_of(&Hit::zeroed())), Some(Record::Hit(_))));
+        assert!(matches!(parse(bytes_of(&Return::zeroed())), Some(Record::Return(_))));
+        assert!(matches!(parse(bytes_of(&Name::zeroed())), Some(Record::Name(_))));
+        assert!(matches!(parse(bytes_of(&PythonStack::zeroed())), Some(Record::PythonStack(_))));
+        assert!(matches!(parse(bytes_of(&PythonCode::zeroed())), Some(Record::PythonCode(_))));
+        assert!(matches!(parse(bytes_of(&NativePage::zeroed())), Some(Record::NativePage(_))));
+        assert!(parse(bytes_of(&Header::zeroed())).is_none());
+    }
+
+    #[test]
+    fn a_line_table_is_cut_to_its_size_and_dropped_if_that_overruns_the_record() {
+        let mut table = PythonLineTable { size: 2, ..PythonLineTable::zeroed() };
+        table.bytes[..3].copy_from_slice(&[7, 8, 9]);
+        let record = Record::parse(bytes_of(&table));
+        assert!(matches!(record, Some(Record::PythonLineTable { bytes, .. }) if bytes == [7, 8]));
+        table.size = table.bytes.len() as u64 + 1;
+        assert!(Record::parse(bytes_of(&table)).is_none());
     }
 }

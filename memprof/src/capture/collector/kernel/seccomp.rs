@@ -1,8 +1,9 @@
-//! Tells whether a return probe could kill a process that has a seccomp filter.
+//! Checks whether a return probe could kill a process that has a seccomp filter.
 //!
 //! From Linux 6.11 a return probe makes a system call from inside the target. Until 6.12.14 and
-//! 6.13.3 a filter judged that call like any other, and Docker's did not know it. Distributions
-//! backport both the call and the fix, so this asks the kernel instead of its version.
+//! 6.13.3 seccomp filtered that call like any other, and Docker's profile did not allow it.
+//! Distributions backport both the call and the fix, so this tests the kernel instead of reading
+//! its version.
 
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::sys::wait::{WaitStatus, waitpid};

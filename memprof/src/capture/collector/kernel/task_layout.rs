@@ -1,4 +1,5 @@
-//! Where this kernel keeps a thread's pointer, which leads to its Python state.
+//! Finds `task_struct::thread.fsbase` in the kernel's BTF. That is the thread pointer, which leads
+//! to a thread's Python state.
 
 use anyhow::{Context as _, Result};
 use btf_rs::{Backend, Btf, Type};

@@ -1,4 +1,4 @@
-//! The node's forks, execs, exits and new libraries, from a perf ring on each CPU.
+//! Reads the node's forks, execs, exits and new libraries from a perf ring buffer on each CPU.
 
 use std::os::fd::{AsRawFd as _, BorrowedFd};
 
@@ -10,7 +10,7 @@ use perf_event::{Builder, Clock, SampleFlag, Sampler};
 use crate::host::Mapping;
 
 const RING_BYTES: usize = 128 << 10;
-/// `PERF_RECORD_MISC_COMM_EXEC`.
+/// Marks a change of name that an exec caused (linux/perf_event.h).
 const PERF_RECORD_MISC_COMM_EXEC: u16 = 1 << 13;
 
 #[derive(Clone, Debug)]
@@ -33,13 +33,13 @@ pub enum ProcessChange {
     ThreadExited {
         thread: u32,
     },
-    /// A ring overflowed, so anything may have happened to any process.
+    /// A ring buffer overflowed, so anything may have happened to any process.
     Missed,
 }
 
 pub struct ProcessWatcher {
     rings: Vec<Sampler>,
-    /// Read, but not due yet.
+    /// Events that were read, but are not due yet.
     pending: Vec<ProcessEvent>,
 }
 
@@ -65,7 +65,7 @@ impl ProcessWatcher {
         self.rings.iter().map(|ring| unsafe { BorrowedFd::borrow_raw(ring.as_raw_fd()) })
     }
 
-    /// All that happened up to `limit`, in order.
+    /// The events up to the time `limit`, in order.
     pub fn read_until(&mut self, limit: u64) -> Vec<ProcessEvent> {
         for ring in &mut self.rings {
             while let Some(record) = ring.next_record() {

@@ -1,12 +1,12 @@
-//! Turns the table's rows into offsets in one file.
+//! Turns the probe table's rows into offsets in one file.
 
 use std::fs::File;
 
 use anyhow::Result;
 use memprof_common::Flags;
 
+use super::probe::{Action, Hook, Probe};
 use super::table::PROBES;
-use super::{Action, Hook, Probe};
 use crate::allocator::{ALLOCATORS, AllocatorHook};
 use crate::binary::{Elf, Symbol, x86_64};
 use crate::capture::collector::kernel::Program;
@@ -16,9 +16,9 @@ use crate::model::{Level, Library};
 #[derive(Clone, Copy, Debug)]
 pub struct ProbePolicy {
     pub level: Level,
-    /// A holder is there to catch a stopped thread.
+    /// Whether `ptrace_hold` is there to catch the threads that a probe stops.
     pub hold: bool,
-    /// If not, each `ret` instruction gets a plain probe.
+    /// Without return probes, each `ret` instruction gets a plain probe.
     pub return_probes: bool,
 }
 
@@ -37,7 +37,7 @@ pub struct ProbePlan {
     pub points: Vec<ProbePoint>,
     /// Functions whose returns cannot be seen without return probes.
     pub skipped: Vec<&'static str>,
-    /// The Python in this file, or why it is not understood.
+    /// The CPython build in this file, or why it is unsupported.
     pub interpreter: Option<Result<Build, String>>,
 }
 
@@ -138,7 +138,7 @@ impl Planner<'_> {
             }
             Action::Hook(_) | Action::Allocator { .. } => {
                 targets.push((Program::Hook, x86_64::entry_probe_offset(&code) as i64));
-                if probe.symbol == "Py_FinalizeEx" {
+                if probe.follows_wrapper {
                     targets.extend(
                         x86_64::wrapped_functions(&code)
                             .into_iter()
@@ -203,5 +203,24 @@ fn matches(pattern: &str, name: &str) -> bool {
             name.starts_with(prefix) && name.ends_with(suffix) && !name.contains('.')
         }
         None => name == pattern,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_matches_whole_names_and_no_fragment() {
+        for (pattern, name, is_match) in [
+            ("cudaMalloc", "cudaMalloc", true),
+            ("cudaMalloc", "cudaMallocHost", false),
+            ("_ZN6Engine7executeE*", "_ZN6Engine7executeERKSt6vector", true),
+            ("_ZN6Engine7executeE*", "_ZN6Engine7executeERKSt6vector.cold", false),
+            ("AddTraceMeE*PKv", "AddTraceMeESt17basic_string_viewPKv", true),
+            ("AddTraceMeE*PKv", "AddTraceMeESt17basic_string_viewPKvll", false),
+        ] {
+            assert_eq!(matches(pattern, name), is_match, "{pattern} on {name}");
+        }
     }
 }

@@ -3,9 +3,9 @@
 
 use std::sync::LazyLock;
 
-use super::Call::*;
-use super::Hook::*;
-use super::{Action, Call, Hook, Probe};
+use super::probe::Call::*;
+use super::probe::Hook::*;
+use super::probe::{Action, Call, Hook, Probe};
 use crate::allocator::ALLOCATORS;
 use crate::cpython;
 use crate::model::Ending::{Finalizing, UncaughtException};
@@ -13,11 +13,11 @@ use crate::model::Library::{self, *};
 use crate::model::MemoryKind::*;
 
 const fn call(library: Library, symbol: &'static str, call: Call) -> Probe {
-    Probe { library, symbol, action: Action::Call(call) }
+    Probe { library, symbol, action: Action::Call(call), follows_wrapper: false }
 }
 
 const fn hook(library: Library, symbol: &'static str, hook: Hook) -> Probe {
-    Probe { library, symbol, action: Action::Hook(hook) }
+    Probe { library, symbol, action: Action::Hook(hook), follows_wrapper: false }
 }
 
 /// Every probe. A cookie names its probe by its index here, which must fit in one byte.
@@ -28,6 +28,7 @@ pub static PROBES: LazyLock<Vec<Probe>> = LazyLock::new(|| {
             library: owner.library(),
             symbol: hook.symbol,
             action: Action::Allocator { allocator, index, hook },
+            follows_wrapper: false,
         }));
     }
     assert!(probes.len() <= MAX_PROBES);
@@ -132,7 +133,7 @@ const COMMON_PROBES: &[Probe] = &[
     hook(Python, cpython::TYPE_SYMBOL, CodeFreed),
     hook(Python, "Py_GetCopyright", Region),
     // Each build inlines some of these into the others.
-    hook(Python, "Py_FinalizeEx", Ending(Finalizing)),
+    Probe { follows_wrapper: true, ..hook(Python, "Py_FinalizeEx", Ending(Finalizing)) },
     hook(Python, "Py_Exit", Ending(Finalizing)),
     hook(Python, "PyErr_Print", Ending(UncaughtException)),
     hook(Python, "PyErr_PrintEx", Ending(UncaughtException)),

@@ -7,7 +7,7 @@ use crate::model::{Mark, Stack};
 #[derive(Debug, Default)]
 pub struct BackwardTracker {
     call: Option<BackwardCall>,
-    /// Those that have worked with no Python frames of their own during a backward pass.
+    /// Threads that have allocated during a backward pass with no user frames of their own.
     engine_threads: FxHashSet<u32>,
 }
 
@@ -50,14 +50,15 @@ impl BackwardTracker {
         self.call.take_if(|call| call.depth == u32::MAX).map(|_| Mark::BackwardEnded)
     }
 
-    /// An exception leaves by no `ret`, and shows only when the caller turns up elsewhere.
+    /// An exception executes no `ret`, so it shows only when the caller is next seen elsewhere.
     pub fn check_still_running(&mut self, thread: u32, stack: &Stack) -> Option<Mark> {
         self.call
             .take_if(|call| call.thread == thread && !call.encloses(stack))
             .map(|_| Mark::BackwardEnded)
     }
 
-    /// If this thread works for the pass, its own frames with the caller's beneath them.
+    /// For a thread that works for the pass, its own frames followed by those of `backward()`'s
+    /// caller.
     pub fn attribute(
         &mut self,
         thread: u32,
@@ -80,5 +81,58 @@ impl BackwardTracker {
 
     pub fn forget_thread(&mut self, thread: u32) {
         self.engine_threads.remove(&thread);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MAIN: u32 = 1;
+    const ENGINE: u32 = 2;
+    const LOADER: u32 = 3;
+
+    fn stack(frames: &[u32]) -> Stack {
+        Stack { frames: frames.into(), ..Stack::default() }
+    }
+
+    fn in_backward(frames: &[u32]) -> Option<Stack> {
+        Some(Stack { in_backward: true, ..stack(frames) })
+    }
+
+    /// `backward()` has been called at frame 11, under frame 10.
+    fn running() -> BackwardTracker {
+        let mut tracker = BackwardTracker::default();
+        assert_eq!(tracker.enter(MAIN, &stack(&[11, 10])), Some(Mark::BackwardBegan));
+        tracker
+    }
+
+    #[test]
+    fn only_the_engines_threads_get_the_callers_frames() {
+        let mut tracker = running();
+        assert_eq!(tracker.attribute(ENGINE, &stack(&[]), false), in_backward(&[11, 10]));
+        // A Python hook, on a thread that is now known to be the engine's.
+        assert_eq!(tracker.attribute(ENGINE, &stack(&[20]), false), in_backward(&[20, 11, 10]));
+        assert_eq!(tracker.attribute(LOADER, &stack(&[30]), false), None);
+        assert_eq!(tracker.leave(MAIN), Some(Mark::BackwardEnded));
+        assert_eq!(tracker.attribute(ENGINE, &stack(&[]), false), None);
+    }
+
+    #[test]
+    fn a_nested_backward_is_part_of_the_outer_pass() {
+        let mut tracker = running();
+        assert_eq!(tracker.enter(MAIN, &stack(&[12, 11, 10])), None);
+        tracker.attribute(ENGINE, &stack(&[]), false);
+        assert_eq!(tracker.enter(ENGINE, &stack(&[12])), None);
+        let marks = [ENGINE, MAIN, MAIN].map(|thread| tracker.leave(thread));
+        assert_eq!(marks, [None, None, Some(Mark::BackwardEnded)]);
+    }
+
+    #[test]
+    fn a_pass_that_raised_ends_when_its_caller_is_seen_elsewhere() {
+        let mut tracker = running();
+        assert_eq!(tracker.check_still_running(MAIN, &stack(&[12, 11, 10])), None);
+        assert_eq!(tracker.check_still_running(LOADER, &stack(&[30])), None);
+        assert_eq!(tracker.check_still_running(MAIN, &stack(&[13, 10])), Some(Mark::BackwardEnded));
     }
 }

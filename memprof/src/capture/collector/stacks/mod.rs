@@ -1,4 +1,4 @@
-//! Where in its program a thread was: its Python and native stacks, and PyTorch's ranges.
+//! Tracks where in its program a thread was: its Python and native stacks, and PyTorch's ranges.
 
 mod backward;
 mod native;
@@ -15,7 +15,8 @@ use crate::cpython::Build;
 use crate::host::{JobFiles, Mapping};
 use crate::model::{IN_COLLECTION, Mark, ProcessId, RangeId, Stack, StackId};
 
-/// The interpreter calls the marking function too, with anything in its registers.
+/// The markers of [`Hook::Region`]. The interpreter also calls that function, with arbitrary
+/// registers.
 const REGION_ENTERED: u64 = u64::from_be_bytes(*b"memprof(");
 const REGION_LEFT: u64 = u64::from_be_bytes(*b"memprof)");
 
@@ -26,7 +27,7 @@ pub struct SharedStacks {
     pub modules: ModuleCache,
 }
 
-/// One process's.
+/// The stacks of one process.
 pub struct StackTracker {
     sources: SourceCache,
     python: Option<PythonStacks>,
@@ -51,7 +52,7 @@ impl StackTracker {
         }
     }
 
-    /// Takes hold of the job's root, which outlives it.
+    /// Opens the job's root directory, so that its files can be read after it exits.
     pub fn refresh_files(&mut self) {
         self.sources.refresh();
     }
@@ -79,7 +80,7 @@ impl StackTracker {
         self.range_names.remove(&thread);
     }
 
-    /// The stack of what `record` reports, or 0. `mark` gets what it says of the training loop.
+    /// The stack of what `record` reports, or 0. Range and backward marks go to `mark`.
     pub fn on_record(
         &mut self,
         record: &Record,

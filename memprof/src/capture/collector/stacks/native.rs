@@ -17,7 +17,7 @@ use crate::model::{FrameId, Library, Stack};
 const MAX_FRAMES: usize = 128;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The files that any stack has passed through. Each is read when the first does.
+/// The files that any stack has passed through. Each is parsed on first use.
 #[derive(Default)]
 pub struct ModuleCache {
     by_version: FxHashMap<FileVersion, Option<Rc<Module>>>,
@@ -27,9 +27,9 @@ pub struct ModuleCache {
 
 #[derive(Default)]
 pub struct NativeStacks {
-    /// By start. They are kept here because the process may have gone when its stack is read.
+    /// Code mappings by start address. The process may have exited by the time a stack is unwound.
     code: BTreeMap<u64, CodeMapping>,
-    /// By thread.
+    /// Each thread's latest stack copy.
     copies: FxHashMap<u32, StackCopy>,
 }
 
@@ -37,13 +37,13 @@ struct CodeMapping {
     mapping: Mapping,
     is_interpreter: bool,
     module: OnceCell<Option<Rc<Module>>>,
-    /// By the address within the module.
+    /// Symbolized frames, by the address within the module.
     frames: FxHashMap<u64, Vec<FrameId>>,
 }
 
 #[derive(Default)]
 struct StackCopy {
-    /// Of the hit that it is for.
+    /// The time of the hit that the copy belongs to.
     time: u64,
     stack_pointer: u64,
     frame_pointer: u64,
@@ -149,7 +149,7 @@ impl NativeStacks {
 }
 
 impl ModuleCache {
-    /// PyTorch's symbols take 40 MB, and a warm job needs none of them.
+    /// PyTorch's symbols take 40 MB, and a job in its steady state needs none of them.
     pub fn release_if_idle(&mut self) {
         if self.last_used.take_if(|used| used.elapsed() > IDLE_TIMEOUT).is_some() {
             self.unwinder = UnwindContext::default();

@@ -1,0 +1,170 @@
+//! What a probe is attached to, and what its hits mean.
+
+use memprof_common::{ExtraRead, Flags};
+
+use crate::allocator::AllocatorHook;
+use crate::model::{Ending, Level, Library, MemoryKind};
+
+/// A row of the probe table.
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    pub library: Library,
+    /// A symbol's name, in which one `*` stands for any text.
+    pub symbol: &'static str,
+    pub action: Action,
+    /// If the function is a thin wrapper, also probe what it jumps to: callers may have inlined it.
+    pub follows_wrapper: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Call(Call),
+    Hook(Hook),
+    Allocator {
+        /// An index into [`ALLOCATORS`](crate::allocator::ALLOCATORS).
+        allocator: u8,
+        /// The index of `hook` among that allocator's hooks.
+        index: u8,
+        hook: &'static AllocatorHook,
+    },
+}
+
+/// A function of a C API, probed at its entry and its return. The comments give the arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    /// &pointer, size
+    Alloc(MemoryKind),
+    /// &pointer, &pitch, width, height
+    AllocPitched,
+    /// &{pointer, pitch}, {width, height, depth}
+    Alloc3d,
+    /// &pointer, size, pool
+    AllocFromPool,
+    /// pointer, size
+    Register,
+    /// pointer
+    Free(MemoryKind),
+    /// &handle, size, &properties
+    Create,
+    /// &handle, address
+    Retain,
+    /// handle
+    Release,
+    /// address, size, offset, handle
+    Map,
+    /// address, size
+    Unmap,
+    /// &address, size
+    ReserveRange,
+    /// address
+    FreeRange,
+    /// &pool, &properties
+    CreatePool,
+    /// &pool, device
+    DevicePool,
+    /// device
+    SetDevice,
+    /// &context, device
+    RetainPrimaryContext,
+    /// device
+    ReleasePrimaryContext,
+    /// device
+    ResetPrimaryContext,
+    /// &context, ... The position of the device depends on the function's version.
+    CreateContext {
+        device_argument: usize,
+    },
+    /// context
+    DestroyContext,
+    ResetDevice,
+}
+
+/// A function that gets no return probe. One would abort the process when a C++ exception crossed
+/// it, so all of a framework's probes are of this kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    /// The moment at which the driver reads the environment.
+    Init,
+    /// context
+    SetContext,
+    /// context
+    PushContext,
+    PopContext,
+    /// result, &name
+    RangeEnter,
+    RangeExit,
+    /// marker, &name. memprof's Python package marks a region by passing these to a function that
+    /// ignores its arguments.
+    Region,
+    BackwardEnter,
+    /// A plain probe on each `ret` of that function, which is safe for exceptions.
+    BackwardLeave,
+    /// code. The row's symbol is the type whose `tp_dealloc` it is.
+    CodeFreed,
+    Ending(Ending),
+    /// The loader has mapped libraries, and has yet to run their code.
+    LibrariesChanged,
+}
+
+impl Action {
+    /// The lowest level that has this probe.
+    pub(super) fn level(self) -> Level {
+        use Hook::*;
+        match self {
+            Self::Allocator { hook, .. } => hook.level,
+            Self::Hook(RangeEnter | RangeExit | Region | BackwardEnter | BackwardLeave) => {
+                Level::Tensor
+            }
+            _ => Level::Driver,
+        }
+    }
+}
+
+const BOTH_STACKS: Flags = Flags::PYTHON_STACK.with(Flags::NATIVE_STACK);
+
+impl Call {
+    pub(super) fn stacks(self) -> Flags {
+        match self {
+            Self::Alloc(MemoryKind::StreamOrdered) | Self::AllocFromPool => {
+                BOTH_STACKS.with(Flags::FREQUENT)
+            }
+            Self::Alloc(_) | Self::AllocPitched | Self::Alloc3d | Self::Register | Self::Create => {
+                BOTH_STACKS
+            }
+            // These can also run out of memory.
+            Self::RetainPrimaryContext | Self::CreateContext { .. } => BOTH_STACKS,
+            _ => Flags::NONE,
+        }
+    }
+
+    /// What the kernel must read for this call, as a cookie's flags and parameter.
+    pub(super) fn reads(self) -> (Flags, u16) {
+        let extra = |argument, offset| {
+            (
+                Flags::READ_RESULT.with(Flags::EXTRA_READ),
+                ExtraRead { argument, offset }.to_parameter(),
+            )
+        };
+        // `CUmemAllocationProp::location` and `CUmemPoolProps::location` (cuda.h).
+        const LOCATION: u8 = 8;
+        // `cudaPitchedPtr::pitch` (driver_types.h).
+        const PITCH: u8 = 8;
+        match self {
+            Self::AllocPitched => extra(1, 0),
+            Self::Alloc3d => {
+                let (flags, parameter) = extra(0, PITCH);
+                (flags.with(Flags::STACK_ARGUMENTS), parameter)
+            }
+            Self::Create => extra(2, LOCATION),
+            Self::CreatePool => extra(1, LOCATION),
+            Self::Alloc(_)
+            | Self::AllocFromPool
+            | Self::Retain
+            | Self::ReserveRange
+            | Self::DevicePool
+            | Self::RetainPrimaryContext
+            | Self::CreateContext { .. } => (Flags::READ_RESULT, 0),
+            _ => (Flags::NONE, 0),
+        }
+    }
+}
