@@ -4,6 +4,7 @@
 //! and [`capture`]; [`cpython`] and [`allocator`]; [`host`] and [`binary`]; [`model`]. Probes, samplers and recordings all
 //! produce [`model::Event`]s, and one ledger folds them.
 
+mod agent;
 pub mod allocator;
 pub mod analysis;
 pub mod binary;
@@ -12,6 +13,7 @@ pub mod cli;
 mod compat;
 pub mod cpython;
 pub mod export;
+mod files;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 pub mod host;
@@ -19,6 +21,7 @@ pub mod import;
 pub mod ledger;
 pub mod model;
 pub mod recording;
+mod session;
 #[cfg(test)]
 mod testing;
 pub mod view;

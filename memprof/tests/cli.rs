@@ -7,17 +7,17 @@ use std::fs;
 use assert_cmd::cargo::cargo_bin_cmd;
 use tempfile::TempDir;
 
-struct Folder(TempDir);
+struct Workspace(TempDir);
 
-impl Folder {
+impl Workspace {
     /// With a recording, `a.memprof`, of this process's counters.
     fn new() -> Self {
-        let folder = Self(tempfile::tempdir().unwrap());
-        folder.succeeds(&format!(
+        let workspace = Self(tempfile::tempdir().unwrap());
+        workspace.succeeds(&format!(
             "monitor --pid {} --no-children --duration 50ms --output a.memprof",
             std::process::id()
         ));
-        folder
+        workspace
     }
 
     fn path(&self, name: &str) -> std::path::PathBuf {
@@ -47,10 +47,10 @@ impl Folder {
 
 #[test]
 fn analyze_gives_the_documented_json() {
-    let folder = Folder::new();
-    folder.succeeds("analyze a.memprof a.memprof --timeline=5 --output report.json");
+    let workspace = Workspace::new();
+    workspace.succeeds("analyze a.memprof a.memprof --timeline=5 --output report.json");
     let summary: serde_json::Value =
-        serde_json::from_slice(&fs::read(folder.path("report.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(workspace.path("report.json")).unwrap()).unwrap();
 
     assert_eq!((&summary["schema_version"], &summary["lost_events"]), (&1.into(), &0.into()));
     let process = &summary["processes"][1];
@@ -66,35 +66,35 @@ fn analyze_gives_the_documented_json() {
 
 #[test]
 fn bad_arguments_exit_with_1_and_say_what_to_do() {
-    let folder = Folder::new();
-    folder.fails("track --pid 4194303", "no process has PID 4194303", "memprof info");
-    folder.fails("track --level all", "invalid value", "counters, driver, tensor");
-    folder.fails("monitor --duration 0", "invalid value", "positive time");
-    folder.fails("monitor --interval 1ms", "invalid value", "10ms");
-    folder.fails("monitor --output nowhere/x", "folder does not exist", "--output");
-    folder.fails("monitor --output . --force", "not a file", "--output");
-    folder.fails("info --device 99", "no device '99'", "cpu");
-    folder.fails("analyze a.memprof --blocks", "--blocks", "--format json");
+    let workspace = Workspace::new();
+    workspace.fails("track --pid 4194303", "no process has PID 4194303", "memprof info");
+    workspace.fails("track --level all", "invalid value", "counters, driver, tensor");
+    workspace.fails("monitor --duration 0", "invalid value", "positive time");
+    workspace.fails("monitor --interval 1ms", "invalid value", "10ms");
+    workspace.fails("monitor --output nowhere/x", "directory does not exist", "--output");
+    workspace.fails("monitor --output . --force", "not a file", "--output");
+    workspace.fails("info --device 99", "no device '99'", "cpu");
+    workspace.fails("analyze a.memprof --blocks", "--blocks", "--format json");
 }
 
 #[test]
 fn a_recording_is_replaced_only_when_asked() {
-    let folder = Folder::new();
-    let original = fs::read(folder.path("a.memprof")).unwrap();
-    std::os::unix::fs::symlink("a.memprof", folder.path("link")).unwrap();
+    let workspace = Workspace::new();
+    let original = fs::read(workspace.path("a.memprof")).unwrap();
+    std::os::unix::fs::symlink("a.memprof", workspace.path("link")).unwrap();
 
-    folder.fails("monitor --duration 50ms --output a.memprof", "already exists", "--force");
-    folder.fails("analyze a.memprof --output a.memprof", "is a recording", "another name");
-    folder.succeeds("monitor --duration 50ms --output link --force");
-    assert!(fs::read(folder.path("a.memprof")).unwrap() == original, "the link was followed");
-    folder.succeeds("monitor --duration 50ms --output a.memprof --force");
-    assert!(fs::read(folder.path("a.memprof")).unwrap() != original);
+    workspace.fails("monitor --duration 50ms --output a.memprof", "already exists", "--force");
+    workspace.fails("analyze a.memprof --output a.memprof", "is a recording", "another name");
+    workspace.succeeds("monitor --duration 50ms --output link --force");
+    assert!(fs::read(workspace.path("a.memprof")).unwrap() == original, "the link was followed");
+    workspace.succeeds("monitor --duration 50ms --output a.memprof --force");
+    assert!(fs::read(workspace.path("a.memprof")).unwrap() != original);
 }
 
 #[test]
 fn a_wrong_file_gets_its_cause_and_its_fix() {
-    let folder = Folder::new();
-    let recording = fs::read(folder.path("a.memprof")).unwrap();
+    let workspace = Workspace::new();
+    let recording = fs::read(workspace.path("a.memprof")).unwrap();
     let mut newer = recording.clone();
     newer[63] = 99;
     for (contents, cause, fix) in [
@@ -104,21 +104,21 @@ fn a_wrong_file_gets_its_cause_and_its_fix() {
         (b"time,bytes\n", "not a memprof recording", "needs a header"),
         (b"\x1f\x8b\x00", "not a memprof recording", "memprof run"),
     ] {
-        fs::write(folder.path("wrong"), contents).unwrap();
-        folder.fails("analyze wrong", cause, fix);
+        fs::write(workspace.path("wrong"), contents).unwrap();
+        workspace.fails("analyze wrong", cause, fix);
     }
-    folder.fails("analyze missing", "No such file", "memprof run");
-    fs::create_dir(folder.path("empty")).unwrap();
-    folder.fails("analyze empty", "holds no recording", "Give a file");
+    workspace.fails("analyze missing", "No such file", "memprof run");
+    fs::create_dir(workspace.path("empty")).unwrap();
+    workspace.fails("analyze empty", "holds no recording", "Give a file");
 }
 
 /// The figures are those of `torch.cuda.memory_stats()` in the job. Never record this file again.
 #[test]
 fn format_1_still_opens() {
-    let folder = Folder(tempfile::tempdir().unwrap());
-    fs::write(folder.path("old"), include_bytes!("format-1.memprof")).unwrap();
+    let workspace = Workspace(tempfile::tempdir().unwrap());
+    fs::write(workspace.path("old"), include_bytes!("format-1.memprof")).unwrap();
     let summary: serde_json::Value =
-        serde_json::from_str(&folder.succeeds("analyze old --format json")).unwrap();
+        serde_json::from_str(&workspace.succeeds("analyze old --format json")).unwrap();
 
     let gpu = &summary["processes"][0]["devices"][0];
     let figures = ["allocated_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "allocations"];

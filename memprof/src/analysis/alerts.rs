@@ -1,18 +1,20 @@
-//! Watches a live ledger, and says when a state changes.
+//! Raises an alert when a live ledger crosses a threshold or shows a new OOM.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::oom_counter::OomCounter;
 use super::rows::{DeviceView, rows};
 use super::{DeviceName, seconds};
 use crate::ledger::{Ledger, TimeSeries};
 use crate::model::words::{percent, size};
 use crate::model::{Alert, AlertKind, GpuIndex, Nanos, ProcessId, total};
 
-/// A level is left only this many thousandths below it, so that a figure near it raises one alert.
+/// An alert clears this many thousandths below its threshold, so that it does not flap.
 const HYSTERESIS: u64 = 20;
-const WORTH_RECLAIMING: u64 = 20;
+/// Idle caches are worth an alert from one part in this many of the GPU.
+const RECLAIMABLE_DIVISOR: u64 = 20;
 
 #[derive(Debug, Serialize)]
 pub struct AlertSummary {
@@ -28,20 +30,21 @@ pub struct AlertSummary {
 
 #[derive(Default)]
 pub struct Alerts {
-    /// It also tells of idle caches that fill a GPU.
+    /// The watchdog also alerts when idle caches fill a GPU.
     pub is_watchdog: bool,
-    /// How far back a peak still counts: a training step swings, and must not raise an alert each time.
+    /// How far back a peak still is_main_device: a training step swings, and must not raise an alert each time.
     pub window: Nanos,
     gpus: BTreeMap<GpuIndex, GpuState>,
     over_threshold: BTreeMap<(ProcessId, DeviceName), bool>,
-    failures: BTreeMap<ProcessId, (u64, Nanos)>,
+    ooms: OomCounter,
+    last_oom: BTreeMap<ProcessId, Nanos>,
 }
 
 #[derive(Clone, Copy)]
 struct GpuState {
     kind: AlertKind,
-    /// What was in use outside the pools at the last look.
-    beside_pools: Option<u64>,
+    /// The bytes in use outside the pools at the previous check.
+    outside_pools: Option<u64>,
 }
 
 impl Alerts {
@@ -50,58 +53,59 @@ impl Alerts {
     }
 
     pub fn check(&mut self, ledger: &Ledger) -> Vec<Alert> {
-        let mut alerts = self.check_failures(ledger);
+        let mut alerts = self.check_ooms(ledger);
         let running = ledger.processes().iter().filter(|process| process.exited.is_none());
         let all: Vec<_> = running.flat_map(|process| rows(ledger, process)).collect();
         for &gpu in ledger.node.gpus.keys() {
             alerts.extend(self.check_gpu(
                 ledger,
                 gpu,
-                &all.iter().filter(|row| row.gpu() == Some(gpu)).collect::<Vec<_>>(),
+                &all.iter().filter(|view| view.gpu() == Some(gpu)).collect::<Vec<_>>(),
             ));
         }
         self.over_threshold
             .retain(|&(id, _), _| ledger.process(id).is_some_and(|it| it.exited.is_none()));
-        let counts = |row: &&DeviceView| {
-            row.name != DeviceName::Cpu
-                || !all.iter().any(|it| it.process.id == row.process.id && it.name != row.name)
+        let is_main_device = |view: &&DeviceView| {
+            view.name != DeviceName::Cpu
+                || !all.iter().any(|it| it.process.id == view.process.id && it.name != view.name)
         };
         let is_host_only = ledger.gpus().is_empty();
-        for row in all.iter().filter(counts).filter(|row| {
-            row.name != DeviceName::Cpu
+        for view in all.iter().filter(is_main_device).filter(|view| {
+            view.name != DeviceName::Cpu
                 || is_host_only
-                || row.account.pool.is_known()
-                || row.process.framework.is_some()
+                || view.account.pool.is_known()
+                || view.process.framework.is_some()
         }) {
-            alerts
-                .extend(ledger.thresholds.bytes.and_then(|limit| self.check_threshold(row, limit)));
+            alerts.extend(
+                ledger.thresholds.bytes.and_then(|limit| self.check_threshold(view, limit)),
+            );
         }
         alerts
     }
 
-    fn recent_peak(&self, row: &DeviceView) -> Option<u64> {
-        let gauge = row.allocated_bytes().gauge().or(row.used().gauge())?;
-        gauge.highest_since(row.ledger.duration.saturating_sub(self.window))
+    fn recent_peak(&self, view: &DeviceView) -> Option<u64> {
+        let series = view.allocated_bytes().gauge().or(view.used().gauge())?;
+        series.highest_since(view.ledger.duration.saturating_sub(self.window))
     }
 
     fn check_gpu(&mut self, ledger: &Ledger, gpu: GpuIndex, rows: &[&DeviceView]) -> Option<Alert> {
         let capacity = ledger.gpus().get(usize::from(gpu))?.total_bytes?;
         let used = ledger.node.gpus.get(&gpu).and_then(TimeSeries::current)?;
-        let pools = || rows.iter().filter(|row| row.idle().is_some());
-        let tensors = total(pools().filter_map(|row| self.recent_peak(row)));
-        let beside_pools = used
-            .saturating_sub(total(pools().filter_map(|row| row.account.pool.reserved.current())));
+        let pools = || rows.iter().filter(|view| view.idle().is_some());
+        let tensors = total(pools().filter_map(|view| self.recent_peak(view)));
+        let outside_pools = used
+            .saturating_sub(total(pools().filter_map(|view| view.account.pool.reserved.current())));
         let largest =
-            rows.iter().max_by_key(|row| self.recent_peak(row)).map(|row| row.process.id.pid());
-        let idle = pools().filter_map(|row| row.idle()).reduce(u64::saturating_add);
+            rows.iter().max_by_key(|view| self.recent_peak(view)).map(|view| view.process.id.pid());
+        let idle = pools().filter_map(|view| view.idle()).reduce(u64::saturating_add);
 
         let state = self
             .gpus
             .entry(gpu)
-            .or_insert(GpuState { kind: AlertKind::Cleared, beside_pools: None });
+            .or_insert(GpuState { kind: AlertKind::Cleared, outside_pools: None });
         // The driver's figure and a pool's are read at different moments, so a jump must show twice.
-        let earlier = state.beside_pools.replace(beside_pools).filter(|_| idle.is_some());
-        let in_use = tensors.saturating_add(beside_pools.min(earlier.unwrap_or(u64::MAX)));
+        let earlier = state.outside_pools.replace(outside_pools).filter(|_| idle.is_some());
+        let in_use = tensors.saturating_add(outside_pools.min(earlier.unwrap_or(u64::MAX)));
         let level = |kind, thousandths: u16| {
             capacity / 1000
                 * u64::from(thousandths).saturating_sub(if state.kind >= kind {
@@ -111,7 +115,7 @@ impl Alerts {
                 })
         };
         let (warning, critical) = (ledger.thresholds.warning, ledger.thresholds.critical);
-        let is_reclaimable = self.is_watchdog && idle >= Some(capacity / WORTH_RECLAIMING);
+        let is_reclaimable = self.is_watchdog && idle >= Some(capacity / RECLAIMABLE_DIVISOR);
         let levels = [
             (AlertKind::Critical, critical, in_use),
             (AlertKind::Warning, warning, in_use),
@@ -132,48 +136,48 @@ impl Alerts {
         })
     }
 
-    fn check_threshold(&mut self, row: &DeviceView, limit: u64) -> Option<Alert> {
-        let bytes = self.recent_peak(row)?;
-        let was_over = self.over_threshold.entry((row.process.id, row.name)).or_default();
+    fn check_threshold(&mut self, view: &DeviceView, limit: u64) -> Option<Alert> {
+        let bytes = self.recent_peak(view)?;
+        let was_over = self.over_threshold.entry((view.process.id, view.name)).or_default();
         let is_over = bytes > if *was_over { limit - limit / 1000 * HYSTERESIS } else { limit };
         let kind = if is_over { AlertKind::Threshold } else { AlertKind::Cleared };
-        let (gpu, pid) = (row.gpu(), Some(row.process.id.pid()));
+        let (gpu, pid) = (view.gpu(), Some(view.process.id.pid()));
         (std::mem::replace(was_over, is_over) != is_over).then_some(Alert {
             kind,
             gpu,
             pid,
             bytes,
             limit: Some(limit),
-            reclaimable: row.idle(),
+            reclaimable: view.idle(),
         })
     }
 
-    /// One for each run of failures.
-    fn check_failures(&mut self, ledger: &Ledger) -> Vec<Alert> {
-        self.failures.retain(|&id, _| ledger.process(id).is_some());
+    /// OOMs that follow each other within the window raise one alert.
+    fn check_ooms(&mut self, ledger: &Ledger) -> Vec<Alert> {
+        self.ooms.prune(ledger);
+        self.last_oom.retain(|&id, _| ledger.process(id).is_some());
         let mut alerts = Vec::new();
-        for process in ledger.processes().iter().filter(|process| process.failures() > 0) {
-            let known = self.failures.get(&process.id).copied();
-            if known.is_some_and(|(count, _)| count == process.failures()) {
+        for process in ledger.processes() {
+            if self.ooms.take_new(process) == 0 {
                 continue;
             }
-            self.failures.insert(process.id, (process.failures(), ledger.duration));
-            if known.is_none_or(|(_, time)| ledger.duration - time > self.window) {
+            let previous = self.last_oom.insert(process.id, ledger.duration);
+            if previous.is_none_or(|time| ledger.duration - time > self.window) {
                 let request = process
                     .incidents
                     .kept
                     .last()
                     .map(|it| it.request)
                     .filter(|_| process.oom_kill.is_none());
-                let row = request
-                    .and_then(|it| rows(ledger, process).find(|row| row.device() == it.device));
+                let view = request
+                    .and_then(|it| rows(ledger, process).find(|view| view.device() == it.device));
                 alerts.push(Alert {
                     kind: AlertKind::OutOfMemory,
-                    gpu: row.as_ref().and_then(DeviceView::gpu),
+                    gpu: view.as_ref().and_then(DeviceView::gpu),
                     pid: Some(process.id.pid()),
                     bytes: request.and_then(|it| it.size).unwrap_or(0),
                     limit: None,
-                    reclaimable: row.and_then(|row| row.idle()),
+                    reclaimable: view.and_then(|view| view.idle()),
                 });
             }
         }
@@ -223,3 +227,6 @@ impl AlertSummary {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

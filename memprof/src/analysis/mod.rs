@@ -33,7 +33,7 @@ pub use findings::{Cause, Finding, Kind, PostMortem, Severity};
 pub use holders::{AllocationStats, FunctionSummary, RangeSummary, SiteSummary, live_blocks};
 pub use jobs::JobSummary;
 pub use node::{DeviceInfo, NodeInfo};
-pub use oom_counter::OomCounter;
+pub(crate) use oom_counter::OomCounter;
 pub use optimize::{Optimization, optimize};
 pub use plot_data::{FunctionRow, PlotData, Track};
 pub use replay::{HighWaterMarks, Replay, SampleRow};

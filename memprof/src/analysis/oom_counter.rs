@@ -14,14 +14,14 @@ pub struct OomCounter {
 impl OomCounter {
     /// The number of OOMs that `process` has had since the last [`Self::take_new`].
     pub fn count_new(&self, process: &Process) -> u64 {
-        process.failures().saturating_sub(self.acknowledged.get(&process.id).copied().unwrap_or(0))
+        process.oom_count().saturating_sub(self.acknowledged.get(&process.id).copied().unwrap_or(0))
     }
 
     /// Returns [`Self::count_new`], and acknowledges those OOMs.
     pub fn take_new(&mut self, process: &Process) -> u64 {
         let new = self.count_new(process);
         if new > 0 {
-            self.acknowledged.insert(process.id, process.failures());
+            self.acknowledged.insert(process.id, process.oom_count());
         }
         new
     }
@@ -29,5 +29,36 @@ impl OomCounter {
     /// Drops the processes that `ledger` has forgotten, so that a long trace does not grow.
     pub fn prune(&mut self, ledger: &Ledger) {
         self.acknowledged.retain(|&id, _| ledger.process(id).is_some());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Level;
+    use crate::testing::{GIB, SECOND, Trace};
+
+    #[test]
+    fn each_oom_of_each_process_is_new_once() {
+        let (mut counter, mut trace) = (OomCounter::default(), Trace::new(Level::Tensor, 1, GIB));
+        let mut take_new = |trace: &mut Trace| -> Vec<u64> {
+            trace.ledger().processes().iter().map(|it| counter.take_new(it)).collect()
+        };
+        trace.spawn(1, "first").load_torch().spawn(2, "second").load_torch();
+        assert_eq!(take_new(&mut trace), [0, 0]);
+        assert_eq!(take_new(trace.oom(2 * GIB).advance(SECOND).oom(3 * GIB)), [0, 2]);
+        assert_eq!(take_new(&mut trace), [0, 0]);
+        assert_eq!(take_new(trace.advance(SECOND).oom(GIB).select(1).oom(GIB)), [1, 1]);
+    }
+
+    #[test]
+    fn a_forgotten_process_is_pruned() {
+        let (mut counter, mut trace) = (OomCounter::default(), Trace::new(Level::Tensor, 1, GIB));
+        trace.spawn(1, "job").load_torch().oom(2 * GIB);
+        counter.take_new(&trace.ledger().processes()[0]);
+        counter.prune(&trace.ledger());
+        assert_eq!(counter.acknowledged.len(), 1);
+        counter.prune(&Ledger::default());
+        assert!(counter.acknowledged.is_empty());
     }
 }

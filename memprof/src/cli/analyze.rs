@@ -6,38 +6,38 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::budget::BudgetOptions;
-use super::options::{Format, Report, ThresholdOptions};
-use super::{input, output, plot};
+use super::options::{BudgetOptions, Format, ReportOptions, ThresholdOptions};
 use crate::analysis::{self, Detail};
+use crate::files::{input, output, plots};
 use crate::view;
 
 #[derive(Args)]
 #[command(mut_arg("threshold", |it| it.hide(true)))]
 pub struct Arguments {
-    /// Recordings, bundles, folders of them, or files from gpumemprof and tfmemprof
+    /// Recordings, bundles, directories of them, or files from gpumemprof and tfmemprof
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     #[command(flatten)]
-    result: Report,
-    /// Add scores, and recommendations with what each would save
+    result: ReportOptions,
+    /// Add efficiency scores, and recommendations with their estimated savings
     #[arg(long)]
     optimize: bool,
-    /// End with a verdict on leaks
+    /// End the report with a verdict on memory leaks
     #[arg(long)]
     detect_leaks: bool,
-    /// Also write the whole report, scores included, to this file
+    /// Also write the full report, with scores and recommendations, to this file
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Also write the dashboard and every plot
+    /// Also write the dashboard and every plot to --plot-dir
     #[arg(long)]
     visualization: bool,
+    /// Directory for the files of --visualization
     #[arg(long, value_name = "DIR", default_value = "plots")]
     plot_dir: PathBuf,
-    /// In JSON, list each pool's blocks
+    /// List the segments and blocks of each memory pool (JSON only)
     #[arg(long)]
     blocks: bool,
-    /// In JSON, give each device's timeline in this many points
+    /// Include each device's timeline with this many points, or 200 if none is given (JSON only)
     #[arg(long, value_name = "POINTS", num_args = 0..=1, require_equals = true, default_missing_value = "200")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
     timeline: Option<u16>,
@@ -73,13 +73,13 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     if let Some(path) = &arguments.report {
         let text = Format::of(path)
             .render(&summary, format_args!("{}{verdict}", view::report(&summary)))?;
-        output::write_report(path, text)?;
+        output::write_file(path, text)?;
     }
     summary.optimization.take_if(|_| !arguments.optimize);
     let verdict = if arguments.detect_leaks { &*verdict } else { "" };
     arguments.result.write(&summary, format_args!("{}{verdict}", view::report(&summary)))?;
     if arguments.visualization {
-        plot::write_all(&input::story(&arguments.files)?, &arguments.plot_dir)?;
+        plots::write_all(&input::plot_data(&arguments.files)?, &arguments.plot_dir)?;
     }
-    arguments.budget.judge(&summary)
+    arguments.budget.check(&summary)
 }

@@ -5,36 +5,38 @@ use std::path::PathBuf;
 use anyhow::{Context as _, Result};
 use clap::{Args, ValueEnum};
 
-use super::options::{self, Report};
-use super::output;
+use super::options::{self, ReportOptions};
 use crate::analysis::{Detail, Summary};
 use crate::export::{self, Source, Table};
+use crate::files::output;
 use crate::host::process;
 use crate::ledger::Ledger;
 use crate::{capture, view};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A process to read, with its descendants on a GPU; may be repeated [default: every process on a GPU]
+    /// Show this process, and its descendants that use a GPU; may be repeated [default: every process on a GPU]
     #[arg(short, long, value_name = "PID", value_delimiter = ',')]
     pid: Vec<u32>,
-    /// List every segment and block
+    /// List every segment and block of each memory pool
     #[arg(long)]
     blocks: bool,
-    /// [default: by the output's extension, else txt]
+    /// Output format [default: from the extension of --output, else txt]
     #[arg(long)]
     format: Option<Format>,
-    /// Write to this file, not to standard output
+    /// Write to this file instead of standard output
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Format {
+    /// A report for people
     #[value(alias = "text")]
     Txt,
+    /// The same report as JSON
     Json,
-    /// PyTorch's pickle, for its memory viewer
+    /// PyTorch's memory snapshot pickle, for pytorch.org/memory_viz
     TorchSnapshot,
 }
 
@@ -62,5 +64,5 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     };
     let summary =
         Summary::of(None, &ledger, Detail { blocks: arguments.blocks, ..Detail::default() });
-    Report { format, output: arguments.output.clone() }.write(&summary, view::dump(&summary))
+    ReportOptions { format, output: arguments.output.clone() }.write(&summary, view::dump(&summary))
 }

@@ -1,31 +1,19 @@
-//! The commands, one file each: the only place that wires the parts together.
+//! Flags and commands, one file a command. Each turns its flags into a config, and calls the engine.
 
 mod agent;
-mod alarm;
 mod analyze;
-mod book;
-mod budget;
-mod bundle;
-mod cleanup;
 mod compare;
 mod diagnose;
 mod dump;
 mod export;
-mod feed;
-mod flight;
 mod info;
-mod input;
 mod legacy;
 mod options;
-mod output;
 mod plot;
 mod run;
 mod serve;
-mod session;
-mod signals;
 mod top;
 mod track;
-mod whom;
 
 use std::io::Write as _;
 use std::process::ExitCode;
@@ -35,13 +23,16 @@ use clap::{CommandFactory as _, Parser, Subcommand};
 use log::LevelFilter;
 
 use crate::capture;
+use crate::files::output;
 use crate::model::Level;
+use crate::session::ProbeConfig;
+use crate::session::diagnose::Tool;
 
-/// Traces GPU memory from outside the job, with no change to it and no restart.
+/// A GPU memory profiler that attaches to running jobs, with no code change or restart.
 #[derive(Parser)]
 #[command(name = "memprof", version, propagate_version = true)]
 struct Cli {
-    /// Log what memprof does
+    /// Print debug logs
     #[arg(short, long, global = true)]
     verbose: bool,
     #[command(subcommand)]
@@ -50,44 +41,47 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the host, its devices, who is on them, and which levels work here
+    /// Show the GPUs, the processes that use them, and which trace levels work on this node
     Info(info::Arguments),
-    /// Run a command and trace it, children included, from its first allocation
+    /// Run a command, and trace it and its children from the first allocation
     Run(run::Arguments),
-    /// Trace running processes, or the whole node
+    /// Attach to running processes or the whole node, and record a trace
     Track {
         #[command(flatten)]
         arguments: track::Arguments,
         #[command(flatten)]
         probes: options::ProbeOptions,
     },
-    /// Record counters alone, which needs no root and costs the job nothing
+    /// Record memory counters only, which needs no root and puts no probes in the job
     Monitor(track::Arguments),
-    /// Show what running processes hold now, and where their threads are. It needs no eBPF and pauses nothing
+    /// Show the current memory and Python stacks of running processes, without eBPF or a pause
     Dump(dump::Arguments),
-    /// Say who held the memory in a recording, what is wrong and what to change
+    /// Report the memory usage, leaks and OOMs in a recording, and what to change
     Analyze(analyze::Arguments),
-    /// Show how two recordings differ, in their peaks and by line
+    /// Compare two recordings by peak memory and by source line
     Compare(compare::Arguments),
-    /// Watch for a moment, write a bundle to pass on, and exit with 2 at a risk
+    /// Trace briefly and write a diagnostic bundle. Exits with 2 if it finds a memory risk
     Diagnose(diagnose::Arguments),
-    /// Draw recordings: a dashboard that works offline, or one plot
+    /// Plot recordings as an offline HTML dashboard, or as a single chart
     Plot(plot::Arguments),
-    /// Write a recording in another tool's format
+    /// Convert a recording to CSV, JSON, Parquet, Perfetto, pprof or a PyTorch snapshot
     Export(export::Arguments),
-    /// Watch the node's GPUs and processes on a live screen, or look through a recording
+    /// Show GPUs and processes in an interactive terminal UI, live or from a recording
     Top(top::Arguments),
-    /// Watch the node for months: a rolling recording, OOM bundles, and metrics for Prometheus
+    /// Monitor the node as a daemon, with Prometheus metrics, a rolling recording and OOM bundles
     Agent(agent::Arguments),
-    /// Print a shell's completions
-    Completions { shell: clap_complete::Shell },
-    /// Write the manual pages into a folder
+    /// Print the completion script for a shell
+    Completions {
+        /// The shell to complete for
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages into a directory
     #[command(hide = true)]
-    Manual { folder: std::path::PathBuf },
-    /// The engine of the Python package
+    Manual { directory: std::path::PathBuf },
+    /// Answer the requests of the Python package
     #[command(hide = true)]
     Serve(serve::Arguments),
-    /// The privileged half of `run` and `track`
+    /// Run the eBPF collector, which is the only part that needs root
     #[command(hide = true)]
     Collect {
         #[arg(long)]
@@ -95,37 +89,39 @@ enum Command {
     },
 }
 
-/// It is also the older tool's commands, by the name that it is started under.
+/// Runs `memprof` or, if the program was started under one of their names, the older tool's commands.
 pub fn main() -> ExitCode {
-    let mut words: Vec<_> = std::env::args_os().collect();
-    let name =
-        words.first().and_then(|word| std::path::Path::new(word).file_name()).unwrap_or_default();
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    let name = arguments
+        .first()
+        .and_then(|argument| std::path::Path::new(argument).file_name())
+        .unwrap_or_default();
     match name.to_str() {
         Some("gpumemprof") => {
-            start(words, |cli: &legacy::Gpumemprof| cli.verbose, legacy::Gpumemprof::run)
+            start(arguments, |cli: &legacy::Gpumemprof| cli.verbose, legacy::Gpumemprof::run)
         }
         Some("tfmemprof") => {
-            start(words, |cli: &legacy::Tfmemprof| cli.verbose, legacy::Tfmemprof::run)
+            start(arguments, |cli: &legacy::Tfmemprof| cli.verbose, legacy::Tfmemprof::run)
         }
         name => {
             if name == Some("gpu-profiler") {
-                words.insert(1, "top".into());
+                arguments.insert(1, "top".into());
             }
-            start(words, |cli: &Cli| cli.verbose, |cli| dispatch(cli.command))
+            start(arguments, |cli: &Cli| cli.verbose, |cli| dispatch(cli.command))
         }
     }
 }
 
 fn start<T: Parser>(
-    words: Vec<std::ffi::OsString>,
+    arguments: Vec<std::ffi::OsString>,
     is_verbose: fn(&T) -> bool,
     run: fn(T) -> Result<ExitCode>,
 ) -> ExitCode {
-    let cli = match T::try_parse_from(words) {
+    let cli = match T::try_parse_from(arguments) {
         Ok(cli) => cli,
         Err(error) => {
             let _ = error.print();
-            // clap would exit with 2, which here means a risk.
+            // clap would exit with 2, which here means a memory risk.
             return if error.use_stderr() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
         }
     };
@@ -140,25 +136,23 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Run(arguments) => return run::run(arguments),
         Command::Info(arguments) => info::run(&arguments),
-        Command::Track { arguments, probes } => track::run(&arguments, &probes),
-        Command::Monitor(arguments) => {
-            track::run(&arguments, &options::ProbeOptions::at(Level::Counters))
-        }
-        Command::Agent(arguments) => agent::run(&arguments),
+        Command::Track { arguments, probes } => track::run(arguments, probes.config()),
+        Command::Monitor(arguments) => track::run(arguments, ProbeConfig::at(Level::Counters)),
+        Command::Agent(arguments) => agent::run(arguments),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "memprof", &mut script);
             output::print(String::from_utf8_lossy(&script))
         }
-        Command::Manual { folder } => Ok(clap_mangen::generate_to(Cli::command(), folder)?),
+        Command::Manual { directory } => Ok(clap_mangen::generate_to(Cli::command(), directory)?),
         Command::Plot(arguments) => plot::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
-        Command::Top(arguments) => top::run(&arguments),
+        Command::Top(arguments) => top::run(arguments),
         Command::Dump(arguments) => dump::run(&arguments),
         Command::Analyze(arguments) => return analyze::run(&arguments),
         Command::Compare(arguments) => return compare::run(&arguments),
-        Command::Diagnose(arguments) => return diagnose::run(&arguments, "memprof"),
+        Command::Diagnose(arguments) => return diagnose::run(arguments, Tool::Memprof),
         Command::Collect { connect } => {
             capture::serve(capture::connect_to_memprof(connect.as_deref())?)
         }
@@ -185,4 +179,30 @@ fn start_logging(verbose: bool) {
             writeln!(out, "{prefix}{}", lines.join("\n"))
         })
         .init();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn without_help(command: &clap::Command) -> Vec<String> {
+        let flags = command.get_arguments().filter(|it| !it.is_hide_set());
+        let unexplained = flags.filter(|flag| {
+            flag.get_help().is_none_or(|help| help.to_string().starts_with("[default"))
+        });
+        let subcommands = command.get_subcommands().filter(|it| !it.is_hide_set());
+        unexplained
+            .map(|flag| format!("{} {}", command.get_name(), flag.get_id()))
+            .chain(subcommands.flat_map(without_help))
+            .collect()
+    }
+
+    #[test]
+    fn every_flag_has_help_of_its_own() {
+        for command in [Cli::command(), legacy::Gpumemprof::command(), legacy::Tfmemprof::command()]
+        {
+            assert_eq!(without_help(&command), [""; 0]);
+            command.debug_assert();
+        }
+    }
 }

@@ -1,51 +1,46 @@
 //! `memprof plot`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context as _, Result};
-use clap::{Args, ValueEnum as _};
+use anyhow::Result;
+use clap::Args;
 
-use super::{input, output};
-use crate::analysis::PlotData;
-use crate::view::plot::{self, Format, Kind, Metric, Palette, Style};
+use super::options::parse;
+use crate::files::{input, plots};
+use crate::view::plot::{Kind, Metric, Palette, Style};
 
 #[derive(Args)]
 pub struct Arguments {
+    /// Recordings, bundles, directories of them, or files from gpumemprof and tfmemprof
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// A name that ends in .html, .png or .svg
-    #[arg(short, long, value_name = "X", default_value = "memprof.html")]
+    /// Output file, ending in .html, .png or .svg
+    #[arg(short, long, value_name = "FILE", default_value = "memprof.html")]
     output: PathBuf,
+    /// The kind of plot
     #[arg(short, long, default_value = "dashboard")]
     kind: Kind,
-    /// What a comparison compares
+    /// The metric that --kind comparison plots
     #[arg(long, default_value = "memory_allocated")]
     metric: Metric,
+    /// Color palette
     #[arg(long, default_value = "viridis")]
     palette: Palette,
-    /// Width and height, in inches
-    #[arg(long, value_name = "WxH", default_value = "12x8", value_parser = inches)]
+    /// Width and height of the plot, in inches
+    #[arg(long, value_name = "WxH", default_value = "12x8", value_parser = parse::inches)]
     size: (f64, f64),
+    /// Resolution of a PNG, in dots per inch
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(10..=1200))]
     dpi: u16,
-    /// In points, of the ticks and values
-    #[arg(long, value_name = "N", default_value = "10", value_parser = points)]
+    /// Font size of the ticks and values, in points
+    #[arg(long, value_name = "N", default_value = "10", value_parser = parse::points)]
     font_size: f64,
-    #[arg(long, value_name = "N", default_value = "14", value_parser = points)]
+    /// Font size of the title, in points
+    #[arg(long, value_name = "N", default_value = "14", value_parser = parse::points)]
     title_size: f64,
-    #[arg(long, value_name = "N", default_value = "12", value_parser = points)]
+    /// Font size of the axis labels, in points
+    #[arg(long, value_name = "N", default_value = "12", value_parser = parse::points)]
     label_size: f64,
-}
-
-fn inches(text: &str) -> Result<(f64, f64), &'static str> {
-    let side = |text: &str| text.trim().parse().ok().filter(|side| (2.0..=100.0).contains(side));
-    let size =
-        text.split_once(['x', 'X', ',']).and_then(|(width, height)| side(width).zip(side(height)));
-    size.ok_or("give a width and a height from 2 to 100 inches, such as 12x8")
-}
-
-fn points(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|size| (2.0..=72.0).contains(size)).ok_or("give a size from 2 to 72")
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -69,38 +64,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         metric,
         overlay: false,
     };
-    format_of(output)?;
-    write(&input::story(files)?, kind, &style, output)
-}
-
-pub fn format_of(path: &Path) -> Result<Format> {
-    let format =
-        path.extension().and_then(|extension| Format::from_str(extension.to_str()?, true).ok());
-    format.with_context(|| {
-        format!(
-            "cannot tell what picture {} is. End its name in .html, .png or .svg",
-            path.display()
-        )
-    })
-}
-
-pub fn write(story: &PlotData, kind: Kind, style: &Style, path: &Path) -> Result<()> {
-    output::write_report(path, plot::render(story, kind, format_of(path)?, style)?)?;
-    log::info!("Wrote {}", path.display());
-    Ok(())
-}
-
-/// Every plot that the story has data for.
-pub fn write_all(story: &PlotData, folder: &Path) -> Result<()> {
-    output::create_folder(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    let plots = [
-        (Kind::Dashboard, "dashboard.html"),
-        (Kind::Timeline, "memory_timeline.png"),
-        (Kind::Comparison, "function_comparison.png"),
-        (Kind::Heatmap, "memory_heatmap.png"),
-    ];
-    let count = if plot::functions(story).is_empty() { 2 } else { plots.len() };
-    plots[..count]
-        .iter()
-        .try_for_each(|&(kind, name)| write(story, kind, &Style::default(), &folder.join(name)))
+    plots::format_of(output)?;
+    plots::write(&input::plot_data(files)?, kind, &style, output)
 }

@@ -5,19 +5,22 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use super::watch::{Watch, device_or_host};
 use crate::analysis::{self, Detail};
-use crate::cli::book::WatchOptions;
-use crate::cli::options::{self, Format, Report};
-use crate::cli::{bundle, diagnose, input, plot};
+use crate::cli::diagnose;
+use crate::cli::options::{Format, PipelineOptions, ReportOptions, parse};
 use crate::export::legacy;
+use crate::files::{input, output, plots};
+use crate::session::PipelineConfig;
+use crate::session::diagnose::Tool;
+use crate::session::node::device_or_host;
+use crate::session::telemetry::{self, TelemetryConfig};
 use crate::view;
 
-/// Watches GPU memory, with the commands and files of gpu-memory-profiler. `memprof` does more.
+/// Monitors GPU memory, with the commands and files of gpu-memory-profiler. For call sites and OOM causes, use `memprof`.
 #[derive(Parser)]
 #[command(name = "gpumemprof", version)]
 pub struct Cli {
-    /// Log what it does
+    /// Print debug logs
     #[arg(short, long, global = true)]
     pub verbose: bool,
     #[command(subcommand)]
@@ -26,61 +29,72 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the system, its GPUs, and the frameworks that are installed
+    /// Show the system, its GPUs, and the installed frameworks
     Info {
+        /// Show only this GPU
         #[arg(long, value_name = "N")]
         device: Option<String>,
+        /// Also show UUIDs, PCI addresses and full command lines
         #[arg(long)]
         detailed: bool,
-        /// Show what this process holds too
+        /// Also show the memory of this process
         #[arg(long, value_delimiter = ',')]
         pid: Vec<u32>,
     },
-    /// Take snapshots for a while
+    /// Take memory snapshots for a fixed time
     Monitor {
         #[command(flatten)]
         sampling: Sampling,
-        #[arg(long, value_name = "S", default_value = "10", value_parser = options::duration)]
+        /// How long to monitor, in seconds or with a unit
+        #[arg(long, value_name = "TIME", default_value = "10", value_parser = parse::duration)]
         duration: Duration,
     },
-    /// Record changes and alerts until stopped
+    /// Record memory changes and alerts until stopped
     Track {
         #[command(flatten)]
         sampling: Sampling,
-        #[arg(long, value_name = "S", value_parser = options::duration)]
+        /// Stop after this time, in seconds or with a unit [default: at Ctrl-C]
+        #[arg(long, value_name = "TIME", value_parser = parse::duration)]
         duration: Option<Duration>,
         #[command(flatten)]
-        watch: WatchOptions,
+        pipeline: PipelineOptions,
     },
     /// Analyze a file from monitor or track, a bundle, or a memprof recording
     Analyze {
+        /// The file to analyze
         file: PathBuf,
+        /// Write the report to this file instead of standard output
         #[arg(long, value_name = "FILE")]
         output: Option<PathBuf>,
+        /// Format of the report
         #[arg(long, default_value = "json")]
         format: Format,
+        /// Also write the dashboard and every plot to --plot-dir
         #[arg(long)]
         visualization: bool,
+        /// Directory for the files of --visualization
         #[arg(long, value_name = "DIR", default_value = "plots")]
         plot_dir: PathBuf,
     },
-    /// Write a bundle to pass on, and exit with 2 at a risk
+    /// Trace briefly and write a diagnostic bundle. Exits with 2 if it finds a memory risk
     Diagnose(diagnose::Arguments),
 }
 
 #[derive(Args)]
 struct Sampling {
-    /// A process, with its descendants [default: all on the device]
+    /// Measure this process and its descendants [default: every process on the device]
     #[arg(long, value_delimiter = ',')]
     pid: Vec<u32>,
-    /// [default: the GPU in use, or with none the host]
+    /// The GPU to measure [default: the GPU in use, or the host if there is none]
     #[arg(long, value_name = "N")]
     device: Option<String>,
-    #[arg(long, value_name = "S", default_value = "0.1", value_parser = options::interval)]
+    /// Time between samples, in seconds or with a unit
+    #[arg(long, value_name = "TIME", default_value = "0.1", value_parser = parse::interval)]
     interval: Duration,
+    /// Write the results to this file
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// [default: by the output's extension, else csv]
+    /// Output format [default: from the extension of --output, else csv]
     #[arg(long)]
     format: Option<Layout>,
 }
@@ -98,15 +112,14 @@ impl Sampling {
         })
     }
 
-    fn watch(&self, duration: Option<Duration>, options: WatchOptions) -> Watch<'_> {
-        let (pids, device, output) = (&self.pid, self.device.as_deref(), self.output.as_deref());
-        Watch {
-            pids,
-            device,
+    fn config(&self, duration: Option<Duration>, pipeline: PipelineConfig) -> TelemetryConfig<'_> {
+        TelemetryConfig {
+            pids: &self.pid,
+            device: self.device.as_deref(),
             duration,
             interval: self.interval,
-            output,
-            options,
+            output: self.output.as_deref(),
+            pipeline,
             is_sampled: false,
         }
     }
@@ -120,37 +133,35 @@ impl Cli {
                 detailed,
                 &pid,
             ),
-            Command::Monitor { sampling, duration } => {
-                sampling.watch(Some(duration), options::defaults()).run(|telemetry, out| {
+            Command::Monitor { sampling, duration } => telemetry::run(
+                sampling.config(Some(duration), PipelineConfig::default()),
+                |telemetry, out| {
                     let exported =
-                        bundle::compact_time(SystemTime::now()).replace('T', "_").replace('Z', "");
+                        output::compact_time(SystemTime::now()).replace('T', "_").replace('Z', "");
                     legacy::write_snapshots(telemetry, &exported, sampling.is_json(), out)
-                })
-            }
-            Command::Track { sampling, duration, watch } => {
-                sampling.watch(duration, watch).run(|telemetry, out| {
+                },
+            ),
+            Command::Track { sampling, duration, pipeline } => {
+                telemetry::run(sampling.config(duration, pipeline.config()?), |telemetry, out| {
                     legacy::write_events(&telemetry.events, sampling.is_json(), out)
                 })
             }
             Command::Analyze { file, output, format, visualization, plot_dir } => analyze(
                 file,
-                &Report { format: Some(format), output },
+                &ReportOptions { format: Some(format), output },
                 visualization.then_some(&plot_dir),
             ),
-            Command::Diagnose(mut arguments) => {
-                arguments.device = device_or_host(arguments.device.as_deref()).map(str::to_owned);
-                return diagnose::run(&arguments.without_need_of_root(), "gpumemprof");
-            }
+            Command::Diagnose(arguments) => return diagnose::run(arguments, Tool::Gpumemprof),
         }
         .map(|()| ExitCode::SUCCESS)
     }
 }
 
-fn analyze(file: PathBuf, report: &Report, plots: Option<&Path>) -> Result<()> {
+fn analyze(file: PathBuf, report: &ReportOptions, plot_dir: Option<&Path>) -> Result<()> {
     let (files, timeline_points) =
         ([file], (report.format() == Format::Txt).then_some(view::TIMELINE_COLUMNS));
     let mut summary = input::summary(&files, Detail { timeline_points, ..Detail::default() })?;
     summary.optimization = Some(analysis::optimize(&summary));
     report.write(&summary, view::report(&summary))?;
-    plots.map_or(Ok(()), |folder| plot::write_all(&input::story(&files)?, folder))
+    plot_dir.map_or(Ok(()), |directory| plots::write_all(&input::plot_data(&files)?, directory))
 }

@@ -3,8 +3,6 @@
 mod gpumemprof;
 mod info;
 mod tfmemprof;
-mod watch;
 
 pub use gpumemprof::Cli as Gpumemprof;
-pub use info::frameworks;
 pub use tfmemprof::Cli as Tfmemprof;

@@ -5,19 +5,22 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-use super::watch::{Watch, device_or_host};
 use crate::analysis::{self, Detail};
-use crate::cli::book::WatchOptions;
-use crate::cli::{diagnose, input, options, output, plot};
+use crate::cli::diagnose;
+use crate::cli::options::{self, parse};
 use crate::export::legacy;
+use crate::files::{input, output, plots};
+use crate::session::PipelineConfig;
+use crate::session::diagnose::Tool;
+use crate::session::telemetry::{self, TelemetryConfig};
 use crate::view;
 use crate::view::plot::{Kind, Style};
 
-/// Watches TensorFlow's memory, with the commands and files of gpu-memory-profiler. `memprof` does more.
+/// Monitors TensorFlow's memory, with the commands and files of gpu-memory-profiler. For call sites and OOM causes, use `memprof`.
 #[derive(Parser)]
 #[command(name = "tfmemprof", version)]
 pub struct Cli {
-    /// Log what it does
+    /// Print debug logs
     #[arg(short, long, global = true)]
     pub verbose: bool,
     #[command(subcommand)]
@@ -26,65 +29,71 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the system, its GPUs, and the frameworks that are installed
+    /// Show the system, its GPUs, and the installed frameworks
     Info {
-        /// Show what this process holds too
+        /// Also show the memory of this process
         #[arg(long, value_delimiter = ',')]
         pid: Vec<u32>,
     },
-    /// Take samples until stopped
+    /// Sample memory usage until stopped
     Monitor {
         #[command(flatten)]
         sampling: Sampling,
-        /// Alert above this many MiB
-        #[arg(long, value_name = "MIB", value_parser = options::mebibytes)]
+        /// Alert when memory usage exceeds this, in MiB or with a unit
+        #[arg(long, value_name = "MIB", value_parser = parse::mebibytes)]
         threshold: Option<u64>,
+        /// Write the results to this JSON file
         #[arg(long, value_name = "FILE")]
         output: Option<PathBuf>,
     },
-    /// The same, with an event for each sample
+    /// Sample memory usage until stopped, and save an event for each sample
     Track {
         #[command(flatten)]
         sampling: Sampling,
-        #[arg(long, value_name = "MIB", default_value = "4000", value_parser = options::mebibytes)]
+        /// Alert when memory usage exceeds this, in MiB or with a unit
+        #[arg(long, value_name = "MIB", default_value = "4000", value_parser = parse::mebibytes)]
         threshold: u64,
+        /// Write the results to this JSON file
         #[arg(long, value_name = "FILE")]
         output: PathBuf,
     },
     /// Analyze a file from monitor or track, a bundle, or a memprof recording
     Analyze(Analysis),
-    /// Write a bundle to pass on, and exit with 2 at a risk
+    /// Trace briefly and write a diagnostic bundle. Exits with 2 if it finds a memory risk
     Diagnose(diagnose::Arguments),
 }
 
 #[derive(Args)]
 struct Sampling {
-    /// A process, with its descendants [default: all on the device]
+    /// Measure this process and its descendants [default: every process on the device]
     #[arg(long, value_delimiter = ',')]
     pid: Vec<u32>,
-    /// /GPU:N or /CPU:0
+    /// The device to measure: /GPU:N or /CPU:0
     #[arg(long, default_value = "/GPU:0")]
     device: String,
-    #[arg(long, value_name = "S", default_value = "1", value_parser = options::interval)]
+    /// Time between samples, in seconds or with a unit
+    #[arg(long, value_name = "TIME", default_value = "1", value_parser = parse::interval)]
     interval: Duration,
-    #[arg(long, value_name = "S", value_parser = options::duration)]
+    /// Stop after this time, in seconds or with a unit [default: at Ctrl-C]
+    #[arg(long, value_name = "TIME", value_parser = parse::duration)]
     duration: Option<Duration>,
 }
 
 #[derive(Args)]
 struct Analysis {
+    /// The file to analyze
     #[arg(long, value_name = "FILE")]
     input: PathBuf,
-    /// End with a verdict on leaks
+    /// End the report with a verdict on memory leaks
     #[arg(long)]
     detect_leaks: bool,
-    /// Add scores and recommendations
+    /// Add efficiency scores and recommendations
     #[arg(long)]
     optimize: bool,
-    /// Write memory_timeline.png
+    /// Plot the timeline to memory_timeline.png
     #[arg(long)]
     visualize: bool,
-    /// Also write the whole report to this file
+    /// Also write the full report to this file
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
 }
@@ -100,10 +109,7 @@ impl Cli {
                 sampling.run(Some(threshold), Some(&output), true)
             }
             Command::Analyze(analysis) => analysis.run(),
-            Command::Diagnose(mut arguments) => {
-                arguments.device = device_or_host(arguments.device.as_deref()).map(str::to_owned);
-                return diagnose::run(&arguments.without_need_of_root(), "tfmemprof");
-            }
+            Command::Diagnose(arguments) => return diagnose::run(arguments, Tool::Tfmemprof),
         }
         .map(|()| ExitCode::SUCCESS)
     }
@@ -111,12 +117,22 @@ impl Cli {
 
 impl Sampling {
     fn run(&self, threshold: Option<u64>, output: Option<&Path>, has_events: bool) -> Result<()> {
-        let mut options: WatchOptions = options::defaults();
-        options.alerts.thresholds.threshold = threshold;
+        let mut pipeline = PipelineConfig::default();
+        pipeline.alerts.thresholds.bytes = threshold;
         let (pids, device, duration, interval) =
             (&self.pid, Some(&*self.device), self.duration, self.interval);
-        let watch = Watch { pids, device, duration, interval, output, options, is_sampled: true };
-        watch.run(|telemetry, out| legacy::write_tensorflow(telemetry, threshold, has_events, out))
+        let config = TelemetryConfig {
+            pids,
+            device,
+            duration,
+            interval,
+            output,
+            pipeline,
+            is_sampled: true,
+        };
+        telemetry::run(config, |telemetry, out| {
+            legacy::write_tensorflow(telemetry, threshold, has_events, out)
+        })
     }
 }
 
@@ -129,9 +145,9 @@ impl Analysis {
         )?;
         summary.optimization = Some(analysis::optimize(&summary));
         let (basics, verdict) =
-            (view::basics(&summary), format!("\n{}\n", view::leak_verdict(&summary)));
+            (view::peak_and_average(&summary), format!("\n{}\n", view::leak_verdict(&summary)));
         if let Some(path) = &self.report {
-            output::write_report(
+            output::write_file(
                 path,
                 options::Format::of(path).render(
                     &summary,
@@ -146,8 +162,8 @@ impl Analysis {
             if self.detect_leaks { &verdict } else { "" }
         ))?;
         if self.visualize {
-            plot::write(
-                &input::story(files)?,
+            plots::write(
+                &input::plot_data(files)?,
                 Kind::Timeline,
                 &Style::default(),
                 Path::new("memory_timeline.png"),

@@ -15,23 +15,42 @@ const MIB: f64 = 1_048_576.0;
 
 /// One device at one tick.
 #[derive(Clone, Copy, Debug)]
-pub struct Moment {
+pub struct TelemetrySample {
     /// Nanoseconds since 1970.
     pub time: u64,
     pub device_id: i32,
     pub now: Sums,
-    /// Since the tick before.
+    /// The peaks since the previous tick.
     pub highest: Sums,
     pub device_used: Option<u64>,
     pub capacity: Option<u64>,
     pub host_used: Option<u64>,
 }
 
-/// Its fields are in the order of the CSV's columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum EventType {
+    Start,
+    Stop,
+    Sample,
+    Peak,
+    Allocation,
+    Deallocation,
+    Warning,
+    Critical,
+    /// An OOM.
+    Error,
+    Cleanup,
+}
+
+/// The fields are in the order of the CSV's columns.
 #[derive(Clone, Debug, Serialize)]
 pub struct TelemetryEvent {
     schema_version: u8,
     timestamp_ns: u64,
+    #[serde(skip)]
+    kind: EventType,
+    /// The name of `kind`.
     pub event_type: &'static str,
     collector: &'static str,
     sampling_interval_ms: u64,
@@ -53,9 +72,9 @@ pub struct TelemetryEvent {
 /// Turns ticks into events.
 #[derive(Default)]
 pub struct Telemetry {
-    pub moments: Vec<Moment>,
+    pub moments: Vec<TelemetrySample>,
     pub events: Vec<TelemetryEvent>,
-    /// A row at each tick, and none for a change.
+    /// Whether each tick gives a `sample` event, in place of events for changes.
     pub is_sampled: bool,
     pub pid: u32,
     pub interval_ms: u64,
@@ -70,20 +89,20 @@ impl Telemetry {
         Self { pid, interval_ms: interval.as_millis() as u64, is_sampled, ..Self::default() }
     }
 
-    pub fn tick(&mut self, outline: &DeviceTotals) {
+    pub fn tick(&mut self, totals: &DeviceTotals) {
         let time =
             SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64;
-        let ledger = outline.ledger;
+        let ledger = totals.ledger;
         let highest =
-            outline.highest_since(std::mem::replace(&mut self.last_tick, ledger.duration + 1));
-        let now = outline.current();
-        let moment = Moment {
+            totals.highest_since(std::mem::replace(&mut self.last_tick, ledger.duration + 1));
+        let now = totals.current();
+        let sample = TelemetrySample {
             time,
-            device_id: if let DeviceName::Gpu(gpu) = outline.device { gpu.into() } else { -1 },
+            device_id: if let DeviceName::Gpu(gpu) = totals.device { gpu.into() } else { -1 },
             now,
             highest,
-            device_used: outline.device_used(),
-            capacity: outline.capacity(),
+            device_used: totals.device_used(),
+            capacity: totals.capacity(),
             host_used: ledger.node.resident.current(),
         };
         self.host =
@@ -91,31 +110,31 @@ impl Telemetry {
         let before = self.moments.last().map(|last| last.now.allocated);
         let change =
             before.and_then(|before| now.allocated.checked_signed_diff(before)).unwrap_or(0);
-        self.moments.push(moment);
+        self.moments.push(sample);
         if before.is_none() && !self.is_sampled {
-            self.add("start", moment, 0, "Memory tracking started".into());
+            self.add(EventType::Start, sample, 0, "Memory tracking started".into());
         }
         if highest.allocated > self.peak && (!self.is_sampled || highest.allocated > now.allocated)
         {
             self.add(
-                "peak",
-                Moment { now: highest, ..moment },
+                EventType::Peak,
+                TelemetrySample { now: highest, ..sample },
                 change,
                 format!("New peak memory: {}", size(highest.allocated)),
             );
         }
         self.peak = self.peak.max(highest.allocated);
         match change {
-            _ if self.is_sampled => self.add("sample", moment, change, "Sample".into()),
+            _ if self.is_sampled => self.add(EventType::Sample, sample, change, "Sample".into()),
             1.. => self.add(
-                "allocation",
-                moment,
+                EventType::Allocation,
+                sample,
                 change,
                 format!("Memory allocated: {}", size(change.unsigned_abs())),
             ),
             ..0 => self.add(
-                "deallocation",
-                moment,
+                EventType::Deallocation,
+                sample,
                 change,
                 format!("Memory freed: {}", size(change.unsigned_abs())),
             ),
@@ -126,24 +145,28 @@ impl Telemetry {
         .min(ledger.alerts.len());
         for (time, alert) in ledger.alerts.range(ledger.alerts.len() - unseen..) {
             let summary = AlertSummary::of(ledger, *time, alert);
-            let (kind, words) = match alert.kind {
-                _ if summary.device != outline.device && alert.kind != AlertKind::Cleanup => {
+            let (kind, prefix) = match alert.kind {
+                _ if summary.device != totals.device && alert.kind != AlertKind::Cleanup => {
                     continue;
                 }
-                AlertKind::Warning | AlertKind::Threshold => ("warning", ""),
-                AlertKind::Critical => ("critical", ""),
-                AlertKind::OutOfMemory => ("error", "OOM detected: "),
-                AlertKind::Cleanup => ("cleanup", ""),
+                AlertKind::Warning | AlertKind::Threshold => (EventType::Warning, ""),
+                AlertKind::Critical => (EventType::Critical, ""),
+                AlertKind::OutOfMemory => (EventType::Error, "OOM detected: "),
+                AlertKind::Cleanup => (EventType::Cleanup, ""),
                 AlertKind::Cleared | AlertKind::Reclaimable => continue,
             };
-            self.add(kind, moment, 0, format!("{words}{}", summary.message));
+            self.add(kind, sample, 0, format!("{prefix}{}", summary.message));
         }
     }
 
     pub fn stop(&mut self) {
         if let Some(&last) = self.moments.last().filter(|_| !self.is_sampled) {
-            self.add("stop", last, 0, "Memory tracking stopped".into());
+            self.add(EventType::Stop, last, 0, "Memory tracking stopped".into());
         }
+    }
+
+    pub(crate) fn count_events(&self, kinds: &[EventType]) -> u64 {
+        self.events.iter().filter(|event| kinds.contains(&event.kind)).count() as u64
     }
 
     pub fn peak(&self) -> u64 {
@@ -162,20 +185,21 @@ impl Telemetry {
             .map_or(0.0, |(first, last)| seconds(last.time.saturating_sub(first.time)))
     }
 
-    fn add(&mut self, event_type: &'static str, moment: Moment, change: i64, context: String) {
-        let Moment { now: Sums { allocated, reserved, used }, capacity, .. } = moment;
+    fn add(&mut self, kind: EventType, sample: TelemetrySample, change: i64, context: String) {
+        let TelemetrySample { now: Sums { allocated, reserved, used }, capacity, .. } = sample;
         let reserved = reserved.max(allocated);
         // The older tool's reader wants these to be in order.
         let used = used.max(reserved).min(capacity.unwrap_or(u64::MAX));
         self.events.push(TelemetryEvent {
             schema_version: 2,
-            timestamp_ns: moment.time,
-            event_type,
+            timestamp_ns: sample.time,
+            kind,
+            event_type: kind.into(),
             collector: "memprof.counters",
             sampling_interval_ms: self.interval_ms,
             pid: self.pid,
             host: self.host.clone(),
-            device_id: moment.device_id,
+            device_id: sample.device_id,
             allocator_allocated_bytes: allocated,
             allocator_reserved_bytes: reserved,
             allocator_active_bytes: allocated,
@@ -183,7 +207,7 @@ impl Telemetry {
             allocator_change_bytes: change,
             device_used_bytes: used,
             device_free_bytes: capacity
-                .map(|all| all.saturating_sub(moment.device_used.unwrap_or(0).max(used))),
+                .map(|all| all.saturating_sub(sample.device_used.unwrap_or(0).max(used))),
             device_total_bytes: capacity,
             context,
             metadata: json!({}),
@@ -217,20 +241,20 @@ pub fn write_snapshots(
         "inactive_memory",
         "device_id",
     ];
-    let mut most = Sums::default();
-    let snapshots = telemetry.moments.iter().map(|moment| {
-        most.allocated = most.allocated.max(moment.highest.allocated);
-        most.reserved = most.reserved.max(moment.highest.reserved);
+    let mut peaks = Sums::default();
+    let snapshots = telemetry.moments.iter().map(|sample| {
+        peaks.allocated = peaks.allocated.max(sample.highest.allocated);
+        peaks.reserved = peaks.reserved.max(sample.highest.reserved);
         json!({
-            "timestamp": seconds(moment.time),
-            "allocated_memory": moment.now.allocated,
-            "reserved_memory": moment.now.reserved,
-            "max_memory_allocated": most.allocated,
-            "max_memory_reserved": most.reserved,
-            "active_memory": moment.now.allocated,
-            "inactive_memory": moment.now.reserved.saturating_sub(moment.now.allocated),
-            "cpu_memory": moment.host_used,
-            "device_id": moment.device_id,
+            "timestamp": seconds(sample.time),
+            "allocated_memory": sample.now.allocated,
+            "reserved_memory": sample.now.reserved,
+            "max_memory_allocated": peaks.allocated,
+            "max_memory_reserved": peaks.reserved,
+            "active_memory": sample.now.allocated,
+            "inactive_memory": sample.now.reserved.saturating_sub(sample.now.allocated),
+            "cpu_memory": sample.host_used,
+            "device_id": sample.device_id,
             "operation": "monitor",
             "stack_trace": null,
         })
@@ -257,7 +281,7 @@ pub fn write_tensorflow(
     out: impl Write,
 ) -> Result<()> {
     let alerts =
-        telemetry.events.iter().filter(|event| event.event_type == "warning").map(|event| {
+        telemetry.events.iter().filter(|event| event.kind == EventType::Warning).map(|event| {
             json!({
                 "timestamp": seconds(event.timestamp_ns),
                 "memory_mb": event.allocator_allocated_bytes as f64 / MIB,

@@ -1,0 +1,133 @@
+//! Parsers for the values of flags. Each error says what a good value looks like.
+
+use std::net::{SocketAddr, ToSocketAddrs as _};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use nix::sys::signal::Signal;
+use strum::VariantArray as _;
+
+use crate::analysis::{Increase, Kind, Severity, Trigger};
+use crate::model::Level;
+
+const MIN_INTERVAL: Duration = Duration::from_millis(10);
+/// A longer time could overflow an `Instant`.
+const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+/// A percentage, in thousandths.
+pub fn thousandths(text: &str) -> Result<u16, &'static str> {
+    let percent =
+        text.trim_end_matches('%').parse::<f64>().ok().filter(|it| (0.1..=100.0).contains(it));
+    percent
+        .map(|it| (it * 10.0).round() as u16)
+        .ok_or("give a percentage from 0.1 to 100, such as 80")
+}
+
+pub fn mebibytes(text: &str) -> Result<u64, &'static str> {
+    match text.parse::<f64>() {
+        Ok(number @ 0.0..1e12) => Ok((number * f64::from(1 << 20)) as u64),
+        Ok(_) => Err("give a number of MiB that is not negative"),
+        Err(_) => size(text),
+    }
+}
+
+pub fn size(text: &str) -> Result<u64, &'static str> {
+    text.parse::<ByteSize>()
+        .map(|size| size.as_u64())
+        .map_err(|_| "give a size, such as 500MiB or 10GiB")
+}
+
+pub fn level() -> impl TypedValueParser<Value = Level> {
+    let values = Level::ALL.map(|level| {
+        PossibleValue::new(level.name()).help(match level {
+            Level::Counters => {
+                "Memory counters of the GPU, the host and the framework. Needs no eBPF"
+            }
+            Level::Driver => "Counters, CUDA and HIP calls, and OOM errors",
+            Level::Tensor => {
+                "Counters, driver calls, and every allocation of PyTorch, TensorFlow and JAX"
+            }
+        })
+    });
+    PossibleValuesParser::new(values).try_map(|name| {
+        Level::ALL.into_iter().find(|level| level.name() == name).ok_or("no such level")
+    })
+}
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(text).ok(),
+    };
+    parsed
+        .filter(|time| !time.is_zero() && *time < MAX_DURATION)
+        .ok_or("give a positive time, such as 0.5, 200ms or 10m")
+}
+
+pub fn duration_or_zero(text: &str) -> Result<Duration, &'static str> {
+    if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { duration(text) }
+}
+
+pub fn interval(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?)
+        .filter(|&time| time >= MIN_INTERVAL)
+        .ok_or("polling faster than every 10ms would stall the job")
+}
+
+pub fn ring_size(text: &str) -> Result<u32, &'static str> {
+    let size = text
+        .parse::<ByteSize>()
+        .ok()
+        .filter(|size| (ByteSize::kib(4)..=ByteSize::gib(1)).contains(size));
+    size.map(|size| (size.as_u64() as u32).next_power_of_two())
+        .ok_or("give a size from 4KiB to 1GiB")
+}
+
+pub fn trigger(text: &str) -> Result<Trigger, String> {
+    let kinds = Kind::VARIANTS.iter().map(|&kind| (kind.name(), Trigger::Kind(kind)));
+    let all = kinds.chain(Severity::VARIANTS.iter().map(|&it| (it.name(), Trigger::Severity(it))));
+    let found = all.clone().find(|(name, _)| *name == text.replace('-', "_").to_lowercase());
+    found
+        .map(|it| it.1)
+        .ok_or_else(|| format!("give one of {}", all.map(|it| it.0).collect::<Vec<_>>().join(", ")))
+}
+
+pub fn increase(text: &str) -> Result<Increase, &'static str> {
+    let share =
+        |number: &str| number.trim().parse::<f64>().ok().filter(|it| it.is_finite() && *it >= 0.0);
+    let parsed = match text.strip_suffix('%') {
+        Some(number) => share(number).map(|percent| Increase::Share(percent / 100.0)),
+        // A bare number could be either.
+        None => {
+            size(text).ok().filter(|_| share(text).is_none_or(|it| it == 0.0)).map(Increase::Bytes)
+        }
+    };
+    parsed.ok_or("give a percentage or a size, such as 5% or 200MiB")
+}
+
+pub fn inches(text: &str) -> Result<(f64, f64), &'static str> {
+    let side = |text: &str| text.trim().parse().ok().filter(|side| (2.0..=100.0).contains(side));
+    let size =
+        text.split_once(['x', 'X', ',']).and_then(|(width, height)| side(width).zip(side(height)));
+    size.ok_or("give a width and a height from 2 to 100 inches, such as 12x8")
+}
+
+pub fn points(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|size| (2.0..=72.0).contains(size)).ok_or("give a size from 2 to 72")
+}
+
+pub fn signal(text: &str) -> Result<Signal, &'static str> {
+    let by_name = || format!("SIG{}", text.to_uppercase().trim_start_matches("SIG")).parse().ok();
+    let by_number = text.parse::<i32>().ok().and_then(|number| Signal::try_from(number).ok());
+    by_number.or_else(by_name).ok_or("give a signal's name or number, such as USR1, SIGTERM or 10")
+}
+
+/// A port alone means that port on loopback.
+pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let on_loopback =
+        text.trim_start_matches(':').parse::<u16>().ok().map(|port| ([127, 0, 0, 1], port).into());
+    on_loopback
+        .or_else(|| text.to_socket_addrs().ok()?.next())
+        .ok_or("give an address and a port, such as 127.0.0.1:9477")
+}

@@ -1,0 +1,210 @@
+//! The flight recorder: buffers recent events, and writes a bundle when a process has an OOM.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::bundle::{self, Bundle, BundleKind};
+use super::config::FlightRecorderConfig;
+use crate::analysis::{self, Detail, Kind, OomCounter, PlotData, Summary};
+use crate::export::legacy;
+use crate::files::output;
+use crate::ledger::{Ledger, Process};
+use crate::model::{Event, Fact, ProcessId, title};
+use crate::recording::Checkpoint;
+use crate::view;
+
+const BUNDLE_PREFIX: &str = "oom_dump_";
+/// The readings that an OOM triggers take this long to arrive.
+const WRITE_DELAY: Duration = Duration::from_millis(300);
+/// A job that goes on must not push its OOM out of the buffer before the bundle is written.
+const EXTRA_EVENTS_WHILE_PENDING: usize = 1 << 20;
+/// The rate limit allows this many bundles at once, and then one in each interval.
+const MAX_BURST: u32 = 5;
+const RATE_LIMIT_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct FlightRecorder {
+    config: FlightRecorderConfig,
+    /// The state before the first of `recent`.
+    checkpoint: Checkpoint,
+    recent: VecDeque<Event>,
+    /// How many processes the ledger had forgotten at the last tick.
+    forgotten: usize,
+    ooms: OomCounter,
+    /// For each bundle that is yet to be written: when the OOM came, and the live blocks then.
+    pending: BTreeMap<ProcessId, (Instant, Value)>,
+    rate_limit: RateLimit,
+    written: u32,
+    writer: Option<JoinHandle<Option<PathBuf>>>,
+    newest: Option<PathBuf>,
+}
+
+/// A token bucket, stored as the time at which it is full again.
+struct RateLimit(Instant);
+
+impl RateLimit {
+    fn try_acquire(&mut self, now: Instant) -> bool {
+        let has_token = self.0 <= now + RATE_LIMIT_INTERVAL * (MAX_BURST - 1);
+        if has_token {
+            self.0 = self.0.max(now) + RATE_LIMIT_INTERVAL;
+        }
+        has_token
+    }
+}
+
+impl FlightRecorder {
+    pub fn new(config: FlightRecorderConfig) -> Result<Self> {
+        // An unwritable directory must fail now, not at the OOM.
+        Bundle::begin(&config.directory)?;
+        Ok(Self {
+            config,
+            checkpoint: Checkpoint::default(),
+            recent: VecDeque::new(),
+            forgotten: 0,
+            ooms: OomCounter::default(),
+            pending: BTreeMap::new(),
+            rate_limit: RateLimit(Instant::now()),
+            written: 0,
+            writer: None,
+            newest: None,
+        })
+    }
+
+    /// `ledger` has just applied `event`.
+    pub fn on_event(&mut self, event: &Event, ledger: &Ledger) {
+        self.recent.push_back(event.clone().redacted());
+        let extra = if self.pending.is_empty() { 0 } else { EXTRA_EVENTS_WHILE_PENDING };
+        while self.recent.len() > self.config.max_events + extra {
+            self.recent.pop_front().inspect(|old| self.checkpoint.apply(old));
+        }
+        if let Some(process) = ledger.process(event.process)
+            && self.ooms.take_new(process) > 0
+            && !self.pending.contains_key(&process.id)
+            && self.rate_limit.try_acquire(Instant::now())
+        {
+            let blocks = json!(analysis::live_blocks(ledger, process));
+            self.pending.insert(process.id, (Instant::now(), blocks));
+        }
+    }
+
+    /// Writes the bundles that are due or, if `is_last`, all that are pending.
+    pub fn on_tick(&mut self, ledger: &Ledger, is_last: bool) {
+        if std::mem::replace(&mut self.forgotten, ledger.forgotten) < ledger.forgotten {
+            self.recent
+                .retain(|it| it.process == ProcessId::NODE || ledger.process(it.process).is_some());
+        }
+        self.ooms.prune(ledger);
+        self.checkpoint.retain_processes(|id| ledger.process(id).is_some());
+        let due: Vec<_> = self
+            .pending
+            .extract_if(.., |_, (since, _)| is_last || since.elapsed() >= WRITE_DELAY)
+            .collect();
+        for (process, (_, blocks)) in
+            due.into_iter().filter_map(|(id, it)| Some((ledger.process(id)?, it)))
+        {
+            self.write(ledger, process, blocks);
+        }
+        if let Some(writer) = self.writer.take_if(|_| is_last) {
+            self.newest = writer.join().ok().flatten();
+        }
+    }
+
+    /// Writes the pending bundles. Returns the newest, unless an earlier call did.
+    pub fn flush(&mut self, ledger: &Ledger) -> Option<PathBuf> {
+        self.on_tick(ledger, true);
+        self.newest.take()
+    }
+
+    fn write(&mut self, ledger: &Ledger, process: &Process, blocks: Value) {
+        let start = self.recent.front().map_or(0, |event| event.time);
+        let closed = Event::fact(ledger.duration, ProcessId::NODE, Fact::Closed);
+        let events: Vec<_> = self
+            .checkpoint
+            .events(start)
+            .into_iter()
+            .chain(self.recent.iter().cloned())
+            .chain([closed])
+            .collect();
+        let mut summary = Summary::of(None, ledger, Detail::default());
+        let pid = process.id.pid();
+        summary.findings.retain(|finding| finding.pids.contains(&pid));
+        summary.recordings.iter_mut().for_each(|recording| recording.caveats.clear());
+        let backend = legacy::backend(ledger);
+        self.written += 1;
+        let now = SystemTime::now();
+        let name = format!(
+            "{BUNDLE_PREFIX}{}_{pid}_{backend}_{}",
+            output::compact_time(now),
+            self.written
+        );
+        let failure = summary
+            .findings
+            .iter()
+            .filter(|it| it.kind == Kind::OutOfMemory)
+            .max_by(|a, b| a.seconds().total_cmp(&b.seconds()));
+        let manifest = json!({
+            "schema_version": 1,
+            "bundle_name": name,
+            "created_at_utc": humantime::format_rfc3339_seconds(now).to_string(),
+            "reason": failure.map(|failure| failure.cause),
+            "backend": backend,
+            "pid": pid,
+            "command": title(&process.command),
+            "event_count": legacy::FAILURE_EVENTS + 1,
+        });
+        let mut data = PlotData::of(Some(Path::new(&name)), ledger);
+        data.summary.recordings.iter_mut().for_each(|recording| recording.caveats.clear());
+        let legacy_files = legacy::failure_files(ledger, process, failure);
+        let post_mortem = json!({ "failure": failure, "findings": summary.findings });
+        let (config, earlier) = (self.config.clone(), self.writer.take());
+        let write = move || {
+            let bundle = Bundle::begin(&config.directory)?;
+            bundle.add_recording(&events)?;
+            bundle.add("dashboard.html", view::plot::dashboard(&data)?)?;
+            legacy_files.iter().try_for_each(|(name, contents)| bundle.add_json(name, contents))?;
+            bundle.add_json("blocks.json", &blocks)?;
+            bundle.add_json("postmortem.json", &post_mortem)?;
+            bundle.add("postmortem.txt", view::findings(&summary).to_string())?;
+            let path = bundle.finish(&config.directory.join(name), BundleKind::Oom, manifest)?;
+            log::info!("Process {pid} ran out of memory: see {}", path.display());
+            prune(&config, &path).map(|()| path)
+        };
+        self.writer = Some(thread::spawn(move || {
+            earlier.map(JoinHandle::join);
+            let warn = |error: anyhow::Error| {
+                log::warn!("the bundle for process {pid} could not be written: {error:#}")
+            };
+            write().map_err(warn).ok()
+        }));
+    }
+}
+
+/// Deletes the oldest bundles past the limits, and nothing that memprof did not make.
+fn prune(config: &FlightRecorderConfig, newest: &Path) -> Result<()> {
+    let mut bundles: Vec<_> = fs::read_dir(&config.directory)?
+        .flatten()
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(BUNDLE_PREFIX))
+        .map(|entry| entry.path())
+        .filter_map(|it| Some((it == newest, bundle::created_at(&it, BundleKind::Oom)?, it)))
+        .collect();
+    bundles.sort();
+    let mut bytes = 0;
+    for (count, (is_newest, _, directory)) in (1..).zip(bundles.into_iter().rev()) {
+        bytes += fs::read_dir(&directory)?
+            .flatten()
+            .filter_map(|file| Some(file.metadata().ok()?.len()))
+            .sum::<u64>();
+        if !is_newest && (count > config.max_bundles || bytes > config.max_total_bytes) {
+            fs::remove_dir_all(directory)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;

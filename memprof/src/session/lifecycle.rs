@@ -1,0 +1,262 @@
+//! A session from start to end: attach, record until the handler stops it, and detach.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context as _, Result, anyhow};
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::SignalFd;
+use tokio::time::{Instant, MissedTickBehavior};
+
+use super::config::{self, SessionConfig};
+use super::handler::SessionHandler;
+use super::pipeline::EventPipeline;
+use super::signals::{self, Signals};
+use crate::analysis::{Detail, Summary};
+use crate::capture::{self, Capture, Clock, Collector, Request, Target};
+use crate::host::Gpus;
+use crate::ledger::Ledger;
+use crate::model::{Event, Fact, Level, ProcessId};
+use crate::recording::{Recorder, Writer};
+use crate::view::{self, StatusLine};
+
+const TICK: Duration = Duration::from_millis(250);
+/// How long to wait for the last events from a collector that has stopped answering.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A trace whose probes are attached, and that has yet to run.
+pub struct Session {
+    pub shows_status: bool,
+    level: Level,
+    pipeline: EventPipeline,
+    path: Option<PathBuf>,
+    signals: Option<SignalFd>,
+    target: Target,
+    clock: Clock,
+    gpus: Gpus,
+    collector: Option<Collector>,
+    interval: Duration,
+    /// The events that the recording opens with.
+    header: Vec<Event>,
+}
+
+/// A trace that has ended, though its probes may still be detaching.
+pub struct StoppedSession {
+    pub ledger: Ledger,
+    pub collector_died: bool,
+    path: Option<PathBuf>,
+    /// An error if the trace ended early, or the recording lacks events.
+    outcome: Result<()>,
+    detach: Box<dyn FnOnce()>,
+}
+
+impl Session {
+    /// Blocks the signals that the session handles, so call it before any thread starts.
+    pub fn attach(config: SessionConfig) -> Result<Self> {
+        let SessionConfig { target, commands, default_level, probes, pipeline, interval } = config;
+        let pipeline = EventPipeline::new(&pipeline, interval)?;
+        let (clock, started) = (Clock::start(), SystemTime::now());
+        let mut facts = vec![(ProcessId::NODE, Fact::Thresholds(pipeline.ledger.thresholds))];
+        let wanted = probes.level.unwrap_or(default_level);
+        let features = config::kernel_features()?;
+        let request = Request {
+            target: target.clone(),
+            level: wanted,
+            clock,
+            interval,
+            ring_bytes: probes.ring_buffer_bytes,
+            features,
+        };
+        let through_sudo = probes.sudo && !nix::unistd::geteuid().is_root();
+        let collector = match (wanted > Level::Counters)
+            .then(|| Collector::start(request, through_sudo))
+            .transpose()
+        {
+            Ok(collector) => collector,
+            Err(error) if probes.level.is_some() || probes.sudo => {
+                return Err(error.context(format!("cannot trace at level {wanted}")));
+            }
+            Err(error) => {
+                let text =
+                    format!("Only counters are recorded, so no line can be named: {error:#}.");
+                log::warn!("{text}");
+                facts.push((ProcessId::NODE, Fact::Note { text }));
+                None
+            }
+        };
+        let level = if collector.is_some() { wanted } else { Level::Counters };
+
+        let (signals, gpus) = (Some(signals::block()?), Gpus::discover());
+        facts.insert(
+            0,
+            (ProcessId::NODE, Fact::Session(capture::describe_session(level, started, &gpus))),
+        );
+        let roots = target.roots().iter().zip(commands);
+        facts.extend(roots.map(|(&root, command)| (root, Fact::Process { parent: None, command })));
+        let header =
+            facts.into_iter().map(|(process, fact)| Event::fact(0, process, fact)).collect();
+        Ok(Self {
+            level,
+            pipeline,
+            path: None,
+            shows_status: false,
+            target,
+            clock,
+            gpus,
+            collector,
+            signals,
+            interval,
+            header,
+        })
+    }
+
+    pub fn level(&self) -> Level {
+        self.level
+    }
+
+    pub fn recording_path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    /// For a session on a thread of its own: another thread handles the signals.
+    pub fn ignore_signals(&mut self) {
+        self.signals = None;
+    }
+
+    pub fn record_to(&mut self, writer: Writer) -> Result<()> {
+        let path = writer.path().to_owned();
+        let header = self.pipeline.apply(std::mem::take(&mut self.header));
+        self.pipeline.record_to(Recorder::start(writer, &header).map_err(|error| {
+            let _ = std::fs::remove_file(&path);
+            anyhow!(
+                "cannot write {}: {error}. Give --output a path on a disk with free space",
+                path.display()
+            )
+        })?);
+        self.path = Some(path);
+        Ok(())
+    }
+
+    /// Deletes the recording, for a command that did not start.
+    pub fn discard(mut self) {
+        let _ = self.pipeline.close(0);
+        self.path.map(std::fs::remove_file);
+    }
+
+    /// Records until `handler` stops the session, or `duration` has passed.
+    pub fn run(
+        self,
+        handler: &mut impl SessionHandler,
+        duration: Option<Duration>,
+    ) -> Result<StoppedSession> {
+        let Self {
+            mut pipeline,
+            path,
+            shows_status,
+            target,
+            clock,
+            gpus,
+            collector,
+            signals,
+            interval,
+            header,
+            ..
+        } = self;
+        handler.on_events(&mut pipeline, header);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let (capture, outcome) = runtime.block_on(async {
+            let mut capture = Capture::start(target, gpus, interval, clock, collector).await?;
+            handler.on_start();
+            let status = StatusLine::new().filter(|_| shows_status);
+            let outcome = event_loop(
+                &mut capture,
+                &mut pipeline,
+                signals.map(Signals::new).transpose()?,
+                status,
+                handler,
+                duration,
+            )
+            .await;
+            capture.stop();
+            while let Ok(Some(events)) = tokio::time::timeout(DRAIN_TIMEOUT, capture.next()).await {
+                handler.on_events(&mut pipeline, events);
+            }
+            anyhow::Ok((capture, outcome))
+        })?;
+        let closed = pipeline.close(clock.now()).map_err(|error| {
+            let name = path.as_ref().map_or("the recording".into(), |path| path.display().to_string());
+            anyhow!("{name} is incomplete: {error}. It opens as far as it goes; next time, give --output a disk with free space")
+        });
+        let collector_died = capture.collector_died();
+        let detach = Box::new(move || runtime.block_on(capture.wait_for_detach()));
+        Ok(StoppedSession {
+            ledger: pipeline.ledger,
+            collector_died,
+            path,
+            outcome: outcome.and(closed),
+            detach,
+        })
+    }
+}
+
+impl StoppedSession {
+    /// The summary for the closing report.
+    pub fn summary(&self) -> Summary {
+        let detail = Detail { timeline_points: Some(view::TIMELINE_COLUMNS), ..Detail::default() };
+        Summary::of(self.path.as_deref(), &self.ledger, detail)
+    }
+
+    /// Waits for the probes to detach, so call it once the results are out.
+    pub fn finish(self) -> Result<()> {
+        (self.detach)();
+        self.outcome
+    }
+}
+
+async fn event_loop<H: SessionHandler>(
+    capture: &mut Capture,
+    pipeline: &mut EventPipeline,
+    signals: Option<Signals>,
+    mut status: Option<StatusLine>,
+    handler: &mut H,
+    duration: Option<Duration>,
+) -> Result<()> {
+    let deadline = tokio::time::sleep_until(Instant::now() + duration.unwrap_or_default());
+    tokio::pin!(deadline);
+    let mut tick = tokio::time::interval(TICK);
+    tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    while handler.on_tick(pipeline).is_continue()
+        && !(H::NEEDS_COLLECTOR && capture.collector_died())
+    {
+        tokio::select! {
+            events = capture.next() => handler.on_events(pipeline, events.context("the sampler died")?),
+            process = handler.next_request() => {
+                let events = capture.catch_up(process).await;
+                handler.on_events(pipeline, events);
+                handler.on_request(pipeline);
+            }
+            Some(received) = async { Some(signals.as_ref()?.next().await) } => {
+                let received = received?;
+                if handler.on_signal(&received).is_break() {
+                    break;
+                }
+                if received.signal == Signal::SIGTSTP {
+                    status.iter_mut().for_each(StatusLine::clear);
+                    signals::suspend();
+                }
+            }
+            _ = tick.tick() => {
+                if let Some(status) = status.as_mut().filter(|_| is_in_foreground()) {
+                    status.show(&view::status_text(&pipeline.ledger));
+                }
+            }
+            () = &mut deadline, if duration.is_some() => break,
+        }
+    }
+    Ok(())
+}
+
+/// A background job must not draw over the shell.
+fn is_in_foreground() -> bool {
+    nix::unistd::tcgetpgrp(std::io::stderr()) == Ok(nix::unistd::getpgrp())
+}

@@ -1,0 +1,26 @@
+//! A live trace, and what is built on one. Callers describe it with the structs in `config`.
+
+mod alerts;
+pub mod bundle;
+mod cleanup;
+mod config;
+pub mod diagnose;
+mod feed;
+mod flight_recorder;
+pub mod frameworks;
+mod handler;
+pub mod launch;
+mod lifecycle;
+pub mod node;
+mod pipeline;
+pub mod python_server;
+mod selection;
+mod signals;
+pub mod telemetry;
+pub mod top;
+
+pub use config::{AlertConfig, FlightRecorderConfig, PipelineConfig, ProbeConfig, SessionConfig};
+pub use handler::{SessionHandler, UntilExit};
+pub use lifecycle::Session;
+pub use pipeline::EventPipeline;
+pub use selection::{ProcessFilter, TargetQuery};
