@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::device_view::{DeviceView, device_views};
 use super::oom_counter::OomCounter;
-use super::rows::{DeviceView, rows};
 use super::{DeviceName, seconds};
 use crate::ledger::{Ledger, TimeSeries};
 use crate::model::words::{percent, size};
@@ -55,7 +55,7 @@ impl Alerts {
     pub fn check(&mut self, ledger: &Ledger) -> Vec<Alert> {
         let mut alerts = self.check_ooms(ledger);
         let running = ledger.processes().iter().filter(|process| process.exited.is_none());
-        let all: Vec<_> = running.flat_map(|process| rows(ledger, process)).collect();
+        let all: Vec<_> = running.flat_map(|process| device_views(ledger, process)).collect();
         for &gpu in ledger.node.gpus.keys() {
             alerts.extend(self.check_gpu(
                 ledger,
@@ -84,19 +84,26 @@ impl Alerts {
     }
 
     fn recent_peak(&self, view: &DeviceView) -> Option<u64> {
-        let series = view.allocated_bytes().gauge().or(view.used().gauge())?;
+        let series = view.allocated_bytes().series().or(view.used().series())?;
         series.highest_since(view.ledger.duration.saturating_sub(self.window))
     }
 
-    fn check_gpu(&mut self, ledger: &Ledger, gpu: GpuIndex, rows: &[&DeviceView]) -> Option<Alert> {
+    fn check_gpu(
+        &mut self,
+        ledger: &Ledger,
+        gpu: GpuIndex,
+        views: &[&DeviceView],
+    ) -> Option<Alert> {
         let capacity = ledger.gpus().get(usize::from(gpu))?.total_bytes?;
         let used = ledger.node.gpus.get(&gpu).and_then(TimeSeries::current)?;
-        let pools = || rows.iter().filter(|view| view.idle().is_some());
+        let pools = || views.iter().filter(|view| view.idle().is_some());
         let tensors = total(pools().filter_map(|view| self.recent_peak(view)));
         let outside_pools = used
             .saturating_sub(total(pools().filter_map(|view| view.account.pool.reserved.current())));
-        let largest =
-            rows.iter().max_by_key(|view| self.recent_peak(view)).map(|view| view.process.id.pid());
+        let largest = views
+            .iter()
+            .max_by_key(|view| self.recent_peak(view))
+            .map(|view| view.process.id.pid());
         let idle = pools().filter_map(|view| view.idle()).reduce(u64::saturating_add);
 
         let state = self
@@ -169,8 +176,9 @@ impl Alerts {
                     .last()
                     .map(|it| it.request)
                     .filter(|_| process.oom_kill.is_none());
-                let view = request
-                    .and_then(|it| rows(ledger, process).find(|view| view.device() == it.device));
+                let view = request.and_then(|it| {
+                    device_views(ledger, process).find(|view| view.device() == it.device)
+                });
                 alerts.push(Alert {
                     kind: AlertKind::OutOfMemory,
                     gpu: view.as_ref().and_then(DeviceView::gpu),

@@ -2,24 +2,24 @@
 
 use serde::Serialize;
 
-use super::seconds;
+use super::units::seconds;
 use crate::ledger::Pool;
 use crate::model::{BlockState, BlockTable, Level, Nanos, Segment, total};
 
-/// Of the last block table that was read.
+/// The pool's cache, from the last block table that was read.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct CacheSummary {
     pub seconds: f64,
     pub segment_count: usize,
     pub block_count: usize,
     pub is_expandable: bool,
-    /// Private pools are in this alone: no other tensor can use their memory.
+    /// Private pools count in no other size here, because no other tensor can use their memory.
     pub private_pool_bytes: u64,
     pub idle_bytes: u64,
     pub largest_free_block_bytes: u64,
-    /// What `empty_cache()` would give back.
+    /// The bytes that `empty_cache()` would release.
     pub releasable_bytes: u64,
-    /// The share of the idle bytes that one request could not get, even once the cache is emptied.
+    /// The fraction of the idle bytes that a single request could not get, even after `empty_cache()`.
     pub fragmentation: f64,
 }
 
@@ -32,7 +32,7 @@ pub struct BlockSummary {
     pub stream: Option<u64>,
 }
 
-/// The names are PyTorch's.
+/// A segment, with the field names of PyTorch's memory snapshot.
 #[derive(Debug, Serialize)]
 pub struct SegmentSummary {
     pub address: u64,
@@ -46,13 +46,13 @@ pub struct SegmentSummary {
 
 pub(super) fn summarize_cache(time: Nanos, table: &BlockTable) -> CacheSummary {
     let shared = || table.segments.iter().filter(|segment| segment.private_pool.is_none());
-    let holes = || {
+    let free_blocks = || {
         shared().flat_map(|segment| &segment.blocks).filter(|it| it.state == BlockState::Inactive)
     };
-    let idle_bytes = total(holes().map(|hole| hole.size));
-    let largest_free_block_bytes = holes().map(|hole| hole.size).max().unwrap_or(0);
+    let idle_bytes = total(free_blocks().map(|block| block.size));
+    let largest_free_block_bytes = free_blocks().map(|block| block.size).max().unwrap_or(0);
     let releasable_bytes = total(shared().map(Segment::releasable));
-    let out_of_reach = idle_bytes.saturating_sub(largest_free_block_bytes.max(releasable_bytes));
+    let unusable = idle_bytes.saturating_sub(largest_free_block_bytes.max(releasable_bytes));
     CacheSummary {
         seconds: seconds(time),
         segment_count: table.segments.len(),
@@ -62,11 +62,11 @@ pub(super) fn summarize_cache(time: Nanos, table: &BlockTable) -> CacheSummary {
         idle_bytes,
         largest_free_block_bytes,
         releasable_bytes,
-        fragmentation: out_of_reach as f64 / idle_bytes.max(1) as f64,
+        fragmentation: unusable as f64 / idle_bytes.max(1) as f64,
     }
 }
 
-/// At level `tensor` the live blocks at the end, and otherwise all those of the last table.
+/// At level `tensor`, the blocks that are live at the end. Otherwise, all blocks of the last table.
 pub(super) fn list(pool: &Pool, level: Level) -> Option<Vec<BlockSummary>> {
     if level == Level::Tensor && pool.is_known() {
         let state = BlockState::ActiveAllocated;

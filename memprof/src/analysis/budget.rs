@@ -1,8 +1,10 @@
-//! Limits that a run must keep to, as in CI.
+//! Budgets: limits that a run must stay within, as in CI.
 
 use anyhow::{Result, bail};
 
-use super::{Comparison, Kind, Severity, Summary};
+use super::compare::Comparison;
+use super::findings::{Kind, Severity};
+use super::summary::Summary;
 use crate::model::words::{percent, size};
 
 #[derive(Clone, Debug, Default)]
@@ -12,25 +14,28 @@ pub struct Budget {
     pub max_increase: Option<Increase>,
 }
 
+/// A value of `--fail-on`.
 #[derive(Clone, Copy, Debug)]
 pub enum Trigger {
-    /// As a warning or worse.
+    /// A finding of this kind that is a warning or worse.
     Kind(Kind),
-    /// Or worse.
+    /// A finding of this severity or worse.
     Severity(Severity),
 }
 
+/// How much the peak may rise.
 #[derive(Clone, Copy, Debug)]
 pub enum Increase {
+    /// A fraction of the earlier peak.
     Share(f64),
     Bytes(u64),
 }
 
 impl Budget {
-    /// What is past it. A figure that is needed and not known is an error, never a pass.
+    /// A message for each exceeded limit. A limit that cannot be checked is an error, never a pass.
     pub fn breaches(&self, summary: &Summary) -> Result<Vec<String>> {
         let mut breaches = Vec::new();
-        if let Some(most) = self.max_peak {
+        if let Some(limit) = self.max_peak {
             let peaks = summary
                 .main_devices()
                 .filter_map(|(process, device)| Some((device.peak()?, process.pid, device.device)));
@@ -38,11 +43,11 @@ impl Budget {
                 None => bail!(
                     "--max-peak cannot be checked, as no peak was measured. `memprof info` says which levels work here"
                 ),
-                Some((peak, pid, device)) if peak > most => {
+                Some((peak, pid, device)) if peak > limit => {
                     breaches.push(format!(
-                        "process {pid} peaked at {} on {device}, past --max-peak {}",
+                        "process {pid} peaked at {} on {device}, exceeding --max-peak {}",
                         size(peak),
-                        size(most)
+                        size(limit)
                     ));
                 }
                 Some(_) => {}
@@ -56,15 +61,15 @@ impl Budget {
             );
         }
         for finding in &summary.findings {
-            let fires = |trigger: &Trigger| match *trigger {
-                // With no line to name, a leak has the other kind.
+            let matches = |trigger: &Trigger| match *trigger {
+                // A leak with no known call site is reported as growth.
                 Trigger::Kind(Kind::LeakSuspected) if finding.kind == Kind::HighMemoryGrowth => {
                     finding.is_risk()
                 }
                 Trigger::Kind(kind) => finding.kind == kind && finding.is_risk(),
-                Trigger::Severity(least) => finding.severity >= least,
+                Trigger::Severity(minimum) => finding.severity >= minimum,
             };
-            if self.fail_on.iter().any(fires) {
+            if self.fail_on.iter().any(matches) {
                 breaches.push(format!(
                     "--fail-on matches {} in process {}",
                     finding.kind.name(),
@@ -75,6 +80,7 @@ impl Budget {
         Ok(breaches)
     }
 
+    /// A message if the peak rose by more than `max_increase`.
     pub fn increase_breach(&self, comparison: &Comparison) -> Result<Option<String>> {
         let Some(allowed) = self.max_increase else { return Ok(None) };
         let Some((before, after)) = comparison.peak.before_bytes.zip(comparison.peak.after_bytes)
@@ -83,14 +89,14 @@ impl Budget {
                 "--max-increase cannot be checked, as one of the recordings has no peak. Record it again"
             );
         };
-        let (most, words) = match allowed {
+        let (limit, limit_text) = match allowed {
             Increase::Share(share) => ((before as f64 * share) as u64, percent(share)),
             Increase::Bytes(bytes) => (bytes, size(bytes)),
         };
-        let is_past = after.saturating_sub(before) > most;
-        Ok(is_past.then(|| {
+        let is_exceeded = after.saturating_sub(before) > limit;
+        Ok(is_exceeded.then(|| {
             format!(
-                "the peak rose from {} to {}, past --max-increase {words}",
+                "the peak rose from {} to {}, exceeding --max-increase {limit_text}",
                 size(before),
                 size(after)
             )

@@ -2,14 +2,14 @@
 
 use serde::Serialize;
 
-use super::holders::{frames, site};
+use super::attribution::{frames, site};
 use crate::ledger::{Ledger, Process};
 use crate::model::Frame;
 
 #[derive(Debug, Serialize)]
 pub struct CallSummary {
     pub function: String,
-    /// Failures included.
+    /// The number of calls, including failed ones.
     pub count: u64,
     pub median_ns: u64,
     pub p99_ns: u64,
@@ -22,7 +22,7 @@ pub struct FailureSummary {
     pub code: u32,
     pub meaning: Option<&'static str>,
     pub count: u64,
-    /// What the last of them asked for.
+    /// The size that the last failed call requested.
     pub last_bytes: Option<u64>,
     pub last_stack: Vec<Frame>,
     pub last_site: Option<Frame>,
@@ -56,14 +56,14 @@ pub fn summarize_calls(ledger: &Ledger, process: &Process) -> Vec<CallSummary> {
     summaries
 }
 
-/// The codes that CUDA's driver, its runtime and HIP have in common.
+/// Describes the error codes that CUDA's driver API, its runtime API and HIP share.
 fn meaning(code: u32) -> Option<&'static str> {
     Some(match code {
         1 => "invalid value",
         2 => "out of memory",
         3 => "not initialized",
         4 => "shutting down",
-        35 => "no driver, or too old a one",
+        35 => "driver missing or too old",
         46 => "device busy or unavailable",
         100 => "no device",
         101 => "invalid device",

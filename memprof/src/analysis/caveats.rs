@@ -1,57 +1,59 @@
 //! What a recording cannot show. No data is not the same as no risk.
 
-use super::rows::DeviceView;
+use super::device_view::DeviceView;
 use crate::ledger::{Ledger, Trend};
 use crate::model::{Level, Nanos};
 
 /// Fewer points than this cannot show a steady rise.
-const FEWEST_POINTS: usize = 6;
-/// A figure that held still for this long is known not to have grown.
-const LONG_CALM: Nanos = 3_000_000_000;
+const MIN_TREND_POINTS: usize = 6;
+/// This many traced allocations would show a leak, however short the recording.
+const MIN_ALLOCATIONS: u64 = 50;
+/// A value that stayed constant for this long is known not to have grown.
+const MIN_OBSERVED_TIME: Nanos = 3_000_000_000;
 
 /// Whether growth would have been seen.
-pub(super) fn has_history(rows: &[DeviceView]) -> bool {
-    let is_long = |trend: &Trend| trend.points().len() >= FEWEST_POINTS;
-    rows.iter().any(|row| {
-        let is_measured = row.allocated_bytes().gauge().is_some() || row.used().gauge().is_some();
-        let watched = row.ledger.end_of(row.process) - row.process.first_seen;
-        let allocations = row.tables().iter().map(|table| table.attribution.allocations).max();
-        is_long(&row.account.pool.trend)
-            || allocations >= Some(50)
-            || (is_measured && watched >= LONG_CALM)
+pub(super) fn has_history(views: &[DeviceView]) -> bool {
+    let is_long = |trend: &Trend| trend.points().len() >= MIN_TREND_POINTS;
+    views.iter().any(|view| {
+        let observed = view.ledger.end_of(view.process) - view.process.first_seen;
+        let allocations = view.block_sets().iter().map(|set| set.attribution.allocations).max();
+        is_long(&view.account.pool.trend)
+            || allocations >= Some(MIN_ALLOCATIONS)
+            || (is_measured(view) && observed >= MIN_OBSERVED_TIME)
     })
 }
 
-pub(super) fn list(ledger: &Ledger, rows: &[DeviceView]) -> Vec<&'static str> {
-    let is_measured = rows
-        .iter()
-        .any(|row| row.allocated_bytes().gauge().is_some() || row.used().gauge().is_some());
-    if !is_measured && rows.iter().all(|row| row.process.regions.is_empty()) {
+fn is_measured(view: &DeviceView) -> bool {
+    view.allocated_bytes().series().is_some() || view.used().series().is_some()
+}
+
+pub(super) fn list(ledger: &Ledger, views: &[DeviceView]) -> Vec<&'static str> {
+    if !views.iter().any(is_measured) && views.iter().all(|view| view.process.regions.is_empty()) {
         return vec!["No process's memory was measured, so nothing can be concluded."];
     }
-    let has_pool = rows.iter().any(|row| row.account.pool.is_known());
+    let has_pool = views.iter().any(|view| view.account.pool.is_known());
     let is_imported = ledger.is_imported();
     let caveats = [
-        (!has_history(rows), "It is too short to show a leak or growth."),
+        (!has_history(views), "The recording is too short to show a leak or growth."),
         (
             !ledger.closed,
-            "It is cut off: what came after, an out-of-memory error included, is not known.",
+            "The recording is truncated, so later events are missing, including any OOM.",
         ),
         (
             ledger.lost_events() > 0,
-            "Events were lost, so a spike or a failure may be missing, and a block may have the wrong line.",
+            "Events were lost, so a spike or an OOM may be missing, and a block may have the wrong call site.",
         ),
         (
             is_imported,
-            "An imported file has only samples: it names no line, and a spike between two is not in it.",
+            "An imported file has only samples: it has no call sites, and misses spikes between samples.",
         ),
         (
             ledger.level() == Level::Counters && ledger.duration > 0 && !is_imported,
-            "Level counters names no line, and sees no failure outside PyTorch's pool.",
+            "Level counters records no call sites, and no OOMs outside PyTorch's pool.",
         ),
         (
             ledger.level() == Level::Driver && has_pool,
-            "Level driver does not name the lines that hold tensors.",
+            "Level driver records no call sites for tensors.",
         ),
     ];
     caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()

@@ -1,23 +1,27 @@
-//! How two runs differ: in their peaks, by line and by phase.
+//! How two runs differ: in their peaks, by call site and by phase.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use serde::Serialize;
 
-use super::{DeviceName, DeviceSummary, Finding, Kind, ProcessSummary, Summary};
+use super::device_name::DeviceName;
+use super::devices::{DeviceSummary, Measure};
+use super::findings::{Finding, Kind};
+use super::process_summary::ProcessSummary;
+use super::summary::Summary;
 use crate::ledger::Phase;
 use crate::model::Frame;
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
     pub schema_version: u32,
-    /// Of the process and device that hold the most in each run. Sites and phases are those too.
+    /// The highest peak of any process and device in each run. `sites` and `phases` break it down.
     pub peak: Change,
-    /// "allocated", or "used" if either run lacks that.
+    /// What `peak` measures: "allocated", or "used" if either run lacks that.
     pub measure: &'static str,
     pub devices: Vec<DeviceChange>,
-    /// Of what each held at the peak; largest change first.
+    /// Each call site's bytes at the peak, largest change first.
     pub sites: Vec<SiteChange>,
     pub phases: Vec<PhaseChange>,
     pub new_findings: Vec<Finding>,
@@ -56,7 +60,7 @@ pub struct PhaseChange {
     pub at_peak: Change,
 }
 
-type Figure = fn(&DeviceSummary) -> Option<u64>;
+type PeakReader = fn(&DeviceSummary) -> Option<u64>;
 type Largest<'a> = Option<(&'a ProcessSummary, &'a DeviceSummary)>;
 
 impl Change {
@@ -80,10 +84,10 @@ pub fn compare(before: &Summary, after: &Summary) -> Result<Comparison> {
     }
     let knows_allocated =
         runs.iter().all(|run| run.main_devices().any(|(_, it)| it.peak_allocated_bytes.is_some()));
-    let (measure, peak): (_, Figure) = if knows_allocated {
-        ("allocated", |it| it.peak_allocated_bytes)
+    let (measure, peak): (_, PeakReader) = if knows_allocated {
+        (Measure::Allocated, |it| it.peak_allocated_bytes)
     } else {
-        ("used", |it| it.peak_used_bytes)
+        (Measure::Used, |it| it.peak_used_bytes)
     };
     let largest = runs.map(|run| run.main_devices().max_by_key(|(_, device)| peak(device)));
 
@@ -95,13 +99,13 @@ pub fn compare(before: &Summary, after: &Summary) -> Result<Comparison> {
         .collect();
     names.sort_unstable();
     names.dedup();
-    let change_on = |name: DeviceName, figure: Figure| {
+    let change_on = |name: DeviceName, read: PeakReader| {
         Change::of(runs.map(|run| {
             run.processes
                 .iter()
                 .flat_map(|it| &it.devices)
                 .filter(|it| it.device == name)
-                .filter_map(figure)
+                .filter_map(read)
                 .max()
         }))
     };
@@ -112,22 +116,22 @@ pub fn compare(before: &Summary, after: &Summary) -> Result<Comparison> {
         peak_used: change_on(device, |it| it.peak_used_bytes),
     };
     let only_in = |run: &Summary, other: &Summary| {
-        let is_alone = |it: &&Finding| {
+        let is_unmatched = |it: &&Finding| {
             let is_same_site = |known: &Finding| {
                 known.site.as_ref().zip(it.site.as_ref()).is_none_or(|(a, b)| key(a) == key(b))
             };
-            let mut alike = other
+            let mut same_kind = other
                 .findings
                 .iter()
                 .filter(|known| (known.kind, known.cause) == (it.kind, it.cause));
-            !alike.any(|known| it.kind != Kind::LeakSuspected || is_same_site(known))
+            !same_kind.any(|known| it.kind != Kind::LeakSuspected || is_same_site(known))
         };
-        run.findings.iter().filter(is_alone).cloned().collect()
+        run.findings.iter().filter(is_unmatched).cloned().collect()
     };
     Ok(Comparison {
         schema_version: before.schema_version,
         peak: Change::of(largest.map(|it| peak(it?.1))),
-        measure,
+        measure: measure.name(),
         devices: names.into_iter().map(device).collect(),
         sites: sites(largest),
         phases: phases(largest),
@@ -142,9 +146,9 @@ pub fn compare(before: &Summary, after: &Summary) -> Result<Comparison> {
     })
 }
 
-/// An edit moves lines, so a site is matched by its text where that is known.
+/// An edit moves lines, so a site is matched by its source text where that is known.
 fn key(site: &Frame) -> (Option<String>, String) {
-    (site.function.clone(), site.source.clone().unwrap_or_else(|| site.place()))
+    (site.function.clone(), site.source.clone().unwrap_or_else(|| site.location()))
 }
 
 fn sites(largest: [Largest; 2]) -> Vec<SiteChange> {

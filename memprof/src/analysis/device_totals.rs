@@ -1,17 +1,20 @@
 //! One device as a single series: the sum over its processes.
 
-use super::DeviceName;
-use super::rows::{DeviceView, rows};
+use super::device_name::DeviceName;
+use super::device_view::{DeviceView, Reading, device_views};
 use crate::ledger::{Ledger, TimeSeries};
 use crate::model::{Nanos, total};
 
-/// Where a process's allocated or reserved bytes are unknown, its used bytes stand in.
+/// The number of intervals in which [`DeviceTotals::peak`] sums the processes.
+const PEAK_INTERVALS: usize = 200;
+
+/// The totals of one device. Where a process's allocated or reserved bytes are unknown, its used bytes stand in.
 pub struct DeviceTotals<'a> {
     pub ledger: &'a Ledger,
     pub device: DeviceName,
-    rows: Vec<DeviceView<'a>>,
-    were_named: bool,
-    /// With no process to go by, the whole device's figure.
+    views: Vec<DeviceView<'a>>,
+    has_targets: bool,
+    /// The whole device's usage, which stands in if there are no processes to sum.
     whole: Option<&'a TimeSeries>,
 }
 
@@ -23,18 +26,18 @@ pub struct Sums {
 }
 
 impl<'a> DeviceTotals<'a> {
-    /// With no `device`, the GPU on which the processes hold the most, or else the host. Unless
-    /// the processes `were_named`, the host is that of the whole node.
-    pub fn new(ledger: &'a Ledger, device: Option<DeviceName>, were_named: bool) -> Self {
+    /// `device` defaults to the GPU with the highest peak, or else the host. `has_targets` says that
+    /// the user selected the processes. Without targets, the host's total is the whole node's.
+    pub fn new(ledger: &'a Ledger, device: Option<DeviceName>, has_targets: bool) -> Self {
         let mut all: Vec<_> =
-            ledger.processes().iter().flat_map(|process| rows(ledger, process)).collect();
+            ledger.processes().iter().flat_map(|process| device_views(ledger, process)).collect();
         let fullest = all
             .iter()
-            .filter(|row| row.name != DeviceName::Cpu)
-            .max_by_key(|row| gauges(row)[0].and_then(TimeSeries::peak));
-        let first = (!ledger.gpus().is_empty() && !were_named).then_some(DeviceName::Gpu(0));
-        let device = device.or(fullest.map(|row| row.name)).or(first).unwrap_or(DeviceName::Cpu);
-        all.retain(|row| row.name == device && (were_named || device != DeviceName::Cpu));
+            .filter(|view| view.name != DeviceName::Cpu)
+            .max_by_key(|view| series_of(view)[0].and_then(TimeSeries::peak));
+        let first = (!ledger.gpus().is_empty() && !has_targets).then_some(DeviceName::Gpu(0));
+        let device = device.or(fullest.map(|view| view.name)).or(first).unwrap_or(DeviceName::Cpu);
+        all.retain(|view| view.name == device && (has_targets || device != DeviceName::Cpu));
         let whole = match device {
             DeviceName::Cpu => Some(&ledger.node.resident),
             // The driver lists no processes here.
@@ -46,9 +49,9 @@ impl<'a> DeviceTotals<'a> {
         Self {
             ledger,
             device,
-            were_named,
-            whole: whole.filter(|_| !were_named && all.is_empty()),
-            rows: all,
+            has_targets,
+            whole: whole.filter(|_| !has_targets && all.is_empty()),
+            views: all,
         }
     }
 
@@ -60,7 +63,7 @@ impl<'a> DeviceTotals<'a> {
         }
     }
 
-    /// By anyone.
+    /// The bytes in use on the device, by any process.
     pub fn device_used(&self) -> Option<u64> {
         match self.device {
             DeviceName::Gpu(gpu) => self.ledger.node.gpus.get(&gpu)?.current(),
@@ -69,46 +72,50 @@ impl<'a> DeviceTotals<'a> {
         }
     }
 
-    /// Of the processes that are still there or, once all that were named have gone, of those as they ended.
+    /// The sums over the running processes. Once all targets have exited, their final values.
     pub fn current(&self) -> Sums {
-        let is_over = self.were_named && self.rows.iter().all(|row| row.process.exited.is_some());
-        self.sum(|row| is_over || row.process.exited.is_none(), TimeSeries::current)
+        let have_exited =
+            self.has_targets && self.views.iter().all(|view| view.process.exited.is_some());
+        self.sum(|view| have_exited || view.process.exited.is_none(), TimeSeries::current)
     }
 
-    /// Of those that are still there: the highest that each has been since `time`.
+    /// The sums of each process's peak since `time`.
     pub fn highest_since(&self, time: Nanos) -> Sums {
         self.sum(
-            |row| row.process.exited.is_none_or(|end| end >= time),
-            |gauge| gauge.highest_since(time),
+            |view| view.process.exited.is_none_or(|end| end >= time),
+            |series| series.highest_since(time),
         )
     }
 
     pub fn peak(&self) -> u64 {
-        let alone = self.rows.iter().filter_map(|row| gauges(row)[0]?.peak());
-        alone.chain(self.history(200).into_iter().map(|sums| sums.allocated)).max().unwrap_or(0)
+        let own_peaks = self.views.iter().filter_map(|view| series_of(view)[0]?.peak());
+        own_peaks
+            .chain(self.history(PEAK_INTERVALS).into_iter().map(|sums| sums.allocated))
+            .max()
+            .unwrap_or(0)
     }
 
-    pub fn failures(&self) -> u64 {
-        total(self.rows.iter().map(|row| {
-            row.process
-                .failures()
-                .max(row.account.pool.counts.and_then(|it| it.out_of_memory).unwrap_or(0))
+    pub fn oom_count(&self) -> u64 {
+        total(self.views.iter().map(|view| {
+            let polled = view.account.pool.counts.and_then(|it| it.out_of_memory);
+            view.process.oom_count().max(polled.unwrap_or(0))
         }))
     }
 
-    /// The highest in each of `count` equal parts of the trace.
+    /// The peaks in each of `count` equal intervals of the trace.
     pub fn history(&self, count: usize) -> Vec<Sums> {
         let end = self.ledger.duration;
         let mut parts = vec![[0_u64; 3]; count];
-        let rows = self.rows.iter().map(|row| (gauges(row), row.process.exited.unwrap_or(end)));
-        for (gauges, until) in rows.chain([([self.whole; 3], end)]) {
+        let views =
+            self.views.iter().map(|view| (series_of(view), view.process.exited.unwrap_or(end)));
+        for (all_series, until) in views.chain([([self.whole; 3], end)]) {
             let alive = (u128::from(until) * count as u128 / (u128::from(end) + 1)) as usize + 1;
-            for (figure, gauge) in
-                gauges.into_iter().enumerate().filter_map(|(i, it)| Some((i, it?)))
+            for (index, series) in
+                all_series.into_iter().enumerate().filter_map(|(i, it)| Some((i, it?)))
             {
-                for (part, value) in parts.iter_mut().zip(gauge.history(0, end, count)).take(alive)
+                for (part, value) in parts.iter_mut().zip(series.history(0, end, count)).take(alive)
                 {
-                    part[figure] = part[figure].saturating_add(value.unwrap_or(0));
+                    part[index] = part[index].saturating_add(value.unwrap_or(0));
                 }
             }
         }
@@ -120,27 +127,28 @@ impl<'a> DeviceTotals<'a> {
 
     fn sum(
         &self,
-        counts: impl Fn(&DeviceView) -> bool,
+        includes: impl Fn(&DeviceView) -> bool,
         read: impl Fn(&TimeSeries) -> Option<u64>,
     ) -> Sums {
-        let all =
-            || self.rows.iter().filter(|row| counts(row)).map(gauges).chain([[self.whole; 3]]);
+        let all = || {
+            self.views.iter().filter(|view| includes(view)).map(series_of).chain([[self.whole; 3]])
+        };
         let [allocated, reserved, used] =
-            [0, 1, 2].map(|figure| total(all().filter_map(|it| read(it[figure]?))));
+            [0, 1, 2].map(|index| total(all().filter_map(|it| read(it[index]?))));
         Sums { allocated, reserved, used }
     }
 }
 
-/// Allocated, reserved and used. `None` is nothing.
-fn gauges<'a>(row: &DeviceView<'a>) -> [Option<&'a TimeSeries>; 3] {
-    let (allocated, used) = (row.allocated_bytes(), row.used().gauge());
-    let reserved = row.reserved(&allocated);
-    let or_used = |it: &super::rows::Reading<'a, TimeSeries>| {
-        if it.value(TimeSeries::current).is_some() { it.gauge() } else { used }
+/// The series of allocated, reserved and used. `None` counts as zero.
+fn series_of<'a>(view: &DeviceView<'a>) -> [Option<&'a TimeSeries>; 3] {
+    let (allocated, used) = (view.allocated_bytes(), view.used().series());
+    let reserved = view.reserved(&allocated);
+    let or_used = |it: &Reading<'a, TimeSeries>| {
+        if it.value(TimeSeries::current).is_some() { it.series() } else { used }
     };
     [
         or_used(&allocated),
-        or_used(&reserved).or(allocated.gauge()),
-        used.or(reserved.gauge()).or(allocated.gauge()),
+        or_used(&reserved).or(allocated.series()),
+        used.or(reserved.series()).or(allocated.series()),
     ]
 }

@@ -1,53 +1,62 @@
 //! Answers questions from a ledger, one file a question. The structures here are the public JSON.
 
 mod alerts;
+mod attribution;
 mod blocks;
 mod breakdown;
 mod budget;
 mod calls;
 mod caveats;
 mod compare;
+mod detail;
+mod device_name;
 mod device_totals;
+mod device_view;
 mod devices;
 mod findings;
-mod holders;
 mod jobs;
 mod node;
 mod oom_counter;
+mod optimization;
 mod optimize;
 mod plot_data;
+mod process_summary;
+mod ranks;
+mod recording_summary;
 mod replay;
-mod rows;
 mod summary;
 mod training;
+mod units;
 
 pub use alerts::{AlertSummary, Alerts};
+pub use attribution::{AllocationStats, FunctionSummary, RangeSummary, SiteSummary, live_blocks};
 pub use blocks::{BlockSummary, CacheSummary, SegmentSummary};
 pub use breakdown::{Breakdown, GpuBreakdown};
 pub use budget::{Budget, Increase, Trigger};
 pub use calls::{CallSummary, FailureSummary};
 pub use compare::{Change, Comparison, compare};
+pub use detail::Detail;
+pub use device_name::DeviceName;
 pub use device_totals::{DeviceTotals, Sums};
-pub use devices::{DeviceName, DeviceSummary, Distribution, Point, summarize_devices};
+pub use device_view::{block_sets, device_names};
+pub(crate) use devices::Measure;
+pub use devices::{DeviceSummary, Distribution, Point, summarize_devices};
 pub use findings::{Cause, Finding, Kind, PostMortem, Severity};
-pub use holders::{AllocationStats, FunctionSummary, RangeSummary, SiteSummary, live_blocks};
 pub use jobs::JobSummary;
 pub use node::{DeviceInfo, NodeInfo};
 pub(crate) use oom_counter::OomCounter;
-pub use optimize::{Optimization, optimize};
+pub use optimization::Optimization;
+pub use optimize::optimize;
 pub use plot_data::{FunctionRow, PlotData, Track};
+pub use process_summary::{ProcessSummary, ThreadSummary};
+pub use recording_summary::{NodeDevice, RecordingSummary};
 pub use replay::{HighWaterMarks, Replay, SampleRow};
-pub use rows::{block_sets, device_names};
-pub use summary::{Detail, NodeDevice, ProcessSummary, RecordingSummary, Summary, ThreadSummary};
+pub use summary::Summary;
 pub use training::{StepSummary, TrainingSummary};
+pub use units::seconds;
 
 #[doc(hidden)]
 pub use crate::compat::analysis::*;
-use crate::model::Nanos;
-
-pub fn seconds(time: Nanos) -> f64 {
-    time as f64 / 1e9
-}
 
 #[cfg(test)]
 mod tests;

@@ -1,9 +1,11 @@
-//! What is on this node now, and what memprof can do here.
+//! The result of `info`: the node's devices and processes, and which levels work on it.
 
 use serde::Serialize;
 
-use super::breakdown::add_up;
-use super::{Breakdown, Detail, DeviceName, GpuBreakdown, summarize_devices};
+use super::breakdown::{Breakdown, GpuBreakdown, gpu_breakdown};
+use super::detail::Detail;
+use super::device_name::DeviceName;
+use super::devices::{Measure, summarize_devices};
 use crate::ledger::Ledger;
 use crate::model::{
     CounterSource, GpuProcess, GpuSnapshot, HostInfo, Identity, Level, NodeReadings, Vendor,
@@ -33,6 +35,7 @@ pub struct DeviceInfo {
     pub driver_reserved_bytes: Option<u64>,
     /// The list is null for the host, and where the driver gives none.
     pub processes: Option<Vec<GpuProcessInfo>>,
+    /// The GPU's memory breakdown.
     pub ledger: Option<GpuBreakdown>,
 }
 
@@ -74,7 +77,7 @@ impl NodeInfo {
                 free_bytes: memory.free,
                 driver_reserved_bytes: memory.reserved,
                 processes: snapshot.map(|snapshot| processes(now, snapshot)),
-                ledger: snapshot.and_then(|snapshot| add_up(now, 0, snapshot)),
+                ledger: snapshot.and_then(|snapshot| gpu_breakdown(now, 0, snapshot)),
             });
         }
         let memory = readings.host_memory;
@@ -127,7 +130,7 @@ fn processes(now: &Ledger, snapshot: &GpuSnapshot) -> Vec<GpuProcessInfo> {
             used_bytes: process.used,
             breakdown: device.and_then(|device| device.breakdown.clone()),
             unknown: device.map_or(Some("the process is not in memprof's PID namespace"), |it| {
-                it.unknown.get("allocated").copied()
+                it.unknown_reason(Measure::Allocated)
             }),
         }
     };

@@ -1,43 +1,16 @@
 //! Scores out of 10, and what would save the most. `docs/findings.md` gives the formulas.
 
-use serde::Serialize;
-
+use super::devices::DeviceSummary;
 use super::findings::{Finding, Kind, Severity};
-use super::{DeviceName, DeviceSummary, ProcessSummary, Summary};
+use super::optimization::{Optimization, Recommendation, Scores};
+use super::process_summary::ProcessSummary;
+use super::summary::Summary;
 use crate::ledger::Phase;
+use crate::model::total;
 use crate::model::words::size;
-use crate::model::{Frame, total};
 
-/// Less than this share of the peak is not worth a change.
-const WORTHWHILE: u64 = 10;
-
-#[derive(Debug, Serialize)]
-pub struct Optimization {
-    pub scores: Scores,
-    /// Largest saving first.
-    pub recommendations: Vec<Recommendation>,
-}
-
-/// Null where the recording does not tell.
-#[derive(Debug, Serialize)]
-pub struct Scores {
-    pub memory_efficiency: Option<f64>,
-    pub allocation_pattern: Option<f64>,
-    pub peak_usage: Option<f64>,
-    pub memory_growth: Option<f64>,
-    pub overall: Option<f64>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Recommendation {
-    pub saves_bytes: u64,
-    /// False where it rests on inferred roles and a usual ratio.
-    pub is_measured: bool,
-    pub pid: u32,
-    pub device: DeviceName,
-    pub site: Option<Frame>,
-    pub action: String,
-}
+/// An estimated saving is recommended only if it exceeds the peak divided by this.
+const MIN_SAVING_DIVISOR: u64 = 10;
 
 pub fn optimize(summary: &Summary) -> Optimization {
     let fixes =
@@ -58,26 +31,29 @@ pub fn optimize(summary: &Summary) -> Optimization {
             .filter(|it| it.kind == Kind::LeakSuspected)
             .map(|it| it.wasted_bytes),
     );
-    let usual = largest.map(|(process, device)| usual_savings(process, device, leaked));
-    let mut recommendations: Vec<_> = fixes.map(fix).chain(usual.into_iter().flatten()).collect();
+    let estimates = largest.map(|(process, device)| estimated_savings(process, device, leaked));
+    let mut recommendations: Vec<_> =
+        fixes.map(fix).chain(estimates.into_iter().flatten()).collect();
     recommendations.sort_by_key(|it| std::cmp::Reverse(it.saves_bytes));
     Optimization { scores: score(summary), recommendations }
 }
 
-fn usual_savings(
+/// The standard ways to save memory, sized by the inferred roles at the peak.
+fn estimated_savings(
     process: &ProcessSummary,
     device: &DeviceSummary,
     leaked: u64,
 ) -> Vec<Recommendation> {
     let training = process.training.iter().find(|training| training.device == device.device);
     let mut roles = training.map(|training| training.inferred_peak_bytes).unwrap_or_default();
-    // What leaks has a recommendation of its own.
+    // Leaked memory has a recommendation of its own.
     roles.activations = roles.activations.saturating_sub(leaked);
-    let learns = training.is_some_and(|it| it.phases.iter().any(|it| it.phase == Phase::Backward));
+    let has_backward =
+        training.is_some_and(|it| it.phases.iter().any(|it| it.phase == Phase::Backward));
     let (peak, pool) = (device.peak().unwrap_or(0), device.peak_reserved_bytes.unwrap_or(0));
-    let is_plain = device.cache.is_some_and(|cache| !cache.is_expandable);
-    let for_activations = if learns {
-        "Halve the batch and accumulate gradients, or checkpoint the layers"
+    let is_not_expandable = device.cache.is_some_and(|cache| !cache.is_expandable);
+    let for_activations = if has_backward {
+        "Halve the batch and accumulate gradients, or use activation checkpointing"
     } else {
         "Halve the batch or the sequence, and check that it runs under torch.inference_mode()"
     };
@@ -101,9 +77,9 @@ fn usual_savings(
             ),
         ),
         (
-            if is_plain { pool.saturating_sub(peak) } else { 0 },
+            if is_not_expandable { pool.saturating_sub(peak) } else { 0 },
             format!(
-                "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True: the pool took {} for a peak of {}.",
+                "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True: the pool reserved {} for a peak of {}.",
                 size(pool),
                 size(peak)
             ),
@@ -117,7 +93,7 @@ fn usual_savings(
         site: None,
         action,
     };
-    savings.into_iter().filter(|it| it.0 > peak / WORTHWHILE).map(recommend).collect()
+    savings.into_iter().filter(|it| it.0 > peak / MIN_SAVING_DIVISOR).map(recommend).collect()
 }
 
 fn score(summary: &Summary) -> Scores {
@@ -128,7 +104,8 @@ fn score(summary: &Summary) -> Scores {
             Some((it.peak_allocated_bytes? as f64, it.peak_reserved_bytes? as f64))
         })
     };
-    let (needed, taken) = with_pool().fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
+    let (allocated, reserved) =
+        with_pool().fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
     let of = |kinds: fn(Kind) -> bool| summary.findings.iter().filter(move |it| kinds(it.kind));
     let wasted = |kinds| of(kinds).map(|it| it.wasted_bytes as f64).sum::<f64>();
     let is_pattern = |kind| {
@@ -136,23 +113,23 @@ fn score(summary: &Summary) -> Scores {
     };
     let retries = devices().filter_map(|it| it.retries).sum::<u64>().min(5) as f64;
     let has_history = summary.recordings.iter().any(|it| it.has_history) && peak > 0.0;
-    let has_failed = of(|kind| kind == Kind::OutOfMemory).next().is_some();
-    let leak_cap = if of(Kind::is_growth).any(Finding::is_risk) { 3.0 } else { 10.0 };
+    let has_oom = of(|kind| kind == Kind::OutOfMemory).next().is_some();
+    let max_growth_score = if of(Kind::is_growth).any(Finding::is_risk) { 3.0 } else { 10.0 };
     let in_use = summary.recordings.iter().filter_map(|it| it.peak_share_in_use).reduce(f64::max);
 
     let out_of_ten = |score: f64| (score.clamp(0.0, 10.0) * 10.0).round() / 10.0;
     let parts = [
-        (taken > 0.0).then(|| 10.0 * needed / taken),
-        has_history.then(|| 10.0 * (1.0 - wasted(is_pattern) / taken.max(peak)) - retries),
-        if has_failed { Some(0.0) } else { in_use.map(|share| 10.0 * (1.0 - share) / 0.3) },
-        has_history.then(|| leak_cap * (1.0 - wasted(Kind::is_growth) / peak)),
+        (reserved > 0.0).then(|| 10.0 * allocated / reserved),
+        has_history.then(|| 10.0 * (1.0 - wasted(is_pattern) / reserved.max(peak)) - retries),
+        if has_oom { Some(0.0) } else { in_use.map(|share| 10.0 * (1.0 - share) / 0.3) },
+        has_history.then(|| max_growth_score * (1.0 - wasted(Kind::is_growth) / peak)),
     ]
     .map(|score| score.map(out_of_ten));
     let known: Vec<_> = parts.into_iter().flatten().collect();
-    let is_grave =
-        leak_cap < 10.0 || summary.findings.iter().any(|it| it.severity == Severity::Critical);
+    let is_severe = max_growth_score < 10.0
+        || summary.findings.iter().any(|it| it.severity == Severity::Critical);
     let mean = (!known.is_empty()).then(|| known.iter().sum::<f64>() / known.len() as f64);
     let [memory_efficiency, allocation_pattern, peak_usage, memory_growth] = parts;
-    let overall = mean.map(|mean| out_of_ten(if is_grave { mean.min(4.0) } else { mean }));
+    let overall = mean.map(|mean| out_of_ten(if is_severe { mean.min(4.0) } else { mean }));
     Scores { memory_efficiency, allocation_pattern, peak_usage, memory_growth, overall }
 }

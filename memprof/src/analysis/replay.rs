@@ -1,14 +1,14 @@
-//! A second reading of a trace, which gives samples at any interval without keeping them.
+//! Replays a trace into samples at any interval, without storing them.
 
 use std::collections::BTreeMap;
 
-use super::DeviceName;
-use super::rows::rows;
+use super::device_name::DeviceName;
+use super::device_view::{DeviceView, device_views};
 use crate::ledger::{Ledger, Process, TimeSeries};
 use crate::model::{Device, Event, EventKind, Nanos, Polled, ProcessId, Sample};
 
-/// The highest that allocated and used have been on each device since it was last asked. A gauge's
-/// history is too coarse to tell one short stretch from the next.
+/// The peaks of allocated and used on each device since the last [`Self::take`]. A time series is
+/// downsampled, so it cannot give the peak of a short interval.
 #[derive(Default)]
 pub struct HighWaterMarks {
     allocated: BTreeMap<(ProcessId, Device), u64>,
@@ -16,60 +16,60 @@ pub struct HighWaterMarks {
 }
 
 impl HighWaterMarks {
-    /// `ledger` has just taken `event`.
+    /// Call this after `ledger` has applied `event`.
     pub fn observe(&mut self, event: &Event, ledger: &Ledger) {
         let spike = match event.kind {
             EventKind::Polled(Polled::Bytes { device, allocated, .. }) => {
                 Some((device, allocated.peak))
             }
             EventKind::Sample(Sample::Host { resident, .. }) => {
-                return self.note_used(event, DeviceName::Cpu, resident);
+                return self.record_used(event, DeviceName::Cpu, resident);
             }
             EventKind::Sample(Sample::Gpu { gpu, used: Some(used) }) => {
-                return self.note_used(event, DeviceName::Gpu(gpu), used);
+                return self.record_used(event, DeviceName::Gpu(gpu), used);
             }
             _ if event.kind.takes_memory() => None,
             _ => return,
         };
         let Some(process) = ledger.process(event.process) else { return };
         let now = process.accounts().iter().filter_map(|(&device, account)| {
-            let is_poolless =
+            let has_no_pool =
                 !account.pool.is_known() && device != Device::Cpu && process.framework.is_none();
-            let tally = if is_poolless { &account.driver } else { &account.pool.allocated };
-            Some((device, tally.bytes.current()?))
+            let counter = if has_no_pool { &account.driver } else { &account.pool.allocated };
+            Some((device, counter.bytes.current()?))
         });
         for (device, bytes) in now.chain(spike) {
-            let high = self.allocated.entry((process.id, device)).or_default();
-            *high = bytes.max(*high);
+            let peak = self.allocated.entry((process.id, device)).or_default();
+            *peak = bytes.max(*peak);
         }
     }
 
-    fn note_used(&mut self, event: &Event, device: DeviceName, bytes: u64) {
-        let high = self.used.entry((event.process, device)).or_default();
-        *high = bytes.max(*high);
+    fn record_used(&mut self, event: &Event, device: DeviceName, bytes: u64) {
+        let peak = self.used.entry((event.process, device)).or_default();
+        *peak = bytes.max(*peak);
     }
 
-    /// One for each device of `process`.
+    /// Returns a sample for each device of `process`, and resets its peaks.
     pub fn take(&mut self, ledger: &Ledger, process: &Process, time: Nanos) -> Vec<SampleRow> {
-        let sample = |row: super::rows::DeviceView| {
-            let allocated = row.allocated_bytes();
-            let high = self
+        let sample = |view: DeviceView| {
+            let allocated = view.allocated_bytes();
+            let peak = self
                 .allocated
-                .remove(&(process.id, row.device()))
+                .remove(&(process.id, view.device()))
                 .min(allocated.value(TimeSeries::peak));
             SampleRow {
                 time,
                 process: process.id,
-                device: row.name,
-                ordinal: row.ordinal,
+                device: view.name,
+                ordinal: view.ordinal,
                 allocated: allocated.value(TimeSeries::current),
-                highest_allocated: high.max(allocated.value(TimeSeries::current)),
-                reserved: row.reserved(&allocated).value(TimeSeries::current),
-                used: row.used().value(TimeSeries::current),
-                highest_used: self.used.remove(&(process.id, row.name)),
+                highest_allocated: peak.max(allocated.value(TimeSeries::current)),
+                reserved: view.reserved(&allocated).value(TimeSeries::current),
+                used: view.used().value(TimeSeries::current),
+                highest_used: self.used.remove(&(process.id, view.name)),
             }
         };
-        rows(ledger, process).map(sample).collect()
+        device_views(ledger, process).map(sample).collect()
     }
 }
 
@@ -80,36 +80,37 @@ pub struct SampleRow {
     pub device: DeviceName,
     pub ordinal: Option<u8>,
     pub allocated: Option<u64>,
-    /// Since the row before.
+    /// The peak since the previous row.
     pub highest_allocated: Option<u64>,
     pub reserved: Option<u64>,
     pub used: Option<u64>,
-    /// Of the samples since the row before.
+    /// The highest sample since the previous row.
     pub highest_used: Option<u64>,
 }
 
 pub struct Replay {
     ledger: Ledger,
-    highs: HighWaterMarks,
+    peaks: HighWaterMarks,
     interval: Nanos,
-    stretch: u64,
-    /// Those that have had an event in this stretch, and when they had their last.
+    /// The index of the current interval.
+    current: u64,
+    /// The time of each process's last event in the current interval.
     changed: BTreeMap<ProcessId, Nanos>,
 }
 
 impl Replay {
     pub fn new(interval: Nanos) -> Self {
-        let (ledger, highs, stretch, changed) = Default::default();
-        Self { ledger, highs, interval: interval.max(1), stretch, changed }
+        let (ledger, peaks, current, changed) = Default::default();
+        Self { ledger, peaks, interval: interval.max(1), current, changed }
     }
 
-    /// Returns the rows of the stretch that `event` ends, if it ends one.
+    /// Returns the rows of the interval that `event` ends, if it ends one.
     pub fn apply(&mut self, event: &Event) -> Vec<SampleRow> {
-        let stretch = event.time / self.interval;
-        let rows = if stretch > self.stretch { self.flush() } else { Vec::new() };
-        self.stretch = self.stretch.max(stretch);
+        let index = event.time / self.interval;
+        let rows = if index > self.current { self.flush() } else { Vec::new() };
+        self.current = self.current.max(index);
         self.ledger.apply(event);
-        self.highs.observe(event, &self.ledger);
+        self.peaks.observe(event, &self.ledger);
         if event.as_fact().is_none() && event.process != ProcessId::NODE {
             self.changed.insert(event.process, self.ledger.duration);
         }
@@ -121,7 +122,7 @@ impl Replay {
             .into_iter()
             .filter_map(|(id, time)| Some((self.ledger.process(id)?, time)));
         let mut rows: Vec<_> = changed
-            .flat_map(|(process, time)| self.highs.take(&self.ledger, process, time))
+            .flat_map(|(process, time)| self.peaks.take(&self.ledger, process, time))
             .collect();
         rows.retain(|row| row.allocated.or(row.used).is_some());
         rows

@@ -2,14 +2,16 @@
 
 use serde::Serialize;
 
-use super::holders::{AllocationStats, Table};
-use super::{DeviceName, seconds};
-use crate::ledger::{AttributionKey, Phase, Roles, Training};
+use super::attribution::AllocationStats;
+use super::device_name::DeviceName;
+use super::device_view::BlockSet;
+use super::units::seconds;
+use crate::ledger::{AttributionKey, AttributionStats, Phase, Roles, Training};
 
 #[derive(Debug, Serialize)]
 pub struct TrainingSummary {
     pub device: DeviceName,
-    /// The peak of allocated. Roles are inferred from phase and lifetime, not known.
+    /// The allocated peak by role. Roles are inferred from phase and lifetime.
     pub inferred_peak_bytes: Roles,
     pub phases: Vec<PhaseSummary>,
     pub steps: Vec<StepSummary>,
@@ -23,7 +25,7 @@ pub struct PhaseSummary {
     pub bytes_at_peak: u64,
 }
 
-/// Step 0 is the setup. In a long run, a row covers several steps.
+/// Step 0 is the setup. In a long run, one entry covers several steps.
 #[derive(Debug, Serialize)]
 pub struct StepSummary {
     pub step: u32,
@@ -34,31 +36,30 @@ pub struct StepSummary {
     pub end_total_bytes: u64,
 }
 
-/// `None` unless the job showed a loop.
-pub(super) fn summarize_training(training: &Training, table: &Table) -> Option<TrainingSummary> {
-    let attribution =
-        Some(table.attribution).filter(|_| table.is_allocated && training.has_loop)?;
-    let phase = |(holder, holding): (&AttributionKey, crate::ledger::Holding)| match *holder {
+/// `None` unless the job has a training loop.
+pub(super) fn summarize_training(training: &Training, set: &BlockSet) -> Option<TrainingSummary> {
+    let attribution = Some(set.attribution).filter(|_| set.is_allocated && training.has_loop)?;
+    let phase = |(key, stats): (&AttributionKey, AttributionStats)| match *key {
         AttributionKey::Phase(phase) => {
-            Some(PhaseSummary { phase, memory: holding.into(), bytes_at_peak: holding.at_peak })
+            Some(PhaseSummary { phase, memory: stats.into(), bytes_at_peak: stats.at_peak })
         }
         _ => None,
     };
-    let mut phases: Vec<_> = attribution.holdings().filter_map(phase).collect();
+    let mut phases: Vec<_> = attribution.entries().filter_map(phase).collect();
     phases.sort_by_key(|summary| summary.phase);
-    // What is freed after the last step makes no step.
-    let rows = attribution.steps();
-    let count = rows.iter().rposition(|row| row.allocated > 0).map_or(0, |last| last + 1);
-    let steps = rows[..count].iter().map(|row| StepSummary {
-        step: row.first,
-        last_step: row.last,
-        seconds: seconds(row.began),
-        allocated_bytes: row.allocated,
-        peak_total_bytes: row.peak,
-        end_total_bytes: row.end,
+    // Frees after the last allocation do not count as a step.
+    let steps = attribution.steps();
+    let count = steps.iter().rposition(|step| step.allocated > 0).map_or(0, |last| last + 1);
+    let steps = steps[..count].iter().map(|step| StepSummary {
+        step: step.first,
+        last_step: step.last,
+        seconds: seconds(step.began),
+        allocated_bytes: step.allocated,
+        peak_total_bytes: step.peak,
+        end_total_bytes: step.end,
     });
     Some(TrainingSummary {
-        device: table.device,
+        device: set.device,
         inferred_peak_bytes: attribution.roles_at_peak(training),
         phases,
         steps: steps.collect(),

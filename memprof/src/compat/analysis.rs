@@ -17,3 +17,27 @@ pub type Story = crate::analysis::PlotData;
 
 #[deprecated = "renamed to `AllocationStats`"]
 pub type Turnover = crate::analysis::AllocationStats;
+
+impl crate::analysis::Summary {
+    #[doc(hidden)]
+    #[deprecated = "renamed to `finish`"]
+    pub fn conclude(&mut self) {
+        self.finish();
+    }
+}
+
+impl crate::analysis::PlotData {
+    #[doc(hidden)]
+    #[deprecated = "renamed to `finish`"]
+    pub fn conclude(&mut self) {
+        self.finish();
+    }
+}
+
+impl crate::analysis::DeviceTotals<'_> {
+    #[doc(hidden)]
+    #[deprecated = "renamed to `oom_count`"]
+    pub fn failures(&self) -> u64 {
+        self.oom_count()
+    }
+}

@@ -10,7 +10,8 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 use rustc_hash::FxHashMap;
 
-use super::{Options, Source};
+use super::options::Options;
+use super::source::Source;
 use crate::analysis::DeviceName;
 use crate::model::{
     Device, DriverChange, Event, EventKind, Fact, Mark, MemoryKind, Polled, PoolTotals, ProcessId,

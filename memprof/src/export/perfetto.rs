@@ -7,7 +7,8 @@ use anyhow::Result;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::{Options, Source};
+use super::options::Options;
+use super::source::Source;
 use crate::analysis::{AlertSummary, Replay, SampleRow};
 use crate::model::{EventKind, Fact, Mark, Nanos, ProcessId, title};
 

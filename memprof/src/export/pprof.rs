@@ -7,7 +7,7 @@ use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::Options;
+use super::options::Options;
 use crate::analysis::{DeviceName, block_sets};
 use crate::ledger::{AttributionKey, Ledger};
 use crate::model::Frame;
@@ -95,7 +95,7 @@ pub fn write(ledger: &Ledger, options: &Options, out: impl Write) -> Result<()> 
     for (process, device, blocks) in sets {
         let labels = [("pid", process.id.pid().to_string()), ("device", device.to_string())];
         let labels = labels.map(|(key, text)| Pair(builder.string(key), builder.string(&text)));
-        for (key, holding) in blocks.holdings() {
+        for (key, stats) in blocks.entries() {
             let &AttributionKey::Stack(stack) = key else { continue };
             let mut locations: Vec<_> =
                 ledger.stacks.frames(stack).map(|frame| builder.location(frame)).collect();
@@ -107,8 +107,7 @@ pub fn write(ledger: &Ledger, options: &Options, out: impl Write) -> Result<()> 
             locations.extend(locations.is_empty().then(|| {
                 builder.location(&Frame { function: Some(name.into()), ..Frame::default() })
             }));
-            let values =
-                vec![holding.allocations, holding.allocated, holding.live, holding.at_peak];
+            let values = vec![stats.allocations, stats.allocated, stats.live, stats.at_peak];
             builder.profile.samples.push(Sample { locations, values, labels: labels.into() });
         }
     }

@@ -3,23 +3,13 @@
 use std::io::Write;
 
 use anyhow::Result;
-use clap::ValueEnum;
 use serde::Serialize;
 
-use super::{Options, Source};
+use super::options::{Options, Table};
+use super::source::Source;
 use crate::analysis::{AllocationStats, Detail, DeviceName, Replay, SampleRow, Summary, seconds};
 
 const DEFAULT_INTERVAL_NS: u64 = 100_000_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Table {
-    /// Allocated, reserved and used memory over time, per process and device
-    Samples,
-    /// Memory and time per function and named range
-    Functions,
-    /// Memory per allocating source line
-    Sites,
-}
 
 #[derive(Serialize)]
 struct TimelineRow {

@@ -6,7 +6,8 @@ use std::io::Write;
 use anyhow::{Context as _, Result};
 use serde::{Serialize, Serializer};
 
-use super::{Options, Source};
+use super::options::Options;
+use super::source::Source;
 use crate::ledger::{Account, Ledger, Process};
 use crate::model::{
     Block, BlockState, BlockTable, Device, Event, EventKind, Segment, StackId, total,

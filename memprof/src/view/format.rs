@@ -37,7 +37,7 @@ pub fn plain(text: &str) -> String {
 
 /// A frame as `file:line in function`, escaped for a terminal.
 pub(super) fn location(frame: &Frame) -> String {
-    plain(&frame.place())
+    plain(&frame.location())
 }
 
 /// Wraps `text` into indented lines, each ending in a newline.
@@ -116,6 +116,12 @@ mod tests {
     #[test]
     fn a_sparkline_leaves_a_gap_for_an_unknown_value() {
         assert_eq!(sparkline(&[Some(0), None, Some(30), Some(70)]), "▁ ▄█");
+    }
+
+    #[test]
+    fn text_wraps_at_96_columns_including_the_indent() {
+        let line = ["word"; 19].join(" ");
+        assert_eq!(wrapped(&format!("{line} next"), 2), format!("  {line}\n  next\n"));
     }
 
     #[test]

@@ -26,7 +26,7 @@ pub fn report(summary: &Summary) -> impl Display {
             );
             writeln!(
                 out,
-                "{} with {processes}; {lost} lost. Analyze one alone to see it in full.",
+                "{} with {processes}; {lost} lost. Analyze one recording for its full report.",
                 counted(count as u64, "recording", "recordings")
             )?;
         }

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Formatter};
 
+use strum::VariantArray as _;
+
 use super::format::{self, UNKNOWN, bytes, count, plain};
-use crate::analysis::{DeviceName, DeviceSummary, ProcessSummary, Summary};
+use crate::analysis::{DeviceName, DeviceSummary, Measure, ProcessSummary, Summary};
 
 const COMMAND_WIDTH: usize = 80;
 
@@ -50,16 +52,13 @@ pub(super) fn write_legend(out: &mut Formatter, processes: &[&ProcessSummary]) -
     let devices = || processes.iter().flat_map(|process| &process.devices);
     let mut reasons: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for device in devices() {
-        for (&number, &reason) in device
-            .unknown
-            .iter()
-            .filter(|&(&number, _)| (device.device, number) != (DeviceName::Cpu, "reserved"))
+        let is_host = device.device == DeviceName::Cpu;
+        // The host's reserved bytes are always unknown, so they need no explanation.
+        for &measure in Measure::VARIANTS.iter().filter(|&&it| !is_host || it != Measure::Reserved)
         {
+            let Some(reason) = device.unknown_reason(measure) else { continue };
             let cells = reasons.entry(reason).or_default();
-            let cell = format!(
-                "{} {number}",
-                if device.device == DeviceName::Cpu { "cpu" } else { "gpu" }
-            );
+            let cell = format!("{} {}", if is_host { "cpu" } else { "gpu" }, measure.name());
             if !cells.contains(&cell) {
                 cells.push(cell);
             }
@@ -72,7 +71,7 @@ pub(super) fn write_legend(out: &mut Formatter, processes: &[&ProcessSummary]) -
         out,
         "\nAllocated is live tensors, reserved the framework's pool, used what the device charges."
     )?;
-    if devices().any(|device| device.allocated_from == Some("driver")) {
+    if devices().any(|device| device.is_allocated_from_driver()) {
         writeln!(out, "Where there is no pool, allocated is what the CUDA or HIP calls hold.")?;
     }
     if devices().any(|device| device.partial) {

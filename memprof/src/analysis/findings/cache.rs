@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Cause, Finding, Kind, Severity};
 use crate::analysis::DeviceName;
 use crate::analysis::blocks::summarize_cache;
-use crate::analysis::rows::DeviceView;
+use crate::analysis::device_view::DeviceView;
 use crate::ledger::{SegmentBlocker, SegmentUse};
 use crate::model::words::{counted, percent, size};
 use crate::model::{BlockState, BlockTable, Library, Segment, total};

@@ -1,7 +1,7 @@
 //! Tensors that only Python's garbage collector frees, as it does those in a reference cycle.
 
 use super::{Finding, Kind, REAL_SHARE, Severity};
-use crate::analysis::rows::DeviceView;
+use crate::analysis::device_view::DeviceView;
 use crate::model::words::{counted, size};
 
 const FEWEST_BLOCKS: u64 = 3;

@@ -1,7 +1,7 @@
 //! Whether a floor keeps rising. Warm-up, a cache that levels off and a cycle that returns do not.
 
 use super::{Finding, Severity};
-use crate::analysis::rows::DeviceView;
+use crate::analysis::device_view::DeviceView;
 use crate::analysis::seconds;
 use crate::ledger::{TimeSeries, TrendPoint};
 use crate::model::words::{counted, duration, size};
@@ -158,7 +158,8 @@ impl Pace {
     /// Adds the pace to `finding`, with how long the device lasts and how bad that is. `others` is
     /// how many times faster the device fills than this one pace says.
     pub fn forecast(&self, mut finding: Finding, row: &DeviceView, others: f64) -> Finding {
-        let room = row.room().map(|room| room.saturating_sub(passing_need(row)) as f64 / others);
+        let room =
+            row.headroom().map(|room| room.saturating_sub(passing_need(row)) as f64 / others);
         let seconds_left = room.map(|room| room / self.per_second);
         let left = room.zip(self.per_repetition).map(|(room, (bytes, unit))| (room / bytes, unit));
         let grown = (finding.wasted_bytes as f64 * others) as u64;
@@ -168,7 +169,7 @@ impl Pace {
                 seconds_left.is_some_and(|left| left <= THREATENING_SECONDS && grown >= 16 << 20)
             }
         };
-        finding.severity = match row.room() {
+        finding.severity = match row.headroom() {
             Some(room) if room < grown => Severity::Critical,
             _ => Severity::warning_if(is_threat || row.share(grown) >= THREATENING_SHARE),
         };
@@ -192,5 +193,5 @@ fn passing_need(row: &DeviceView) -> u64 {
     let end = row.ledger.end_of(row.process);
     let lately = end - (end - row.process.first_seen) / 10;
     let above = |gauge: &TimeSeries| gauge.highest_since(lately)?.checked_sub(gauge.current()?);
-    row.allocated_bytes().gauge().and_then(above).unwrap_or(0)
+    row.allocated_bytes().series().and_then(above).unwrap_or(0)
 }

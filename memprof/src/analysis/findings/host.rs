@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Finding, Kind, Severity, growth};
 use crate::analysis::DeviceName;
-use crate::analysis::rows::DeviceView;
+use crate::analysis::device_view::DeviceView;
 use crate::model::words::{counted, size};
 use crate::model::{Library, total};
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Finding, Kind, REAL_SHARE, Severity};
 use crate::analysis::DeviceName;
-use crate::analysis::rows::{DeviceView, rows};
+use crate::analysis::device_view::{DeviceView, device_views};
 use crate::ledger::TimeSeries;
 use crate::model::words::{counted, size};
 use crate::model::{Nanos, title, total};
@@ -39,7 +39,7 @@ fn works_elsewhere(row: &DeviceView) -> bool {
     let is_at_work = |other: DeviceView| {
         other.gpu().is_some() && other.name != row.name && most_taken(&other) > Some(TOKEN_BYTES)
     };
-    rows(row.ledger, row.process).any(is_at_work)
+    device_views(row.ledger, row.process).any(is_at_work)
 }
 
 fn is_unused(row: &DeviceView) -> bool {
@@ -90,8 +90,11 @@ fn orphan(row: &DeviceView) -> Option<Finding> {
     let advice = format!(
         "If nothing needs it, end it with `kill {pid}`. Have the launcher end its whole process group when it stops."
     );
-    let largest =
-        row.tables().iter().flat_map(|table| table.attribution.live_sites()).max_by_key(|it| it.1);
+    let largest = row
+        .block_sets()
+        .iter()
+        .flat_map(|table| table.attribution.live_sites())
+        .max_by_key(|it| it.1);
     let finding = Finding::new(
         Kind::OrphanedProcess,
         Severity::warning_if(row.share(bytes) >= REAL_SHARE || bytes >= 1 << 30),

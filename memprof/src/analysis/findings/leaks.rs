@@ -3,7 +3,7 @@
 use super::growth::{self, Growth};
 use super::{Finding, Kind, Severity};
 use crate::analysis::DeviceName;
-use crate::analysis::rows::DeviceView;
+use crate::analysis::device_view::DeviceView;
 use crate::ledger::{Holding, Phase, Site, SiteHistory};
 use crate::model::words::size;
 use crate::model::{Level, total};
@@ -26,7 +26,7 @@ struct Leak<'a> {
 
 pub fn find(row: &DeviceView) -> Vec<Finding> {
     let mut leaks = Vec::new();
-    for table in row.tables() {
+    for table in row.block_sets() {
         let is_tensor = std::ptr::eq(table.attribution, &row.account.pool.tensors);
         let is_loading = |holding: &Holding| row.ledger.stacks.stack(holding.stack).is_loading;
         let weights = total(
@@ -141,8 +141,9 @@ fn in_counters(row: &DeviceView) -> Option<Finding> {
         let growth = growth::find(row.process.usage.gpu_trends.get(&row.gpu()?)?.points(), end)?;
         (
             "used",
-            Some(growth)
-                .filter(|it| is_outside_pool(row, it) || row.allocated_bytes().gauge().is_none())?,
+            Some(growth).filter(|it| {
+                is_outside_pool(row, it) || row.allocated_bytes().series().is_none()
+            })?,
         )
     };
     let pace = growth.pace(false);

@@ -19,7 +19,7 @@ pub use self::oom::{Cause, PostMortem};
 pub(super) use self::pressure::peak_in_use;
 pub(super) use self::ranks::imbalances;
 use super::DeviceName;
-use super::rows::{DeviceView, rows};
+use super::device_view::{DeviceView, device_views};
 use crate::ledger::{Ledger, Site};
 use crate::model::{Frame, FrameId, Thresholds};
 
@@ -181,7 +181,7 @@ fn frame(ledger: &Ledger, id: Option<FrameId>) -> Option<Frame> {
 
 pub(super) fn find(ledger: &Ledger, thresholds: Thresholds) -> Vec<Finding> {
     let all: Vec<DeviceView> =
-        ledger.processes().iter().flat_map(|process| rows(ledger, process)).collect();
+        ledger.processes().iter().flat_map(|process| device_views(ledger, process)).collect();
     let mut findings = Vec::new();
     for row in &all {
         let failures = oom::find(row);

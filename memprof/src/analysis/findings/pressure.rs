@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Finding, Kind, Severity};
-use crate::analysis::rows::DeviceView;
+use crate::analysis::device_view::DeviceView;
 use crate::analysis::{DeviceName, seconds};
 use crate::ledger::TimeSeries;
 use crate::model::words::{percent, size};
@@ -48,12 +48,12 @@ fn on<'a, 'b>(all: &'a [DeviceView<'b>], name: DeviceName) -> Vec<&'a DeviceView
 /// What moves, which is the tensors where there is a pool, and what is taken to stay as it ended.
 fn parts_of<'a>(row: &DeviceView<'a>) -> (Option<&'a TimeSeries>, u64) {
     let (pool, used) = (&row.account.pool, row.used());
-    match row.allocated_bytes().gauge() {
-        Some(allocated) if pool.is_known() || used.gauge().is_none() => {
+    match row.allocated_bytes().series() {
+        Some(allocated) if pool.is_known() || used.series().is_none() => {
             let inside = pool.reserved.current().or(allocated.current()).unwrap_or(0);
             (Some(allocated), used.value(TimeSeries::current).unwrap_or(0).saturating_sub(inside))
         }
-        _ => (used.gauge(), 0),
+        _ => (used.series(), 0),
     }
 }
 
@@ -139,7 +139,7 @@ fn judge(rows: &[&DeviceView], thresholds: Thresholds) -> Option<Finding> {
     } else {
         "Move one of these processes to another GPU."
     };
-    let tables = largest.tables();
+    let tables = largest.block_sets();
     let site = tables
         .iter()
         .flat_map(|table| table.attribution.sites())

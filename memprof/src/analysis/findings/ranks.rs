@@ -1,20 +1,20 @@
 //! A rank that needs more than its fellows, and so limits them all.
 
 use super::{Finding, Kind, REAL_SHARE, Severity};
-use crate::analysis::jobs::{self, Rank};
-use crate::analysis::{SiteSummary, Summary};
+use crate::analysis::ranks::{Rank, ranks_by_job};
+use crate::analysis::{ProcessSummary, RecordingSummary, SiteSummary};
 use crate::model::words::{percent, size};
 
 const NOTABLE_EXCESS: f64 = 0.25;
 
-pub fn imbalances(summary: &Summary) -> Vec<Finding> {
-    jobs::ranks_by_job(summary)
+pub fn imbalances(recordings: &[RecordingSummary], processes: &[ProcessSummary]) -> Vec<Finding> {
+    ranks_by_job(recordings, processes)
         .into_values()
-        .filter_map(|ranks| imbalance(summary, &ranks))
+        .filter_map(|ranks| imbalance(recordings, &ranks))
         .collect()
 }
 
-fn imbalance(summary: &Summary, ranks: &[Rank]) -> Option<Finding> {
+fn imbalance(recordings: &[RecordingSummary], ranks: &[Rank]) -> Option<Finding> {
     let largest = ranks.iter().max_by_key(|rank| rank.peak)?;
     let mut others: Vec<_> = ranks.iter().filter(|rank| rank.number != largest.number).collect();
     others.sort_by_key(|rank| rank.peak);
@@ -34,11 +34,11 @@ fn imbalance(summary: &Summary, ranks: &[Rank]) -> Option<Finding> {
     let from = site
         .map(|site| format!(" {} of the difference is from this line.", size(surplus(site))))
         .unwrap_or_default();
-    let recording = &summary.recordings[largest.process.recording];
+    let recording = &recordings[largest.process.recording];
     let host = recording
         .hostname
         .as_ref()
-        .filter(|_| summary.recordings.len() > 1)
+        .filter(|_| recordings.len() > 1)
         .map(|host| format!(" on {host}"))
         .unwrap_or_default();
     let text = format!(

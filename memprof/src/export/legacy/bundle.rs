@@ -107,7 +107,7 @@ pub fn diagnostic_summary(totals: &DeviceTotals, summary: &Summary) -> Value {
         "total_bytes": capacity.unwrap_or(0),
         "utilization_ratio": capacity.map_or(0.0, |all| now.allocated as f64 / all.max(1) as f64),
         "fragmentation_ratio": caches.map(|cache| cache.fragmentation).fold(0.0, f64::max),
-        "num_ooms": totals.failures(),
+        "num_ooms": totals.oom_count(),
         "risk_flags": {
             "oom_occurred": has(Kind::OutOfMemory),
             "high_utilization": has(Kind::HighMemoryPressure),

@@ -19,7 +19,7 @@ const COLORS: [Color; 3] = [Color::Green, Color::Yellow, Color::Blue];
 const KEYS: &str = "⏎ sites  t trace  s save  p plot  d diagnose  o sort  / filter  ? help  q quit";
 const HELP: &str = "
   Up, Down   Select a process, or scroll
-  Enter      Show the lines that hold its memory
+  Enter      Show the call sites that hold its memory
   t          Start or stop tracing it at level tensor, which needs root
   s          Save the recording so far, in the current directory
   p          Save the dashboard
@@ -308,9 +308,9 @@ fn sites((process, device): ProcessRow, data: &ScreenData) -> Paragraph<'static>
     if lines.len() == 1 {
         lines = vec![
             if data.is_live {
-                " No sites yet. Press t to trace this process."
+                " No call sites yet. Press t to trace this process."
             } else {
-                " The recording has no sites; level tensor gives them."
+                " The recording has no call sites; record at level tensor."
             }
             .into(),
         ];

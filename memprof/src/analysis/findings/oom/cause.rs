@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::PostMortem;
 use crate::analysis::DeviceName;
-use crate::analysis::rows::DeviceView;
+use crate::analysis::device_view::DeviceView;
 use crate::ledger::{Failure, OomEvent};
 use crate::model::{Library, total};
 

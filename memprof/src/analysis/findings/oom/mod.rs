@@ -9,7 +9,7 @@ pub use self::post_mortem::PostMortem;
 use self::post_mortem::{call_name, examine};
 use super::cache::{describe_pin, fragmentation_advice};
 use super::{Finding, Kind, Severity};
-use crate::analysis::rows::DeviceView;
+use crate::analysis::device_view::DeviceView;
 use crate::analysis::{DeviceName, seconds};
 use crate::ledger::{OomEvent, Site};
 use crate::model::Device;

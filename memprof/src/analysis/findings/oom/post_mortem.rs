@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use crate::analysis::breakdown::CardShare;
+use crate::analysis::attribution::frames;
+use crate::analysis::breakdown::ProcessShare;
+use crate::analysis::device_view::DeviceView;
 use crate::analysis::findings::frame;
-use crate::analysis::holders::frames;
-use crate::analysis::rows::DeviceView;
 use crate::analysis::{DeviceName, seconds};
 use crate::ledger::{Failure, OomEvent, Site};
 use crate::model::{Frame, total};
@@ -30,7 +30,7 @@ pub struct PostMortem {
     /// Each is the largest few.
     pub sites: Vec<MemoryConsumer>,
     pub libraries: Vec<MemoryConsumer>,
-    pub other_processes: Vec<CardShare>,
+    pub other_processes: Vec<ProcessShare>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -60,7 +60,7 @@ pub(super) fn examine(row: &DeviceView, incident: &OomEvent) -> PostMortem {
     let card = row.gpu().and_then(|gpu| incident.cards.get(&gpu));
     let others =
         card.into_iter().flat_map(|card| &card.tenants).filter(|it| it.pid != row.process.id.pid());
-    let mut other_processes: Vec<_> = others.map(CardShare::from).collect();
+    let mut other_processes: Vec<_> = others.map(ProcessShare::from).collect();
     other_processes.sort_by_key(|other| std::cmp::Reverse(other.used_bytes));
     let own = [
         incident.reserved.or(incident.allocated).unwrap_or(0),

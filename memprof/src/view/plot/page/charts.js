@@ -20,7 +20,7 @@ const timeAxis = (more) => axis({ ticksuffix: " s", hoverformat: ".3f", range: a
 const sizeAxis = (unit, more) => axis({ ticksuffix: ` ${UNITS[unit]} `, rangemode: "tozero", ...more });
 const offsetOf = (track) => DATA.recordings[track.recording].offset;
 
-/** A job can spend maxChars of a short run importing, before it has anything on a device. */
+/** A job can spend most of a short run importing, before it has anything on a device. */
 function activeSpan() {
   let [first, last] = [Infinity, 0];
   for (const track of DATA.tracks) {

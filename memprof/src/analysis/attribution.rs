@@ -1,45 +1,38 @@
-//! Who holds one process's memory: by site, by function and by range.
+//! Attributes one process's memory to call sites, functions, ranges and live blocks.
 
 use serde::Serialize;
 
-use super::rows::rows;
-use super::{DeviceName, seconds};
+use super::device_name::DeviceName;
+use super::device_view::{BlockSet, device_views};
+use super::units::seconds;
 use crate::ledger::{
-    Attribution, AttributionKey, Holding, Ledger, Process, Site, Stacks, Training,
+    AllocationSite, AttributionKey, AttributionStats, Ledger, Process, RangeTimes, Stacks, Training,
 };
 use crate::model::{BlockState, Frame, FrameId, Region, StackId};
 
-/// A set of blocks whose holders are known.
-#[derive(Clone, Copy)]
-pub(super) struct Table<'a> {
-    pub device: DeviceName,
-    /// These are what "allocated" counts, and not other driver allocations beside them.
-    pub is_allocated: bool,
-    pub attribution: &'a Attribution,
-}
-
+/// One call site on one device.
 #[derive(Debug, Serialize)]
 pub struct SiteSummary {
     pub device: DeviceName,
-    /// All null for allocations that have no stack.
+    /// The frame's fields are all null for allocations with no stack trace.
     #[serde(flatten)]
     pub frame: Frame,
     pub user_frame: Option<Frame>,
-    /// For a driver allocation, who made the call.
+    /// For a driver allocation, the library that made the call.
     pub owner: Option<String>,
-    /// False for a driver allocation beside a framework's tensors.
+    /// False for a driver allocation outside the framework's pool.
     pub in_allocated: bool,
-    /// These are the blocks that were there when memprof attached.
+    /// True for the blocks that already existed when memprof attached.
     pub before_tracing: bool,
     pub peak_bytes: u64,
     pub live_bytes: u64,
     pub bytes_at_peak: u64,
     pub allocations: u64,
-    /// That of its first allocation.
+    /// The stack trace of the site's first allocation.
     pub stack: Vec<Frame>,
 }
 
-/// Of the memory that was allocated inside a function or a range.
+/// Statistics of the allocations made inside a function, a range or a phase.
 #[derive(Debug, Serialize)]
 pub struct AllocationStats {
     pub allocations: u64,
@@ -47,7 +40,7 @@ pub struct AllocationStats {
     pub freed_bytes: u64,
     pub peak_bytes: u64,
     pub live_bytes: u64,
-    /// The highest that the device's allocated bytes were just after one of these allocations.
+    /// The device's highest allocated total just after one of these allocations.
     pub peak_total_bytes: u64,
 }
 
@@ -56,7 +49,7 @@ pub struct FunctionSummary {
     pub device: DeviceName,
     pub function: Option<String>,
     pub file: Option<String>,
-    /// An estimate: the time between two allocations in a row that were both made in it.
+    /// An estimate: the summed time between consecutive allocations made in the function.
     pub busy_seconds: f64,
     #[serde(flatten)]
     pub memory: AllocationStats,
@@ -77,15 +70,15 @@ pub struct RangeDevice {
     pub memory: AllocationStats,
 }
 
-impl From<Holding> for AllocationStats {
-    fn from(holding: Holding) -> Self {
+impl From<AttributionStats> for AllocationStats {
+    fn from(stats: AttributionStats) -> Self {
         Self {
-            allocations: holding.allocations,
-            allocated_bytes: holding.allocated,
-            freed_bytes: holding.allocated.saturating_sub(holding.live),
-            peak_bytes: holding.peak,
-            live_bytes: holding.live,
-            peak_total_bytes: holding.highest_total,
+            allocations: stats.allocations,
+            allocated_bytes: stats.allocated,
+            freed_bytes: stats.allocated.saturating_sub(stats.live),
+            peak_bytes: stats.peak,
+            live_bytes: stats.live,
+            peak_total_bytes: stats.highest_total,
         }
     }
 }
@@ -98,33 +91,33 @@ pub(super) fn site(stacks: &Stacks, stack: StackId) -> Option<Frame> {
     stacks.frame(stacks.stack(stack).site.frame?).cloned()
 }
 
-/// By device, and then those that hold the most at the end first.
-pub(super) fn sites(stacks: &Stacks, tables: &[Table]) -> Vec<SiteSummary> {
+/// The call sites by device, and then by live bytes, largest first.
+pub(super) fn sites(stacks: &Stacks, sets: &[BlockSet]) -> Vec<SiteSummary> {
     let frame = |id: Option<FrameId>| stacks.frame(id?).cloned();
-    let summarize = |table: &Table, site: &Site, holding: Holding| {
-        let mut place = frame(site.frame).unwrap_or_default();
-        place.file = place.file.or(place.library.clone());
+    let summarize = |set: &BlockSet, site: &AllocationSite, stats: AttributionStats| {
+        let mut location = frame(site.frame).unwrap_or_default();
+        location.file = location.file.or(location.library.clone());
         SiteSummary {
-            device: table.device,
-            frame: place,
+            device: set.device,
+            frame: location,
             user_frame: frame(site.user_frame),
             owner: site.owner.as_ref().map(|owner| owner.name().to_owned()),
-            in_allocated: table.is_allocated,
+            in_allocated: set.is_allocated,
             before_tracing: site.is_before_tracing,
-            peak_bytes: holding.peak,
-            live_bytes: holding.live,
-            bytes_at_peak: holding.at_peak,
-            allocations: holding.allocations,
-            stack: frames(stacks, holding.stack),
+            peak_bytes: stats.peak,
+            live_bytes: stats.live,
+            bytes_at_peak: stats.at_peak,
+            allocations: stats.allocations,
+            stack: frames(stacks, stats.stack),
         }
     };
     let mut sites = Vec::new();
-    for table in tables {
-        for (holder, holding) in table.attribution.holdings() {
-            if let AttributionKey::Site(site) = holder
-                && holding.allocations > 0
+    for set in sets {
+        for (key, stats) in set.attribution.entries() {
+            if let AttributionKey::Site(site) = key
+                && stats.allocations > 0
             {
-                sites.push(summarize(table, site, holding));
+                sites.push(summarize(set, site, stats));
             }
         }
     }
@@ -132,21 +125,21 @@ pub(super) fn sites(stacks: &Stacks, tables: &[Table]) -> Vec<SiteSummary> {
     sites
 }
 
-/// Each includes what it calls. The framework's own are left out.
-pub(super) fn functions(stacks: &Stacks, tables: &[Table]) -> Vec<FunctionSummary> {
+/// The functions outside the framework, each including its callees.
+pub(super) fn functions(stacks: &Stacks, sets: &[BlockSet]) -> Vec<FunctionSummary> {
     let mut functions = Vec::new();
-    for table in tables.iter().filter(|table| table.is_allocated) {
-        for (holder, holding) in table.attribution.holdings() {
-            if let &AttributionKey::Function(id) = holder
+    for set in sets.iter().filter(|set| set.is_allocated) {
+        for (key, stats) in set.attribution.entries() {
+            if let &AttributionKey::Function(id) = key
                 && let Some(frame) = stacks.frame(id)
             {
                 let file = frame.file.clone().or(frame.library.clone());
                 functions.push(FunctionSummary {
-                    device: table.device,
+                    device: set.device,
                     function: frame.function.clone(),
                     file,
-                    busy_seconds: seconds(holding.busy),
-                    memory: holding.into(),
+                    busy_seconds: seconds(stats.busy),
+                    memory: stats.into(),
                 });
             }
         }
@@ -156,17 +149,16 @@ pub(super) fn functions(stacks: &Stacks, tables: &[Table]) -> Vec<FunctionSummar
     functions
 }
 
-/// In the order of their first calls.
-pub(super) fn ranges(stacks: &Stacks, training: &Training, tables: &[Table]) -> Vec<RangeSummary> {
-    let summarize = |(&id, times): (_, &crate::ledger::RangeTimes)| {
-        let on_device = |table: &Table| {
+/// The named ranges, in the order of their first calls.
+pub(super) fn ranges(stacks: &Stacks, training: &Training, sets: &[BlockSet]) -> Vec<RangeSummary> {
+    let summarize = |(&id, times): (_, &RangeTimes)| {
+        let on_device = |set: &BlockSet| {
             Some(RangeDevice {
-                device: table.device,
-                memory: table.attribution.holding(&AttributionKey::Range(id))?.into(),
+                device: set.device,
+                memory: set.attribution.stats(&AttributionKey::Range(id))?.into(),
             })
         };
-        let devices =
-            tables.iter().filter(|table| table.is_allocated).filter_map(on_device).collect();
+        let devices = sets.iter().filter(|set| set.is_allocated).filter_map(on_device).collect();
         RangeSummary {
             name: stacks.range_name(id).to_owned(),
             calls: times.calls,
@@ -177,12 +169,12 @@ pub(super) fn ranges(stacks: &Stacks, training: &Training, tables: &[Table]) -> 
     training.ranges.iter().map(summarize).collect()
 }
 
-/// Those that were measured as wholes, of which only the net change and the peak are known.
+/// The regions, which are measured as a whole: only their net change and their peak are known.
 pub(super) fn regions(ledger: &Ledger, process: &Process) -> Vec<RangeSummary> {
     let summarize = |(calls, sum): &(u64, Region)| {
-        let device = rows(ledger, process)
-            .find(|row| row.device() == sum.device)
-            .map_or(DeviceName::Cpu, |row| row.name);
+        let device = device_views(ledger, process)
+            .find(|view| view.device() == sum.device)
+            .map_or(DeviceName::Cpu, |view| view.name);
         let memory = AllocationStats {
             allocations: 0,
             allocated_bytes: sum.allocated,
@@ -204,19 +196,20 @@ pub(super) fn regions(ledger: &Ledger, process: &Process) -> Vec<RangeSummary> {
 #[derive(Debug, Serialize)]
 pub struct LiveBlock {
     pub device: DeviceName,
-    /// Null for memory that is known by its handle.
+    /// Null for memory that has only a virtual memory handle.
     pub address: Option<u64>,
     pub size: u64,
-    /// False for a driver allocation beside a framework's tensors.
+    /// False for a driver allocation outside the framework's pool.
     pub in_allocated: bool,
     pub site: Option<String>,
 }
 
-/// Largest first. Below level `tensor`, a pool's are those of its last table, and have no sites.
+/// The live blocks, largest first. Below level `tensor`, a pool's blocks come from its last block
+/// table, and have no sites.
 pub fn live_blocks(ledger: &Ledger, process: &Process) -> Vec<LiveBlock> {
     let mut blocks = Vec::new();
-    for row in rows(ledger, process) {
-        for Table { device, is_allocated, attribution } in row.tables() {
+    for view in device_views(ledger, process) {
+        for BlockSet { device, is_allocated, attribution } in view.block_sets() {
             blocks.extend(attribution.blocks().map(|(key, size)| {
                 let site =
                     attribution.site_of(key).and_then(|site| ledger.stacks.frame(site.frame?));
@@ -226,22 +219,24 @@ pub fn live_blocks(ledger: &Ledger, process: &Process) -> Vec<LiveBlock> {
                     address,
                     size,
                     in_allocated: is_allocated,
-                    site: site.map(Frame::place),
+                    site: site.map(Frame::location),
                 }
             }));
         }
-        let pool = &row.account.pool;
-        let tabled =
+        let pool = &view.account.pool;
+        let from_table =
             pool.table.iter().filter(|_| !pool.allocated.is_used()).flat_map(|it| it.1.blocks());
-        blocks.extend(tabled.filter(|(.., block)| block.state == BlockState::ActiveAllocated).map(
-            |(_, address, block)| LiveBlock {
-                device: row.name,
-                address: Some(address),
-                size: block.size,
-                in_allocated: true,
-                site: None,
-            },
-        ));
+        blocks.extend(
+            from_table.filter(|(.., block)| block.state == BlockState::ActiveAllocated).map(
+                |(_, address, block)| LiveBlock {
+                    device: view.name,
+                    address: Some(address),
+                    size: block.size,
+                    in_allocated: true,
+                    site: None,
+                },
+            ),
+        );
     }
     blocks.sort_by_key(|block| std::cmp::Reverse(block.size));
     blocks
