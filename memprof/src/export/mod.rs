@@ -34,3 +34,6 @@ pub fn write(
     }?;
     Ok(out.flush()?)
 }
+
+#[cfg(test)]
+mod tests;

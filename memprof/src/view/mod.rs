@@ -29,3 +29,6 @@ pub use totals::peak_and_average;
 
 #[doc(hidden)]
 pub use crate::compat::view::*;
+
+#[cfg(test)]
+mod tests;

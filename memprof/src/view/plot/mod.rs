@@ -51,3 +51,6 @@ pub fn functions(data: &PlotData) -> &[FunctionRow] {
     let tracks = data.main_track().map(|index| &data.tracks[index]).into_iter().chain(&data.tracks);
     tracks.map(|track| &track.functions[..]).find(|rows| !rows.is_empty()).unwrap_or_default()
 }
+
+#[cfg(test)]
+mod tests;

@@ -10,3 +10,6 @@ pub use crate::compat::view::top::*;
 
 /// How many timeline points a summary needs for the chart.
 pub const TIMELINE_POINTS: usize = 240;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,84 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::analysis::{Detail, DeviceSummary, Summary};
+use crate::ledger::Ledger;
+use crate::model::arbitrary;
+use crate::testing::NCCL;
+
+fn gpu(trace: &Trace) -> DeviceSummary {
+    trace.summary().processes.remove(0).devices.remove(0)
+}
+
+fn peaks(device: &DeviceSummary) -> [Option<u64>; 3] {
+    [device.peak_allocated_bytes, device.peak_reserved_bytes, device.peak_used_bytes]
+        .map(|bytes| bytes.map(mib))
+}
+
+#[test]
+fn every_level_gives_a_pytorch_job_the_same_totals() {
+    for level in Level::ALL {
+        let mut trace = torch_job(level);
+        trace.alloc(GIB);
+        let device = gpu(trace.sample().advance(SECOND).temporary(2 * GIB).sample());
+
+        assert_eq!(peaks(&device), [3072, 3072, 3372].map(Some), "{level}");
+        assert_eq!(device.allocated_bytes, Some(GIB), "{level}");
+        assert_eq!((device.allocations, device.frees), (Some(2), Some(1)), "{level}");
+        assert_eq!(device.allocated_from, Some("framework"), "{level}");
+    }
+}
+
+#[test]
+fn without_a_framework_allocated_is_the_driver_calls_or_else_unknown() {
+    let [traced, sampled] = [Level::Driver, Level::Counters].map(|level| {
+        let mut trace = Trace::new(level, 1, 8 * GIB);
+        trace.spawn(1, "app").load_cuda().driver_alloc(NCCL, GIB);
+        gpu(trace.sample())
+    });
+
+    assert_eq!(peaks(&traced), [Some(1024), None, Some(1324)]);
+    assert_eq!(traced.allocated_from, Some("driver"));
+    assert_eq!(peaks(&sampled), [None, None, Some(1324)]);
+    assert_eq!(Vec::from_iter(sampled.unknown.into_keys()), ["allocated", "reserved"]);
+}
+
+#[test]
+fn peak_used_includes_a_spike_between_two_samples() {
+    let mut trace = torch_job(Level::Tensor);
+    trace.open_context().sample().advance(SECOND).temporary(2 * GIB).empty_cache();
+    let summary = trace.advance(SECOND).sample().summary();
+
+    assert_eq!(summary.processes[0].devices[0].peak_used_bytes, Some(2 * GIB));
+    assert_eq!(summary.recordings[0].devices[0].peak_used_bytes, Some(2 * GIB));
+}
+
+#[test]
+fn the_average_is_weighted_by_time() {
+    let mut trace = torch_job(Level::Tensor);
+    trace.alloc(GIB);
+    trace.advance(3 * SECOND).alloc(4 * GIB);
+    assert_eq!(gpu(trace.advance(SECOND).close()).average_allocated_bytes, Some(2 * GIB));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(128))]
+
+    /// A recording may hold any events, and any may be missing.
+    #[test]
+    fn any_events_give_a_summary_in_which_every_null_has_a_reason(events in arbitrary::events(300)) {
+        let detail = Detail { blocks: true, timeline_points: Some(7), ..Detail::default() };
+        let summary = Summary::of(None, &Ledger::from_iter(&events), detail);
+
+        for device in summary.processes.iter().flat_map(|process| &process.devices) {
+            for (name, last, peak) in [
+                ("allocated", device.allocated_bytes, device.peak_allocated_bytes),
+                ("reserved", device.reserved_bytes, device.peak_reserved_bytes),
+                ("used", device.used_bytes, device.peak_used_bytes),
+            ] {
+                prop_assert!(last <= peak);
+                prop_assert_eq!(last.is_none(), device.unknown.contains_key(name));
+            }
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Text screens, by snapshot. After a deliberate change, `INSTA_UPDATE=always cargo test view::`
+//! rewrites the snapshots, for review with `git diff`.
+
+use std::path::Path;
+
+use insta::assert_snapshot;
+use proptest::prelude::*;
+
+use super::{
+    TIMELINE_COLUMNS, comparison, dump, findings, info, leak_verdict, peak_and_average, report,
+    status_text,
+};
+use crate::analysis::{Detail, NodeInfo, Summary, compare, optimize};
+use crate::ledger::Ledger;
+use crate::model::{
+    CounterSource, Device, Fact, GpuMemory, HostInfo, HostMemory, Level, LossReason, NodeReadings,
+    arbitrary,
+};
+use crate::testing::scenarios::{leaking_job, out_of_memory_job};
+use crate::testing::{GIB, MIB, NCCL, SECOND, Trace};
+
+fn summary(trace: &Trace) -> Summary {
+    let detail = Detail { timeline_points: Some(TIMELINE_COLUMNS), ..Detail::default() };
+    with_fixed_text(Summary::of(Some(Path::new("run.memprof")), &trace.ledger(), detail))
+}
+
+/// The snapshots check the layout, and should not change whenever a detector is reworded.
+pub(super) fn with_fixed_text(mut summary: Summary) -> Summary {
+    for finding in &mut summary.findings {
+        (finding.summary, finding.advice) = ("What happened.".into(), "What to change.".into());
+    }
+    summary
+}
+
+/// A job that holds 1 GiB, in a pool of 2 GiB, for five seconds.
+fn steady_job(level: Level) -> Trace {
+    let mut trace = Trace::new(level, 1, 8 * GIB);
+    trace.spawn(100, "/usr/bin/python serve.py").load_torch().at(&[("serve.py", 7, "load")]);
+    trace.reserve(2 * GIB);
+    trace.alloc(GIB);
+    for _ in 0..5 {
+        trace.sample().sample_host(2 * GIB, GIB).advance(SECOND);
+    }
+    trace
+}
+
+#[test]
+fn report_of_a_leak() {
+    assert_snapshot!(report(&summary(&leaking_job())));
+}
+
+#[test]
+fn report_of_an_oom_has_a_post_mortem() {
+    assert_snapshot!(report(&summary(&out_of_memory_job())));
+}
+
+#[test]
+fn report_at_level_counters_says_what_it_cannot_show() {
+    assert_snapshot!(report(&summary(steady_job(Level::Counters).block_table().close())));
+}
+
+#[test]
+fn report_warns_of_lost_events_and_of_an_unclosed_recording() {
+    let mut trace = steady_job(Level::Tensor);
+    trace.node_event(Fact::Lost { reason: LossReason::RingFull, count: 1200 });
+    let text = report(&summary(&trace)).to_string();
+    let warnings: Vec<_> = text.lines().filter(|line| line.starts_with("Warning")).collect();
+
+    assert!(!text.contains("none lost"));
+    assert_snapshot!(warnings.join("\n"));
+}
+
+#[test]
+fn report_of_many_nodes_lists_the_ranks() {
+    let mut summary = Summary::default();
+    for rank in 0..4 {
+        let mut trace = Trace::new(Level::Tensor, 1, 8 * GIB);
+        trace.session().hostname = Some(format!("node-{rank}"));
+        trace.spawn(100 + rank, "python train.py").load_torch().rank("job-7", rank, 4);
+        trace.advance(SECOND).at(&[("train.py", 12, "main")]).alloc(GIB);
+        if rank == 2 {
+            trace.advance(SECOND).at(&[("train.py", 40, "gather")]).alloc(2 * GIB);
+        }
+        trace.advance(5 * SECOND).sample().close();
+        summary.add(None, &trace.ledger(), Detail::default());
+    }
+    summary.finish();
+    assert_snapshot!(report(&with_fixed_text(summary)));
+}
+
+#[test]
+fn report_escapes_control_characters_in_names() {
+    let mut trace = Trace::new(Level::Tensor, 1, GIB);
+    trace.spawn(1, "python \x1b[2J.py").load_torch().at(&[("\x1b]0;a.py", 1, "\x07f")]);
+    trace.range("\x1b[31m", |trace| {
+        trace.temporary(MIB).oom(2 * GIB).sample();
+    });
+    let text = report(&summary(&trace)).to_string();
+
+    assert!(text.contains(r"\u{1b}]0;a.py:1 in \u{7}f") && text.contains(r"\u{1b}[31m"), "{text}");
+    assert!(!text.contains(['\x1b', '\x07']));
+}
+
+#[test]
+fn scores_and_recommendations() {
+    let mut summary = summary(&leaking_job());
+    summary.optimization = Some(optimize(&summary));
+    assert_snapshot!(findings(&summary));
+}
+
+#[test]
+fn dump_lists_segments_blocks_and_the_other_processes() {
+    let mut trace = Trace::new(Level::Counters, 1, 8 * GIB);
+    trace.spawn(100, "python serve.py").load_torch().reserve(GIB);
+    let first = trace.alloc(256 * MIB);
+    trace.alloc(512 * MIB);
+    trace.free(first).on_stream(0x10).reserve(128 * MIB);
+    trace.untraced_process(0, 77, "Xorg", 100 * MIB).sample().sample_host(2 * GIB, GIB);
+    let detail = Detail { blocks: true, ..Detail::default() };
+    assert_snapshot!(dump(&Summary::of(None, &trace.block_table().close().ledger(), detail)));
+}
+
+#[test]
+fn dump_of_an_idle_node_says_what_to_try() {
+    assert_eq!(
+        dump(&Trace::new(Level::Counters, 1, GIB).summary()).to_string(),
+        "No process is on a GPU. `memprof info` shows the GPUs; --pid reads any process.\n"
+    );
+}
+
+/// Two GPUs, one of them idle, on a node where probes cannot be attached.
+fn node_info() -> NodeInfo {
+    let mut trace = Trace::new(Level::Counters, 2, 8 * GIB);
+    trace.spawn(100, "/usr/bin/python train.py").load_torch().rank("job-7", 3, 4).reserve(2 * GIB);
+    trace.alloc(1536 * MIB);
+    trace.untraced_process(0, 77, "Xorg", 724 * MIB).sample();
+    let memory = |used| GpuMemory { used: Some(used), free: Some(8 * GIB - used), reserved: None };
+    let text = |text: &str| Some(text.to_owned());
+    let readings = NodeReadings {
+        host: HostInfo {
+            hostname: text("node-1"),
+            os: text("Debian 12"),
+            kernel: text("6.1.0"),
+            architecture: "x86_64".into(),
+            cpus: Some(16),
+        },
+        host_memory: Some(HostMemory { total: 64 * GIB, used: 4 * GIB }),
+        sources: vec![
+            CounterSource { name: "NVML", available: true, version: text("570.1"), reason: None },
+            CounterSource {
+                name: "amdgpu",
+                available: false,
+                version: None,
+                reason: text("no GPU"),
+            },
+        ],
+        gpus: trace.session().gpus.iter().cloned().zip([3 * GIB, 0].map(memory)).collect(),
+    };
+    let probes = Err(anyhow::anyhow!("probes need root"));
+    NodeInfo { memprof_version: "0.0.0", ..NodeInfo::new(readings, &trace.ledger(), &probes) }
+}
+
+#[test]
+fn info_lists_devices_processes_counters_and_levels() {
+    assert_snapshot!(info(&node_info(), false));
+}
+
+#[test]
+fn detailed_info_adds_uuids_whole_commands_and_jobs() {
+    let [brief, detailed] = [false, true].map(|detailed| info(&node_info(), detailed).to_string());
+    for text in ["GPU-00000001", "/usr/bin/python train.py", "job-7"] {
+        assert!(detailed.contains(text) && !brief.contains(text), "{text} in {detailed}");
+    }
+}
+
+#[test]
+fn comparison_of_a_leak_with_an_oom() {
+    let changes = compare(&summary(&leaking_job()), &summary(&out_of_memory_job())).unwrap();
+    assert_snapshot!(comparison(&changes));
+}
+
+#[test]
+fn the_leak_verdict_tells_none_from_too_little_data() {
+    let short = Trace::new(Level::Tensor, 1, GIB);
+    assert_eq!(
+        [leaking_job(), steady_job(Level::Tensor), short].map(|it| leak_verdict(&it.summary())),
+        [
+            "Leaks: 1 potential memory leak detected",
+            "Leaks: none detected",
+            "Leaks: cannot tell, as there is too little data",
+        ]
+    );
+}
+
+#[test]
+fn peak_and_average_are_in_the_legacy_layout() {
+    assert_eq!(
+        peak_and_average(&steady_job(Level::Tensor).close().summary()),
+        "Peak Memory: 1.0 GiB\nAverage Memory: 1.0 GiB\nDuration: 5.00 seconds\n"
+    );
+}
+
+#[test]
+fn the_status_line_sums_the_running_processes_on_gpus() {
+    let mut trace = steady_job(Level::Tensor);
+    trace.spawn(200, "python b.py").load_torch().alloc(512 * MIB);
+    trace.spawn(300, "app").load_cuda().driver_alloc(NCCL, 4 * GIB);
+    trace.sample().exit().node_event(Fact::Lost { reason: LossReason::RingFull, count: 2 });
+    assert_snapshot!(
+        status_text(&trace.ledger()).trim(),
+        @"memprof 5.0 s | 2 events lost | gpu allocated 1.5 GiB, reserved 2.5 GiB, used 3.1 GiB | 2 processes"
+    );
+}
+
+#[test]
+fn the_status_line_falls_back_to_the_host() {
+    let mut trace = Trace::new(Level::Tensor, 0, 0);
+    trace.spawn(1, "python").load_torch().on(Device::Cpu).alloc(64 * MIB);
+    assert_snapshot!(
+        status_text(&trace.advance(SECOND).sample_host(GIB, GIB).ledger()).trim(),
+        @"memprof 1.0 s | cpu allocated 64.0 MiB, used 1.0 GiB | 1 process"
+    );
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(128))]
+
+    #[test]
+    fn any_events_give_a_report(events in arbitrary::events(300)) {
+        let detail = Detail { blocks: true, timeline_points: Some(7), ..Detail::default() };
+        let summary = Summary::of(Some(Path::new("x")), &Ledger::from_iter(&events), detail);
+        prop_assert!(report(&summary).to_string().starts_with("x\n"));
+    }
+}
