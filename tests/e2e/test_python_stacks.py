@@ -97,7 +97,7 @@ def test_a_stack_too_deep_keeps_its_inner_frames_and_is_marked(lab):
     trace = lab.run(*lab.python(source, INTERPRETERS["3.13"]))
 
     assert len(python_frames(trace.process()["sites"][0]["stack"])) >= 64
-    assert trace.process()["cut_stacks"] == 1 and "lacks its outer frames" in trace.finished.stdout
+    assert trace.process()["cut_stacks"] == 1 and "had a truncated stack" in trace.finished.stdout
 
 
 @pytest.mark.parametrize(
