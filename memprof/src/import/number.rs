@@ -10,7 +10,7 @@ pub fn float(value: &Value) -> Result<Option<f64>> {
         .ok()
         .filter(|number: &f64| number.is_finite())
         .map(Some)
-        .with_context(|| format!("'{text}' is not a number"))
+        .with_context(|| format!("{} is not a number", quoted(value)))
 }
 
 pub fn integer(value: &Value) -> Result<Option<i128>> {
@@ -21,13 +21,15 @@ pub fn integer(value: &Value) -> Result<Option<i128>> {
     {
         ensure!(
             value.is_number() || fraction.len() != 3 || number == 0 || number.abs() > 999,
-            "'{text}' could be {number} or {number}000. Save it without thousands separators"
+            "{} could be {number} or {number}000. Save it without thousands separators",
+            quoted(value)
         );
         return Ok(Some(number));
     }
-    let number = float(value)?
-        .filter(|number| number.fract() == 0.0)
-        .with_context(|| format!("'{text}' is not a whole number"))?;
+    let number = float(value)?.filter(|number| number.fract() == 0.0).with_context(|| {
+        let fix = if fraction.len() == 3 { ". Save it without thousands separators" } else { "" };
+        format!("{} is not a whole number{fix}", quoted(value))
+    })?;
     let kept = text
         .split(['e', 'E'])
         .next()
@@ -39,9 +41,15 @@ pub fn integer(value: &Value) -> Result<Option<i128>> {
     let is_exact = value.is_number() || kept >= 15 || number.abs() < 10_f64.powi(kept);
     ensure!(
         is_exact,
-        "'{text}' has been rounded, as a spreadsheet does to long numbers. Use the original, or format the column as text"
+        "{} has been rounded, as a spreadsheet does to long numbers. Use the original, or format the column as text",
+        quoted(value)
     );
     Ok(Some(number as i128))
+}
+
+/// The cell as the file has it, so that the user can search for it.
+fn quoted(value: &Value) -> String {
+    value.as_str().map_or_else(|| format!("'{value}'"), |text| format!("'{}'", text.trim()))
 }
 
 /// The number's text with a decimal point, and with no thousands separators.
@@ -64,7 +72,8 @@ fn normalize(value: &Value) -> Result<Option<String>> {
     };
     ensure!(
         grouped.split(['.', ',']).skip(1).all(|group| group.len() == 3),
-        "'{text}' is not a number"
+        "{} is not a number",
+        quoted(value)
     );
     Ok(Some(
         grouped.replace(['.', ','], "") + &fraction.map(|it| format!(".{it}")).unwrap_or_default(),

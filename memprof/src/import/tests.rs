@@ -20,9 +20,10 @@ fn allocated(text: &[u8]) -> Result<Vec<u64>> {
 #[test]
 fn what_cannot_be_read_exactly_is_refused_with_its_cause() {
     for (row, cause) in [
-        ("1;3,69099E+09", "rounded"),
+        ("1;3,69099E+09", "'3,69099E+09' has been rounded"),
         ("1;512.000", "thousands"),
-        ("1;1.024", "whole number"),
+        ("1;1,024", "'1,024' is not a whole number. Save it without thousands separators"),
+        ("1;about 5", "'about 5' is not a number"),
         ("1;-5", "out of range"),
         ("17.981.756.241.751.200;5", "spreadsheet"),
         ("1", "line 2 has 1 cells"),
