@@ -8,7 +8,8 @@ use crate::model::{Nanos, total};
 /// The number of intervals in which [`DeviceTotals::peak`] sums the processes.
 const PEAK_INTERVALS: usize = 200;
 
-/// The totals of one device. Where a process's allocated or reserved bytes are unknown, its used bytes stand in.
+/// The totals of one device. Where a process's allocated or reserved bytes are unknown, its used
+/// bytes stand in.
 pub struct DeviceTotals<'a> {
     pub ledger: &'a Ledger,
     pub device: DeviceName,

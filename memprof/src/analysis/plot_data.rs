@@ -264,7 +264,7 @@ fn layers(view: &DeviceView, set: &BlockSet) -> (Vec<f64>, Vec<(String, Vec<u64>
     let mut layers: Vec<_> = by_name.into_iter().collect();
     layers.sort_by_key(|(_, values)| std::cmp::Reverse(values.iter().max().copied()));
     layers.truncate(MAX_LAYERS);
-    // The steadiest lie at the bottom, so that what moves stands out.
+    // The steadiest layers go at the bottom, so that the changing ones stand out.
     let variation = |values: &[u64]| {
         total(values.array_windows().map(|[a, b]| a.abs_diff(*b))) as f64
             / values.iter().max().map_or(1.0, |&it| it as f64)

@@ -10,11 +10,11 @@ use super::{
     TIMELINE_COLUMNS, comparison, dump, findings, info, leak_verdict, peak_and_average, report,
     status_text,
 };
-use crate::analysis::{Detail, NodeInfo, Summary, compare, optimize};
+use crate::analysis::{Detail, NodeInfo, Summary, ThreadSummary, compare, optimize};
 use crate::ledger::Ledger;
 use crate::model::{
-    CounterSource, Device, Fact, GpuMemory, HostInfo, HostMemory, Level, LossReason, NodeReadings,
-    arbitrary,
+    CounterSource, Device, Fact, Frame, GpuMemory, HostInfo, HostMemory, Level, LossReason,
+    NodeReadings, arbitrary,
 };
 use crate::testing::scenarios::{leaking_job, out_of_memory_job};
 use crate::testing::{GIB, MIB, NCCL, SECOND, Trace};
@@ -89,6 +89,22 @@ fn report_of_many_nodes_lists_the_ranks() {
 }
 
 #[test]
+fn report_names_the_users_line_behind_a_package_and_the_owner_of_a_driver_allocation() {
+    let mut trace = Trace::new(Level::Tensor, 1, 8 * GIB);
+    let in_package = ("/venv/site-packages/transformers/cache.py", 9, "update");
+    trace.spawn(100, "python serve.py").load_torch().at(&[in_package, ("serve.py", 7, "main")]);
+    trace.alloc(GIB);
+    trace.at(&[("serve.py", 3, "main")]).driver_alloc(NCCL, 64 * MIB);
+    let mut summary = summary(&trace);
+    let user_frame = summary.processes[0].sites[0].user_frame.as_mut().unwrap();
+    user_frame.source = Some("model.generate(prompt)".into());
+
+    let text = report(&summary).to_string();
+    let tables = text.split("\n\n").filter(|table| table.contains("At the peak"));
+    assert_snapshot!(tables.collect::<Vec<_>>().join("\n\n"));
+}
+
+#[test]
 fn report_escapes_control_characters_in_names() {
     let mut trace = Trace::new(Level::Tensor, 1, GIB);
     trace.spawn(1, "python \x1b[2J.py").load_torch().at(&[("\x1b]0;a.py", 1, "\x07f")]);
@@ -118,6 +134,27 @@ fn dump_lists_segments_blocks_and_the_other_processes() {
     trace.untraced_process(0, 77, "Xorg", 100 * MIB).sample().sample_host(2 * GIB, GIB);
     let detail = Detail { blocks: true, ..Detail::default() };
     assert_snapshot!(dump(&Summary::of(None, &trace.block_table().close().ledger(), detail)));
+}
+
+#[test]
+fn dump_shows_threads_with_the_same_stack_once() {
+    let thread = |id, function: &str, is_cut| {
+        let (file, function) = (Some("a.py".into()), Some(function.into()));
+        let stack = vec![Frame { file, function, line: Some(1), ..Frame::default() }];
+        ThreadSummary { thread_id: Some(id), name: Some("python".into()), stack, is_cut }
+    };
+    let mut summary = steady_job(Level::Counters).summary();
+    summary.processes[0].threads =
+        vec![thread(1, "wait", false), thread(2, "main", true), thread(3, "wait", false)];
+
+    let text = dump(&summary).to_string();
+    assert_eq!(
+        text.split("\n\n").filter(|part| part.starts_with("  Thread")).collect::<Vec<_>>(),
+        [
+            "  Thread 1 (python) and 1 other, innermost call first\n    a.py:1 in wait",
+            "  Thread 2 (python), innermost call first\n    a.py:1 in main\n    (the rest could not be read)",
+        ]
+    );
 }
 
 #[test]

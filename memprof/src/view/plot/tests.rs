@@ -1,6 +1,6 @@
 use serde_json::Value;
 
-use super::{Format, Kind, Style, dashboard, render};
+use super::{Format, Kind, Metric, Style, dashboard, render};
 use crate::analysis::PlotData;
 use crate::model::Level;
 use crate::testing::scenarios::out_of_memory_job;
@@ -32,6 +32,21 @@ fn an_svg_timeline_labels_its_series_the_capacity_and_the_oom() {
     for label in ["GiB", "allocated", "reserved", "used", "capacity", "out of memory"] {
         assert!(svg.lines().any(|line| line == label), "{label} is missing");
     }
+}
+
+#[test]
+fn a_comparison_ranks_the_functions_by_the_chosen_metric() {
+    let mut trace = Trace::new(Level::Tensor, 1, 8 * GIB);
+    trace.spawn(1, "python").load_torch().at(&[("a.py", 1, "once")]).temporary(2 * GIB);
+    trace.at(&[("a.py", 2, "often")]).temporary(GIB).temporary(GIB).temporary(GIB);
+    let labels = |metric| {
+        let style = Style { metric, ..Style::default() };
+        let svg = render(&data(&trace), Kind::Comparison, Format::Svg, &style).unwrap();
+        let svg = String::from_utf8(svg).unwrap();
+        svg.lines().filter(|line| !line.starts_with('<')).skip(1).collect::<Vec<_>>().join(", ")
+    };
+    assert_eq!(labels(Metric::MemoryAllocated), "a.py in often, a.py in once, 3.0 GiB, 2.0 GiB");
+    assert_eq!(labels(Metric::PeakMemory), "a.py in once, a.py in often, 2.0 GiB, 1.0 GiB");
 }
 
 #[test]
