@@ -1,30 +1,73 @@
-//! memprof traces GPU memory from outside the job.
+//! memprof traces GPU memory from outside the job. This library reads what it recorded.
 //!
-//! Imports point down this list only: [`cli`]; [`view`] and [`export`]; [`analysis`]; [`ledger`], [`recording`], [`import`]
-//! and [`capture`]; [`cpython`] and [`allocator`]; [`host`] and [`binary`]; [`model`]. Probes, samplers and recordings all
-//! produce [`model::Event`]s, and one ledger folds them.
+//! A trace is a stream of [`model::Event`]s. These modules are meant for use:
+//!
+//! | Module | Use |
+//! |---|---|
+//! | [`model`] | The events, and the types in them |
+//! | [`recording`] | Read and write `.memprof` files |
+//! | [`import`] | Turn the files of `gpu-memory-profiler` into events |
+//! | [`ledger`] | Fold events into the state of each process and device |
+//! | [`analysis`] | Summaries and findings, which serialize to the JSON of `memprof analyze` |
+//! | [`export`] | Write a trace in another tool's format |
+//!
+//! The other modules are the command's internals, and are hidden from these docs.
+//!
+//! ```
+//! use memprof::analysis::{Cause, Detail, Summary};
+//! use memprof::ledger::Ledger;
+//!
+//! let path = std::path::Path::new("tests/format-1.memprof");
+//! let mut ledger = Ledger::default();
+//! memprof::recording::read(path, |event| ledger.apply(event))?;
+//!
+//! let summary = Summary::of(Some(path), &ledger, Detail::default());
+//! assert_eq!(summary.processes[0].devices[0].peak_allocated_bytes, Some(2_139_414_528));
+//! assert_eq!(summary.findings[0].cause, Some(Cause::OversizedRequest));
+//! # anyhow::Ok(())
+//! ```
 
-mod agent;
-pub mod allocator;
+// The portable half.
 pub mod analysis;
-pub mod binary;
-pub mod capture;
-pub mod cli;
-mod compat;
-pub mod cpython;
 pub mod export;
-mod files;
-#[cfg(any(test, fuzzing))]
-pub mod fuzzing;
-pub mod host;
 pub mod import;
 pub mod ledger;
 pub mod model;
 pub mod recording;
+#[doc(hidden)]
+pub mod view;
+
+// The Linux half.
+#[cfg(target_os = "linux")]
+mod agent;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod allocator;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod binary;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod capture;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod cpython;
+#[cfg(target_os = "linux")]
+mod files;
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub mod host;
+#[cfg(target_os = "linux")]
 mod session;
+
+mod compat;
+#[cfg(all(any(test, fuzzing), target_os = "linux"))]
+pub mod fuzzing;
 #[cfg(test)]
 mod testing;
-pub mod view;
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]

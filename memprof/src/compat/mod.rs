@@ -4,16 +4,22 @@
 //! Enums and traits are aliased with `pub use`, because a type alias breaks `use Enum::*`.
 //! `tests/released_api.rs` stops compiling if a released item goes missing.
 
+#[cfg(target_os = "linux")]
 pub mod allocator;
 pub mod analysis;
+#[cfg(target_os = "linux")]
 pub mod binary;
+#[cfg(target_os = "linux")]
 pub mod capture;
+#[cfg(target_os = "linux")]
 pub mod cpython;
 pub mod export;
+#[cfg(target_os = "linux")]
 pub mod host;
 pub mod ledger;
 pub mod legacy;
 pub mod model;
+#[cfg(target_os = "linux")]
 mod node;
 pub mod recording;
 pub mod view;
