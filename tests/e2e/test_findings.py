@@ -25,7 +25,7 @@ FAULTS = {
     "worker_ram": ("host_memory_growth", None, None, "2 forked workers"),
     "pinned_host_memory": ("host_memory_growth", None, "pinned_host_memory", "510.0 MiB"),
     "high_memory_pressure": ("high_memory_pressure", None, "high_memory_pressure", "cases.py"),
-    "fragmentation": (OOM, "fragmentation", "segment_blocker", "the largest hole is 4.8 GiB"),
+    "fragmentation": (OOM, "fragmentation", "segment_blocker", "the largest free block is 4.8 GiB"),
     "cached_by_framework": (OOM, "cached_by_framework", "cached_by_framework", "NCCL"),
     "outside_framework": (OOM, "outside_framework", "outside_framework", "NCCL"),
     "live_tensors": (OOM, "live_tensors", "live_tensors", "holds the most: 5.9 GiB"),

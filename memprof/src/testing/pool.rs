@@ -24,12 +24,12 @@ impl CachingPool {
         PoolTotals { allocated: self.blocks.values().sum(), reserved }
     }
 
-    pub fn find_hole(&self, size: u64, stream: u64) -> Option<u64> {
+    pub fn find_free_block(&self, size: u64, stream: u64) -> Option<u64> {
         let table = self.table();
-        let hole = table.blocks().find(|(segment, _, block)| {
+        let free = table.blocks().find(|(segment, _, block)| {
             segment.stream == stream && block.state == BlockState::Inactive && block.size >= size
         });
-        hole.map(|(_, address, _)| address)
+        free.map(|(_, address, _)| address)
     }
 
     pub fn add_segment(&mut self, address: u64, size: u64, stream: u64) {
@@ -73,14 +73,14 @@ impl CachingPool {
 
     pub fn table(&self) -> BlockTable {
         let segment = |(&address, &(size, stream)): (&u64, &(u64, u64))| {
-            let hole = |size| Block { size, requested: 0, state: BlockState::Inactive };
+            let free = |size| Block { size, requested: 0, state: BlockState::Inactive };
             let (mut blocks, mut next) = (Vec::new(), address);
             for (&start, &size) in self.blocks.range(address..address + size) {
                 let live = Block { size, requested: size, state: BlockState::ActiveAllocated };
-                blocks.extend([hole(start - next), live]);
+                blocks.extend([free(start - next), live]);
                 next = start + size;
             }
-            blocks.push(hole(address + size - next));
+            blocks.push(free(address + size - next));
             blocks.retain(|block| block.size > 0);
             let (private_pool, reservation) = (None, None);
             Segment { address, stream, is_small: false, private_pool, reservation, blocks }

@@ -60,7 +60,7 @@ mod tests {
 
     fn findings(trace: Trace) -> Vec<(Kind, Option<Cause>, String)> {
         let findings = trace.summary().findings.into_iter();
-        findings.map(|it| (it.kind, it.cause, it.site.unwrap().place())).collect()
+        findings.map(|it| (it.kind, it.cause, it.site.unwrap().location())).collect()
     }
 
     #[test]

@@ -2,100 +2,90 @@
 
 use std::collections::BTreeMap;
 
-use super::{Cause, Finding, Kind, Severity};
-use crate::analysis::DeviceName;
+use super::advice::{BfcFramework, PoolKind, describe_blocker, preallocation_advice};
+use super::finding::{Finding, Kind, Severity};
+use super::post_mortem::Cause;
 use crate::analysis::blocks::summarize_cache;
+use crate::analysis::device_name::DeviceName;
 use crate::analysis::device_view::DeviceView;
-use crate::ledger::{SegmentBlocker, SegmentUse};
-use crate::model::words::{counted, percent, size};
-use crate::model::{BlockState, BlockTable, Library, Segment, total};
+use crate::ledger::{Pool, SegmentUse, TrendPoint};
+use crate::model::words::{percent, size};
+use crate::model::{BlockState, BlockTable, Segment, total};
 
-/// Idle bytes that cannot be released, as a share of the device.
-const NOTABLE_PINNED: f64 = 0.2;
-const SERIOUS_PINNED: f64 = 0.45;
-const STRANDED_SHARE: f64 = 0.1;
-const STRANDED_BYTES: u64 = 2 << 30;
-const GREEDY_SHARE: f64 = 0.5;
+/// Idle bytes that cannot be released, as a share of the device: for a finding, and for a warning.
+const MIN_FRAGMENTED_SHARE: f64 = 0.2;
+const MIN_FRAGMENTED_WARNING_SHARE: f64 = 0.45;
+/// An idle stream's cache must reach one of these two.
+const MIN_STRANDED_SHARE: f64 = 0.1;
+const MIN_STRANDED_BYTES: u64 = 2 << 30;
+const MIN_PREALLOCATED_SHARE: f64 = 0.5;
 
-pub fn find(row: &DeviceView, failures: &[Finding]) -> Vec<Finding> {
-    if row.name == DeviceName::Cpu {
+pub fn find(view: &DeviceView, ooms: &[Finding]) -> Vec<Finding> {
+    if view.name == DeviceName::Cpu {
         return Vec::new();
     }
-    let table = row.account.pool.table.as_ref().map(|(_, table)| table);
-    let stranded = table.and_then(|table| stranded(row, table));
-    let fragmented =
-        match failures.iter().find(|failure| failure.cause == Some(Cause::Fragmentation)) {
-            Some(failure) => failure.post_mortem.as_ref().map(|facts| Finding {
-                kind: Kind::FragmentationDetected,
-                severity: Severity::Warning,
-                cause: None,
-                post_mortem: None,
-                summary: format!(
-                    "{} of the pool was idle, in holes that a request did not fit.",
-                    size(facts.idle_cache_bytes.unwrap_or(0))
-                ),
-                ..failure.clone()
-            }),
-            None => table.filter(|_| stranded.is_none()).and_then(|table| fragmented(row, table)),
-        };
-    [stranded, fragmented, unused(row)].into_iter().flatten().collect()
+    let table = view.account.pool.table.as_ref().map(|(_, table)| table);
+    let stranded = table.and_then(|table| stranded_cache(view, table));
+    let fragmented = match ooms.iter().find(|oom| oom.cause == Some(Cause::Fragmentation)) {
+        Some(oom) => fragmentation_at_oom(oom),
+        None => table.filter(|_| stranded.is_none()).and_then(|table| fragmentation(view, table)),
+    };
+    [stranded, fragmented, unused_preallocation(view)].into_iter().flatten().collect()
 }
 
-pub fn fragmentation_advice(row: &DeviceView, is_expandable: bool) -> &'static str {
-    if row.process.framework == Some(Library::Xla) {
-        "Allocate long-lived arrays first, or use the driver's pool: TF_GPU_ALLOCATOR=cuda_malloc_async, or \
-         XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async."
-    } else if is_expandable {
-        "Allocate long-lived tensors before the large temporary ones, and pad inputs to a few sizes."
-    } else {
-        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or allocate long-lived tensors before the large temporary ones."
+fn fragmentation_at_oom(oom: &Finding) -> Option<Finding> {
+    let idle = oom.post_mortem.as_ref()?.idle_cache_bytes.unwrap_or(0);
+    Some(Finding {
+        kind: Kind::FragmentationDetected,
+        severity: Severity::Warning,
+        cause: None,
+        post_mortem: None,
+        summary: format!(
+            "{} of the pool was idle, in free blocks that were too small for a request.",
+            size(idle)
+        ),
+        ..oom.clone()
+    })
+}
+
+fn fragmentation(view: &DeviceView, table: &BlockTable) -> Option<Finding> {
+    let (pool, cache) = (&view.account.pool, summarize_cache(0, table));
+    let unreleasable = cache.idle_bytes.saturating_sub(cache.releasable_bytes);
+    if view.share(unreleasable) < MIN_FRAGMENTED_SHARE || is_refilled(pool, table) {
+        return None;
     }
-}
-
-pub fn describe_pin(pin: &SegmentBlocker) -> String {
-    let blocks = counted(pin.blocks as u64, "block", "blocks");
-    let verb = if pin.blocks == 1 { "pins" } else { "pin" };
-    format!("{} in {blocks} {verb} a segment of {}", size(pin.live_bytes), size(pin.segment_bytes))
-}
-
-fn fragmented(row: &DeviceView, table: &BlockTable) -> Option<Finding> {
-    let (pool, cache) = (&row.account.pool, summarize_cache(0, table));
-    let pinned = cache.idle_bytes.saturating_sub(cache.releasable_bytes);
-    // Between two steps a pool is mostly idle, and needs all of it again.
-    let is_needed =
-        pool.trend.points().iter().filter(|it| it.high >= table.reserved() / 10 * 7).count() >= 3
-            && pool
-                .trend
-                .points()
-                .iter()
-                .rev()
-                .take(pool.trend.points().len().div_ceil(3))
-                .any(|it| it.high >= table.reserved() / 10 * 7);
-    let pin =
-        pool.worst_pin(table).filter(|_| row.share(pinned) >= NOTABLE_PINNED && !is_needed)?;
-    // Without its history, it may only be between two steps.
-    let is_serious = row.share(pinned) >= SERIOUS_PINNED
-        && (pool.allocated.is_used() || pin.live_bytes <= pin.segment_bytes / 20);
+    let blocker = pool.worst_segment_blocker(table)?;
+    // A pool whose allocations were not traced may only be between two steps.
+    let is_significant = view.share(unreleasable) >= MIN_FRAGMENTED_WARNING_SHARE
+        && (pool.allocated.is_used() || blocker.live_bytes <= blocker.segment_bytes / 20);
     let summary = format!(
-        "{} of the pool is idle but cannot be released, and the largest hole is {}: {}.",
-        size(pinned),
+        "{} of the pool is idle but cannot be released, and the largest free block is {}: {}.",
+        size(unreleasable),
         size(cache.largest_free_block_bytes),
-        describe_pin(&pin)
+        describe_blocker(&blocker)
     );
-    let finding =
-        Finding::new(Kind::FragmentationDetected, Severity::warning_if(is_serious), row, pinned);
-    Some(
-        (finding
-            .at(row.ledger, pin.site.as_ref())
-            .saying(summary, fragmentation_advice(row, cache.is_expandable)))
-        .with("largest_free_block_bytes", cache.largest_free_block_bytes)
-        .with("idle_bytes", cache.idle_bytes)
-        .with("pinning_bytes", pin.live_bytes),
-    )
+    let advice = PoolKind::of(view.process, cache.is_expandable).fragmentation_advice();
+    let severity = Severity::warning_if(is_significant);
+    let finding = Finding::new(Kind::FragmentationDetected, severity, view, unreleasable)
+        .with_site(view.ledger, blocker.site.as_ref())
+        .with_text(summary, advice)
+        .with_evidence("largest_free_block_bytes", cache.largest_free_block_bytes)
+        .with_evidence("idle_bytes", cache.idle_bytes)
+        .with_evidence("pinning_bytes", blocker.live_bytes);
+    Some(finding)
 }
 
-/// A block can only be used again on the stream that it was made for.
-fn stranded(row: &DeviceView, table: &BlockTable) -> Option<Finding> {
+/// Whether the job has filled most of the pool repeatedly, and lately. Such a pool is mostly idle
+/// between two steps, but needs all of it again.
+fn is_refilled(pool: &Pool, table: &BlockTable) -> bool {
+    let (points, mostly_full) = (pool.trend.points(), table.reserved() / 10 * 7);
+    let is_full = |point: &TrendPoint| point.high >= mostly_full;
+    points.iter().filter(|point| is_full(point)).count() >= 3
+        && points.iter().rev().take(points.len().div_ceil(3)).any(is_full)
+}
+
+/// A cached block can be reused only on the stream that it was allocated for.
+fn stranded_cache(view: &DeviceView, table: &BlockTable) -> Option<Finding> {
     let mut streams: BTreeMap<u64, Vec<&Segment>> = BTreeMap::new();
     for segment in table.segments.iter().filter(|segment| segment.private_pool.is_none()) {
         streams.entry(segment.stream).or_default().push(segment);
@@ -103,18 +93,18 @@ fn stranded(row: &DeviceView, table: &BlockTable) -> Option<Finding> {
     let bytes_in =
         |stream: u64, state| total(streams[&stream].iter().map(|segment| segment.bytes_in(state)));
     let uses = |stream: u64| {
-        streams[&stream].iter().filter_map(|segment| row.process.segment_use(segment))
+        streams[&stream].iter().filter_map(|segment| view.process.segment_use(segment))
     };
-    let now = row.account.pool.allocated.allocations;
+    let now = view.account.pool.allocated.allocations;
     let is_idle = |stream: u64| {
         let mut others = streams.keys().copied().filter(|&other| other != stream);
         let Some(last) = uses(stream).map(|it| it.last).max() else {
-            let is_busier = |other| {
+            let is_active = |other| {
                 uses(other).next().is_some() || bytes_in(other, BlockState::ActiveAllocated) > 0
             };
             return stream != 0
                 && bytes_in(stream, BlockState::ActiveAllocated) == 0
-                && others.any(is_busier);
+                && others.any(is_active);
         };
         let has_grown_since = others.flat_map(uses).any(|other| other.first > last);
         has_grown_since || now.saturating_sub(last) >= (now / 3).max(100)
@@ -122,61 +112,46 @@ fn stranded(row: &DeviceView, table: &BlockTable) -> Option<Finding> {
     let idle_streams = streams.keys().copied().filter(|&stream| is_idle(stream));
     let stream = idle_streams.max_by_key(|&stream| bytes_in(stream, BlockState::Inactive))?;
     let idle = Some(bytes_in(stream, BlockState::Inactive))
-        .filter(|&idle| idle >= STRANDED_BYTES || row.share(idle) >= STRANDED_SHARE)?;
+        .filter(|&idle| idle >= MIN_STRANDED_BYTES || view.share(idle) >= MIN_STRANDED_SHARE)?;
     let largest = streams[&stream].iter().max_by_key(|segment| segment.size())?;
-    let site = row
+    let site = view
         .process
         .segment_use(largest)
-        .map(|SegmentUse { stack, .. }| &row.ledger.stacks.stack(stack).site);
+        .map(|SegmentUse { stack, .. }| &view.ledger.stacks.stack(stack).site);
     let summary = format!(
         "{} is cached for stream {stream:#x}, which is idle. Work on other streams cannot use it.",
         size(idle)
     );
-    let advice = "Call torch.cuda.empty_cache() once that stream's work is done, or allocate on one stream and use record_stream().";
-    Some(
-        Finding::new(Kind::StrandedCache, Severity::Warning, row, idle)
-            .at(row.ledger, site)
-            .saying(summary, advice)
-            .with("stream", stream),
-    )
+    let advice = "Call torch.cuda.empty_cache() once that stream's work is done, or allocate on \
+                  one stream and use record_stream().";
+    let finding = Finding::new(Kind::StrandedCache, Severity::Warning, view, idle)
+        .with_site(view.ledger, site)
+        .with_text(summary, advice)
+        .with_evidence("stream", stream);
+    Some(finding)
 }
 
-fn unused(row: &DeviceView) -> Option<Finding> {
-    let pool = &row.account.pool;
-    let (reserved, needed) = (pool.reserved.current()?, pool.allocated.bytes.peak()?);
+fn unused_preallocation(view: &DeviceView) -> Option<Finding> {
+    let (pool, source) = (&view.account.pool, view.account.pool.totals_source());
+    let (reserved, peak) = (pool.reserved.current()?, pool.allocated.bytes.peak()?);
     // PyTorch's pool grows only for tensors, whose peak the job may since have reset.
-    let is_greedy = !pool.states_totals
-        && pool.table.is_none()
-        && (pool.is_polled || row.process.libraries.iter().all(|it| !it.late));
-    (is_greedy
-        && row.capacity().is_some()
-        && row.share(reserved) >= GREEDY_SHARE
-        && needed <= reserved / 4)
-        .then_some(())?;
-    let has = |name: &str| row.process.libraries.iter().any(|probed| probed.path.contains(name));
-    let advice = match (has("xla_"), has("tensorflow")) {
-        (true, false) => {
-            "Set XLA_PYTHON_CLIENT_PREALLOCATE=false, or a smaller XLA_PYTHON_CLIENT_MEM_FRACTION."
-        }
-        (false, true) => "Set TF_FORCE_GPU_ALLOW_GROWTH=true.",
-        _ => {
-            "Set TF_FORCE_GPU_ALLOW_GROWTH=true for TensorFlow, or XLA_PYTHON_CLIENT_PREALLOCATE=false for JAX."
-        }
-    };
+    let may_preallocate = !source.is_reported() && pool.table.is_none();
+    let is_peak_known = source.is_polled() || view.process.libraries.iter().all(|it| !it.late);
+    let is_large = view.capacity().is_some() && view.share(reserved) >= MIN_PREALLOCATED_SHARE;
+    if !(may_preallocate && is_peak_known && is_large && peak <= reserved / 4) {
+        return None;
+    }
     let summary = format!(
         "The pool has reserved {} of {} ({}), and uses at most {} ({}).",
-        percent(row.share(reserved)),
-        row.name,
+        percent(view.share(reserved)),
+        view.name,
         size(reserved),
-        percent(row.share(needed)),
-        size(needed)
+        percent(view.share(peak)),
+        size(peak)
     );
-    let finding =
-        Finding::new(Kind::UnusedPreallocation, Severity::Warning, row, reserved - needed);
-    Some(
-        finding
-            .saying(summary, advice)
-            .with("reserved_bytes", reserved)
-            .with("peak_allocated_bytes", needed),
-    )
+    let finding = Finding::new(Kind::UnusedPreallocation, Severity::Warning, view, reserved - peak)
+        .with_text(summary, preallocation_advice(BfcFramework::of(view.process)))
+        .with_evidence("reserved_bytes", reserved)
+        .with_evidence("peak_allocated_bytes", peak);
+    Some(finding)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Finding, Kind, Severity};
+use super::finding::{Finding, Kind, Severity};
 use crate::analysis::device_view::DeviceView;
 use crate::analysis::{DeviceName, seconds};
 use crate::ledger::TimeSeries;
@@ -145,10 +145,13 @@ fn judge(rows: &[&DeviceView], thresholds: Thresholds) -> Option<Finding> {
         .flat_map(|table| table.attribution.sites())
         .max_by_key(|(_, holding)| holding.at_peak);
     let finding = Finding::new(Kind::HighMemoryPressure, severity, largest, 0)
-        .at(ledger, site.map(|it| it.0));
+        .with_site(ledger, site.map(|it| it.0));
     let pids = holders.iter().map(|it| it.1).collect();
     Some(Finding {
         pids,
-        ..finding.saying(summary, advice).with("in_use_bytes", peak).with("total_bytes", capacity)
+        ..finding
+            .with_text(summary, advice)
+            .with_evidence("in_use_bytes", peak)
+            .with_evidence("total_bytes", capacity)
     })
 }

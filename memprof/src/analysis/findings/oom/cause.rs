@@ -1,76 +1,57 @@
-//! Which one thing a failure is blamed on.
+//! Picks the one cause of an OOM.
 
-use serde::Serialize;
-
-use super::PostMortem;
-use crate::analysis::DeviceName;
+use crate::analysis::device_name::DeviceName;
 use crate::analysis::device_view::DeviceView;
-use crate::ledger::{Failure, OomEvent};
+use crate::analysis::findings::gpu_api::MAX_CONTEXT_BYTES;
+use crate::analysis::findings::post_mortem::{Cause, PostMortem};
+use crate::ledger::{OomEvent, OomKind};
 use crate::model::{Library, total};
 
-/// More than any context takes.
-const LARGEST_CONTEXT: u64 = 768 << 20;
+/// A BFC pool that has this share of the device is at its limit by design.
+const MIN_FULL_POOL_SHARE: f64 = 0.7;
+/// The shares of the device from which a cache that starves a library, or anything else, is blamed.
+const MIN_BLAMED_CACHE_SHARE: f64 = 0.05;
+const MIN_BLAMED_SHARE: f64 = 0.1;
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr, strum::VariantArray,
-)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Cause {
-    LiveTensors,
-    Fragmentation,
-    CachedByFramework,
-    OutsideFramework,
-    OtherProcess,
-    OversizedRequest,
-    MemoryLimit,
-}
-
-/// With the bytes that are to blame.
-pub(super) fn cause(row: &DeviceView, incident: &OomEvent, facts: &PostMortem) -> (Cause, u64) {
-    let (asked, idle) = (facts.requested_bytes.unwrap_or(0), facts.idle_cache_bytes.unwrap_or(0));
-    let has_framework = incident.allocated.is_some();
-    let live = incident.allocated.unwrap_or(incident.library_bytes);
-    if facts.total_bytes.is_some_and(|all| asked > all) {
+/// Returns the cause, and the bytes that it holds.
+pub(super) fn cause(view: &DeviceView, oom: &OomEvent, state: &PostMortem) -> (Cause, u64) {
+    let requested = state.requested_bytes.unwrap_or(0);
+    let idle = state.idle_cache_bytes.unwrap_or(0);
+    let live = oom.allocated.unwrap_or(oom.library_bytes);
+    if state.total_bytes.is_some_and(|capacity| requested > capacity) {
         return (Cause::OversizedRequest, 0);
     }
-    let is_library = matches!(incident.request.failure, Failure::Call(_));
-    let has_not_asked = incident.request.failure == Failure::Framework { asked_driver: false };
-    if row.name == DeviceName::Cpu || has_not_asked && row.has(Library::is_gpu_api) {
-        // A pool that has taken most of the device at the start is at its limit by design.
-        let is_bfc = !row.account.pool.states_totals;
-        return if is_bfc && idle >= asked.max(live / 8) {
+    let skipped_driver = oom.request.failure == OomKind::Framework { asked_driver: false }
+        && view.has(Library::is_gpu_api);
+    if view.name == DeviceName::Cpu || skipped_driver {
+        let is_bfc = !view.account.pool.totals_source().is_reported();
+        return if is_bfc && idle >= requested.max(live / 8) {
             (Cause::Fragmentation, idle)
-        } else if is_bfc && row.share(total([live, idle])) >= 0.7 {
+        } else if is_bfc && view.share(total([live, idle])) >= MIN_FULL_POOL_SHARE {
             (Cause::LiveTensors, live)
         } else {
             (Cause::MemoryLimit, 0)
         };
     }
 
-    let outside = total([
-        if has_framework { incident.library_bytes } else { 0 },
-        incident.unattributed.saturating_sub(LARGEST_CONTEXT),
-    ]);
-    let others = total(facts.other_processes.iter().filter_map(|other| other.used_bytes));
-    let shortfall = asked.saturating_sub(facts.free_bytes.unwrap_or(0)).max(1);
-    if is_library && idle >= shortfall && row.share(idle) >= 0.05 {
+    let is_library_call = matches!(oom.request.failure, OomKind::Call(_));
+    let shortfall = requested.saturating_sub(state.free_bytes.unwrap_or(0)).max(1);
+    if is_library_call && idle >= shortfall && view.share(idle) >= MIN_BLAMED_CACHE_SHARE {
         return (Cause::CachedByFramework, idle);
     }
-    let suspects = [
-        (if is_library { Cause::CachedByFramework } else { Cause::Fragmentation }, idle),
-        (Cause::OutsideFramework, if has_framework { outside } else { 0 }),
+    let outside = total([oom.library_bytes, oom.unattributed.saturating_sub(MAX_CONTEXT_BYTES)]);
+    let others = total(state.other_processes.iter().filter_map(|other| other.used_bytes));
+    let candidates = [
+        (if is_library_call { Cause::CachedByFramework } else { Cause::Fragmentation }, idle),
+        (Cause::OutsideFramework, if oom.allocated.is_some() { outside } else { 0 }),
         (Cause::OtherProcess, others),
     ];
-    // To be blamed, it must be large, and the request would have had to fit without it.
-    let is_guilty = |&(_, bytes): &(Cause, u64)| {
-        row.share(bytes) >= 0.1
+    // A cause must be large, and either cover the shortfall or exceed the job's own needs.
+    let explains_oom = |&(_, bytes): &(Cause, u64)| {
+        view.share(bytes) >= MIN_BLAMED_SHARE
             && bytes >= live / 3
-            && (bytes >= shortfall || bytes > live.max(asked))
+            && (bytes >= shortfall || bytes > live.max(requested))
     };
-    suspects
-        .into_iter()
-        .filter(is_guilty)
-        .max_by_key(|it| it.1)
-        .unwrap_or((Cause::LiveTensors, live))
+    let largest = candidates.into_iter().filter(explains_oom).max_by_key(|&(_, bytes)| bytes);
+    largest.unwrap_or((Cause::LiveTensors, live))
 }

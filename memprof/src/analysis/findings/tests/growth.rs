@@ -1,9 +1,10 @@
-//! Generated timelines, at any scale: what leaks is found, and what does not is left alone.
+//! Generated timelines, at any scale: each leak is found, and nothing else is.
 
 use proptest::prelude::*;
 
-use super::*;
-use crate::model::{Counts, Device, Event, EventKind, PeakStat, Polled, ProcessId};
+use crate::analysis::findings::{Kind, find};
+use crate::ledger::Ledger;
+use crate::model::{Counts, Device, Event, EventKind, PeakStat, Polled, ProcessId, Thresholds};
 
 /// How many units a job keeps after each step.
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +60,7 @@ impl Job {
             .map(move |(step, &extra)| (self.shape.kept(step, steps), extra))
     }
 
-    /// All from one line.
+    /// The events of level tensor, all from one call site.
     fn traced(&self) -> Vec<EventKind> {
         let (device, size, totals) = (Device::Gpu(0), self.unit, None);
         let mut events = vec![EventKind::Alloc {
@@ -115,7 +116,7 @@ proptest! {
     #![proptest_config(crate::seeded(400))]
 
     #[test]
-    fn a_floor_that_keeps_rising_is_found(
+    fn a_baseline_that_keeps_rising_is_found(
         job in jobs(prop_oneof![Just(Shape::Steady), (10..30_u64).prop_map(Shape::Staircase), (0..55_u64).prop_map(Shape::LateStart)]),
     ) {
         prop_assert_eq!(kinds(job.traced()), [Kind::LeakSuspected]);
@@ -123,7 +124,7 @@ proptest! {
     }
 
     #[test]
-    fn one_that_does_not_is_left_alone(
+    fn a_baseline_that_levels_off_or_cycles_is_not_reported(
         job in jobs(prop_oneof![
             Just(Shape::Flat),
             Just(Shape::Saturating),

@@ -1,0 +1,85 @@
+//! Text about a pool that several findings share, or that depends on the allocator.
+
+use crate::ledger::{Process, SegmentBlocker};
+use crate::model::Library;
+use crate::model::words::{counted, size};
+
+/// The allocator behind a pool, which decides what the user can change.
+#[derive(Clone, Copy)]
+pub(super) enum PoolKind {
+    Torch { is_expandable: bool },
+    Bfc,
+}
+
+impl PoolKind {
+    pub fn of(process: &Process, is_expandable: bool) -> Self {
+        match process.framework {
+            Some(Library::Xla) => Self::Bfc,
+            _ => Self::Torch { is_expandable },
+        }
+    }
+
+    pub fn fragmentation_advice(self) -> &'static str {
+        match self {
+            Self::Torch { is_expandable: false } => {
+                "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or allocate long-lived \
+                 tensors before the large temporary ones."
+            }
+            Self::Torch { is_expandable: true } => {
+                "Allocate long-lived tensors before the large temporary ones, and pad inputs to a \
+                 few sizes."
+            }
+            Self::Bfc => {
+                "Allocate long-lived arrays first, or use the driver's pool: \
+                 TF_GPU_ALLOCATOR=cuda_malloc_async, or XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async."
+            }
+        }
+    }
+}
+
+/// The frameworks that use the BFC allocator, each with settings of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum BfcFramework {
+    TensorFlow,
+    Jax,
+}
+
+impl BfcFramework {
+    /// `None` if the process has loaded neither framework, or both.
+    pub fn of(process: &Process) -> Option<Self> {
+        let mut loaded = process.libraries.iter().filter_map(|it| Self::of_library(&it.path));
+        let first = loaded.next()?;
+        loaded.all(|other| other == first).then_some(first)
+    }
+
+    fn of_library(path: &str) -> Option<Self> {
+        match path.rsplit('/').next()?.split(['.', '-']).next()? {
+            "libtensorflow_framework" => Some(Self::TensorFlow),
+            "xla_cuda_plugin" | "xla_rocm_plugin" => Some(Self::Jax),
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn preallocation_advice(framework: Option<BfcFramework>) -> &'static str {
+    match framework {
+        Some(BfcFramework::TensorFlow) => "Set TF_FORCE_GPU_ALLOW_GROWTH=true.",
+        Some(BfcFramework::Jax) => {
+            "Set XLA_PYTHON_CLIENT_PREALLOCATE=false, or a smaller XLA_PYTHON_CLIENT_MEM_FRACTION."
+        }
+        None => {
+            "Set TF_FORCE_GPU_ALLOW_GROWTH=true for TensorFlow, or \
+             XLA_PYTHON_CLIENT_PREALLOCATE=false for JAX."
+        }
+    }
+}
+
+pub(super) fn describe_blocker(blocker: &SegmentBlocker) -> String {
+    format!(
+        "{} in {} {} a segment of {} from being released",
+        size(blocker.live_bytes),
+        counted(blocker.blocks as u64, "block", "blocks"),
+        if blocker.blocks == 1 { "keeps" } else { "keep" },
+        size(blocker.segment_bytes)
+    )
+}

@@ -1,0 +1,157 @@
+//! Words an OOM's finding, and picks the call site to blame.
+
+use super::cause::cause;
+use super::state::state_at;
+use crate::analysis::device_name::DeviceName;
+use crate::analysis::device_view::DeviceView;
+use crate::analysis::findings::advice::{PoolKind, describe_blocker};
+use crate::analysis::findings::finding::{Finding, Kind, Severity};
+use crate::analysis::findings::post_mortem::{Cause, PostMortem};
+use crate::ledger::{AllocationSite, OomEvent};
+use crate::model::words::size;
+
+struct Explanation<'a> {
+    /// `None` blames the site of the failed request.
+    site: Option<&'a AllocationSite>,
+    reason: String,
+    advice: &'static str,
+}
+
+pub(super) fn explain(view: &DeviceView, oom: &OomEvent) -> Finding {
+    let at_the_peak = oom.at_the_peak();
+    let oom = at_the_peak.as_ref().unwrap_or(oom);
+    let state = PostMortem { is_from_peak: at_the_peak.is_some(), ..state_at(view, oom) };
+    let (cause, bytes) = cause(view, oom, &state);
+    let Explanation { site, reason, advice } = explain_cause(view, oom, &state, cause, bytes);
+
+    let for_size = state.requested_bytes.map(|it| format!(" for {}", size(it))).unwrap_or_default();
+    let at_line =
+        state.requested_at.as_ref().map(|it| format!(" at {}", it.location())).unwrap_or_default();
+    let mut summary = format!("A request{for_size} failed on {}{at_line}. {reason}", view.name);
+    if state.is_from_peak {
+        summary += " That is as of the allocator's peak, since the job has freed memory after the \
+                    OOM. Level driver records the instant itself.";
+    }
+    let wasted = if cause == Cause::LiveTensors { 0 } else { bytes };
+    Finding::new(Kind::OutOfMemory, Severity::Critical, view, wasted)
+        .with_site(view.ledger, site.or(Some(requester(view, oom))))
+        .with_text(summary, advice)
+        .with_evidence("requested_bytes", state.requested_bytes)
+        .with_post_mortem(cause, state)
+}
+
+/// `bytes` is what the cause holds.
+fn explain_cause<'a>(
+    view: &DeviceView,
+    oom: &'a OomEvent,
+    state: &PostMortem,
+    cause: Cause,
+    bytes: u64,
+) -> Explanation<'a> {
+    let (held, capacity) = (size(bytes), state.total_bytes.map_or("its memory".into(), size));
+    match cause {
+        Cause::OversizedRequest => Explanation {
+            site: None,
+            reason: format!("That is more than all {capacity} of {}.", view.name),
+            advice: "Check the shapes on this line for an unintended broadcast or size, or do the \
+                     work in chunks.",
+        },
+        Cause::MemoryLimit if view.name == DeviceName::Cpu => Explanation {
+            site: None,
+            reason: "The process or its allocator has reached its memory limit.".into(),
+            advice: "Raise the limit (ulimit -v or -l, or the framework's own), or hold less on \
+                     the host.",
+        },
+        Cause::MemoryLimit => Explanation {
+            site: None,
+            reason: format!(
+                "The framework has reached its own memory limit, with {} of the GPU free.",
+                state.free_bytes.map_or("part".into(), size)
+            ),
+            advice: "Raise the limit: torch.cuda.set_per_process_memory_fraction, TensorFlow's \
+                     memory_limit, or XLA_PYTHON_CLIENT_MEM_FRACTION.",
+        },
+        Cause::Fragmentation => explain_fragmentation(view, oom, &held),
+        Cause::CachedByFramework => Explanation {
+            site: None,
+            reason: format!(
+                "It came from {}, while the framework held {held} idle in its cache.",
+                library_name(Some(requester(view, oom)))
+            ),
+            advice: "Call torch.cuda.empty_cache() before this call, initialize the library before \
+                     the pool fills, or limit the pool.",
+        },
+        Cause::OutsideFramework => {
+            let site = oom.libraries.first().map(|(site, _)| site);
+            Explanation {
+                site,
+                reason: format!(
+                    "{held} is held outside the framework, which does not count it, most of it by \
+                     {}.",
+                    library_name(site)
+                ),
+                advice: "Make that library allocate less, or free its memory first. `memprof run` \
+                         names the calls that allocated it.",
+            }
+        }
+        Cause::OtherProcess => {
+            let largest = state.other_processes.first();
+            let largest =
+                largest.map(|it| format!(", most of it process {} ({})", it.pid, it.title));
+            Explanation {
+                site: None,
+                reason: format!(
+                    "Other processes hold {held} of the {capacity}{}.",
+                    largest.unwrap_or_default()
+                ),
+                advice: "Stop or move that process, or choose another GPU with \
+                         CUDA_VISIBLE_DEVICES.",
+            }
+        }
+        Cause::LiveTensors => {
+            let (noun, largest) = match oom.allocated {
+                Some(_) => ("tensors", oom.tensors.first()),
+                None => ("allocations", oom.tensors.first().or(oom.libraries.first())),
+            };
+            let this_line = largest
+                .filter(|(site, _)| site.frame.is_some())
+                .map(|&(_, bytes)| format!(", and this line holds the most: {}", size(bytes)))
+                .unwrap_or_default();
+            Explanation {
+                site: largest.map(|(site, _)| site),
+                reason: format!("Live {noun} hold {held} of the {capacity}{this_line}."),
+                advice: "Free what is no longer needed, or use a smaller batch, activation \
+                         checkpointing or a narrower dtype.",
+            }
+        }
+    }
+}
+
+fn explain_fragmentation<'a>(view: &DeviceView, oom: &'a OomEvent, idle: &str) -> Explanation<'a> {
+    let free_blocks = oom.holes.as_ref();
+    let blocker = free_blocks.and_then(|free| free.pin.as_ref());
+    let mut reason = format!("Enough is free, with {idle} idle in the pool");
+    if let Some(free) = free_blocks {
+        reason += &format!(", but the largest free block is {}", size(free.largest));
+        if let Some(shortfall) = oom.request.size.and_then(|it| it.checked_sub(free.largest)) {
+            reason += &format!(", {} too small", size(shortfall));
+        }
+    }
+    if let Some(blocker) = blocker {
+        reason += &format!(": {}", describe_blocker(blocker));
+    }
+    let is_expandable = free_blocks.is_some_and(|free| free.is_expandable);
+    Explanation {
+        site: blocker.and_then(|blocker| blocker.site.as_ref()),
+        reason: reason + ".",
+        advice: PoolKind::of(view.process, is_expandable).fragmentation_advice(),
+    }
+}
+
+fn requester<'a>(view: &DeviceView<'a>, oom: &OomEvent) -> &'a AllocationSite {
+    &view.ledger.stacks.stack(oom.request.stack).site
+}
+
+fn library_name(site: Option<&AllocationSite>) -> &str {
+    site.and_then(|site| site.owner.as_ref()).map_or("a library", |owner| owner.name())
+}

@@ -1,0 +1,60 @@
+//! Who held what when a request failed.
+
+use crate::analysis::attribution::frames;
+use crate::analysis::breakdown::ProcessShare;
+use crate::analysis::device_name::DeviceName;
+use crate::analysis::device_view::DeviceView;
+use crate::analysis::findings::finding::frame;
+use crate::analysis::findings::post_mortem::{MemoryConsumer, PostMortem};
+use crate::analysis::units::seconds;
+use crate::ledger::{AllocationSite, OomEvent, OomKind};
+use crate::model::total;
+
+pub(super) fn state_at(view: &DeviceView, oom: &OomEvent) -> PostMortem {
+    let (ledger, request) = (view.ledger, oom.request);
+    let consumer = |(site, bytes): &(AllocationSite, u64)| MemoryConsumer {
+        site: frame(ledger, site.frame),
+        owner: site.owner.as_ref().map(|owner| owner.name().to_owned()),
+        before_tracing: site.is_before_tracing,
+        bytes: *bytes,
+    };
+    let snapshot = view.gpu().and_then(|gpu| oom.cards.get(&gpu));
+    let listed = snapshot.into_iter().flat_map(|snapshot| &snapshot.tenants);
+    let mut other_processes: Vec<_> =
+        listed.filter(|it| it.pid != view.process.id.pid()).map(ProcessShare::from).collect();
+    other_processes.sort_by_key(|other| std::cmp::Reverse(other.used_bytes));
+    let used = total([
+        oom.reserved.or(oom.allocated).unwrap_or(0),
+        oom.library_bytes,
+        oom.unattributed,
+        total(other_processes.iter().filter_map(|other| other.used_bytes)),
+        snapshot.and_then(|snapshot| snapshot.reserved).unwrap_or(0),
+    ]);
+    let failed = match request.failure {
+        OomKind::Call(function) | OomKind::PoolCall(function) => {
+            ledger.functions.get(&function).map_or("a driver call", String::as_str)
+        }
+        OomKind::Framework { .. } | OomKind::Counted => "framework",
+    };
+    let gpu_capacity = view.capacity().filter(|_| view.name != DeviceName::Cpu);
+    PostMortem {
+        seconds: seconds(request.time),
+        failed: failed.into(),
+        is_from_peak: false,
+        requested_bytes: request.size,
+        requested_at: frame(ledger, ledger.stacks.stack(request.stack).site.frame),
+        stack: frames(&ledger.stacks, request.stack),
+        total_bytes: view.capacity(),
+        free_bytes: gpu_capacity.map(|capacity| capacity.saturating_sub(used)),
+        allocated_bytes: oom.allocated,
+        idle_cache_bytes: oom
+            .reserved
+            .zip(oom.allocated)
+            .map(|(all, live)| all.saturating_sub(live)),
+        largest_free_block_bytes: oom.holes.as_ref().map(|free| free.largest),
+        unattributed_bytes: oom.unattributed,
+        sites: oom.tensors.iter().map(consumer).collect(),
+        libraries: oom.libraries.iter().map(consumer).collect(),
+        other_processes,
+    }
+}

@@ -1,0 +1,5 @@
+//! Findings from hand-made traces. Each GPU has 8 GiB, and a context takes 300 MiB.
+
+mod growth;
+mod helpers;
+mod kinds;
