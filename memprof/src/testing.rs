@@ -220,7 +220,8 @@ impl Trace {
     /// Allocates a tensor from the cache, or else from a new segment. Returns its address.
     pub fn alloc(&mut self, size: u64) -> u64 {
         let (device, stream) = (self.state().device, self.state().stream);
-        let address = self.pool().find_hole(size, stream).unwrap_or_else(|| self.reserve(size));
+        let address =
+            self.pool().find_free_block(size, stream).unwrap_or_else(|| self.reserve(size));
         self.pool().allocate(address, size);
         let totals = self.stated_totals();
         self.probe(Level::Tensor, EventKind::Alloc { device, address, size, totals }, None);
@@ -294,6 +295,17 @@ impl Trace {
         self.driver_alloc_of(MemoryKind::Pinned, "cudaHostAlloc", caller, size)
     }
 
+    /// The GPU does not charge managed memory.
+    pub fn managed_alloc(&mut self, caller: &str, size: u64) -> u64 {
+        self.driver_alloc_of(MemoryKind::Managed, "cudaMallocManaged", caller, size)
+    }
+
+    /// What the selected process could still get from the driver, if it is alone on GPU 0.
+    pub fn free_bytes(&mut self) -> u64 {
+        let used = self.state().used_bytes(Device::Gpu(0)).unwrap_or(0);
+        self.session.gpus[0].total_bytes.unwrap_or(0).saturating_sub(used)
+    }
+
     pub fn driver_free(&mut self, address: u64) -> &mut Self {
         let allocation = self.state().driver_allocations.remove(&address);
         let (_, kind, _) = allocation.expect("no driver allocation has this address");
@@ -360,18 +372,18 @@ impl Trace {
     /// Reads what each GPU charges each process, and takes a snapshot of each GPU.
     pub fn sample_gpus(&mut self) -> &mut Self {
         for gpu in 0..self.session.gpus.len() as GpuIndex {
-            let mut tenants = Vec::new();
+            let mut listed = Vec::new();
             for (&pid, state) in &self.processes {
                 if let used @ Some(_) = state.used_bytes(Device::Gpu(gpu as u8)) {
                     let sample = Sample::Gpu { gpu, used };
                     self.events.push(Event::sample(self.now, ProcessId::new(pid, 1), sample));
-                    tenants.push(GpuProcess { pid, title: state.title.clone(), used });
+                    listed.push(GpuProcess { pid, title: state.title.clone(), used });
                 }
             }
-            tenants.extend(self.untraced.iter().filter(|it| it.0 == gpu).map(|it| it.1.clone()));
-            let used = Some(tenants.iter().filter_map(|process| process.used).sum());
+            listed.extend(self.untraced.iter().filter(|it| it.0 == gpu).map(|it| it.1.clone()));
+            let used = Some(listed.iter().filter_map(|process| process.used).sum());
             self.node_event(EventKind::Sample(Sample::Gpu { gpu, used }));
-            self.node_event(Fact::Card(GpuSnapshot { gpu, used, reserved: None, tenants }));
+            self.node_event(Fact::Card(GpuSnapshot { gpu, used, reserved: None, tenants: listed }));
         }
         self
     }

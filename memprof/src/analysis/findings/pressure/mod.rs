@@ -1,0 +1,128 @@
+//! A GPU that is nearly full of memory in use. A pool's idle cache does not count.
+
+mod in_use;
+
+use std::collections::BTreeMap;
+
+use self::in_use::InUse;
+use super::finding::{Finding, Kind, Severity};
+use crate::analysis::device_view::DeviceView;
+use crate::ledger::{Ledger, TimeSeries};
+use crate::model::words::{percent, size};
+use crate::model::{GpuIndex, GpuProcess, Thresholds, title, total};
+
+const MAX_NAMED_PROCESSES: usize = 3;
+
+/// The processes on one GPU.
+struct GpuUsers<'a> {
+    /// Never empty.
+    traced: Vec<(&'a DeviceView<'a>, InUse)>,
+    untraced: Vec<&'a GpuProcess>,
+    /// The most that the GPU was seen to charge all its processes together.
+    sampled_peak: Option<u64>,
+}
+
+pub fn find(views: &[DeviceView], thresholds: Thresholds) -> impl Iterator<Item = Finding> {
+    users_by_gpu(views).filter_map(move |users| check(&users, thresholds))
+}
+
+/// The largest share of any GPU that was in use.
+pub fn peak_in_use(views: &[DeviceView]) -> Option<f64> {
+    let share = |users: GpuUsers| {
+        let (view, _) = users.traced.iter().find(|(_, in_use)| in_use.peak > 0)?;
+        view.capacity().map(|_| view.share(users.in_use().peak))
+    };
+    users_by_gpu(views).filter_map(share).reduce(f64::max)
+}
+
+fn users_by_gpu<'a>(views: &'a [DeviceView]) -> impl Iterator<Item = GpuUsers<'a>> {
+    let mut traced: BTreeMap<GpuIndex, Vec<_>> = BTreeMap::new();
+    for view in views {
+        if let Some(gpu) = view.gpu() {
+            traced.entry(gpu).or_default().push((view, InUse::of(view)));
+        }
+    }
+    traced.into_iter().map(|(gpu, traced)| {
+        let ledger: &Ledger = traced[0].0.ledger;
+        let snapshot = ledger.cards.at_the_end(gpu).map(|(_, snapshot)| snapshot);
+        let listed = snapshot.into_iter().flat_map(|snapshot| &snapshot.tenants);
+        let sampled_peak = ledger.node.gpus.get(&gpu).and_then(TimeSeries::peak);
+        GpuUsers {
+            traced,
+            untraced: listed.filter(|it| ledger.process_with_pid(it.pid).is_none()).collect(),
+            sampled_peak: sampled_peak.max(snapshot.and_then(|snapshot| snapshot.used)),
+        }
+    })
+}
+
+impl GpuUsers<'_> {
+    /// Adds up the processes that were alive together, with one of them at its peak.
+    fn in_use(&self) -> InUse {
+        let untraced = total(self.untraced.iter().filter_map(|process| process.used));
+        let end_of = |view: &DeviceView| view.ledger.end_of(view.process);
+        let mut highest = InUse::default();
+        for &(ending, own) in &self.traced {
+            let now = end_of(ending);
+            let alive = (self.traced.iter())
+                .filter(|(view, _)| (view.process.first_seen..=end_of(view)).contains(&now))
+                .map(|(_, in_use)| in_use);
+            let sustained = total(alive.clone().map(|it| it.sustained).chain([untraced]));
+            let spike = alive.map(|it| it.peak - it.sustained).max().unwrap_or(0);
+            // The processes may have taken turns, so a sum counts only as far as it was seen.
+            let seen = |sum: u64| sum.min(self.sampled_peak.unwrap_or(sum));
+            highest.sustained = highest.sustained.max(own.sustained).max(seen(sustained));
+            highest.peak = highest.peak.max(own.peak).max(seen(total([sustained, spike])));
+        }
+        highest
+    }
+}
+
+fn check(users: &GpuUsers, thresholds: Thresholds) -> Option<Finding> {
+    let &(largest, largest_use) = users.traced.iter().max_by_key(|(_, in_use)| in_use.peak)?;
+    let capacity = largest.capacity()?;
+    let [warning, critical] =
+        [thresholds.warning, thresholds.critical].map(|it| capacity / 1000 * u64::from(it));
+    let InUse { sustained, peak } = users.in_use();
+    let severity = if sustained >= critical {
+        Severity::Critical
+    } else if sustained >= warning || peak >= critical {
+        Severity::Warning
+    } else {
+        return None;
+    };
+
+    let traced = users
+        .traced
+        .iter()
+        .map(|(view, in_use)| (in_use.peak, view.process.id.pid(), title(&view.process.command)));
+    let untraced = users.untraced.iter().map(|it| (it.used.unwrap_or(0), it.pid, it.title.clone()));
+    let mut processes: Vec<_> = traced.chain(untraced).collect();
+    processes.sort_by(|a, b| b.cmp(a));
+    let named: Vec<_> = processes
+        .iter()
+        .take(MAX_NAMED_PROCESSES)
+        .map(|(bytes, pid, title)| format!("{} by process {pid} ({title})", size(*bytes)))
+        .collect();
+    let summary = format!(
+        "{} of {} is in use, excluding idle caches ({} of {}): {}.",
+        percent(largest.share(peak)),
+        largest.name,
+        size(peak),
+        size(capacity),
+        named.join(", ")
+    );
+    let advice = if largest_use.peak >= peak / 2 {
+        "A larger batch or a longer input will fail. `memprof analyze --optimize` ranks what would \
+         save the most."
+    } else {
+        "Move one of these processes to another GPU."
+    };
+    let sites = largest.block_sets().into_iter().flat_map(|set| set.attribution.sites());
+    let site = sites.max_by_key(|(_, stats)| stats.at_peak).map(|(site, _)| site);
+    let finding = Finding::new(Kind::HighMemoryPressure, severity, largest, 0)
+        .with_site(largest.ledger, site)
+        .with_text(summary, advice)
+        .with_evidence("in_use_bytes", peak)
+        .with_evidence("total_bytes", capacity);
+    Some(Finding { pids: processes.iter().map(|&(_, pid, _)| pid).collect(), ..finding })
+}
