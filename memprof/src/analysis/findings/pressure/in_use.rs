@@ -48,11 +48,15 @@ impl InUse {
     }
 
     fn of_pool(view: &DeviceView) -> Self {
-        let (pool, charged) = (&view.account.pool, Charged::of(view));
+        let (account, pool, charged) = (view.account, &view.account.pool, Charged::of(view));
         let allocated = pool.allocated.bytes.current().unwrap_or(0);
         let reserved = pool.reserved.current().unwrap_or(allocated);
-        let outside =
-            charged.current.saturating_sub(reserved.max(view.account.framework_calls.live()));
+        let mut outside =
+            charged.current.saturating_sub(reserved.max(account.framework_calls.live()));
+        // A traced pool may have shrunk since the last sample, so go by the split at that sample.
+        if pool.allocated.is_used() && account.unattributed > 0 {
+            outside = outside.min(total([account.unattributed, account.library_calls.live()]));
+        }
         // What lies outside the pool at the end may have come after the tensors were freed, so it
         // counts only as far as the sum was ever charged. Samples can miss that moment, but a
         // context is there from the start.

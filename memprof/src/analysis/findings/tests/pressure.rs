@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::helpers::{PID, cuda_job, line, only_finding, torch_job};
 use crate::analysis::Severity::{Critical, Warning};
 use crate::analysis::{Kind, Severity};
-use crate::model::{EventKind, Level, Nanos, Sample};
+use crate::model::{EventKind, Fact, Level, LossReason, Nanos, Sample};
 use crate::testing::{GIB, MIB, MILLISECOND, NCCL, SECOND, Trace};
 
 const SOLVER: &str = "/srv/solver";
@@ -106,6 +106,13 @@ fn a_last_sample_from_before_the_cache_was_emptied_does_not_count() {
     trace.temporary(7 * GIB).sample().empty_cache();
     assert_eq!(verdict(&trace), None);
     assert_eq!(verdict(trace.event(stale)), None, "read before the release, and stamped after it");
+}
+
+#[test]
+fn a_stale_last_sample_does_not_count_when_events_were_lost_either() {
+    let mut trace = torch_job(Level::Tensor);
+    trace.node_event(Fact::Lost { reason: LossReason::RingFull, count: 1 });
+    assert_eq!(verdict(trace.temporary(7 * GIB).sample().empty_cache()), None);
 }
 
 #[test]
