@@ -136,7 +136,7 @@ def test_recordings_stay_under_max_size(lab):
     wait_until(lambda: not first.exists(), "the first file to go")
     agent.process.finish(signal.SIGTERM)
 
-    assert sum(path.stat().st_size for path in agent.recordings()) < 1.25 * MIB
+    assert 0 < sum(path.stat().st_size for path in agent.recordings()) < 1.25 * MIB
 
 
 def test_the_number_of_series_is_capped(lab):

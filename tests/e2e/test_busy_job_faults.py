@@ -11,21 +11,25 @@ import time
 import pytest
 
 from support import MEMPROF, MIB, SIMULATOR
-from support.lab import has_breakpoint, pick, wait_until
+from support.lab import pick, status_field, wait_until
 
+# A command is "churn" (until the next command), "exec", or a number of allocations to make.
 CHURN = """
     import random, select, torch
     rng, kept = random.Random(1), [torch_bytes(MIB)] * 50
+    def allocate(count):
+        for _ in range(count):
+            kept[rng.randrange(50)] = torch_bytes(rng.randrange(1, 20 * MIB))
     # With a buffer, `select` would miss a line that came with the one before.
-    orders = open(0, "rb", buffering=0)
-    while True:
-        report(**torch_counters())
-        order = orders.readline()
-        while order == b"\\n" and not select.select([0], [], [], 0)[0]:
-            for _ in range(100):
-                kept[rng.randrange(50)] = torch_bytes(rng.randrange(1, 20 * MIB))
-        if orders.readline() == b"exec\\n":
+    for command in open(0, "rb", buffering=0):
+        if command == b"churn\\n":
+            while not select.select([0], [], [], 0)[0]:
+                allocate(100)
+        elif command == b"exec\\n":
             os.execv("/bin/sleep", ["sleep", "60"])
+        else:
+            allocate(int(command))
+            report(**torch_counters())
     """
 TOTALS = ["allocated_bytes", "reserved_bytes"]
 
@@ -33,14 +37,14 @@ TOTALS = ["allocated_bytes", "reserved_bytes"]
 @pytest.fixture
 def job(lab):
     job = lab.start(*lab.torch(CHURN))
-    job.result()
-    job.resume()
+    stop_churn(job)
+    job.send_line("churn")
     return job
 
 
-def rest(job):
-    """Stops the churn, and gives PyTorch's counters."""
-    job.resume()
+def stop_churn(job, then_allocate=0):
+    """Returns PyTorch's counters once the job is idle."""
+    job.send_line(then_allocate)
     return job.result()
 
 
@@ -53,7 +57,7 @@ def test_200_attaches_and_detaches(lab, job):
         device = lab.analyze().device()
         assert 0 < device["allocated_bytes"] <= device["reserved_bytes"]
 
-    expected = pick(rest(job), TOTALS)
+    expected = pick(stop_churn(job), TOTALS)
     assert pick(lab.dump("--pid", job.pid).device(), expected) == expected
 
 
@@ -67,15 +71,17 @@ def test_after_kill_9_at_any_moment_the_recording_opens(lab, job):
         assert not trace.summary["recordings"][0]["closed"]
         allocations += trace.devices().get("gpu:0", {}).get("allocations") or 0
 
-    assert 0 < allocations < rest(job)["allocations"]
+    assert 0 < allocations < stop_churn(job)["allocations"]
 
 
 def test_after_the_ring_overflows_the_totals_recover(lab, job):
     tracker = lab.track("--pid", job.pid, "--ring-size", "1MiB")
-    os.kill(lab.collector_of(tracker), signal.SIGSTOP)
-    time.sleep(1.5)
-    expected = pick(rest(job), TOTALS)
-    os.kill(lab.collector_of(tracker), signal.SIGCONT)
+    collector = lab.collector_of(tracker)
+    os.kill(collector, signal.SIGSTOP)
+    wait_until(lambda: status_field(collector, "State") == "T", "the collector's stop")
+    # An allocation and a free each write a record of over 64 bytes, so these fill the ring twice.
+    expected = pick(stop_churn(job, then_allocate=MIB // 64), TOTALS)
+    os.kill(collector, signal.SIGCONT)
 
     assert tracker.finish(signal.SIGINT) == 0
     trace = lab.analyze()
@@ -83,18 +89,16 @@ def test_after_the_ring_overflows_the_totals_recover(lab, job):
 
 
 def test_two_memprofs_on_one_job_each_see_everything(lab, job):
-    before, trackers = rest(job), {}
+    before, trackers = stop_churn(job), {}
     for name in "ab":
         lab.recording = lab.dir / name
         trackers[name] = lab.track("--pid", job.pid)
     for name, tracker in trackers.items():
-        job.resume()
-        time.sleep(0.5)
-        after = rest(job)
+        after = stop_churn(job, then_allocate=10_000)
         assert tracker.finish(signal.SIGINT) == 0
-        expected = pick(after, TOTALS) | {
-            "allocations": after["allocations"] - before["allocations"]
-        }
+        allocations = after["allocations"] - before["allocations"]
+        expected = pick(after, TOTALS) | {"allocations": allocations}
+        assert allocations >= 10_000
         assert pick(lab.analyze(lab.dir / name).device(), expected) == expected
 
 
@@ -109,7 +113,7 @@ def test_a_target_that_ends_during_a_dump_gives_a_whole_block_table_or_none(lab,
         dumps.append(dump())
         time.sleep(rng.uniform(0, 0.02))
         if number == 10:
-            job.kill() if ending == "kill" else print("exec", file=job.stdin, flush=True)
+            job.kill() if ending == "kill" else job.send_line("exec")
 
     for reader in dumps:
         assert reader.finish() in (0, 1) and "panicked" not in reader.errors
@@ -148,18 +152,25 @@ def test_a_library_that_is_replaced_on_disk_is_still_traced(lab):
     library = shutil.copy(SIMULATOR / "libcuda.so.1", lab.dir)
     source = f"""
         cuda = Cuda({library!r})
-        report(address=cuda.address("cuMemAlloc_v2"))
-        pause()
+        report()
+        for _ in sys.stdin:
+            cuda.get("cuMemAllocManaged", 4096, 1)
         cuda.allocate(MIB)
         """
-    old = lab.start_paused(*lab.python(source))
+    old = lab.start(*lab.python(source))
+    old.result()
     tracker = lab.track()
     subprocess.run(["install", SIMULATOR / "libcuda.so.1", library], check=True)
     new = lab.start(*lab.python(source))
-    address = new.result()["address"]
-    wait_until(lambda: has_breakpoint(new.pid, address), "the probe")
-    # The return probes follow.
-    time.sleep(0.5)
+    new.result()
+
+    def is_probed():
+        """A call is recorded only once both its entry and its return are probed."""
+        new.resume()
+        trace = lab.analyze()
+        return new.pid in trace.pids and "cuMemAllocManaged" in trace.calls(new.pid)
+
+    wait_until(is_probed, "the new library's probes")
 
     assert old.finish() == new.finish() == tracker.finish(signal.SIGINT) == 0
     assert [lab.analyze().calls(it.pid)["cuMemAlloc_v2"]["count"] for it in [old, new]] == [1, 1]

@@ -24,8 +24,11 @@ RANK = """
             break
         cuda.free(cuda.allocate(4096))
         time.sleep(0.002)
+    # Opening the FIFO blocks until both ends are open, so rank 3 fails after rank 2.
+    if rank == 2:
+        open("first_oom", "w").close()
     if rank == 3:
-        time.sleep(1)
+        open("first_oom").close()
         cuda.status("cuMemAlloc_v2", byref(c_uint64()), 9000 * MIB)
     """
 
@@ -75,7 +78,8 @@ def test_a_job_in_its_own_namespaces_is_traced_and_labelled(lab, pod_cgroup):
     assert "pod trainer-0, container c0ffee000000, inner PID 1" in tracker.output
     (site,) = [it for it in lab.analyze().process(pid)["sites"] if not it["before_tracing"]]
     assert (site["live_bytes"], Path(site["file"]).name) == (5 * MIB, "kit.py")
-    assert b"secret" not in lab.recording.read_bytes()
+    stored = lab.recording.read_bytes()
+    assert b"run7" in stored and b"secret" not in stored
 
 
 def test_track_takes_a_job_or_a_user(lab):
@@ -99,6 +103,7 @@ def test_in_a_pid_namespace_memprof_says_that_its_view_is_partial(lab):
 def two_nodes(lab):
     rank, nodes = " ".join(map(str, lab.python(RANK))), []
     (lab.dir / "runs").mkdir()
+    os.mkfifo(lab.dir / "first_oom")
     for number, host in enumerate(["node-a", "node-b"]):
         ranks = f"RANK={2 * number} {rank} & RANK={2 * number + 1} {rank}; wait"
         env = {"GPUSIM_LEDGER": host, "GPUSIM_DEVICES": 2, "SLURM_JOB_ID": 77, "WORLD_SIZE": 4}
@@ -120,11 +125,11 @@ def test_four_ranks_on_two_hosts_merge_and_the_right_one_is_blamed(lab, two_node
     assert all(f"rank {n}" in (lab.dir / "job.svg").read_text() for n in range(4))
 
 
-def test_the_manuals_queries_run_on_a_fleets_export(lab, two_nodes, monkeypatch):
+def test_the_documented_queries_run_on_a_fleets_export(lab, two_nodes, monkeypatch):
     lab.memprof("export", two_nodes, "--format", "parquet", "--output", "fleet/")
     monkeypatch.chdir(lab.dir)
-    manual = (TESTS.parent / "docs/clusters.md").read_text()
-    peaks, ooms = (duckdb.sql(it).fetchall() for it in re.findall(r"```sql(.*?)```", manual, re.S))
+    page = (TESTS.parent / "docs/clusters.md").read_text()
+    peaks, ooms = (duckdb.sql(it).fetchall() for it in re.findall(r"```sql(.*?)```", page, re.S))
 
     assert peaks[0][:3] == ("77", 2, "node-b") and len(peaks) == 4
     assert [row[1:3] for row in ooms] == [("node-b", 2), ("node-b", 3)]

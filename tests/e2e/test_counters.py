@@ -54,7 +54,7 @@ def test_monitor_records_counters_and_leaves_the_rest_unknown(lab):
 def test_a_process_that_exits_keeps_its_last_counters(lab):
     job = lab.start_paused(*lab.python(HOLD_MEMORY))
     tracker = lab.track("--pid", job.pid, "--interval", "10ms", verb="monitor")
-    lab.memprof("monitor", "--duration", "0.2", "--quiet")
+    lab.wait_for_sample(CONTEXT + 5 * MIB)
     job.finish(signal.SIGKILL)
 
     assert tracker.finish() == 0

@@ -201,8 +201,10 @@ def test_a_forked_worker_is_not_charged_its_parents_pool(lab):
             report()
         sys.stdin.read()
         """
-    worker = lab.start(*lab.torch(source)).result()["pid"]
+    parent = lab.start(*lab.torch(source))
+    worker = parent.result()["pid"]
 
+    assert lab.dump("--pid", parent.pid).device()["allocated_bytes"] == 50 * MIB
     assert list(lab.dump("--pid", worker).devices()) == ["cpu"]
 
 

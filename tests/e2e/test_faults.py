@@ -45,6 +45,7 @@ def test_after_kill_9_the_file_alone_holds_all_but_two_seconds(lab):
     job = lab.start_paused(*lab.python(ALLOCATE_IN_BURSTS))
     tracker = lab.track("--pid", job.pid)
     burst(job)
+    # This is the bound under test: an event that is two seconds old must be in the file.
     time.sleep(2)
     job.resume()
     tracker.finish(signal.SIGKILL)

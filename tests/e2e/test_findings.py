@@ -9,6 +9,7 @@ import pytest
 
 from support import INTERPRETERS, JOBS, MIB, SIMULATOR, TENSORFLOW_PYTHON, TORCH, bare_torch
 from support.events import line_of
+from support.lab import pick
 
 CASES = JOBS / "cases.py"
 OOM = "out_of_memory"
@@ -56,6 +57,24 @@ def run_case(lab, name, *arguments, level="tensor", **options):
     return lab.run(*TORCH, CASES, name, *arguments, flags=flags, **options)
 
 
+def assert_allocations_were_seen(trace, name):
+    """An empty trace has no warning either, so compare this one with what the job reported."""
+    if name == "worker_ram":
+        # This job uses no GPU, and its parent and two workers each have PyTorch resident.
+        resident = [trace.device("cpu", it["pid"])["peak_used_bytes"] for it in trace.results]
+        assert len(resident) == 3 and min(resident) > 100 * MIB
+    elif name == "pinned_host_memory":
+        assert trace.device("cpu")["peak_driver_bytes"] == 128 * MIB
+    else:
+        expected = {
+            (result["pid"], gpu): peak
+            for result in trace.results
+            for gpu, peak in result["peak_allocated_bytes"].items()
+        }
+        seen = {(pid, gpu): trace.device(gpu, pid)["peak_allocated_bytes"] for pid, gpu in expected}
+        assert expected and seen == expected
+
+
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_gets_its_kind_cause_and_line(lab, name):
     kind, cause, marker, text = FAULTS[name]
@@ -72,7 +91,10 @@ def test_a_fault_gets_its_kind_cause_and_line(lab, name):
 
 @pytest.mark.parametrize("name", [*FAULTS, *NOT_FAULTS])
 def test_a_healthy_job_raises_no_warning(lab, name):
-    assert warnings(run_case(lab, name, "repaired")) == []
+    trace = run_case(lab, name, "repaired")
+
+    assert_allocations_were_seen(trace, name)
+    assert warnings(trace) == []
 
 
 @pytest.mark.parametrize("name", [name for name, fault in FAULTS.items() if fault[0] == OOM])
@@ -119,8 +141,11 @@ def test_a_preallocated_pool_is_a_finding_only_if_mostly_unused(lab, reserved, k
     pool = "./libtensorflow_framework.so.2"
     lab.call("c++", "-O1", "-shared", "-fPIC", "-o", pool, JOBS / "greedy_pool.cc", *link)
     source = f"Cuda()\nApi({pool!r}).status('use_pool', {reserved} * MIB, 20 * MIB, 4)"
-    found = warnings(lab.run(*lab.python(source)))
+    trace = lab.run(*lab.python(source))
+    found = warnings(trace)
 
+    expected = {"allocated_bytes": 80 * MIB, "reserved_bytes": reserved * MIB}
+    assert pick(trace.device(), expected) == expected
     assert [finding["kind"] for finding in found] == kinds
     assert all("TF_FORCE_GPU_ALLOW_GROWTH" in finding["advice"] for finding in found)
 
@@ -141,9 +166,10 @@ def test_only_the_garbage_collectors_bursts_are_delayed(lab, interpreter, is_cyc
             [Tensor() for _ in range(10)]
             gc.collect()
         """
-    found = warnings(lab.run(*lab.python(source, INTERPRETERS[interpreter])))
+    trace = lab.run(*lab.python(source, INTERPRETERS[interpreter]))
 
-    assert [finding["kind"] for finding in found] == ["delayed_release"] * is_cycle
+    assert (trace.device()["allocations"], trace.device()["frees"]) == (50, 50)
+    assert [finding["kind"] for finding in warnings(trace)] == ["delayed_release"] * is_cycle
 
 
 def test_a_post_mortem_survives_a_victim_that_dies_at_once(lab):
@@ -208,13 +234,15 @@ def small_cgroup():
 
 @pytest.mark.parametrize("ending", ["b'x' * (900 * MIB)", "os.kill(os.getpid(), 9)"])
 def test_only_a_kill_by_the_kernel_is_reported(lab, small_cgroup, ending):
-    job = lab.start_paused(*lab.python(f"Cuda().allocate(MIB)\npause()\n{ending}"))
+    job = lab.start_paused(*lab.python(f"cuda = Cuda()\npause()\ncuda.allocate(2 * MIB)\n{ending}"))
     small_cgroup.write_text(str(job.pid))
     tracker = lab.track("--pid", job.pid)
     assert job.finish() == -9
     tracker.finish()
 
-    found = [(f["cause"], f["post_mortem"]["total_bytes"]) for f in warnings(lab.analyze())]
+    trace = lab.analyze()
+    assert trace.device()["allocated_bytes"] == 2 * MIB
+    found = [(f["cause"], f["post_mortem"]["total_bytes"]) for f in warnings(trace)]
     assert found == [("memory_limit", 200 * MIB)] * ("900" in ending)
 
 

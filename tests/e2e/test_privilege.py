@@ -16,8 +16,8 @@ WHO_AM_I = """
 
 
 @pytest.fixture
-def as_nobody(lab):
-    """Runs a command as `nobody`, who may use sudo in that command's mount namespace alone."""
+def nobody(lab):
+    """A prefix to run as `nobody`, who may use sudo in that command's mount namespace alone."""
     for file in [
         MEMPROF,
         JOBS / "kit.py",
@@ -31,7 +31,7 @@ def as_nobody(lab):
     )
     sudoers.chmod(0o440)
     drop = f"setpriv --reuid {NOBODY.pw_uid} --regid {NOBODY.pw_gid} --clear-groups"
-    prefix = [
+    return [
         "unshare",
         "--mount",
         "sh",
@@ -39,7 +39,11 @@ def as_nobody(lab):
         f'mount --bind sudoers /etc/sudoers && exec {drop} "$@"',
         "sh",
     ]
-    return lambda *command, **options: lab.call(*prefix, *command, **options)
+
+
+@pytest.fixture
+def as_nobody(lab, nobody):
+    return lambda *command, **options: lab.call(*nobody, *command, **options)
 
 
 def test_sudo_runs_only_the_collector_as_root(lab, as_nobody):
@@ -66,12 +70,14 @@ def test_under_plain_sudo_the_command_is_still_the_users(lab, as_nobody):
     assert lab.recording.stat().st_uid == NOBODY.pw_uid
 
 
-def test_without_root_the_default_level_falls_to_counters(lab, as_nobody):
-    job = lab.python("import time\nCuda().allocate(MIB)\ntime.sleep(1)")
-    finished = as_nobody("./memprof", "run", "-o", lab.recording, "--", *job)
+def test_without_root_the_default_level_falls_to_counters(lab, nobody):
+    job = lab.python("Cuda().allocate(MIB)\npause()")
+    memprof = lab.start_paused(*nobody, "./memprof", "run", "-o", lab.recording, "--", *job)
+    lab.wait_for_sample(301 * MIB)
+    assert memprof.finish() == 0
     trace = lab.analyze()
 
-    assert "need root" in finished.stderr and "--sudo" in finished.stderr
+    assert "need root" in memprof.errors and "--sudo" in memprof.errors
     assert trace.summary["recordings"][0]["level"] == "counters"
     assert (trace.device()["allocated_bytes"], trace.device()["used_bytes"]) == (None, 301 * MIB)
 

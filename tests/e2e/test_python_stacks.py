@@ -144,7 +144,8 @@ def test_source_is_read_as_the_jobs_user_inside_its_root(lab):
 
     sources = {site["file"]: site["source"] for site in trace.process()["sites"]}
     assert sources == {"public": "public text", "secret": None, "covered": "public text"}
-    assert b"secret text" not in lab.recording.read_bytes()
+    stored = lab.recording.read_bytes()
+    assert b"public text" in stored and b"secret text" not in stored
 
 
 def test_stacks_work_in_a_container_with_pids_of_its_own(lab):

@@ -140,6 +140,7 @@ def test_level_driver_has_no_probe_in_a_steady_step(lab):
     assert str(TORCH_SIMULATOR / "libcuda.so.1") in [
         x["path"] for x in trace.process()["libraries"]
     ]
+    assert trace.device()["allocations"] > 100, "the steps ran while memprof was attached"
     assert (trace.calls(), trace.summary["lost_events"]) == ({}, 0)
 
 

@@ -77,16 +77,21 @@ def test_the_holds_are_invisible_to_a_sigchld_handler(lab):
         import signal
         caught = []
         signal.signal(signal.SIGCHLD, lambda *_: caught.append("SIGCHLD"))
-        Cuda()
+        Cuda().allocate(MIB)
         report(caught=caught)
         """
-    assert lab.run(*lab.python(source)).result["caught"] == []
+    trace = lab.run(*lab.python(source))
+
+    assert trace.device()["allocations"] == 1, "the job was held at its dlopen"
+    assert trace.result["caught"] == []
 
 
 def test_no_hold_leaves_the_command_free_for_a_debugger(lab):
-    command = ["grep", "TracerPid", "/proc/self/status"]
+    def tracer_pid(*flags):
+        trace = lab.run("grep", "TracerPid", "/proc/self/status", flags=["--quiet", *flags])
+        return int(trace.finished.stdout.split()[1])
 
-    assert lab.run(*command, flags=["--no-hold", "--quiet"]).finished.stdout.split()[1] == "0"
+    assert tracer_pid("--no-hold") == 0 < tracer_pid()
 
 
 def test_the_default_name_says_what_and_when_and_is_never_reused(lab):

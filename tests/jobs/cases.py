@@ -6,6 +6,7 @@ A comment marks the line that must be blamed. The GPU has 8 GiB.
 import contextlib
 import ctypes
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -19,6 +20,8 @@ from torch import nn
 
 GIB = 1024 * MIB
 FAULTY = "repaired" not in sys.argv
+# The other start methods add a resource tracker process, which `os.wait` would wait for.
+FORK = multiprocessing.get_context("fork")
 
 
 def nccl_stub():
@@ -27,6 +30,13 @@ def nccl_stub():
     nccl = ctypes.CDLL("./libnccl.so.2")
     nccl.take.argtypes = [ctypes.c_size_t]
     return nccl
+
+
+def report_peaks():
+    """Reports PyTorch's own peak on each GPU that this process has used."""
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    peaks = {f"gpu:{gpu}": torch.cuda.max_memory_allocated(gpu) for gpu in gpus}
+    report(peak_allocated_bytes={gpu: peak for gpu, peak in peaks.items() if peak})
 
 
 def ignoring_oom():
@@ -121,10 +131,13 @@ def memory_limit():
 
 
 def in_workers(count, work):
+    all_allocated = FORK.Barrier(count)
     for index in range(count):
         if os.fork() == 0:
             kept = work(index)
-            report()
+            report_peaks()
+            all_allocated.wait()
+            # The workers hold their memory together for several sampling intervals.
             time.sleep(0.6)
             os._exit(kept is None)
     for _ in range(count):
@@ -155,15 +168,19 @@ def rank_imbalance():
 def orphaned_process():
     # So the orphan's new parent is this process, and not PID 1.
     ctypes.CDLL(None).prctl(36, 1)
+    has_allocated = FORK.Event()
     if (parent := os.fork()) == 0:
         if os.fork() == 0:
             ctypes.CDLL(None).prctl(15, b"renamed")
             kept = torch.empty(GIB, dtype=torch.uint8, device=0)  # orphaned_process
+            report_peaks()
+            has_allocated.set()
+            # The orphan stays idle for many sampling intervals.
             time.sleep(3)
             os._exit(kept is None)
         os.wait()
         os._exit(0)
-    time.sleep(1)
+    has_allocated.wait()
     if FAULTY:
         os.kill(parent, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):
@@ -242,3 +259,4 @@ def a_failed_malloc_that_a_flush_cures():
 
 
 result = globals()[sys.argv[1]]()
+report_peaks()

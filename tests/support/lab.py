@@ -73,9 +73,11 @@ class RunningProcess(subprocess.Popen):
     def wait_for_pause(self):
         self.read_until("PAUSED")
 
+    def send_line(self, line):
+        print(line, file=self.stdin, flush=True)
+
     def resume(self):
-        self.stdin.write("\n")
-        self.stdin.flush()
+        self.send_line("")
 
     def result(self):
         return results_in(self.read_until("RESULT "))[0]
@@ -160,6 +162,15 @@ class Lab:
     def analyze(self, recording=None, finished=None, flags=()):
         analyzed = self.memprof("analyze", recording or self.recording, "--format", "json", *flags)
         return Trace(json.loads(analyzed.stdout), finished)
+
+    def wait_for_sample(self, used_bytes):
+        """Waits until the recording, which memprof is still writing, has this sample."""
+
+        def is_sampled():
+            processes = self.analyze().summary["processes"]
+            return used_bytes in [it["used_bytes"] for p in processes for it in p["devices"]]
+
+        wait_until(is_sampled, f"a sample of {used_bytes} bytes")
 
     def dump(self, *flags, **options):
         dumped = self.memprof("dump", "--format", "json", *flags, **options)

@@ -16,8 +16,7 @@ RESIZABLE_JOB = """
 
 
 def resize(job, mebibytes):
-    job.stdin.write(f"{mebibytes}\n")
-    job.stdin.flush()
+    job.send_line(mebibytes)
     return job.result()
 
 
