@@ -133,14 +133,14 @@ pub fn summary(paths: &[PathBuf], detail: Detail) -> Result<Summary> {
     each_ledger(paths, |path, ledger, is_brief| {
         summary.add(Some(path), ledger, Detail { is_brief, ..detail })
     })?;
-    summary.conclude();
+    summary.finish();
     Ok(summary)
 }
 
 pub fn plot_data(paths: &[PathBuf]) -> Result<PlotData> {
     let mut data = PlotData::default();
     each_ledger(paths, |path, ledger, is_brief| data.add(Some(path), ledger, is_brief))?;
-    data.conclude();
+    data.finish();
     Ok(data)
 }
 
