@@ -112,6 +112,22 @@ fn a_wrong_file_gets_its_cause_and_its_fix() {
     workspace.fails("analyze empty", "holds no recording", "Give a file");
 }
 
+#[test]
+fn a_file_in_a_code_page_gives_the_same_figures_and_a_warning() {
+    let workspace = Workspace(tempfile::tempdir().unwrap());
+    let analyze = |operation: &[u8]| {
+        let table = [b"timestamp,allocated_memory,operation\n1.5,4096,", operation].concat();
+        fs::write(workspace.path("a.csv"), table).unwrap();
+        let output = workspace.run("analyze a.csv", 0);
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap())
+    };
+    let [report, warning] = analyze(b"caf\xe9");
+
+    assert!(report.contains("4.0 KiB"), "{report}");
+    assert!(warning.contains("a.csv is not valid UTF-8") && warning.contains("Save it as UTF-8"));
+    assert_eq!(analyze("café".as_bytes()), [report, String::new()]);
+}
+
 /// The figures are those of `torch.cuda.memory_stats()` in the job. Never record this file again.
 #[test]
 fn format_1_still_opens() {

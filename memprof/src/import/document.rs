@@ -25,14 +25,12 @@ pub fn is_text(path: &Path) -> bool {
 }
 
 pub fn load(path: &Path) -> Result<Value> {
-    parse(&decode(&read_bytes(path)?)?)
+    parse(&decode(path, &read_bytes(path)?))
 }
 
 /// Loads a file that a bundle can do without: null if it is missing or does not parse.
-/// A wrong encoding is an error, because the user can fix it and the values are all there.
-pub fn load_optional(path: &Path) -> Result<Value> {
-    let Ok(bytes) = read_bytes(path) else { return Ok(Value::Null) };
-    Ok(parse(&decode(&bytes)?).unwrap_or_default())
+pub fn load_optional(path: &Path) -> Value {
+    load(path).unwrap_or_default()
 }
 
 pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
@@ -50,15 +48,18 @@ pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Decodes UTF-8, or UTF-16 with a byte order mark.
-pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+/// Decodes UTF-8, or UTF-16 with a byte order mark. A file in a code page still has its figures,
+/// which are ASCII, so it gets a warning and not an error.
+pub fn decode<'a>(path: &Path, bytes: &'a [u8]) -> Cow<'a, str> {
     let (text, encoding, is_malformed) = UTF_8.decode(bytes);
-    ensure!(
-        !is_malformed,
-        "it is not valid {} text. If it is CSV or JSON, save it as UTF-8",
-        encoding.name()
-    );
-    Ok(text)
+    if is_malformed {
+        log::warn!(
+            "{} is not valid {} text, so some of its characters are read as \u{fffd}. Save it as UTF-8",
+            path.display(),
+            encoding.name()
+        );
+    }
+    text
 }
 
 /// A table or JSON Lines becomes a list of objects.

@@ -132,18 +132,18 @@ pub fn read(path: &Path, value: Value) -> Result<Contents> {
     } else if root.has("snapshots") || root.has("results") {
         profile(&value)?
     } else if has("memory_allocated") {
-        let read = |name| document::load_optional(&beside(name)).context(name);
-        let pid = Row(&read("environment.json")?).integer("pid")?.unwrap_or(0);
+        let read = |name| document::load_optional(&beside(name));
+        let pid = Row(&read("environment.json")).integer("pid")?.unwrap_or(0);
         let all = map_rows(&value, |event| Ok(ImportedSample { pid, ..oom_bundle_event(event)? }))?;
         Contents {
-            oom_request_bytes: read("metadata.json")?["exception_message"]
+            oom_request_bytes: read("metadata.json")["exception_message"]
                 .as_str()
                 .and_then(requested_bytes),
             ..samples("an OOM bundle", all)
         }
     } else if root.has("timestamps") && root.has("allocated") {
         let name = "diagnostic_summary.json";
-        diagnose_bundle(root, Row(&document::load_optional(&beside(name)).context(name)?))?
+        diagnose_bundle(root, Row(&document::load_optional(&beside(name))))?
     } else if let Some(segments) = value["segments"].as_array().filter(|_| root.has("sessions")) {
         let names = segments
             .iter()

@@ -29,7 +29,7 @@ pub fn read(path: &Path) -> Result<Vec<Vec<Event>>> {
 
 /// A bundle's other files are looked for beside `path`.
 pub(crate) fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Vec<Vec<Event>>> {
-    let value = document::parse(&document::decode(bytes)?)?;
+    let value = document::parse(&document::decode(path, bytes))?;
     events::from_contents(layouts::read(path, value)?)
 }
 

@@ -53,25 +53,12 @@ fn is_text_file(bytes: &[u8]) -> bool {
 }
 
 #[test]
-fn utf8_and_utf16_files_are_text_and_give_the_same_samples() {
+fn utf8_utf16_and_latin1_files_are_text_and_give_the_same_samples() {
     let with_bom = format!("\u{feff}{CSV}").into_bytes();
-    for bytes in [CSV.into(), with_bom, utf16(CSV, u16::to_le_bytes), utf16(CSV, u16::to_be_bytes)]
-    {
+    let [little, big] = [u16::to_le_bytes, u16::to_be_bytes].map(|unit| utf16(CSV, unit));
+    for bytes in [CSV.into(), with_bom, little, big, latin1(CSV)] {
         assert!(is_text_file(&bytes));
         assert_eq!(allocated(&bytes).unwrap(), [4096]);
-    }
-}
-
-#[test]
-fn malformed_text_is_an_error_that_names_the_encoding_and_the_fix() {
-    let mut cut_utf16 = utf16(CSV, u16::to_le_bytes);
-    cut_utf16.pop();
-    for (bytes, encoding) in [(latin1(CSV), "UTF-8"), (cut_utf16, "UTF-16LE")] {
-        assert!(is_text_file(&bytes));
-        assert_eq!(
-            allocated(&bytes).unwrap_err().to_string(),
-            format!("it is not valid {encoding} text. If it is CSV or JSON, save it as UTF-8")
-        );
     }
 }
 
@@ -86,7 +73,7 @@ fn a_recording_is_not_text_even_with_a_damaged_header() {
 }
 
 #[test]
-fn a_bundles_side_file_may_be_missing_but_not_wrongly_encoded() {
+fn a_bundles_side_file_may_be_missing_or_in_a_code_page() {
     let dir = tempfile::tempdir().unwrap();
     let timeline = dir.path().join("telemetry_timeline.json");
     fs::write(&timeline, r#"{"timestamps": [1.5], "allocated": [4096]}"#).unwrap();
@@ -100,8 +87,7 @@ fn a_bundles_side_file_may_be_missing_but_not_wrongly_encoded() {
     fs::write(&path, summary).unwrap();
     assert_eq!(ooms().unwrap(), 1);
     fs::write(&path, latin1(summary)).unwrap();
-    let error = ooms().unwrap_err().to_string();
-    assert!(error.contains("diagnostic_summary.json: it is not valid UTF-8"), "{error}");
+    assert_eq!(ooms().unwrap(), 1);
 }
 
 #[test]
