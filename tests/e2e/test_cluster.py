@@ -145,9 +145,10 @@ def test_nodes_diagnose_into_one_directory(lab):
     assert len(list(lab.dir.glob("shared/memprof-diagnose-node-[ab]-*"))) == 2
 
 
-def test_the_epilog_keeps_a_bundle_only_if_memory_is_at_risk(lab):
+@pytest.mark.parametrize("variable", ["BUNDLE_DIR", "FOLDER"])
+def test_the_epilog_keeps_a_bundle_only_if_memory_is_at_risk(lab, variable):
     (lab.dir / "default").mkdir()
-    lab.script(f"MEMPROF={MEMPROF}\nFOLDER={lab.dir}/kept\nDRAIN=1", "default/memprof-epilog")
+    lab.script(f"MEMPROF={MEMPROF}\n{variable}={lab.dir}/kept\nDRAIN=1", "default/memprof-epilog")
     epilog = f"mount --bind default /etc/default && exec {TESTS.parent}/deploy/slurm-epilog.sh"
     lab.call("unshare", "--mount", "sh", "-c", epilog, env={"SLURM_JOB_ID": 1})
     lab.start_paused(*lab.python("Cuda().allocate(7800 * MIB)\npause()"))

@@ -55,7 +55,7 @@ impl Publisher {
         Arc::clone(&self.pages.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    /// The reply of `/healthz`. A fault that a restart would not mend is reported, but with 200.
+    /// The reply of `/healthz`. A fault that a restart would not fix is reported, but with 200.
     fn health_at(&self, now: Instant) -> (StatusCode, Value) {
         let pages = self.get();
         let is_fresh = pages.updated.is_some_and(|time| now - time <= self.stall_timeout);

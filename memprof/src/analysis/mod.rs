@@ -41,6 +41,8 @@ pub use device_totals::{DeviceTotals, Sums};
 pub use device_view::{block_sets, device_names};
 pub(crate) use devices::Measure;
 pub use devices::{DeviceSummary, Distribution, Point, summarize_devices};
+#[cfg(test)]
+pub(crate) use findings::memory_kind_by_name;
 pub use findings::{Cause, Finding, Kind, PostMortem, Severity};
 pub use jobs::JobSummary;
 pub use node::{DeviceInfo, NodeInfo};

@@ -1,8 +1,9 @@
 //! Produces events from a live node: the collector's probes and the sampler's counters, merged on
 //! one clock.
 //!
-//! `collector` holds all code that needs root. It runs as its own process, which `remote` starts
-//! and exchanges `protocol` messages with. Nothing imports it but the re-exports below.
+//! `collector` holds the code that cannot work without root. It runs as its own process, which
+//! `remote` starts and exchanges `protocol` messages with. Only the re-exports below import it:
+//! its entry points, and two checks of whether probes would work, which attach nothing.
 
 mod clock;
 mod collector;

@@ -59,8 +59,8 @@ struct InvestigationOptions {
     #[arg(long, value_name = "TIME", default_value = "10", value_parser = parse::duration)]
     investigate_duration: Duration,
     /// Minimum time between two investigations of the same process
-    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse::duration)]
-    investigate_rest: Duration,
+    #[arg(long, value_name = "TIME", alias = "investigate-rest", default_value = "1h", value_parser = parse::duration)]
+    investigate_cooldown: Duration,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -76,7 +76,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         retention: RetentionConfig { max_bytes: retention.max_size, max_age: retention.max_age },
         investigation: investigation.investigate.then_some(InvestigationConfig {
             duration: investigation.investigate_duration,
-            cooldown: investigation.investigate_rest,
+            cooldown: investigation.investigate_cooldown,
         }),
     })
 }

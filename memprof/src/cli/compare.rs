@@ -12,10 +12,11 @@ use crate::files::{input, plots};
 use crate::view;
 
 #[derive(Args)]
+#[command(mut_arg("output", |it| it.help("Write the report to this file instead of standard output. An .html, .png or .svg file gets the plot instead")))]
 pub struct Arguments {
     /// The baseline recording
     before: PathBuf,
-    /// The recording to compare with the baseline
+    /// The recording to compare with the baseline. --max-peak and --fail-on judge only this one
     after: PathBuf,
     #[command(flatten)]
     result: ReportOptions,

@@ -39,7 +39,7 @@ pub fn run(arguments: Arguments, tool: Tool) -> Result<ExitCode> {
     let mut probes = probes.config();
     if tool != Tool::Memprof {
         device = node::device_or_host(device.as_deref()).map(str::to_owned);
-        // The older tool needed no root, so its commands fall back to counters without a warning.
+        // gpu-memory-profiler needed no root, so its commands fall back to counters silently.
         if probes.level.is_none() && !probes.sudo && capture::check_probes().is_err() {
             probes.level = Some(Level::Counters);
         }

@@ -89,7 +89,7 @@ enum Command {
     },
 }
 
-/// Runs `memprof` or, if the program was started under one of their names, the older tool's commands.
+/// Runs `memprof`, or the command of gpu-memory-profiler whose name the program was started under.
 pub fn main() -> ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();
     let name = arguments
@@ -195,6 +195,13 @@ mod tests {
             .map(|flag| format!("{} {}", command.get_name(), flag.get_id()))
             .chain(subcommands.flat_map(without_help))
             .collect()
+    }
+
+    #[test]
+    fn a_renamed_flag_keeps_its_released_name() {
+        for flag in ["--investigate-cooldown", "--investigate-rest"] {
+            assert!(Cli::try_parse_from(["memprof", "agent", flag, "5m"]).is_ok(), "{flag}");
+        }
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! Every released name that has since moved or changed, as a deprecated alias.
 //!
 //! Each module re-exports its file here, so that old paths still resolve, and uses nothing from it.
-//! Enums and traits are aliased with `pub use`, because a type alias breaks `use Enum::*`.
+//! Enums and traits are aliased with `pub use`, because a type alias breaks `use Enum::*`. rustc
+//! gives no deprecation warning for those.
 //! `tests/released_api.rs` stops compiling if a released item goes missing.
 
 #[cfg(target_os = "linux")]

@@ -1,4 +1,4 @@
-//! Reads input paths: recordings, bundles, directories, and files of the older tool.
+//! Reads input paths: recordings, bundles, directories, and files of gpu-memory-profiler.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -56,7 +56,7 @@ impl Trace {
     }
 }
 
-/// A directory stands for the recordings, bundles and older tools' files in it.
+/// A directory stands for the recordings, bundles and legacy files in it.
 pub fn traces(paths: &[PathBuf]) -> Result<Vec<Trace>> {
     let mut found = Vec::new();
     for path in paths {

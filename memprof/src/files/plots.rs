@@ -1,6 +1,6 @@
 //! Writes plots to files.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context as _, Result};
 use clap::ValueEnum as _;
@@ -43,10 +43,10 @@ pub fn write_all(data: &PlotData, directory: &Path) -> Result<()> {
 }
 
 /// Draws the main timelines of two runs over each other.
-pub fn write_overlay(before: &PathBuf, after: &PathBuf, path: &Path) -> Result<()> {
+pub fn write_overlay(before: &Path, after: &Path, path: &Path) -> Result<()> {
     let mut both = PlotData::default();
     for (name, file) in [("before", before), ("after", after)] {
-        let mut data = input::plot_data(std::slice::from_ref(file))?;
+        let mut data = input::plot_data(&[file.to_owned()])?;
         let Some(mut track) = data.main_track().map(|index| data.tracks.swap_remove(index)) else {
             continue;
         };

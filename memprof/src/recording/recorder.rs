@@ -95,7 +95,7 @@ fn write_all(
             Err(error) => {
                 if first_error.is_none() {
                     log::warn!(
-                        "cannot write to {}: {error}. Tracing goes on, and so will the recording once there is room",
+                        "cannot write to {}: {error}. Tracing continues, and recording resumes when the disk has free space",
                         writer.path().display()
                     );
                 }

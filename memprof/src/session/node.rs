@@ -37,7 +37,7 @@ pub fn select_device(node: &mut NodeInfo, wanted: &str) -> Result<DeviceName> {
     }
 }
 
-/// The older tool defaults to the first GPU. On a node with none, that means the host.
+/// gpu-memory-profiler defaults to the first GPU. On a node with none, that means the host.
 pub fn device_or_host(device: Option<&str>) -> Option<&str> {
     let is_first = device.is_none_or(|it| ["0", "/gpu:0", "gpu:0"].contains(&&*it.to_lowercase()));
     if is_first && Gpus::discover().list.is_empty() { Some("cpu") } else { device }

@@ -40,7 +40,7 @@ struct Ticker {
     has_named_pids: bool,
     interval: Duration,
     last_tick: Option<Instant>,
-    /// The older tool applies this to the device's total, not to each process.
+    /// gpu-memory-profiler applies this to the device's total, not to each process.
     threshold: Option<u64>,
     is_over_threshold: bool,
 }

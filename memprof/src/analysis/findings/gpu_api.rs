@@ -11,8 +11,9 @@ pub(super) fn memory_kind(ledger: &Ledger, function: FunctionId) -> MemoryKind {
     ledger.functions.get(&function).map_or(MemoryKind::Plain, |name| memory_kind_by_name(name))
 }
 
-/// Has each allocating function of the collector's probe table whose memory is not plain.
-fn memory_kind_by_name(name: &str) -> MemoryKind {
+/// Has each allocating function of the collector's probe table whose memory is not plain. A test
+/// beside that table checks it.
+pub(crate) fn memory_kind_by_name(name: &str) -> MemoryKind {
     match name {
         "cuMemAllocHost_v2"
         | "cuMemHostAlloc"

@@ -18,6 +18,8 @@ mod ranks;
 use std::cmp::Reverse;
 
 pub use self::finding::{Finding, Kind, Severity};
+#[cfg(test)]
+pub(crate) use self::gpu_api::memory_kind_by_name;
 pub use self::post_mortem::{Cause, PostMortem};
 pub(super) use self::pressure::peak_in_use;
 pub(super) use self::ranks::imbalances;

@@ -1,9 +1,9 @@
 //! The collector: the one process that needs root. It attaches probes, decodes their records and
 //! sends events to memprof over a socket. It exits when that socket closes.
 //!
-//! All code that needs root is in this directory. The collector also calls the readers that it
-//! shares with the unprivileged side: `capture::{pools, stacks, visibility}` and the modules below
-//! `capture`.
+//! All code that loads eBPF or uses ptrace is in this directory. The collector also calls the
+//! readers that it shares with the unprivileged side: `capture::{pools, stacks, visibility}` and the
+//! modules below `capture`.
 //!
 //! It creates no file. Besides `/proc` and `/sys`, it reads these of a traced process:
 //! - as root, the executable and the libraries that it has mapped, for symbols and unwind tables;

@@ -50,6 +50,7 @@ enum Command {
         duration: Duration,
     },
     /// Record memory changes and alerts until stopped
+    #[command(mut_arg("threshold", |it| it.help("Alert when the traced processes together hold more than this on the device, in MiB or with a unit")))]
     Track {
         #[command(flatten)]
         sampling: Sampling,

@@ -1,4 +1,4 @@
-//! `gpumemprof` and `tfmemprof`: the older tool's commands and files, over memprof's engine.
+//! `gpumemprof` and `tfmemprof`: gpu-memory-profiler's commands and files, over memprof's engine.
 
 mod gpumemprof;
 mod info;

@@ -16,7 +16,7 @@ pub struct BudgetOptions {
     /// Exit with 2 if any process's peak memory exceeds this size, such as 10GiB
     #[arg(long, value_name = "SIZE", value_parser = parse::size)]
     max_peak: Option<u64>,
-    /// Exit with 2 on a warning of this kind (such as out_of_memory), or on any finding of this severity (such as critical); may be repeated
+    /// Exit with 2 on a warning of this kind (such as out_of_memory), or on any finding of this severity or worse (info, warning or critical); may be repeated
     #[arg(long, value_name = "KIND", value_delimiter = ',', value_parser = parse::trigger)]
     fail_on: Vec<Trigger>,
 }

@@ -42,10 +42,10 @@ pub struct AlertOptions {
     /// Run this shell command at each alert, with the alert as JSON on its standard input
     #[arg(long, value_name = "COMMAND")]
     on_alert: Option<String>,
-    /// At each alert, report the idle cache that could be reclaimed. A job that runs memprof's Python watchdog is asked to free it
+    /// At each alert, report the idle cache that could be reclaimed. A job that has imported memprof, gpumemprof or tfmemprof is made to free it, which is unsafe while it captures a CUDA graph
     #[arg(long)]
     watchdog: bool,
-    /// At each alert, send this signal (such as USR1) to the process that holds the most memory. Needs --watchdog
+    /// When a threshold is crossed, send this signal (such as USR1) to the process that holds the most memory. An OOM sends none. Needs --watchdog
     #[arg(long, value_name = "SIGNAL", requires = "watchdog", value_parser = parse::signal)]
     watchdog_signal: Option<Signal>,
 }

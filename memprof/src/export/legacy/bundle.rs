@@ -17,7 +17,7 @@ pub fn backend(ledger: &Ledger) -> &'static str {
     backend_of(vendor(ledger))
 }
 
-/// The older tool's name for a vendor's GPUs, or for having none.
+/// gpu-memory-profiler's name for a vendor's GPUs, or for having none.
 pub(crate) fn backend_of(vendor: Option<Vendor>) -> &'static str {
     match vendor {
         Some(Vendor::Nvidia) => "cuda",
@@ -117,7 +117,7 @@ pub fn diagnostic_summary(totals: &DeviceTotals, summary: &Summary) -> Value {
     })
 }
 
-/// The older tool's files of an OOM bundle, by name. The events sample the trace, and end in the OOM.
+/// The legacy files of an OOM bundle, by name. The events sample the trace, and end in the OOM.
 pub fn failure_files(
     ledger: &Ledger,
     process: &Process,

@@ -188,7 +188,7 @@ impl Telemetry {
     fn add(&mut self, kind: EventType, sample: TelemetrySample, change: i64, context: String) {
         let TelemetrySample { now: Sums { allocated, reserved, used }, capacity, .. } = sample;
         let reserved = reserved.max(allocated);
-        // The older tool's reader wants these to be in order.
+        // gpu-memory-profiler's reader wants these to be in order.
         let used = used.max(reserved).min(capacity.unwrap_or(u64::MAX));
         self.events.push(TelemetryEvent {
             schema_version: 2,

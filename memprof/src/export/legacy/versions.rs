@@ -1,4 +1,4 @@
-//! The versions of Python and the frameworks, which the older tool reports.
+//! The versions of Python and the frameworks, which gpu-memory-profiler reports.
 
 use std::fmt::{self, Display};
 

@@ -145,6 +145,7 @@ const COMMON_PROBES: &[Probe] = &[
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::analysis::memory_kind_by_name;
 
     #[test]
     fn each_allocator_has_a_framework_library_of_its_own() {
@@ -153,6 +154,19 @@ mod tests {
             let probes = PROBES.iter().filter(|probe| probe.library == library);
             assert!(library.is_framework(), "{library:?}");
             assert_eq!(probes.count(), allocator.hooks().len(), "{library:?}");
+        }
+    }
+
+    #[test]
+    fn the_findings_know_each_functions_kind_of_memory() {
+        for probe in PROBES.iter() {
+            let kind = match probe.action {
+                Action::Call(Alloc(kind)) => kind,
+                Action::Call(AllocFromPool) => StreamOrdered,
+                Action::Call(Register) => Pinned,
+                _ => Plain,
+            };
+            assert_eq!(memory_kind_by_name(probe.symbol), kind, "{}", probe.symbol);
         }
     }
 
