@@ -34,6 +34,19 @@ def test_teardown_does_not_erase_a_leak(lab, interpreter, ending):
     assert device["used_bytes"] == CONTEXT + MIB
 
 
+def test_a_reading_in_progress_at_teardown_is_not_the_last_value(lab):
+    job = lab.python("""
+        import time
+        cuda = Cuda()
+        for _ in range(80):
+            time.sleep(0.005)
+            cuda.allocate(MIB)
+    """)
+    trace = lab.run(*job, flags=["--interval", "0.05"], env={"GPUSIM_NVML_LATENCY_MS": 200})
+
+    assert trace.device()["used_bytes"] == CONTEXT + 80 * MIB
+
+
 def test_an_exception_at_the_interactive_prompt_is_not_teardown(lab):
     lines = "from kit import *\ncuda = Cuda()\n1 / 0\ncuda.allocate(MIB)\n"
     trace = lab.run(INTERPRETERS["debian"], "-i", input=lines)

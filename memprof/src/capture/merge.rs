@@ -2,54 +2,126 @@
 
 use std::collections::VecDeque;
 
-use crate::model::{Event, Nanos};
+use super::sampler::Reading;
+use crate::model::{Event, EventKind, Fact, Nanos, ProcessId};
 
-/// Merges into `probed` the `samples` up to `complete_until`. Later samples stay queued, because
-/// the collector may still send events that precede them.
-pub fn merge_samples(
-    probed: Vec<Event>,
-    samples: &mut VecDeque<Event>,
-    complete_until: Nanos,
-) -> Vec<Event> {
-    if samples.is_empty() {
-        return probed;
+#[derive(Default)]
+pub struct Merger {
+    /// Readings that wait for the collector's events of their time.
+    waiting: VecDeque<Reading>,
+    /// The processes that began to tear down since the last merged reading, and when.
+    endings: Vec<(ProcessId, Nanos)>,
+}
+
+impl Merger {
+    pub fn push(&mut self, reading: Reading) {
+        self.waiting.push_back(reading);
     }
-    let mut merged = Vec::with_capacity(probed.len() + samples.len());
-    let mut due = |until: Nanos| samples.pop_front_if(|sample| sample.time <= until);
-    for event in probed {
-        merged.extend(std::iter::from_fn(|| due(event.time)));
-        merged.push(event);
+
+    /// Merges into `probed` the readings up to `complete_until`. Later ones stay queued, because
+    /// the collector may still send events that precede them.
+    pub fn merge(&mut self, probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
+        // Most batches have no reading, and need no copy.
+        if self.waiting.is_empty() {
+            self.endings.extend(probed.iter().filter_map(as_ending));
+            return probed;
+        }
+        let mut merged = Vec::with_capacity(probed.len());
+        for event in probed {
+            self.take_until(event.time, &mut merged);
+            self.endings.extend(as_ending(&event));
+            merged.push(event);
+        }
+        self.take_until(complete_until, &mut merged);
+        merged
     }
-    merged.extend(std::iter::from_fn(|| due(complete_until)));
-    merged
+
+    /// The events of all queued readings, for when no probed event will follow.
+    pub fn take_all(&mut self) -> Vec<Event> {
+        self.merge(Vec::new(), Nanos::MAX)
+    }
+
+    fn take_until(&mut self, time: Nanos, merged: &mut Vec<Event>) {
+        while let Some(mut reading) = self.waiting.pop_front_if(|it| it.finished <= time) {
+            // The ledger takes the first sample after an ending as final. A periodic reading that
+            // began earlier may miss the last allocation, and the ending has requested its own.
+            for (process, ending) in self.endings.drain(..) {
+                if reading.is_periodic && reading.started < ending {
+                    reading.events.retain(|event| {
+                        event.process != process || !matches!(event.kind, EventKind::Sample(_))
+                    });
+                }
+            }
+            let time = reading.finished;
+            merged.extend(reading.events.into_iter().map(|event| Event { time, ..event }));
+        }
+    }
+}
+
+fn as_ending(event: &Event) -> Option<(ProcessId, Nanos)> {
+    matches!(event.as_fact(), Some(Fact::Ending(_))).then_some((event.process, event.time))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Fact, ProcessId, Sample};
+    use crate::model::{Ending, Sample};
+
+    fn job() -> ProcessId {
+        ProcessId::new(7, 1)
+    }
 
     fn probed(time: Nanos) -> Event {
-        Event::fact(time, ProcessId::new(7, 1), Fact::Exec)
+        Event::fact(time, job(), Fact::Exec)
+    }
+
+    fn ending(time: Nanos) -> Event {
+        Event::fact(time, job(), Fact::Ending(Ending::Finalizing))
     }
 
     fn sample(time: Nanos) -> Event {
-        Event::sample(time, ProcessId::NODE, Sample::Gpu { gpu: 0, used: None })
+        Event::sample(time, job(), Sample::Gpu { gpu: 0, used: None })
+    }
+
+    fn periodic(started: Nanos, finished: Nanos) -> Reading {
+        Reading { started, finished, is_periodic: true, events: vec![sample(0)] }
+    }
+
+    fn merger<const N: usize>(readings: [Reading; N]) -> Merger {
+        Merger { waiting: readings.into(), endings: Vec::new() }
     }
 
     #[test]
     fn samples_are_interleaved_by_time_and_go_first_on_a_tie() {
-        let mut samples = [5, 20, 25].map(sample).into();
+        let mut merger = merger([periodic(1, 5), periodic(8, 20), periodic(21, 25)]);
         assert_eq!(
-            merge_samples(vec![probed(10), probed(20)], &mut samples, 30),
+            merger.merge(vec![probed(10), probed(20)], 30),
             [sample(5), probed(10), sample(20), probed(20), sample(25)]
         );
     }
 
     #[test]
     fn a_sample_waits_until_the_collector_has_reached_its_time() {
-        let mut samples = [sample(40)].into();
-        assert_eq!(merge_samples(Vec::new(), &mut samples, 39), []);
-        assert_eq!(merge_samples(vec![probed(39)], &mut samples, 40), [probed(39), sample(40)]);
+        let mut merger = merger([periodic(30, 40)]);
+        assert_eq!(merger.merge(Vec::new(), 39), []);
+        assert_eq!(merger.merge(vec![probed(39)], 40), [probed(39), sample(40)]);
+    }
+
+    #[test]
+    fn a_periodic_reading_that_spans_an_ending_loses_only_the_samples_of_that_process() {
+        let of_node = |time| Event { process: ProcessId::NODE, ..sample(time) };
+        let mut merger = Merger::default();
+        assert_eq!(merger.merge(vec![ending(15)], 16), [ending(15)]);
+
+        merger.push(Reading { events: vec![sample(0), probed(0), of_node(0)], ..periodic(10, 20) });
+        merger.push(periodic(21, 25));
+        assert_eq!(merger.take_all(), [probed(20), of_node(20), sample(25)]);
+    }
+
+    #[test]
+    fn a_reading_is_kept_if_it_began_after_the_ending_or_was_requested() {
+        for reading in [periodic(16, 20), Reading { is_periodic: false, ..periodic(10, 20) }] {
+            assert_eq!(merger([reading]).merge(vec![ending(15)], 20), [ending(15), sample(20)]);
+        }
     }
 }

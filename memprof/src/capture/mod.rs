@@ -23,7 +23,6 @@ mod symbols;
 mod target;
 mod visibility;
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -33,11 +32,11 @@ pub use self::clock::Clock;
 pub use self::collector::{check_probes, connect_to_memprof, return_probes_are_safe, serve};
 pub use self::identity::identify;
 pub use self::launch::GatedCommand;
-use self::merge::merge_samples;
+use self::merge::Merger;
 pub use self::protocol::{Features, Request};
 pub use self::remote::Collector;
 use self::remote::{Batch, CollectorConnection};
-use self::sampler::Sampler;
+use self::sampler::{Reading, Sampler};
 pub use self::session_info::describe_session;
 pub use self::snapshot::snapshot;
 pub use self::target::Target;
@@ -55,10 +54,9 @@ const DETACH_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Capture {
     clock: Clock,
     sampler: Sampler,
-    samples: mpsc::UnboundedReceiver<Vec<Event>>,
+    readings: mpsc::UnboundedReceiver<Reading>,
     collector: Option<CollectorConnection>,
-    /// Samples that wait for the collector's events of their time.
-    waiting: VecDeque<Event>,
+    merger: Merger,
     complete_until: Nanos,
     is_stopping: bool,
     collector_died: bool,
@@ -73,20 +71,21 @@ impl Capture {
         clock: Clock,
         collector: Option<Collector>,
     ) -> Result<Self> {
-        let (sender, mut samples) = mpsc::unbounded_channel();
+        let (sender, mut readings) = mpsc::unbounded_channel();
         let sampler = Sampler::start(target, gpus, interval, clock, collector.is_none(), sender)?;
         // The baseline goes before every probed event: it shows which GPU a running job is on.
-        let baseline = tokio::time::timeout(SAMPLER_TIMEOUT, samples.recv()).await.ok().flatten();
-        let waiting =
-            baseline.into_iter().flatten().map(|event| Event { time: 0, ..event }).collect();
+        let mut merger = Merger::default();
+        if let Ok(Some(baseline)) = tokio::time::timeout(SAMPLER_TIMEOUT, readings.recv()).await {
+            merger.push(Reading { started: 0, finished: 0, ..baseline });
+        }
         let collector =
             collector.map(|collector| collector.connect(sampler.clone())).transpose()?;
         Ok(Self {
             clock,
             sampler,
-            samples,
+            readings,
             collector,
-            waiting,
+            merger,
             complete_until: 0,
             is_stopping: false,
             collector_died: false,
@@ -137,11 +136,8 @@ impl Capture {
             events.extend(self.next().await.into_iter().flatten());
         }
         if !self.collector.as_ref().is_some_and(|it| it.is_active) {
-            events.extend(
-                self.waiting
-                    .drain(..)
-                    .chain(std::iter::from_fn(|| self.samples.try_recv().ok()).flatten()),
-            );
+            self.queue_readings();
+            events.extend(self.merger.take_all());
         }
         events
     }
@@ -169,20 +165,28 @@ impl Capture {
     }
 
     async fn next_samples(&mut self) -> Option<Vec<Event>> {
-        if !self.waiting.is_empty() {
-            return Some(std::mem::take(&mut self.waiting).into());
+        let queued = self.merger.take_all();
+        if !queued.is_empty() {
+            return Some(queued);
         }
-        if self.is_stopping {
-            return tokio::time::timeout(SAMPLER_TIMEOUT, self.samples.recv()).await.ok().flatten();
-        }
-        self.samples.recv().await
+        let reading = if self.is_stopping {
+            tokio::time::timeout(SAMPLER_TIMEOUT, self.readings.recv()).await.ok().flatten()
+        } else {
+            self.readings.recv().await
+        };
+        self.merger.push(reading?);
+        Some(self.merger.take_all())
     }
 
     fn on_batch(&mut self, probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
         self.complete_until = complete_until;
-        while let Ok(samples) = self.samples.try_recv() {
-            self.waiting.extend(samples);
+        self.queue_readings();
+        self.merger.merge(probed, complete_until)
+    }
+
+    fn queue_readings(&mut self) {
+        while let Ok(reading) = self.readings.try_recv() {
+            self.merger.push(reading);
         }
-        merge_samples(probed, &mut self.waiting, complete_until)
     }
 }

@@ -28,12 +28,21 @@ use self::usage::read_usage;
 use super::clock::Clock;
 use super::target::Target;
 use crate::host::Gpus;
-use crate::model::{Event, GpuIndex, ProcessId, Sample};
+use crate::model::{Event, GpuIndex, Nanos, ProcessId, Sample};
 
 /// Polling NVML much faster holds the driver's lock against the job.
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a held process may wait for its last sample.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// One pass over the counters.
+pub struct Reading {
+    pub started: Nanos,
+    /// The time to give the events, so that nothing they include comes later.
+    pub finished: Nanos,
+    pub is_periodic: bool,
+    pub events: Vec<Event>,
+}
 
 enum SamplerCommand {
     AddProcess(ProcessId, Vec<String>),
@@ -53,7 +62,7 @@ impl Sampler {
         interval: Duration,
         clock: Clock,
         reads_pools: bool,
-        output: UnboundedSender<Vec<Event>>,
+        output: UnboundedSender<Reading>,
     ) -> Result<Self> {
         let (sender, commands) = mpsc::channel();
         // On a whole node, all processes share one budget for reading private bytes. A longer
@@ -117,7 +126,7 @@ struct Poller {
     processes: ProcessSet,
     gpus: Gpus,
     clock: Clock,
-    output: UnboundedSender<Vec<Event>>,
+    output: UnboundedSender<Reading>,
     reads_pools: bool,
     node_backoff: Option<u32>,
     snapshots: GpuSnapshotter,
@@ -153,7 +162,7 @@ impl Poller {
 
     /// Sends what has changed, for one process or for all.
     fn poll(&mut self, only: Option<(ProcessId, SampleReason)>, is_urgent: bool) {
-        let mut events = Vec::new();
+        let (started, mut events) = (self.clock.now(), Vec::new());
         let usage = read_usage(&mut self.gpus, &mut events);
         events.retain(|note| !self.sent_notes.contains(note));
         self.sent_notes.extend(events.iter().cloned());
@@ -180,10 +189,8 @@ impl Poller {
         for snapshot in self.snapshots.read(&mut self.gpus, &usage) {
             self.snapshots.record(snapshot, is_urgent, Instant::now(), &mut events);
         }
-        // The time is taken after the readings, so that nothing they include comes later.
-        let time = self.clock.now();
-        events.iter_mut().for_each(|event| event.time = time);
-        let _ = self.output.send(events);
+        let finished = self.clock.now();
+        let _ = self.output.send(Reading { started, finished, is_periodic: !is_urgent, events });
     }
 
     fn poll_node(&mut self, events: &mut Vec<Event>) {

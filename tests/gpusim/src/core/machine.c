@@ -30,6 +30,7 @@ static void read_settings(void)
     settings.capacity = read_setting("GPUSIM_CAPACITY_MIB", 8192, max_mib) * MIB;
     settings.context_overhead = read_setting("GPUSIM_CONTEXT_MIB", 300, max_mib) * MIB;
     settings.compute_capability = read_setting("GPUSIM_SM", 80, 999);
+    settings.nvml_latency_ms = read_setting("GPUSIM_NVML_LATENCY_MS", 0, 999);
 }
 
 const struct machine *machine(void)

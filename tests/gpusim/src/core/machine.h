@@ -13,6 +13,7 @@ struct machine {
     size_t capacity;
     size_t context_overhead;
     int compute_capability; /* 80 for 8.0 */
+    unsigned nvml_latency_ms;
 };
 
 const struct machine *machine(void);

@@ -75,6 +75,7 @@ nvml_status_t list_compute_processes(nvml_device_t device, unsigned *count, void
     if (*count > room) {
         return NVML_INSUFFICIENT_SIZE;
     }
+    usleep(machine()->nvml_latency_ms * 1000);
     bool hide_memory = is_unsupported("process_memory");
     for (unsigned index = 0; index < *count; index++) {
         struct process_v2 row = {
