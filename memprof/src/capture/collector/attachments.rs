@@ -56,7 +56,8 @@ pub struct Attachments {
 impl Attachments {
     pub fn new(programs: Programs, policy: ProbePolicy) -> Result<Self> {
         let (files, by_id) = Default::default();
-        Ok(Self { programs, closer: LinkCloser::start()?, policy, files, by_id, last_id: 0 })
+        let closer = LinkCloser::start(programs.activity.clone())?;
+        Ok(Self { programs, closer, policy, files, by_id, last_id: 0 })
     }
 
     /// Probes `file` for `pid`, or for every process, unless that has been done.
@@ -106,7 +107,6 @@ impl Attachments {
                 })
                 .collect();
             if !points.is_empty() {
-                self.closer.defer_for_attach();
                 self.programs.attach(
                     program,
                     &planned.file,

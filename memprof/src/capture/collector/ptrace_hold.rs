@@ -7,7 +7,7 @@
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, TryRecvError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use memprof_common::HOLD_SIGNAL;
@@ -16,12 +16,16 @@ use nix::sys::ptrace::{self, Options};
 use nix::unistd::Pid;
 
 use super::input::{Input, InputSender};
+use super::kernel::AttachActivity;
 
 /// If memprof is stopped or stuck, the job waits this long, once.
 const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
+/// The limit while probes are still being attached. Without `uprobe_multi`, each one waits for the
+/// links that other programs are closing.
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Follows `pid` and all its descendants until they or the collector exit.
-pub fn start(pid: u32, sender: InputSender) -> Result<()> {
+pub fn start(pid: u32, sender: InputSender, attaching: AttachActivity) -> Result<()> {
     let (seized, outcome) = mpsc::channel();
     // A tracee belongs to the thread that seized it.
     thread::Builder::new().name("ptrace-hold".into()).spawn(move || {
@@ -31,13 +35,14 @@ pub fn start(pid: u32, sender: InputSender) -> Result<()> {
             | Options::PTRACE_O_TRACEEXEC
             | Options::PTRACE_O_TRACEEXIT;
         let _ = seized.send(ptrace::seize(Pid::from_raw(pid as i32), options));
-        PtraceHold { sender, overdue: None }.run();
+        PtraceHold { sender, attaching, overdue: None }.run();
     })?;
     Ok(outcome.recv()??)
 }
 
 struct PtraceHold {
     sender: InputSender,
+    attaching: AttachActivity,
     /// A hold that timed out. No other is tried until the collector has handled it.
     overdue: Option<Receiver<()>>,
 }
@@ -91,9 +96,12 @@ impl PtraceHold {
         let (release, released) = mpsc::channel();
         self.sender.send(Input::Held { exiting, release });
         self.overdue = None;
-        if released.recv_timeout(HOLD_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
-            self.overdue = Some(released);
-            self.sender.send(Input::HoldTimedOut);
+        let deadline = Instant::now() + ATTACH_TIMEOUT;
+        while released.recv_timeout(HOLD_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
+            if !self.attaching.is_within(HOLD_TIMEOUT) || Instant::now() >= deadline {
+                self.overdue = Some(released);
+                return self.sender.send(Input::HoldTimedOut);
+            }
         }
     }
 }

@@ -55,7 +55,7 @@ impl Tracer {
         let mut events = Vec::new();
         let mut hold = false;
         if let Target::Command { process, hold: true } = target {
-            match ptrace_hold::start(process.pid(), inputs.sender()) {
+            match ptrace_hold::start(process.pid(), inputs.sender(), programs.activity.clone()) {
                 Ok(()) => hold = true,
                 Err(error) => {
                     let text = format!(

@@ -2,11 +2,12 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use aya::programs::uprobe::UProbeLink;
+
+use super::activity::AttachActivity;
 
 /// Processes tend to start in bursts, as a data loader's workers do.
 const CLOSE_DELAY: Duration = Duration::from_millis(250);
@@ -21,24 +22,19 @@ pub enum Link {
 
 pub struct LinkCloser {
     links: Sender<Link>,
-    /// When probes were last attached; `None` once no more will be.
-    last_attach: Arc<Mutex<Option<Instant>>>,
+    activity: AttachActivity,
     thread: JoinHandle<()>,
 }
 
 impl LinkCloser {
-    pub fn start() -> std::io::Result<Self> {
+    pub fn start(activity: AttachActivity) -> std::io::Result<Self> {
         let (links, queue) = mpsc::channel();
-        let last_attach = Arc::new(Mutex::new(None::<Instant>));
-        let attached = Arc::clone(&last_attach);
-        let is_busy = move || {
-            attached.lock().is_ok_and(|time| time.is_some_and(|time| time.elapsed() < CLOSE_DELAY))
-        };
+        let attaching = activity.clone();
         let thread = thread::Builder::new().name("closer".into()).spawn(move || {
             while let Ok(first) = queue.recv() {
                 // Perf links close one at a time, under a lock that attaching needs.
                 if let Link::Perf(_) = first {
-                    while is_busy() {
+                    while attaching.is_within(CLOSE_DELAY) {
                         thread::sleep(CLOSE_DELAY);
                     }
                     continue;
@@ -53,7 +49,7 @@ impl LinkCloser {
                 });
             }
         })?;
-        Ok(Self { links, last_attach, thread })
+        Ok(Self { links, activity, thread })
     }
 
     pub fn close(&self, links: Vec<Link>) {
@@ -61,20 +57,9 @@ impl LinkCloser {
         links.into_iter().for_each(|link| drop(self.links.send(link)));
     }
 
-    /// Delays the closing of links, so that an attach that is about to happen is not blocked.
-    pub fn defer_for_attach(&self) {
-        self.set_last_attach(Some(Instant::now()));
-    }
-
     pub fn finish(self) {
-        self.set_last_attach(None);
+        self.activity.clear();
         drop(self.links);
         let _ = self.thread.join();
-    }
-
-    fn set_last_attach(&self, time: Option<Instant>) {
-        if let Ok(mut last_attach) = self.last_attach.lock() {
-            *last_attach = time;
-        }
     }
 }

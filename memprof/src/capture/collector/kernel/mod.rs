@@ -1,5 +1,6 @@
 //! The kernel's side of tracing: the eBPF programs, their ring buffer, and process events.
 
+mod activity;
 mod links;
 mod multi;
 mod program;
@@ -21,6 +22,7 @@ use aya::util::KernelVersion;
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use memprof_common::{Cookie, Interpreter, Settings, python};
 
+pub use self::activity::AttachActivity;
 pub use self::links::{Link, LinkCloser};
 pub use self::program::Program;
 pub use self::ring::{Record, RingBuffer};
@@ -35,6 +37,7 @@ const OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../ebpf/memprof.bpf.
 const PROC_PID_INIT_INO: u64 = 0xefff_fffc;
 
 pub struct Programs {
+    pub activity: AttachActivity,
     ebpf: Ebpf,
     /// `None` where each probe needs a perf event of its own.
     multi: Option<multi::MultiPrograms>,
@@ -121,7 +124,8 @@ impl Programs {
                 "they need the kernel's type information, CONFIG_DEBUG_INFO_BTF ({error})"
             )),
         };
-        let mut programs = Self { ebpf, multi, interpreters, last_seed: 0 };
+        let activity = AttachActivity::default();
+        let mut programs = Self { activity, ebpf, multi, interpreters, last_seed: 0 };
         if programs.multi.is_none() {
             for program in Program::ALL {
                 programs.uprobe(program)?.load()?;
@@ -178,8 +182,9 @@ impl Programs {
             links.push(Link::Multi(multi.attach(program, &path, points, pid)?));
             return Ok(());
         }
-        let uprobe = self.uprobe(program)?;
         for &(offset, cookie) in points {
+            self.activity.mark();
+            let uprobe = self.uprobe(program)?;
             let point = UProbeAttachPoint { location: offset.into(), cookie: Some(cookie.0) };
             let id = uprobe.attach(
                 point,
