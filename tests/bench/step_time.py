@@ -4,8 +4,6 @@ One process runs the step under each condition in turn, round after round. Each 
 the untraced ones just before and after it, which cancels drift in the machine's speed.
 """
 
-import os
-import select
 import signal
 import statistics
 import time
@@ -40,13 +38,9 @@ def traced_at(level):
     @contextmanager
     def traced(lab, job, workload):
         tracker = lab.track("--pid", job.pid, "--level", level, "--quiet")
-        collector = os.pidfd_open(lab.collector_of(tracker)) if level != "counters" else None
-        yield
-        assert tracker.finish(signal.SIGINT) == 0
-        if collector:
-            # The collector detaches after memprof has exited, which must not slow a plain step.
-            select.select([collector], [], [])
-            os.close(collector)
+        with lab.waiting_for_detach([] if level == "counters" else [tracker]):
+            yield
+            assert tracker.finish(signal.SIGINT) == 0
         trace = lab.analyze()
         assert trace.summary["lost_events"] == trace.process()["missing_stacks"] == 0
         assert any(site["line"] for site in trace.process()["sites"]) == (level == "tensor")

@@ -2,7 +2,6 @@
 
 import os
 import random
-import select
 import shutil
 import signal
 import subprocess
@@ -111,17 +110,13 @@ def test_the_job_stays_held_while_other_collectors_slow_the_attach(lab):
     env = {"MEMPROF_DISABLE": "uprobe_multi"}
     earlier = lab.start_paused(*lab.python("Cuda().allocate(MIB); pause()"))
     trackers = [lab.track("--pid", earlier.pid, env=env) for _ in range(4)]
-    collectors = [os.pidfd_open(lab.collector_of(tracker)) for tracker in trackers]
-    for tracker in trackers:
-        tracker.kill()
-
-    trace = lab.run(*lab.python("Cuda().allocate(3 * MIB)"), env=env)
+    with lab.waiting_for_detach(trackers):
+        for tracker in trackers:
+            tracker.kill()
+        trace = lab.run(*lab.python("Cuda().allocate(3 * MIB)"), env=env)
 
     assert "stalled" not in trace.finished.stdout
     assert trace.device()["allocated_bytes"] == 3 * MIB
-    for collector in collectors:
-        select.select([collector], [], [])
-        os.close(collector)
 
 
 def test_a_full_ring_is_counted_and_never_blocks_the_job(lab):

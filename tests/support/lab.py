@@ -2,9 +2,11 @@
 
 import json
 import os
+import select
 import subprocess
 import textwrap
 import time
+from contextlib import contextmanager
 
 from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS, TORCH, TORCH_DIR, TORCH_PYTHON
 
@@ -198,6 +200,15 @@ class Lab:
                 return command.read().split("\0")[:2] == ["memprof", "collect"]
 
         return next(filter(is_collector, children(memprof.pid)))
+
+    @contextmanager
+    def waiting_for_detach(self, trackers):
+        """Waits at the end for the collectors, which outlive memprof and slow what comes next."""
+        collectors = [os.pidfd_open(self.collector_of(tracker)) for tracker in trackers]
+        yield
+        for collector in collectors:
+            select.select([collector], [], [])
+            os.close(collector)
 
     def close(self):
         for process in self.started:
