@@ -204,9 +204,9 @@ impl OomEvent {
             Some(table.bytes_in(BlockState::ActiveAllocated)) == pool.allocated.bytes.current()
                 && Some(table.reserved()) == pool.reserved.current()
         };
-        let table = pool.table.as_ref().map(|(_, table)| table);
-        let table = table.filter(|_| request.failure == OomKind::Counted).filter(is_current);
-        let table = memory.probed_table(request.device).or(table.cloned());
+        // An unchanged pool sends no new table, so the last one may be all that describes this OOM.
+        let last_table = pool.table.as_ref().map(|(_, table)| table).filter(is_current);
+        let table = memory.probed_table(request.device).or_else(|| last_table.cloned());
         Self {
             request,
             allocated: if is_async {

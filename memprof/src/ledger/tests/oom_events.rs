@@ -36,6 +36,20 @@ fn an_oom_keeps_what_was_live_then_and_not_later() {
     assert_eq!(Vec::from_iter(sites), [(Some(2), 3 * GIB), (Some(1), GIB)]);
 }
 
+/// The collector does not send a table again while the pool is unchanged.
+#[test]
+fn a_table_from_before_an_oom_describes_it_unless_the_pool_has_changed() {
+    let largest_free_block = |trace: &Trace| kept(trace).pop()?.holes.map(|free| free.largest);
+    let mut trace = job(Level::Driver);
+    trace.temporary(3 * GIB).alloc(GIB);
+    trace.poll().block_table().advance(MILLISECOND).framework_oom(6 * GIB);
+    assert_eq!(largest_free_block(&trace), Some(2 * GIB));
+
+    trace.alloc(GIB);
+    trace.poll().framework_oom(6 * GIB);
+    assert_eq!(largest_free_block(&trace), None);
+}
+
 #[test]
 fn the_kind_says_whether_the_driver_was_asked() {
     let mut trace = job(Level::Tensor);
