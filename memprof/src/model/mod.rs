@@ -5,7 +5,9 @@ mod alert;
 pub mod arbitrary;
 mod device;
 mod event;
+mod extension;
 mod fact;
+mod gap;
 mod identity;
 mod node;
 mod numbering;
@@ -22,7 +24,9 @@ pub use device::{Device, Gpu, GpuIndex, GpuProcess, GpuSnapshot, Vendor};
 pub use event::{
     DriverChange, Event, EventKind, Mark, MemoryKind, OUT_OF_MEMORY, PoolTotals, Sample,
 };
+pub use extension::{ExitStatus, Extension};
 pub use fact::{Ending, Fact, FunctionId, Level, Library, LossReason, Region, SessionInfo};
+pub use gap::Gap;
 pub use identity::Identity;
 pub use node::{CounterSource, GpuMemory, HostInfo, HostMemory, NodeReadings};
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};

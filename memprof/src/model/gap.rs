@@ -1,0 +1,40 @@
+//! The reasons for which a stretch of a trace has no events.
+
+use super::Fact;
+
+/// A gap is recorded as a note, which its opening words identify. They are part of the file format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Gap {
+    CollectorDied,
+    /// The collector was alive, but sent nothing.
+    CollectorStalled,
+    /// A paused command was resumed before its probes were attached.
+    LateProbes,
+    /// Part of the file failed its checks, and was skipped.
+    Damage,
+}
+
+impl Gap {
+    const ALL: [Self; 4] =
+        [Self::CollectorDied, Self::CollectorStalled, Self::LateProbes, Self::Damage];
+
+    /// The note for this gap. `rest` continues the sentence.
+    pub fn note(self, rest: &str) -> Fact {
+        Fact::Note { text: format!("{}{rest}", self.opening()) }
+    }
+
+    /// The gap that a note of the node reports, if any.
+    pub fn of(note: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|gap| note.starts_with(gap.opening()))
+    }
+
+    fn opening(self) -> &'static str {
+        match self {
+            Self::CollectorDied => "The collector died",
+            Self::CollectorStalled => "The collector stopped answering",
+            Self::LateProbes => "memprof was stalled",
+            Self::Damage => "The recording is damaged",
+        }
+    }
+}
