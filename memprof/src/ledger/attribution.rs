@@ -123,6 +123,11 @@ impl Attribution {
         self.entries.get(index as usize)?.0.as_site()
     }
 
+    /// The size of the live block at `address`.
+    pub fn size_of(&self, address: u64) -> Option<u64> {
+        Some(self.blocks.get(&address)?.size)
+    }
+
     pub fn stack_of(&self, key: u64) -> Option<StackId> {
         Some(self.groups[self.blocks.get(&key)?.group as usize].stack)
     }
