@@ -10,7 +10,7 @@ use super::config::RetentionConfig;
 use crate::files::output;
 use crate::ledger::Ledger;
 use crate::model::{Event, Fact, Nanos, ProcessId};
-use crate::recording::{self, Checkpoint, Recorder};
+use crate::recording::{self, Recorder};
 
 const ROLLING_PREFIX: &str = "agent-";
 pub const INVESTIGATION_PREFIX: &str = "investigation-";
@@ -22,7 +22,6 @@ const ROTATION_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 pub struct RollingRecording {
     directory: PathBuf,
     retention: RetentionConfig,
-    checkpoint: Checkpoint,
     current: Option<OpenFile>,
     last_check: Option<Instant>,
     count: u64,
@@ -38,18 +37,11 @@ struct OpenFile {
 
 impl RollingRecording {
     pub fn new(directory: &Path, retention: RetentionConfig) -> Self {
-        Self {
-            directory: directory.into(),
-            retention,
-            checkpoint: Checkpoint::default(),
-            current: None,
-            last_check: None,
-            count: 0,
-        }
+        Self { directory: directory.into(), retention, current: None, last_check: None, count: 0 }
     }
 
+    /// `ledger` has just applied `events`.
     pub fn record(&mut self, events: Vec<Event>, ledger: &Ledger) {
-        events.iter().for_each(|event| self.checkpoint.apply(event));
         if let Some(current) = &mut self.current {
             current.recorder.record(events);
         }
@@ -58,11 +50,10 @@ impl RollingRecording {
         }
         let is_first_failure = self.current.is_some() || self.last_check.is_none();
         self.last_check = Some(Instant::now());
-        self.checkpoint.retain_processes(|id| ledger.process(id).is_some());
         if self.current.as_ref().is_none_or(|current| self.is_full(current)) {
             self.close(ledger.duration);
             self.prune();
-            match self.open_next(ledger.duration) {
+            match self.open_next(ledger) {
                 Ok(current) => self.current = Some(current),
                 Err(error) if is_first_failure => log::warn!(
                     "cannot record in {}: {error}. The agent keeps running, and records again once it can",
@@ -95,7 +86,7 @@ impl RollingRecording {
             || fs::metadata(&current.path).map_or(true, |file| file.len() >= max_bytes)
     }
 
-    fn open_next(&mut self, time: Nanos) -> Result<OpenFile> {
+    fn open_next(&mut self, ledger: &Ledger) -> Result<OpenFile> {
         self.count += 1;
         let name = format!(
             "{}{}-{}-{}.{}",
@@ -107,7 +98,7 @@ impl RollingRecording {
         );
         let path = self.directory.join(name);
         let writer = output::create_recording(&path)?;
-        let recorder = Recorder::start(writer, &self.checkpoint.events(time))
+        let recorder = Recorder::start(writer, &ledger.checkpoint(ledger.duration))
             .inspect_err(|_| drop(fs::remove_file(&path)))?;
         Ok(OpenFile {
             recorder,

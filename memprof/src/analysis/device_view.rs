@@ -154,8 +154,10 @@ impl<'a> DeviceView<'a> {
             return Reading::Unknown(NOT_IMPORTED);
         }
         let read_error_or = |otherwise| {
-            let read_error = read_error.filter(|_| !is_host || framework != Some(Library::Torch));
-            Reading::Unknown(read_error.map_or(otherwise, |error| error.reason()))
+            let applies = !is_host || framework != Some(Library::Torch);
+            Reading::Unknown(
+                self.process.unreadable_reason().filter(|_| applies).unwrap_or(otherwise),
+            )
         };
         let needs_tensor_level = read_error_or("these tensors are traced only at level tensor");
         if self.level == Level::Counters {

@@ -2,25 +2,32 @@
 
 use std::path::Path;
 
-use crate::model::{Event, ProcessId};
-use crate::recording::Checkpoint;
+use crate::ledger::Ledger;
+use crate::model::{Event, Fact, Nanos, ProcessId};
 
-#[deprecated = "renamed to `Checkpoint`"]
-pub type Prelude = Checkpoint;
+#[deprecated = "use `Ledger::checkpoint`"]
+#[derive(Default)]
+pub struct Prelude(Ledger);
 
 #[deprecated = "renamed to `event_count`"]
 pub fn length(path: &Path) -> Option<u64> {
     crate::recording::event_count(path)
 }
 
-impl Checkpoint {
-    #[deprecated = "renamed to `apply`"]
+#[expect(deprecated, reason = "these are its own methods")]
+impl Prelude {
     pub fn absorb(&mut self, event: &Event) {
-        self.apply(event);
+        self.0.apply(event);
+        if event.as_fact() == Some(&Fact::Exited) {
+            self.0.forget_exited(Nanos::MAX);
+        }
     }
 
-    #[deprecated = "renamed to `retain_processes`"]
     pub fn keep_only(&mut self, is_known: impl Fn(ProcessId) -> bool) {
-        self.retain_processes(is_known);
+        self.0.retain_processes(|process| is_known(process.id));
+    }
+
+    pub fn events(&self, time: Nanos) -> Vec<Event> {
+        self.0.checkpoint(time)
     }
 }

@@ -13,13 +13,13 @@ use rustc_hash::FxHashMap;
 use super::options::Options;
 use super::source::Source;
 use crate::analysis::DeviceName;
+use crate::ledger::Ledger;
 use crate::model::{
-    Device, DriverChange, Event, EventKind, Fact, Mark, MemoryKind, Polled, PoolTotals, ProcessId,
-    Sample,
+    Device, DriverChange, Event, EventKind, Fact, Mark, MemoryKind, Polled, PoolTotals, Sample,
 };
 
 const ROWS_PER_GROUP: usize = 1 << 17;
-const INT_COLUMNS: [&str; 14] = [
+const INT_COLUMNS: [&str; 15] = [
     "timestamp_ns",
     "time_ns",
     "pid",
@@ -34,20 +34,10 @@ const INT_COLUMNS: [&str; 14] = [
     "status",
     "latency_ns",
     "line",
+    "driver_bytes",
 ];
 const STRING_COLUMNS: [&str; 7] =
     ["hostname", "job", "event", "device", "name", "file", "function"];
-
-/// The address spaces in which blocks are allocated. An address is unique only within one.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Layer {
-    Framework,
-    Driver,
-    VirtualMemoryHandle,
-}
-
-/// The device and size of each live block, by process, layer and address.
-type LiveBlocks = FxHashMap<(ProcessId, Layer, u64), (Option<Device>, Option<u64>)>;
 
 /// The columns that depend on the kind of event.
 #[derive(Default)]
@@ -97,13 +87,21 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
 
     let (ledger, names) = (source.ledger, source.device_names());
     let session = ledger.session.as_ref();
-    let (mut group, mut live) = (RowGroup::default(), FxHashMap::default());
+    let (mut group, mut so_far) = (RowGroup::default(), Ledger::default());
     source.try_play(|event| {
+        let freed = so_far.process(event.process).and_then(|it| it.target_of(&event.kind));
+        so_far.apply(event);
         let Some(mut row) = event_row(source, event).filter(|_| options.includes(event.process))
         else {
             return Ok(());
         };
-        pair_with_allocation(&mut row, event, &mut live);
+        if let Some((device, size)) = freed {
+            (row.device, row.size) = (Some(device), size.or(row.size));
+        }
+        let account = so_far.process(event.process).and_then(|it| it.accounts().get(&row.device?));
+        let driver_bytes = account
+            .filter(|_| matches!(event.kind, EventKind::Driver(_)))
+            .and_then(|account| account.driver.bytes.current());
         let identity = ledger.process(event.process).map(|process| &process.identity);
         let site = ledger
             .stacks
@@ -132,6 +130,7 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
             row.call.map(|it| it.0.into()),
             row.call.map(|it| it.1),
             site.and_then(|it| it.line).map(u64::from),
+            driver_bytes,
         ];
         let device = device.map(|device| device.to_string());
         let strings = [
@@ -152,26 +151,6 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
     })?;
     group.write(&mut writer)?;
     Ok(writer.close().map(drop)?)
-}
-
-/// Gives a free the size and the device of the block that it frees, which its event may lack.
-fn pair_with_allocation(row: &mut EventRow, event: &Event, live: &mut LiveBlocks) {
-    use DriverChange::{Allocated, Created, Freed, Released};
-    let (layer, is_allocation) = match event.kind {
-        EventKind::Alloc { .. } => (Layer::Framework, true),
-        EventKind::Free { .. } => (Layer::Framework, false),
-        EventKind::Driver(Allocated { .. }) => (Layer::Driver, true),
-        EventKind::Driver(Freed { .. }) => (Layer::Driver, false),
-        EventKind::Driver(Created { .. }) => (Layer::VirtualMemoryHandle, true),
-        EventKind::Driver(Released { .. }) => (Layer::VirtualMemoryHandle, false),
-        _ => return,
-    };
-    let Some(key) = row.address.map(|address| (event.process, layer, address)) else { return };
-    if is_allocation {
-        live.insert(key, (row.device, row.size));
-    } else if let Some(block) = live.remove(&key) {
-        (row.device, row.size) = block;
-    }
 }
 
 fn event_row<'a>(source: &Source<'a>, event: &'a Event) -> Option<EventRow<'a>> {

@@ -54,6 +54,11 @@ impl Account {
         self.framework_calls.free(at, key, None).or_else(|| self.library_calls.free(at, key, None));
     }
 
+    /// The stack of the driver allocation with this key.
+    pub(super) fn driver_stack(&self, key: u64) -> Option<StackId> {
+        self.framework_calls.stack_of(key).or_else(|| self.library_calls.stack_of(key))
+    }
+
     pub(super) fn clear(&mut self, at: &ChangeContext) {
         self.managed = 0;
         self.pool.clear(at);

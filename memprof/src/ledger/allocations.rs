@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::Accounts;
 use super::change_context::ChangeContext;
+use super::checkpoint_writer::CheckpointWriter;
 use super::pool::{SegmentChange, SegmentUse};
-use crate::model::{Device, MemoryKind};
+use crate::model::{Device, DriverChange, EventKind, MemoryKind};
 
 #[derive(Debug, Default)]
 pub(super) struct DriverAllocations {
@@ -134,7 +135,18 @@ impl DriverAllocations {
                 guessed.stream_ordered.bytes.subtract(at.time, allocation.size);
                 allocation.kind = MemoryKind::Plain;
             }
-            accounts.entry(device).or_default().driver.allocate(at.time, allocation.size);
+            let managed = if allocation.kind == MemoryKind::Managed { allocation.size } else { 0 };
+            guessed.managed = guessed.managed.saturating_sub(managed);
+            let stack = guessed.framework_calls.stack_of(start);
+            guessed.framework_calls.undo_allocate(at, start);
+
+            let actual = accounts.entry(device).or_default();
+            actual.driver.allocate(at.time, allocation.size);
+            actual.managed = actual.managed.saturating_add(managed);
+            if let Some(stack) = stack {
+                let at = &ChangeContext { stack, ..*at };
+                actual.framework_calls.allocate(at, start, allocation.size, None);
+            }
             allocation.owner = device;
         }
         accounts.entry(device).or_default().pool.resize(at, SegmentChange::Found(allocation.size));
@@ -180,6 +192,25 @@ impl DriverAllocations {
         let segments =
             self.by_address.iter().filter(move |(_, it)| it.is_segment && it.owner == device);
         segments.map(|(&address, segment)| (address, segment.size))
+    }
+
+    /// The device and size of the traced allocation that starts at `address`.
+    pub fn get(&self, address: u64) -> Option<(Device, u64)> {
+        let allocation = self.by_address.get(&address)?;
+        Some((allocation.location(), allocation.size))
+    }
+
+    /// Writes either the pools' segments or the other allocations.
+    pub fn checkpoint(&self, accounts: &Accounts, segments: bool, out: &mut CheckpointWriter) {
+        for (&address, allocation) in &self.by_address {
+            let Allocation { owner: device, context, kind, size, .. } = *allocation;
+            if allocation.is_segment == segments && !allocation.is_inherited {
+                let stack =
+                    accounts.get(&allocation.location()).and_then(|it| it.driver_stack(address));
+                let change = DriverChange::Allocated { device, context, kind, address, size };
+                out.push_at(stack, EventKind::Driver(change));
+            }
+        }
     }
 
     pub fn len(&self) -> usize {

@@ -36,6 +36,10 @@ impl ForkFilter {
         is_reading
     }
 
+    pub fn deferred(&self) -> &[Event] {
+        &self.deferred
+    }
+
     pub fn into_deferred(self) -> Vec<Event> {
         self.deferred
     }

@@ -5,15 +5,15 @@ use super::change_context::ChangeContext;
 use super::virtual_memory::VirtualMemory;
 use super::{Accounts, Pool, SegmentUse, TotalsSource};
 use crate::model::{
-    Block, BlockState, BlockTable, Device, DriverChange, MemoryKind, PoolTotals, Segment,
-    TableReason,
+    Block, BlockState, BlockTable, Device, DriverChange, EventKind, MemoryKind, PoolTotals,
+    Segment, TableReason,
 };
 
 #[derive(Debug, Default)]
 pub(super) struct ProcessMemory {
     pub accounts: Accounts,
-    allocations: DriverAllocations,
-    virtual_memory: VirtualMemory,
+    pub allocations: DriverAllocations,
+    pub virtual_memory: VirtualMemory,
 }
 
 impl ProcessMemory {
@@ -95,7 +95,9 @@ impl ProcessMemory {
             DriverChange::Created { device, handle, size } => {
                 virtual_memory.create(accounts, at, device, handle, size)
             }
-            DriverChange::Retained { handle, address } => virtual_memory.retain(handle, address),
+            DriverChange::Retained { handle, address } => {
+                virtual_memory.retain(accounts, at, handle, address)
+            }
             DriverChange::Released { handle } => virtual_memory.release(accounts, at, handle),
             DriverChange::Mapped { handle, address, size } => {
                 virtual_memory.map(accounts, at, handle, address, size)
@@ -168,6 +170,29 @@ impl ProcessMemory {
         self.allocations = DriverAllocations::default();
         self.virtual_memory = VirtualMemory::default();
         self.accounts.values_mut().for_each(|account| account.clear(at));
+    }
+
+    /// The device of what `kind` frees or releases and, for all but an unmap, its size.
+    pub fn target_of(&self, kind: &EventKind) -> Option<(Device, Option<u64>)> {
+        let (device, size) = match *kind {
+            EventKind::Free { device, address, totals, .. } => {
+                let located = self.accounts.get_key_value(&self.locate(device, address, totals));
+                let mut accounts = located.into_iter().chain(&self.accounts);
+                accounts
+                    .find_map(|(&device, it)| Some((device, it.pool.tensors.size_of(address)?)))?
+            }
+            EventKind::Driver(DriverChange::Freed { address, .. }) => {
+                self.allocations.get(address)?
+            }
+            EventKind::Driver(DriverChange::Released { handle }) => {
+                self.virtual_memory.by_handle(handle)?
+            }
+            EventKind::Driver(DriverChange::Unmapped { address, .. }) => {
+                return Some((self.virtual_memory.device_at(address)?, None));
+            }
+            _ => return None,
+        };
+        Some((device, Some(size)))
     }
 
     pub fn live_count(&self) -> usize {

@@ -7,11 +7,15 @@ mod attribution;
 mod attribution_stats;
 mod calls;
 mod change_context;
+mod checkpoint;
+mod checkpoint_writer;
 mod downsampler;
 mod fork_filter;
+mod gaps;
 mod gpu_snapshots;
 mod histogram;
 mod memory;
+mod memory_checkpoint;
 mod node_context;
 mod notes;
 mod oom_events;
@@ -39,6 +43,7 @@ pub use self::allocation_counter::AllocationCounter;
 pub use self::attribution::Attribution;
 pub use self::attribution_stats::{AttributionKey, AttributionStats};
 pub use self::calls::{CallErrors, Calls};
+use self::gaps::Gaps;
 pub use self::gpu_snapshots::GpuSnapshots;
 pub use self::histogram::Log2Histogram;
 use self::node_context::NodeContext;
@@ -58,8 +63,8 @@ pub use self::usage::Usage;
 #[doc(hidden)]
 pub use crate::compat::ledger::*;
 use crate::model::{
-    Alert, Event, EventKind, Fact, FunctionId, Gpu, Level, LossReason, Nanos, ProcessId,
-    SessionInfo, Thresholds,
+    Alert, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, Level, LossReason, Nanos,
+    ProcessId, SessionInfo, Thresholds,
 };
 
 const MAX_ALERTS: usize = 1000;
@@ -91,6 +96,9 @@ pub struct Ledger {
     positions: FxHashMap<ProcessId, usize>,
     /// The position of the last process to have each PID.
     pids: FxHashMap<u32, usize>,
+    gaps: Gaps,
+    /// Stacks were retired since the last were forgotten.
+    has_new_retired: bool,
 }
 
 impl<'a> FromIterator<&'a Event> for Ledger {
@@ -135,6 +143,11 @@ impl Ledger {
         self.losses.values().fold(0, |sum, count| count.saturating_add(sum))
     }
 
+    /// Why parts of the trace are missing, apart from the events that are counted as lost.
+    pub fn gaps(&self) -> impl Iterator<Item = Gap> {
+        self.gaps.all()
+    }
+
     pub fn apply(&mut self, event: &Event) {
         self.events += 1;
         self.duration = self.duration.max(event.time);
@@ -149,17 +162,27 @@ impl Ledger {
         let gpus = self.session.as_ref().map_or(&[][..], |session| &session.gpus);
         let context = NodeContext {
             gpus,
-            level: self.level(),
+            is_unprobed: self.level() == Level::Counters || self.gaps.is_collector_dead(),
             stacks: &self.stacks,
             gpu_snapshots: &self.cards,
         };
         self.processes[position].apply(event, context);
     }
 
-    /// Keeps a ledger that runs for months from growing with every process that it has seen.
+    /// Keeps a ledger that runs for months from growing with every process and stack that it has
+    /// seen.
     pub fn forget_exited(&mut self, before: Nanos) {
+        self.retain_processes(|process| process.exited.is_none_or(|time| time >= before));
+    }
+
+    /// Forgets the other processes, and the retired stacks that only they used.
+    pub(crate) fn retain_processes(&mut self, keep: impl FnMut(&Process) -> bool) {
         let count = self.processes.len();
-        self.processes.retain(|process| process.exited.is_none_or(|time| time >= before));
+        self.processes.retain(keep);
+        if std::mem::take(&mut self.has_new_retired) || self.processes.len() < count {
+            let is_used = |id| self.processes.iter().any(|it| it.used_stacks.contains(&id));
+            self.stacks.forget_retired(is_used);
+        }
         if self.processes.len() < count {
             self.forgotten += count - self.processes.len();
             self.processes.shrink_to(2 * self.processes.len());
@@ -213,10 +236,37 @@ impl Ledger {
             Some(Fact::Lost { reason, count }) => {
                 let lost = self.losses.entry(*reason).or_default();
                 *lost = lost.saturating_add(*count);
+                self.mark_missed_events();
             }
-            Some(Fact::Note { text }) => add_note(&mut self.notes, text),
+            Some(fact @ Fact::Note { text }) => match Extension::of(fact) {
+                None => self.apply_note(text),
+                Some(Extension::CollectorRecovered) => self.gaps.on_collector_recovered(),
+                Some(Extension::Retired { stacks, frames }) => {
+                    self.stacks.retire(stacks, frames);
+                    self.has_new_retired = true;
+                }
+                Some(_) => {}
+            },
             _ => {}
         }
+    }
+
+    fn apply_note(&mut self, text: &str) {
+        add_note(&mut self.notes, text);
+        let Some(gap) = Gap::of(text) else { return };
+        self.gaps.add(gap);
+        if gap != Gap::CollectorStalled {
+            self.mark_missed_events();
+        }
+        if gap == Gap::CollectorDied {
+            // The next collector defines its own.
+            self.stacks.retire_all();
+            self.has_new_retired = true;
+        }
+    }
+
+    fn mark_missed_events(&mut self) {
+        self.processes.iter_mut().for_each(|process| process.has_missed_events = true);
     }
 }
 

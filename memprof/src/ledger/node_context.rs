@@ -1,11 +1,12 @@
 use super::{GpuSnapshots, Stacks};
-use crate::model::{Gpu, Level};
+use crate::model::Gpu;
 
 /// The node's state, which is needed to interpret a process's events.
 #[derive(Clone, Copy)]
 pub(super) struct NodeContext<'a> {
     pub gpus: &'a [Gpu],
-    pub level: Level,
+    /// No probe reports an OOM, so only the allocators' counters can.
+    pub is_unprobed: bool,
     pub stacks: &'a Stacks,
     pub gpu_snapshots: &'a GpuSnapshots,
 }

@@ -1,8 +1,15 @@
 //! A recording's frames and stacks, each with what the ledger needs to know of it.
 
-use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
 
-use crate::model::{BEFORE_TRACING, Frame, FrameId, Origin, Owner, RangeId, Stack, StackId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::model::{
+    BEFORE_TRACING, Extension, Fact, Frame, FrameId, Origin, Owner, RangeId, Stack, StackId,
+};
+
+/// The collector sends far fewer, so only a forged file reaches this.
+const MAX_STACK_FRAMES: usize = 1024;
 
 /// Functions of frameworks and packages that allocate a model's tensors one after another.
 const LOADERS: [&str; 7] = [
@@ -23,6 +30,9 @@ pub struct Stacks {
     stacks: FxHashMap<StackId, KnownStack>,
     range_names: FxHashMap<RangeId, String>,
     none: KnownStack,
+    /// The stacks and frames that no later event will use.
+    retired_stacks: BTreeSet<StackId>,
+    retired_frames: BTreeSet<FrameId>,
 }
 
 #[derive(Debug, Default)]
@@ -53,8 +63,10 @@ impl Default for Stacks {
     fn default() -> Self {
         let site = AllocationSite { is_before_tracing: true, ..AllocationSite::default() };
         let stacks = [(BEFORE_TRACING, KnownStack { site, ..KnownStack::default() })];
-        let (frames, functions, range_names, none) = Default::default();
-        Self { frames, functions, stacks: stacks.into_iter().collect(), range_names, none }
+        let (frames, functions, range_names, none, retired_stacks, retired_frames) =
+            Default::default();
+        let stacks = stacks.into_iter().collect();
+        Self { frames, functions, stacks, range_names, none, retired_stacks, retired_frames }
     }
 }
 
@@ -85,7 +97,51 @@ impl Stacks {
         self.range_names.insert(id, name.to_owned());
     }
 
+    /// The facts that define all that is known, in order of id.
+    pub(super) fn definitions(&self) -> impl Iterator<Item = Fact> {
+        let frames = sorted(&self.frames).map(|(id, it)| Fact::Frame { id, frame: it.clone() });
+        let stacks = sorted(&self.stacks).filter(|&(id, _)| id != BEFORE_TRACING);
+        let stacks = stacks.map(|(id, known)| Fact::Stack { id, stack: known.stack.clone() });
+        let ranges = sorted(&self.range_names).map(|(id, it)| Fact::Range { id, name: it.clone() });
+        let has_retired = !self.retired_stacks.is_empty() || !self.retired_frames.is_empty();
+        let retired = has_retired.then(|| Extension::Retired {
+            stacks: self.retired_stacks.iter().copied().collect(),
+            frames: self.retired_frames.iter().copied().collect(),
+        });
+        frames.chain(stacks).chain(ranges).chain(retired.map(Fact::from))
+    }
+
+    pub(super) fn retire(&mut self, stacks: Vec<StackId>, frames: Vec<FrameId>) {
+        self.retired_stacks.extend(stacks.into_iter().filter(|&id| id != BEFORE_TRACING));
+        self.retired_frames.extend(frames);
+    }
+
+    pub(super) fn retire_all(&mut self) {
+        self.retire(self.stacks.keys().copied().collect(), self.frames.keys().copied().collect());
+    }
+
+    /// Drops the retired stacks that are not in use, and the retired frames that no stack has.
+    pub(super) fn forget_retired(&mut self, is_used: impl Fn(StackId) -> bool) {
+        for id in self.retired_stacks.extract_if(.., |&id| !is_used(id)) {
+            self.stacks.remove(&id);
+        }
+        let used = self.stacks.values().flat_map(|it| it.stack.frames.iter().chain(&it.functions));
+        let used: FxHashSet<_> = used.filter(|id| self.retired_frames.contains(id)).collect();
+        for id in self.retired_frames.extract_if(.., |id| !used.contains(id)) {
+            self.frames.remove(&id);
+        }
+        self.functions.retain(|_, id| self.frames.contains_key(id));
+        self.stacks.shrink_to(2 * self.stacks.len());
+        self.frames.shrink_to(2 * self.frames.len());
+        self.functions.shrink_to(2 * self.functions.len());
+    }
+
     pub(super) fn define_stack(&mut self, id: StackId, stack: &Stack) {
+        let stack = Stack {
+            frames: stack.frames[..stack.frames.len().min(MAX_STACK_FRAMES)].to_vec(),
+            is_cut: stack.is_cut || stack.frames.len() > MAX_STACK_FRAMES,
+            in_backward: stack.in_backward,
+        };
         let all: Vec<_> =
             stack.frames.iter().filter_map(|id| Some((*id, self.frames.get(id)?))).collect();
         // Python frames win over native ones, because they are the code that the user can change.
@@ -132,9 +188,12 @@ impl Stacks {
                     .0
             });
         let is_loading = frames.iter().any(|frame| is_named(frame, &LOADERS));
-        self.stacks.insert(
-            id,
-            KnownStack { stack: stack.clone(), site, functions, module_call, is_loading },
-        );
+        self.stacks.insert(id, KnownStack { stack, site, functions, module_call, is_loading });
     }
+}
+
+fn sorted<T>(by_id: &FxHashMap<u32, T>) -> impl Iterator<Item = (u32, &T)> {
+    let mut all: Vec<_> = by_id.iter().map(|(&id, value)| (id, value)).collect();
+    all.sort_unstable_by_key(|&(id, _)| id);
+    all.into_iter()
 }

@@ -4,7 +4,9 @@
 //! deferred. The sign can come early: Python waits for its other threads inside `Py_FinalizeEx`,
 //! and a prompt survives an exception. Then the deferred events are replayed.
 
-use crate::model::{Ending, Event, EventKind, GpuIndex, Nanos, Sample};
+use super::checkpoint_writer::CheckpointWriter;
+use super::usage::Usage;
+use crate::model::{Ending, Event, EventKind, Fact, GpuIndex, Nanos, Sample};
 
 /// More events than this, beyond one free for each live block, mean that the program still runs.
 const MAX_EXTRA_EVENTS: usize = 1 << 18;
@@ -80,7 +82,7 @@ impl Teardown {
 
         // The samples asked for at the end arrive just after it.
         if let EventKind::Sample(sample) = event.kind {
-            let device = if let Sample::Gpu { gpu, .. } = sample { Some(gpu) } else { None };
+            let device = sampled_device(sample);
             let is_stale = if device.is_some() { begun.has_called_driver } else { begun.has_freed };
             if !is_stale && !begun.sampled.contains(&device) {
                 begun.sampled.push(device);
@@ -106,10 +108,29 @@ impl Teardown {
         Disposition::Defer
     }
 
+    pub fn waiting_thread(&self) -> Option<u32> {
+        if let Self::Waiting(thread) = *self { Some(thread) } else { None }
+    }
+
+    /// `usage` has the samples that were applied since teardown began.
+    pub fn checkpoint(&self, usage: &Usage, out: &mut CheckpointWriter) {
+        let Self::Begun(begun) = self else { return };
+        let ending = Event::fact(begun.time, out.process, Fact::Ending(begun.ending));
+        out.push_deferred(&Event { thread: begun.thread, ..ending });
+        let applied =
+            usage.last_samples().filter(|&it| begun.sampled.contains(&sampled_device(it)));
+        applied.for_each(|sample| out.push(EventKind::Sample(sample)));
+        begun.deferred.iter().for_each(|event| out.push_deferred(event));
+    }
+
     /// After an exit, the deferred events can never be replayed.
     pub fn on_exit(&mut self) {
         if let Self::Begun(begun) = self {
             begun.deferred = Vec::new();
         }
     }
+}
+
+fn sampled_device(sample: Sample) -> Option<GpuIndex> {
+    if let Sample::Gpu { gpu, .. } = sample { Some(gpu) } else { None }
 }

@@ -53,6 +53,10 @@ impl TimeSeries {
         self.peak.map(|(value, _)| value)
     }
 
+    pub(super) fn earlier_peak(&self) -> Option<u64> {
+        self.earlier_peak
+    }
+
     pub fn record_earlier_peak(&mut self, peak: Option<u64>) {
         self.earlier_peak = self.earlier_peak.max(peak);
     }

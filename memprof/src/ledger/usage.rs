@@ -18,6 +18,14 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// The samples that give the current values.
+    pub(super) fn last_samples(&self) -> impl Iterator<Item = Sample> {
+        let private = self.private.current();
+        let host =
+            self.resident.current().map(|resident| Sample::Host { resident, private, peak: None });
+        self.gpus.iter().map(|(&gpu, used)| Sample::Gpu { gpu, used: used.current() }).chain(host)
+    }
+
     pub(super) fn record(&mut self, time: Nanos, sample: Sample) {
         let at = Progress { clock: time, time, ..Progress::default() };
         match sample {

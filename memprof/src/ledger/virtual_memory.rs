@@ -6,8 +6,9 @@ use rustc_hash::FxHashMap;
 
 use super::Accounts;
 use super::change_context::ChangeContext;
+use super::checkpoint_writer::CheckpointWriter;
 use super::pool::{SegmentChange, SegmentUse};
-use crate::model::Device;
+use crate::model::{Device, DriverChange, EventKind};
 
 /// Identifies physical memory, since the driver may reuse a handle while its memory is mapped. Its
 /// bitwise inverse is a key that no address can equal.
@@ -17,7 +18,8 @@ type PhysicalId = u64;
 pub(super) struct VirtualMemory {
     physical: FxHashMap<PhysicalId, Physical>,
     next_id: PhysicalId,
-    handles: FxHashMap<u64, PhysicalId>,
+    /// Each handle's memory, and how many releases the handle awaits.
+    handles: FxHashMap<u64, (PhysicalId, u64)>,
     mappings: BTreeMap<u64, Mapping>,
     ranges: BTreeMap<u64, AddressRange>,
 }
@@ -26,6 +28,8 @@ pub(super) struct VirtualMemory {
 struct Physical {
     device: Device,
     size: u64,
+    /// The handle that it was created with.
+    first_handle: u64,
     handles: u64,
     mappings: u64,
 }
@@ -55,34 +59,36 @@ impl VirtualMemory {
         handle: u64,
         size: u64,
     ) {
+        // A handle that is still in use had its release event lost.
+        self.remove_handle(accounts, at, handle);
         self.next_id += 1;
-        self.physical.insert(self.next_id, Physical { device, size, handles: 1, mappings: 0 });
-        self.handles.insert(handle, self.next_id);
+        let physical = Physical { device, size, first_handle: handle, handles: 1, mappings: 0 };
+        self.physical.insert(self.next_id, physical);
+        self.handles.insert(handle, (self.next_id, 1));
         accounts.entry(device).or_default().driver_allocate(at, !self.next_id, size);
     }
 
-    pub fn retain(&mut self, handle: u64, address: u64) {
-        let mapping = self.mappings.range(..=address).next_back();
-        if let Some((start, mapping)) = mapping
-            && address - start < mapping.size
-            && let Some(id) = mapping.physical
-            && let Some(physical) = self.physical.get_mut(&id)
-        {
-            physical.handles += 1;
-            self.handles.insert(handle, id);
+    pub fn retain(
+        &mut self,
+        accounts: &mut Accounts,
+        at: &ChangeContext,
+        handle: u64,
+        address: u64,
+    ) {
+        let Some(id) = self.mapped_at(address) else { return };
+        if let Some((_, references)) = self.handles.get_mut(&handle).filter(|it| it.0 == id) {
+            return *references += 1;
         }
+        self.remove_handle(accounts, at, handle);
+        self.handles.insert(handle, (id, 1));
+        self.physical.entry(id).and_modify(|physical| physical.handles += 1);
     }
 
     pub fn release(&mut self, accounts: &mut Accounts, at: &ChangeContext, handle: u64) {
-        let Some(&id) = self.handles.get(&handle) else { return };
-        if let Some(physical) = self.physical.get_mut(&id) {
-            physical.handles = physical.handles.saturating_sub(1);
-            if physical.handles > 0 {
-                return;
-            }
+        match self.handles.get_mut(&handle) {
+            Some((_, references @ 2..)) => *references -= 1,
+            _ => self.remove_handle(accounts, at, handle),
         }
-        self.handles.remove(&handle);
-        self.free_if_unused(accounts, at, id);
     }
 
     pub fn map(
@@ -95,7 +101,7 @@ impl VirtualMemory {
     ) {
         // A mapping that is still at this address had its unmap event lost.
         self.remove_mappings(accounts, at, address, size);
-        let id = self.handles.get(&handle).copied();
+        let id = self.handles.get(&handle).map(|&(id, _)| id);
         if let Some(physical) = id.and_then(|id| self.physical.get_mut(&id)) {
             physical.mappings += 1;
         }
@@ -162,6 +168,35 @@ impl VirtualMemory {
         self.ranges.get(&range)?.usage
     }
 
+    /// The address and size of each range that `device`'s pool lives in.
+    pub fn pool_ranges(&self, device: Device) -> impl Iterator<Item = [u64; 2]> {
+        let ranges = self.ranges.iter().filter(move |(_, range)| range.pool == Some(device));
+        ranges.map(|(&address, range)| [address, range.size])
+    }
+
+    /// The device and size of the memory that `handle` names.
+    pub fn by_handle(&self, handle: u64) -> Option<(Device, u64)> {
+        let physical = self.physical.get(&self.handles.get(&handle)?.0)?;
+        Some((physical.device, physical.size))
+    }
+
+    /// The device of the memory that is mapped at `address`.
+    pub fn device_at(&self, address: u64) -> Option<Device> {
+        Some(self.physical.get(&self.mapped_at(address)?)?.device)
+    }
+
+    fn mapped_at(&self, address: u64) -> Option<PhysicalId> {
+        let (start, mapping) = self.mappings.range(..=address).next_back()?;
+        mapping.physical.filter(|_| address - start < mapping.size)
+    }
+
+    fn remove_handle(&mut self, accounts: &mut Accounts, at: &ChangeContext, handle: u64) {
+        if let Some((id, _)) = self.handles.remove(&handle) {
+            self.physical.entry(id).and_modify(|physical| physical.handles -= 1);
+            self.free_if_unused(accounts, at, id);
+        }
+    }
+
     fn range_at(&mut self, address: u64) -> Option<(u64, &mut AddressRange)> {
         let (&start, range) = self.ranges.range_mut(..=address).next_back()?;
         (address - start < range.size).then_some((start, range))
@@ -186,9 +221,62 @@ impl VirtualMemory {
     }
 
     fn free_if_unused(&mut self, accounts: &mut Accounts, at: &ChangeContext, id: PhysicalId) {
-        if let Some(&Physical { device, size, handles: 0, mappings: 0 }) = self.physical.get(&id) {
+        if let Some(&Physical { device, size, handles: 0, mappings: 0, .. }) =
+            self.physical.get(&id)
+        {
             self.physical.remove(&id);
             accounts.entry(device).or_default().driver_free(at, !id, size);
+        }
+    }
+}
+
+/// No real mapping can start at this address.
+const SCRATCH_ADDRESS: u64 = u64::MAX - 1;
+
+impl VirtualMemory {
+    /// Writes the physical memory, its handles and its mappings.
+    pub fn checkpoint(&self, accounts: &Accounts, out: &mut CheckpointWriter) {
+        use DriverChange::{Created, Mapped, Released, Retained, Unmapped};
+        let (mut mappings, mut handles) =
+            (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        for (&address, mapping) in &self.mappings {
+            mappings.entry(mapping.physical).or_default().push((address, mapping.size));
+        }
+        for (&handle, &(id, references)) in &self.handles {
+            handles.entry(id).or_default().extend((0..references).map(|_| handle));
+        }
+        // What has no handle now goes first, because the driver may have reused its last one.
+        for (address, size) in mappings.remove(&None).unwrap_or_default() {
+            out.push_change(Mapped { handle: 0, address, size });
+        }
+        let mut all: Vec<_> = self.physical.iter().collect();
+        all.sort_unstable_by_key(|&(id, physical)| (physical.handles > 0, id));
+
+        for (id, &Physical { device, size, first_handle, .. }) in all {
+            let mut references = handles.remove(id).unwrap_or_default();
+            let held = references.pop();
+            let handle = held.unwrap_or(first_handle);
+            let stack = accounts.get(&device).and_then(|account| account.driver_stack(!id));
+            out.push_at(stack, EventKind::Driver(Created { device, handle, size }));
+            for (address, size) in mappings.remove(&Some(*id)).unwrap_or_default() {
+                out.push_change(Mapped { handle, address, size });
+            }
+            if held.is_none() {
+                out.push_change(Released { handle });
+            }
+            // Only mapped memory can be retained.
+            for other in references {
+                out.push_change(Mapped { handle, address: SCRATCH_ADDRESS, size: 1 });
+                out.push_change(Retained { handle: other, address: SCRATCH_ADDRESS });
+                out.push_change(Unmapped { address: SCRATCH_ADDRESS, size: 1 });
+            }
+        }
+    }
+
+    /// Writes either the pools' address ranges or the others.
+    pub fn checkpoint_ranges(&self, of_pools: bool, out: &mut CheckpointWriter) {
+        for (&address, range) in self.ranges.iter().filter(|it| it.1.pool.is_some() == of_pools) {
+            out.push_change(DriverChange::RangeReserved { address, size: range.size });
         }
     }
 }

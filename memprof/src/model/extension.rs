@@ -5,7 +5,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fact, FrameId, StackId};
+use super::fact::Fact;
+use super::resumed::ResumedProcess;
+use super::stack::{FrameId, StackId};
 
 /// No other note starts with a control character.
 const MARKER: char = '\u{1e}';
@@ -17,7 +19,51 @@ pub enum Extension {
     /// How the process ended. It may come before or after [`Fact::Exited`].
     Exit(ExitStatus),
     /// No later event uses these stacks or frames.
-    Retired { stacks: Vec<StackId>, frames: Vec<FrameId> },
+    Retired {
+        stacks: Vec<StackId>,
+        frames: Vec<FrameId>,
+    },
+    Resumed(ResumedProcess),
+    /// The collector has caught up after a stall, or a new one has replaced a dead one.
+    CollectorRecovered,
+    /// The cause of the obstacle in the preceding [`Fact::Allocator`].
+    AllocatorUnreadable(ReadFailure),
+}
+
+/// Why a process's allocator could not be read, where [`super::PoolReadError`] has no variant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ReadFailure {
+    Exited,
+    MemoryUnreadable,
+    LibraryUnreadable,
+    SymbolsMissing,
+    NotStarted,
+    Searching,
+    TimedOut,
+}
+
+impl ReadFailure {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Exited => "the process ended before its allocator was read",
+            Self::MemoryUnreadable => {
+                "the process's memory could not be opened; --verbose says why"
+            }
+            Self::LibraryUnreadable => {
+                "the framework's library could not be opened or parsed; --verbose says why"
+            }
+            Self::SymbolsMissing => {
+                "the framework's library lacks the allocator's symbols; it may be stripped"
+            }
+            Self::NotStarted => "the framework has not started its allocator",
+            Self::Searching => "the search for the allocator in the process's heap did not finish",
+            Self::TimedOut => {
+                "reading the process timed out; check for a file system that hangs, such as NFS"
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

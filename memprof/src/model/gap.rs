@@ -13,11 +13,18 @@ pub enum Gap {
     LateProbes,
     /// Part of the file failed its checks, and was skipped.
     Damage,
+    /// The trace had a gap before the checkpoint that this part of it starts from.
+    Inherited,
 }
 
 impl Gap {
-    const ALL: [Self; 4] =
-        [Self::CollectorDied, Self::CollectorStalled, Self::LateProbes, Self::Damage];
+    const ALL: [Self; 5] = [
+        Self::CollectorDied,
+        Self::CollectorStalled,
+        Self::LateProbes,
+        Self::Damage,
+        Self::Inherited,
+    ];
 
     /// The note for this gap. `rest` continues the sentence.
     pub fn note(self, rest: &str) -> Fact {
@@ -35,6 +42,7 @@ impl Gap {
             Self::CollectorStalled => "The collector stopped answering",
             Self::LateProbes => "memprof was stalled",
             Self::Damage => "The recording is damaged",
+            Self::Inherited => "Events were missed before this recording began",
         }
     }
 }

@@ -13,6 +13,7 @@ mod node;
 mod numbering;
 mod pool;
 mod process;
+mod resumed;
 mod stack;
 mod units;
 pub mod words;
@@ -24,7 +25,7 @@ pub use device::{Device, Gpu, GpuIndex, GpuProcess, GpuSnapshot, Vendor};
 pub use event::{
     DriverChange, Event, EventKind, Mark, MemoryKind, OUT_OF_MEMORY, PoolTotals, Sample,
 };
-pub use extension::{ExitStatus, Extension};
+pub use extension::{ExitStatus, Extension, ReadFailure};
 pub use fact::{Ending, Fact, FunctionId, Level, Library, LossReason, Region, SessionInfo};
 pub use gap::Gap;
 pub use identity::Identity;
@@ -34,6 +35,7 @@ pub use pool::{
     Block, BlockState, BlockTable, Counts, PeakStat, Polled, PoolReadError, Segment, TableReason,
 };
 pub use process::{ProcessId, title};
+pub use resumed::{ResumedDevice, ResumedProcess};
 pub use stack::{
     BEFORE_TRACING, Frame, FrameId, IN_COLLECTION, Origin, Owner, RangeId, Stack, StackId,
 };

@@ -4,7 +4,6 @@
 //! appended, new pages first, and there is no journal beside the file. So a kill loses at most the
 //! last write.
 
-mod checkpoint;
 pub(crate) mod chunk;
 mod fields;
 mod format;
@@ -13,7 +12,6 @@ mod recorder;
 mod write_order;
 mod writer;
 
-pub use self::checkpoint::Checkpoint;
 pub use self::reader::{event_count, is_recording, read};
 pub use self::recorder::Recorder;
 pub use self::writer::Writer;

@@ -16,7 +16,6 @@ use crate::export::legacy;
 use crate::files::output;
 use crate::ledger::{Ledger, Process};
 use crate::model::{Event, Fact, ProcessId, title};
-use crate::recording::Checkpoint;
 use crate::view;
 
 const BUNDLE_PREFIX: &str = "oom_dump_";
@@ -31,7 +30,7 @@ const RATE_LIMIT_INTERVAL: Duration = Duration::from_secs(10);
 pub struct FlightRecorder {
     config: FlightRecorderConfig,
     /// The state before the first of `recent`.
-    checkpoint: Checkpoint,
+    earlier: Ledger,
     recent: VecDeque<Event>,
     /// How many processes the ledger had forgotten at the last tick.
     forgotten: usize,
@@ -63,7 +62,7 @@ impl FlightRecorder {
         Bundle::begin(&config.directory)?;
         Ok(Self {
             config,
-            checkpoint: Checkpoint::default(),
+            earlier: Ledger::default(),
             recent: VecDeque::new(),
             forgotten: 0,
             ooms: OomCounter::default(),
@@ -80,7 +79,7 @@ impl FlightRecorder {
         self.recent.push_back(event.clone().redacted());
         let extra = if self.pending.is_empty() { 0 } else { EXTRA_EVENTS_WHILE_PENDING };
         while self.recent.len() > self.config.max_events + extra {
-            self.recent.pop_front().inspect(|old| self.checkpoint.apply(old));
+            self.recent.pop_front().inspect(|old| self.earlier.apply(old));
         }
         if let Some(process) = ledger.process(event.process)
             && self.ooms.take_new(process) > 0
@@ -99,7 +98,7 @@ impl FlightRecorder {
                 .retain(|it| it.process == ProcessId::NODE || ledger.process(it.process).is_some());
         }
         self.ooms.prune(ledger);
-        self.checkpoint.retain_processes(|id| ledger.process(id).is_some());
+        self.earlier.retain_processes(|it| it.exited.is_none() && ledger.process(it.id).is_some());
         let due: Vec<_> = self
             .pending
             .extract_if(.., |_, (since, _)| is_last || since.elapsed() >= WRITE_DELAY)
@@ -124,8 +123,8 @@ impl FlightRecorder {
         let start = self.recent.front().map_or(0, |event| event.time);
         let closed = Event::fact(ledger.duration, ProcessId::NODE, Fact::Closed);
         let events: Vec<_> = self
-            .checkpoint
-            .events(start)
+            .earlier
+            .checkpoint(start)
             .into_iter()
             .chain(self.recent.iter().cloned())
             .chain([closed])

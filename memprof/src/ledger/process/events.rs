@@ -4,7 +4,7 @@ use super::state::Process;
 use crate::ledger::change_context::ChangeContext;
 use crate::ledger::node_context::NodeContext;
 use crate::ledger::{OomKind, Phase, Trend};
-use crate::model::{BEFORE_TRACING, DriverChange, Event, EventKind, Level, Polled, Sample};
+use crate::model::{BEFORE_TRACING, DriverChange, Event, EventKind, Polled, Sample};
 
 impl Process {
     pub(super) fn apply_frequent(&mut self, event: &Event, context: NodeContext) {
@@ -58,8 +58,12 @@ impl Process {
             EventKind::Polled(Polled::Counts { device, counts }) => {
                 let pool = self.memory.pool(device);
                 let known = pool.counts.and_then(|counts| counts.out_of_memory).unwrap_or(0);
+                if pool.counts.is_some_and(|last| counts.allocations < last.allocations) {
+                    // Another reader has taken over and counts from zero, so the trend's clock does.
+                    pool.trend = Trend::default();
+                }
                 pool.poll_counts(at, counts);
-                if context.level == Level::Counters && counts.out_of_memory > Some(known) {
+                if context.is_unprobed && counts.out_of_memory > Some(known) {
                     self.apply_used(time, node);
                     self.record_oom(event, device, None, OomKind::Counted, context);
                 }

@@ -5,7 +5,7 @@ use crate::ledger::change_context::ChangeContext;
 use crate::ledger::notes::add_note;
 use crate::ledger::teardown::Teardown;
 use crate::ledger::{Phase, Stacks};
-use crate::model::{Device, Event, Fact, Region};
+use crate::model::{Device, Event, Extension, Fact, Region};
 
 impl Process {
     pub(super) fn apply_fact(&mut self, event: &Event, fact: &Fact, stacks: &Stacks) {
@@ -28,6 +28,7 @@ impl Process {
             Fact::Exec => {
                 self.memory.clear(at);
                 (self.framework, self.obstacle, self.fork_filter) = (None, None, None);
+                (self.read_failure, self.has_missed_events) = (None, false);
                 self.teardown = Teardown::default();
                 self.visibility = None;
                 self.libraries.iter_mut().for_each(|library| library.late = false);
@@ -36,18 +37,20 @@ impl Process {
                 if *late && library.is_framework() {
                     self.training.skip_setup();
                 }
-                if !self.libraries.iter().any(|known| known.path == *path) {
-                    self.libraries.push(ProbedLibrary {
+                match self.libraries.iter_mut().find(|known| known.path == *path) {
+                    // A new collector has taken over.
+                    Some(known) => known.late |= *late && self.has_missed_events,
+                    None => self.libraries.push(ProbedLibrary {
                         library: *library,
                         path: path.clone(),
                         late: *late,
-                    });
+                    }),
                 }
             }
             // The driver reads the environment once, so the earliest reading is the best.
             Fact::Visibility(visibility) => drop(self.visibility.get_or_insert(visibility.clone())),
             Fact::Allocator { framework, obstacle, may_be_copy } => {
-                (self.framework, self.obstacle) = (*framework, *obstacle);
+                (self.framework, self.obstacle, self.read_failure) = (*framework, *obstacle, None);
                 let is_on_gpu = !self.usage.gpus.is_empty()
                     || self.accounts().keys().any(|&it| it != Device::Cpu);
                 self.fork_filter = (*may_be_copy && !is_on_gpu)
@@ -78,6 +81,7 @@ impl Process {
             Fact::Orphan { is_idle } => self.orphan = Some(is_idle.then_some(event.time)),
             Fact::OomKilled { limit } => self.oom_kill = Some((event.time, *limit)),
             Fact::Thread { id, name, stack } => {
+                self.used_stacks.insert(*stack);
                 self.threads.push(ThreadStack { id: *id, name: name.clone(), stack: *stack });
             }
             Fact::Ending(ending) => {
@@ -87,7 +91,18 @@ impl Process {
                 self.exited.get_or_insert(event.time);
                 self.teardown.on_exit();
             }
-            Fact::Note { text } => add_note(&mut self.notes, text),
+            Fact::Note { text } => match Extension::of(fact) {
+                None => add_note(&mut self.notes, text),
+                Some(Extension::Exit(status)) => self.exit_status = Some(status),
+                Some(Extension::AllocatorUnreadable(cause)) => self.read_failure = Some(cause),
+                Some(Extension::Resumed(resumed)) => {
+                    resumed.devices.iter().for_each(|device| self.memory.resume(at, device));
+                    if let Some(thread) = resumed.finalizing_thread {
+                        self.teardown = Teardown::Waiting(thread);
+                    }
+                }
+                Some(_) => {}
+            },
             // The other facts belong to the node.
             _ => {}
         }

@@ -1,5 +1,6 @@
 //! One process: its state, and the filters that its events pass before they are applied.
 
+mod checkpoint;
 mod devices;
 mod events;
 mod facts;
@@ -13,6 +14,9 @@ use crate::model::Event;
 
 impl Process {
     pub(super) fn apply(&mut self, event: &Event, context: NodeContext) {
+        if event.stack != 0 {
+            self.used_stacks.insert(event.stack);
+        }
         if let Some(fork_filter) = self.fork_filter.take_if(|filter| filter.shows_gpu_use(event)) {
             fork_filter.into_deferred().iter().for_each(|event| self.apply(event, context));
         }

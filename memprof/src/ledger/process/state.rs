@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashSet;
+
 use crate::ledger::fork_filter::ForkFilter;
 use crate::ledger::memory::ProcessMemory;
 use crate::ledger::oom_events::OomEvents;
@@ -9,8 +11,8 @@ use crate::ledger::teardown::Teardown;
 use crate::ledger::training::Sequence;
 use crate::ledger::{Account, Accounts, Calls, SegmentUse, Training, Usage};
 use crate::model::{
-    BlockTable, Device, FunctionId, Identity, Library, Nanos, PoolReadError, ProcessId, Region,
-    Segment, StackId, Visibility,
+    BlockTable, Device, EventKind, ExitStatus, FunctionId, Identity, Library, Nanos, PoolReadError,
+    ProcessId, ReadFailure, Region, Segment, StackId, Visibility,
 };
 
 #[derive(Debug)]
@@ -41,6 +43,11 @@ pub struct Process {
     pub oom_kill: Option<(Nanos, Option<u64>)>,
     /// The process has allocated through a framework or on a GPU, and so is past its imports.
     pub is_at_work: bool,
+    /// The process was running during a gap or a loss of events.
+    pub(in crate::ledger) has_missed_events: bool,
+    pub(in crate::ledger) used_stacks: FxHashSet<StackId>,
+    pub(super) exit_status: Option<ExitStatus>,
+    pub(super) read_failure: Option<ReadFailure>,
     pub(super) fork_filter: Option<ForkFilter>,
     pub(super) sequence: Sequence,
     pub(super) visibility: Option<Visibility>,
@@ -85,6 +92,10 @@ impl Process {
             orphan: None,
             oom_kill: None,
             is_at_work: false,
+            has_missed_events: false,
+            used_stacks: FxHashSet::default(),
+            exit_status: None,
+            read_failure: None,
             fork_filter: None,
             sequence: 0,
             visibility: None,
@@ -102,6 +113,22 @@ impl Process {
     /// When the interpreter began to tear down or, failing that, when the process exited.
     pub fn end(&self) -> Option<Nanos> {
         self.teardown.since().or(self.exited)
+    }
+
+    /// How the process ended, if that is known.
+    pub fn exit_status(&self) -> Option<ExitStatus> {
+        self.exit_status
+    }
+
+    /// Why the framework's allocator cannot be read, if it cannot.
+    pub fn unreadable_reason(&self) -> Option<&'static str> {
+        self.read_failure.map(ReadFailure::reason).or(self.obstacle.map(PoolReadError::reason))
+    }
+
+    /// The device and size of what a free, a release or an unmap refers to, which its event may
+    /// lack. Call it before the event is applied.
+    pub(crate) fn target_of(&self, kind: &EventKind) -> Option<(Device, Option<u64>)> {
+        self.memory.target_of(kind)
     }
 
     /// How often the process has run out of memory, on any device.
