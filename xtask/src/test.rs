@@ -8,6 +8,7 @@ use crate::machine::{self, CommandExt as _};
 use crate::{dist, gpu_check, workspace};
 
 const PACKAGES: &[&str] = &[
+    "bindfs",
     "busybox-static",
     "chromium",
     "chromium-driver",

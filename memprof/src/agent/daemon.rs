@@ -15,7 +15,7 @@ use super::investigator::Investigator;
 use super::oom_history::OomHistory;
 use super::rolling::RollingRecording;
 use crate::analysis::{Detail, Summary};
-use crate::capture::Target;
+use crate::capture::{CaptureHealth, Target};
 use crate::export::metrics::{AgentStatus, Metrics, public_finding};
 use crate::files::output;
 use crate::host::process;
@@ -83,7 +83,6 @@ pub fn run(config: AgentConfig) -> Result<()> {
     let stopped = session.run(&mut agent, None)?;
     agent.investigator.iter_mut().for_each(Investigator::stop);
     agent.recording.close(stopped.ledger.duration);
-    ensure!(!stopped.collector_died, "the collector died. Start the agent again");
     stopped.finish()
 }
 
@@ -108,8 +107,7 @@ fn lock(directory: &Path) -> Result<File> {
 }
 
 impl SessionHandler for Agent {
-    /// Without its collector the agent would only look alive, so it exits to be restarted.
-    const NEEDS_COLLECTOR: bool = true;
+    const RESTARTS_COLLECTOR: bool = true;
 
     fn on_start(&mut self) {
         log::info!("{}", self.start_message);
@@ -124,7 +122,7 @@ impl SessionHandler for Agent {
     fn on_tick(&mut self, pipeline: &mut EventPipeline) -> ControlFlow<()> {
         let (start, ledger) = (Instant::now(), &mut pipeline.ledger);
         if start >= self.next_publish && ledger.node.resident.current().is_some() {
-            self.publish(ledger);
+            self.publish(ledger, pipeline.capture);
             let forgotten = ledger.forgotten;
             ledger.forget_exited(ledger.duration.saturating_sub(EXIT_GRACE_PERIOD));
             // The heap is trimmed one round later, when the recording has dropped them too.
@@ -143,7 +141,7 @@ impl SessionHandler for Agent {
 }
 
 impl Agent {
-    fn publish(&mut self, ledger: &Ledger) {
+    fn publish(&mut self, ledger: &Ledger, capture: CaptureHealth) {
         let mut summary = Summary::of(None, ledger, Detail { is_brief: true, ..Detail::default() });
         for (cause, count) in self.ooms.update(ledger, &summary) {
             self.metrics.count_ooms(cause, count);
@@ -159,11 +157,23 @@ impl Agent {
             json!({ "schema_version": 1, "findings": current.chain(past).collect::<Vec<_>>() });
         let is_recording = self.recording.is_recording();
         let (cpu_seconds, resident_bytes) = process::own_overhead();
+        let status = AgentStatus {
+            is_recording,
+            cpu_seconds,
+            resident_bytes,
+            event_lag: capture.lag,
+            collector_restarts: capture.collector_restarts,
+        };
+        let health = match (capture.is_collector_down, is_recording) {
+            (true, _) => Health::CollectorDown,
+            (false, false) => Health::NotRecording,
+            (false, true) => Health::Ok,
+        };
         self.publisher.publish(
-            self.metrics
-                .encode(&summary, AgentStatus { is_recording, cpu_seconds, resident_bytes }),
+            self.metrics.encode(&summary, status),
             findings.to_string(),
-            if is_recording { Health::Ok } else { Health::NotRecording },
+            health,
+            capture.lag,
         );
     }
 }

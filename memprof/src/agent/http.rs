@@ -21,20 +21,21 @@ use tokio::task::JoinHandle;
 const MAX_CONNECTIONS: usize = 64;
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 const MIN_STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const COLLECTOR_DOWN: &str = "the collector is dead or does not answer, so only counters are read";
 
 #[derive(Clone)]
 pub struct Publisher {
     pages: Arc<Mutex<Arc<Pages>>>,
-    /// With no update for this long, the agent counts as stalled.
+    /// With no complete events for this long, the agent counts as stalled.
     stall_timeout: Duration,
 }
 
 #[derive(Clone, Copy, Default)]
 pub enum Health {
+    #[default]
     Ok,
     NotRecording,
-    #[default]
-    Stalled,
+    CollectorDown,
 }
 
 #[derive(Default)]
@@ -43,12 +44,14 @@ struct Pages {
     findings: String,
     health: Health,
     updated: Option<Instant>,
+    /// How old the newest complete events were at the update.
+    lag: Duration,
 }
 
 impl Publisher {
-    pub fn publish(&self, metrics: String, findings: String, health: Health) {
+    pub fn publish(&self, metrics: String, findings: String, health: Health, lag: Duration) {
         *self.pages.lock().unwrap_or_else(PoisonError::into_inner) =
-            Arc::new(Pages { metrics, findings, health, updated: Some(Instant::now()) });
+            Arc::new(Pages { metrics, findings, health, updated: Some(Instant::now()), lag });
     }
 
     fn get(&self) -> Arc<Pages> {
@@ -58,15 +61,20 @@ impl Publisher {
     /// The reply of `/healthz`. A fault that a restart would not fix is reported, but with 200.
     fn health_at(&self, now: Instant) -> (StatusCode, Value) {
         let pages = self.get();
-        let is_fresh = pages.updated.is_some_and(|time| now - time <= self.stall_timeout);
-        let (code, status, reason) = match if is_fresh { pages.health } else { Health::Stalled } {
+        let age = pages.updated.map_or(Duration::MAX, |time| now - time);
+        let stalled = |reason| (StatusCode::SERVICE_UNAVAILABLE, "stalled", Some(reason));
+        let degraded = |reason| (StatusCode::OK, "degraded", Some(reason));
+        let (code, status, reason) = match pages.health {
+            _ if age > self.stall_timeout => stalled("the agent has stopped updating"),
+            Health::CollectorDown if age + pages.lag > self.stall_timeout => {
+                stalled(COLLECTOR_DOWN)
+            }
+            _ if age + pages.lag > self.stall_timeout => {
+                stalled("events have stopped arriving, or are far behind")
+            }
+            Health::CollectorDown => degraded(COLLECTOR_DOWN),
+            Health::NotRecording => degraded("the recording cannot be written"),
             Health::Ok => (StatusCode::OK, "ok", None),
-            Health::NotRecording => {
-                (StatusCode::OK, "degraded", Some("the recording cannot be written"))
-            }
-            Health::Stalled => {
-                (StatusCode::SERVICE_UNAVAILABLE, "stalled", Some("the agent has stopped updating"))
-            }
         };
         (code, json!({ "status": status, "reason": reason }))
     }
@@ -136,13 +144,17 @@ mod tests {
     fn only_a_stalled_agent_fails_its_health_check() {
         let stall_timeout = Duration::from_secs(3600);
         let publisher = Publisher { pages: Arc::default(), stall_timeout };
-        let check = |health, age| {
-            publisher.publish(String::new(), String::new(), health);
+        let check = |health, age, lag| {
+            publisher.publish(String::new(), String::new(), health, lag);
             let (code, body) = publisher.health_at(Instant::now() + age);
             format!("{} {}", code.as_u16(), body["status"].as_str().unwrap())
         };
-        assert_eq!(check(Health::Ok, Duration::ZERO), "200 ok");
-        assert_eq!(check(Health::NotRecording, Duration::ZERO), "200 degraded");
-        assert_eq!(check(Health::Ok, 2 * stall_timeout), "503 stalled");
+        let (none, long) = (Duration::ZERO, 2 * stall_timeout);
+        assert_eq!(check(Health::Ok, none, none), "200 ok");
+        assert_eq!(check(Health::NotRecording, none, none), "200 degraded");
+        assert_eq!(check(Health::CollectorDown, none, none), "200 degraded");
+        assert_eq!(check(Health::Ok, long, none), "503 stalled");
+        assert_eq!(check(Health::Ok, none, long), "503 stalled");
+        assert_eq!(check(Health::CollectorDown, none, long), "503 stalled");
     }
 }

@@ -119,7 +119,7 @@ impl Investigator {
                     id.pid(),
                     path.with_extension("txt").display()
                 );
-                self.results.insert(id, (Instant::now(), summary.findings));
+                self.results.insert(id, (Instant::now(), summary.into_summary().findings));
             }
             Err(error) => log::warn!("the investigation of process {} failed: {error:#}", id.pid()),
         }

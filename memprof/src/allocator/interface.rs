@@ -90,7 +90,10 @@ pub struct Totals {
 pub trait PoolReader: Send {
     /// Takes a newly mapped file for which [`Allocator::pool_library_vendor`] is `Some`.
     /// `resolve` gives the addresses of the symbols that the file defines, of those named.
-    fn add_library(&mut self, resolve: &dyn Fn(&[&str]) -> Vec<u64>);
+    fn add_library(&mut self, resolve: &mut dyn FnMut(&[&str]) -> Vec<u64>);
+
+    /// Whether a library has had the symbols that lead to the pools.
+    fn has_symbols(&self) -> bool;
 
     /// Looks for new pools. A long search stops at `deadline`, and resumes at the next call.
     fn find_pools(&mut self, memory: &ProcessMemory, deadline: Instant);

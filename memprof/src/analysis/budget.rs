@@ -1,8 +1,9 @@
 //! Budgets: limits that a run must stay within, as in CI.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 
 use super::compare::Comparison;
+use super::completeness::missing_events;
 use super::findings::{Kind, Severity};
 use super::summary::Summary;
 use crate::model::words::{percent, size};
@@ -32,33 +33,62 @@ pub enum Increase {
 }
 
 impl Budget {
-    /// A message for each exceeded limit. A limit that cannot be checked is an error, never a pass.
+    /// A message for each exceeded limit. If what was seen exceeds none, but is not all that
+    /// happened, that is an error and never a pass.
     pub fn breaches(&self, summary: &Summary) -> Result<Vec<String>> {
-        let mut breaches = Vec::new();
-        if let Some(limit) = self.max_peak {
-            let peaks = summary
-                .main_devices()
-                .filter_map(|(process, device)| Some((device.peak()?, process.pid, device.device)));
-            match peaks.max() {
-                None => bail!(
-                    "--max-peak cannot be checked, as no peak was measured. `memprof info` says which levels work here"
-                ),
-                Some((peak, pid, device)) if peak > limit => {
-                    breaches.push(format!(
-                        "process {pid} peaked at {} on {device}, exceeding --max-peak {}",
-                        size(peak),
-                        size(limit)
-                    ));
-                }
-                Some(_) => {}
-            }
+        let breaches = self.seen_breaches(summary);
+        let flag = match (self.max_peak, self.fail_on.is_empty()) {
+            _ if !breaches.is_empty() => return Ok(breaches),
+            (None, true) => return Ok(breaches),
+            (Some(_), _) => "--max-peak",
+            (None, false) => "--fail-on",
+        };
+        if let Some(cause) = missing_events(summary.recordings.iter().flat_map(|it| &it.caveats)) {
+            bail!("{flag} cannot be checked, as {cause}");
         }
-        if !self.fail_on.is_empty()
-            && summary.main_devices().all(|(_, device)| device.peak().is_none())
-        {
+        if summary.main_devices().all(|(_, device)| device.peak().is_none()) {
+            let what = if self.max_peak.is_some() { "peak" } else { "process's memory" };
             bail!(
-                "--fail-on cannot be checked, as no process's memory was measured. `memprof info` says which levels work here"
+                "{flag} cannot be checked, as no {what} was measured. `memprof info` says which levels work here"
             );
+        }
+        Ok(breaches)
+    }
+
+    /// The breaches of `--max-peak` and `--fail-on` by `after`, and of `--max-increase` by both.
+    pub fn breaches_of_comparison(
+        &self,
+        before: &Summary,
+        after: &Summary,
+        comparison: &Comparison,
+    ) -> Result<Vec<String>> {
+        // A baseline that lacks events may have had a higher peak, so no rise over it is certain.
+        let increase = match missing_events(before.recordings.iter().flat_map(|it| &it.caveats)) {
+            Some(cause) if self.max_increase.is_some() => {
+                Err(anyhow!("--max-increase cannot be checked, as in BEFORE {cause}"))
+            }
+            _ => self.increase_breach(comparison).map(Vec::from_iter),
+        };
+        match (self.breaches(after), increase) {
+            (Ok(own), Ok(increase)) => Ok([own, increase].concat()),
+            (Ok(seen), Err(_)) | (Err(_), Ok(seen)) if !seen.is_empty() => Ok(seen),
+            (Err(error), _) | (_, Err(error)) => Err(error),
+        }
+    }
+
+    fn seen_breaches(&self, summary: &Summary) -> Vec<String> {
+        let mut breaches = Vec::new();
+        let peaks = summary
+            .main_devices()
+            .filter_map(|(process, device)| Some((device.peak()?, process.pid, device.device)));
+        if let Some((limit, (peak, pid, device))) = self.max_peak.zip(peaks.max())
+            && peak > limit
+        {
+            breaches.push(format!(
+                "process {pid} peaked at {} on {device}, exceeding --max-peak {}",
+                size(peak),
+                size(limit)
+            ));
         }
         for finding in &summary.findings {
             let matches = |trigger: &Trigger| match *trigger {
@@ -77,7 +107,7 @@ impl Budget {
                 ));
             }
         }
-        Ok(breaches)
+        breaches
     }
 
     /// A message if the peak rose by more than `max_increase`.
@@ -94,6 +124,9 @@ impl Budget {
             Increase::Bytes(bytes) => (bytes, size(bytes)),
         };
         let is_exceeded = after.saturating_sub(before) > limit;
+        if let Some(cause) = missing_events(&comparison.caveats).filter(|_| !is_exceeded) {
+            bail!("--max-increase cannot be checked, as {cause}");
+        }
         Ok(is_exceeded.then(|| {
             format!(
                 "the peak rose from {} to {}, exceeding --max-increase {limit_text}",

@@ -1,5 +1,6 @@
 //! What a recording cannot show. No data is not the same as no risk.
 
+use super::completeness;
 use super::device_view::DeviceView;
 use crate::ledger::{Ledger, Trend};
 use crate::model::{Level, Nanos};
@@ -29,20 +30,12 @@ fn is_measured(view: &DeviceView) -> bool {
 
 pub(super) fn list(ledger: &Ledger, views: &[DeviceView]) -> Vec<&'static str> {
     if !views.iter().any(is_measured) && views.iter().all(|view| view.process.regions.is_empty()) {
-        return vec!["No process's memory was measured, so nothing can be concluded."];
+        let nothing = "No process's memory was measured, so nothing can be concluded.";
+        return [nothing].into_iter().chain(completeness::caveats(ledger)).collect();
     }
     let has_pool = views.iter().any(|view| view.account.pool.is_known());
     let is_imported = ledger.is_imported();
     let caveats = [
-        (!has_history(views), "The recording is too short to show a leak or growth."),
-        (
-            !ledger.closed,
-            "The recording is truncated, so later events are missing, including any OOM.",
-        ),
-        (
-            ledger.lost_events() > 0,
-            "Events were lost, so a spike or an OOM may be missing, and a block may have the wrong call site.",
-        ),
         (
             is_imported,
             "An imported file has only samples: it has no call sites, and misses spikes between samples.",
@@ -56,5 +49,8 @@ pub(super) fn list(ledger: &Ledger, views: &[DeviceView]) -> Vec<&'static str> {
             "Level driver records no call sites for tensors.",
         ),
     ];
-    caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()
+    let too_short =
+        (!has_history(views)).then_some("The recording is too short to show a leak or growth.");
+    let others = caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text));
+    too_short.into_iter().chain(completeness::caveats(ledger)).chain(others).collect()
 }

@@ -1,8 +1,10 @@
 //! One device as a single series: the sum over its processes.
 
+use std::ops::Range;
+
 use super::device_name::DeviceName;
 use super::device_view::{DeviceView, Reading, device_views};
-use crate::ledger::{Ledger, TimeSeries};
+use crate::ledger::{Ledger, Process, TimeSeries};
 use crate::model::{Nanos, total};
 
 /// The number of intervals in which [`DeviceTotals::peak`] sums the processes.
@@ -106,24 +108,21 @@ impl<'a> DeviceTotals<'a> {
     /// The peaks in each of `count` equal intervals of the trace.
     pub fn history(&self, count: usize) -> Vec<Sums> {
         let end = self.ledger.duration;
-        let mut parts = vec![[0_u64; 3]; count];
-        let views =
-            self.views.iter().map(|view| (series_of(view), view.process.exited.unwrap_or(end)));
-        for (all_series, until) in views.chain([([self.whole; 3], end)]) {
-            let alive = (u128::from(until) * count as u128 / (u128::from(end) + 1)) as usize + 1;
-            for (index, series) in
-                all_series.into_iter().enumerate().filter_map(|(i, it)| Some((i, it?)))
-            {
-                for (part, value) in parts.iter_mut().zip(series.history(0, end, count)).take(alive)
-                {
-                    part[index] = part[index].saturating_add(value.unwrap_or(0));
-                }
+        let history = |series: [Option<&TimeSeries>; 3]| {
+            series.map(|it| it.map(|it| it.history(0, end, count)))
+        };
+        let part_of =
+            |time: Nanos| (u128::from(time) * count as u128 / (u128::from(end) + 1)) as usize;
+        let mut parts = vec![Vec::new(); count];
+        for (lifetime, series) in self.holders(|_| true) {
+            let (history, last) = (history(series), part_of(lifetime.end.min(end)));
+            for (index, part) in parts.iter_mut().enumerate().take(last + 1) {
+                let bytes =
+                    history.each_ref().map(|it| it.as_ref().and_then(|it| it[index]).unwrap_or(0));
+                part.extend((bytes != [0; 3]).then(|| (lifetime.clone(), bytes)));
             }
         }
-        parts
-            .into_iter()
-            .map(|[allocated, reserved, used]| Sums { allocated, reserved, used })
-            .collect()
+        parts.iter().map(|part| self.add_up(part)).collect()
     }
 
     fn sum(
@@ -131,11 +130,44 @@ impl<'a> DeviceTotals<'a> {
         includes: impl Fn(&DeviceView) -> bool,
         read: impl Fn(&TimeSeries) -> Option<u64>,
     ) -> Sums {
-        let all = || {
-            self.views.iter().filter(|view| includes(view)).map(series_of).chain([[self.whole; 3]])
+        let bytes =
+            |series: [Option<&TimeSeries>; 3]| series.map(|it| it.and_then(&read).unwrap_or(0));
+        self.add_up(&Vec::from_iter(
+            self.holders(includes).map(|(lifetime, it)| (lifetime, bytes(it))),
+        ))
+    }
+
+    /// The lifetime and the series of each process, or else those of the whole device.
+    fn holders(
+        &self,
+        includes: impl Fn(&DeviceView) -> bool,
+    ) -> impl Iterator<Item = (Range<Nanos>, [Option<&'a TimeSeries>; 3])> {
+        let lifetime = |process: &Process| {
+            process.first_seen..process.exited.unwrap_or(Nanos::MAX).max(process.first_seen)
         };
-        let [allocated, reserved, used] =
-            [0, 1, 2].map(|index| total(all().filter_map(|it| read(it[index]?))));
+        let views = self.views.iter().filter(move |view| includes(view));
+        views
+            .map(move |view| (lifetime(view.process), series_of(view)))
+            .chain([(0..Nanos::MAX, [self.whole; 3])])
+    }
+
+    /// The highest sum over processes that were alive together. Even they may have taken turns, so
+    /// it counts only as far as the device's total. Managed memory lets one process exceed that.
+    fn add_up(&self, holders: &[(Range<Nanos>, [u64; 3])]) -> Sums {
+        let [allocated, reserved, used] = [0, 1, 2].map(|index| {
+            let changes = holders.iter().flat_map(|(lifetime, bytes)| {
+                let bytes = i128::from(bytes[index]);
+                [(lifetime.start, false, bytes), (lifetime.end, true, -bytes)]
+            });
+            let mut changes: Vec<_> = changes.collect();
+            changes.sort_unstable();
+            let sums = changes.iter().scan(0, |sum, &(.., change)| {
+                *sum += change;
+                Some(u64::try_from(*sum).unwrap_or(u64::MAX))
+            });
+            let largest = holders.iter().map(|(_, bytes)| bytes[index]).max().unwrap_or(0);
+            sums.max().unwrap_or(0).min(self.capacity().unwrap_or(u64::MAX)).max(largest)
+        });
         Sums { allocated, reserved, used }
     }
 }

@@ -4,9 +4,11 @@
 
 mod elf;
 mod module;
+mod unwind_rule;
 pub mod x86_64;
 
 #[doc(hidden)]
 pub use crate::compat::binary::*;
 pub use elf::{Elf, Symbol};
 pub use module::{Module, Registers, UnwindContext};
+pub(crate) use unwind_rule::{Caller, UnwindRule};

@@ -1,5 +1,7 @@
 //! Unwinds through one file's functions and names them. Addresses here are the file's own, before
 //! relocation, so one module serves every process that maps the file.
+//!
+//! This maps the file and trusts its DWARF to end, so only the symbolizer process uses it.
 
 use std::fs::File;
 use std::ops::{Deref, Range};
@@ -47,7 +49,7 @@ pub struct UnwindContext {
 
 impl Default for UnwindContext {
     fn default() -> Self {
-        // A debug link in the job's file must not make root open another file.
+        // A debug link in the job's file must not make memprof open another file.
         let symbolizer =
             Symbolizer::builder().set_debug_dirs(Some([""; 0])).enable_auto_reload(false).build();
         Self { rules: CacheX86_64::new(), symbolizer }
@@ -63,7 +65,7 @@ impl Module {
             let (addresses, offset) = elf.section(name)?;
             let size = addresses.end - addresses.start;
             offset.checked_add(size).filter(|&end| end <= length)?;
-            // SAFETY: the unwinder checks all that it reads, and `is_intact` guards against truncation.
+            // SAFETY: the unwinder checks all that it reads, and a truncation can only raise `SIGBUS`.
             let bytes = unsafe { MmapOptions::new().offset(offset).len(size as usize).map(&file) };
             Some((addresses, MappedSection(Some(bytes.ok()?))))
         };

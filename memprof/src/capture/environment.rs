@@ -53,7 +53,7 @@ fn environ_address(pid: u32, files: Option<&JobFiles>) -> Option<u64> {
     let mut mapped = host::mappings(pid, |path| path == executable || is_libc(path));
     host::keep_first_of_each_file(&mut mapped);
     mapped.sort_by_key(|file| file.path != executable);
-    mapped.iter().find_map(|file| symbols::addresses(file, files, &["__environ"]).pop())
+    mapped.iter().find_map(|file| symbols::addresses(file, files, &["__environ"])?.pop())
 }
 
 #[cfg(test)]

@@ -5,12 +5,19 @@ use std::collections::VecDeque;
 use super::sampler::Reading;
 use crate::model::{Event, EventKind, Fact, Nanos, ProcessId};
 
+/// Past this many, readings go ahead of a collector that lags.
+const MAX_WAITING_READINGS: usize = 4096;
+
 #[derive(Default)]
 pub struct Merger {
     /// Readings that wait for the collector's events of their time.
     waiting: VecDeque<Reading>,
     /// The processes that began to tear down since the last merged reading, and when.
     endings: Vec<(ProcessId, Nanos)>,
+    /// The time up to which events have been merged.
+    merged_until: Nanos,
+    /// The time of the last reading that did not wait for the collector.
+    overtaken_until: Nanos,
 }
 
 impl Merger {
@@ -20,7 +27,12 @@ impl Merger {
 
     /// Merges into `probed` the readings up to `complete_until`. Later ones stay queued, because
     /// the collector may still send events that precede them.
-    pub fn merge(&mut self, probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
+    pub fn merge(&mut self, mut probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
+        // Time never runs backwards, so what a reading has overtaken is stamped late.
+        for event in probed.iter_mut().take_while(|event| event.time < self.overtaken_until) {
+            event.time = self.overtaken_until;
+        }
+        self.merged_until = self.merged_until.max(complete_until);
         // Most batches have no reading, and need no copy.
         if self.waiting.is_empty() {
             self.endings.extend(probed.iter().filter_map(as_ending));
@@ -33,12 +45,24 @@ impl Merger {
             merged.push(event);
         }
         self.take_until(complete_until, &mut merged);
+        if self.waiting.len() > MAX_WAITING_READINGS {
+            merged.extend(self.take_all());
+        }
         merged
     }
 
     /// The events of all queued readings, for when no probed event will follow.
     pub fn take_all(&mut self) -> Vec<Event> {
-        self.merge(Vec::new(), Nanos::MAX)
+        let (Some(last), mut merged) = (self.waiting.back(), Vec::new()) else { return Vec::new() };
+        self.merged_until = self.merged_until.max(last.finished);
+        self.overtaken_until = self.merged_until;
+        self.take_until(Nanos::MAX, &mut merged);
+        merged
+    }
+
+    /// A fact of the node, as an event that follows all those merged so far.
+    pub fn stamp(&self, fact: Fact) -> Event {
+        Event::fact(self.merged_until, ProcessId::NODE, fact)
     }
 
     fn take_until(&mut self, time: Nanos, merged: &mut Vec<Event>) {
@@ -88,7 +112,7 @@ mod tests {
     }
 
     fn merger<const N: usize>(readings: [Reading; N]) -> Merger {
-        Merger { waiting: readings.into(), endings: Vec::new() }
+        Merger { waiting: readings.into(), ..Merger::default() }
     }
 
     #[test]
@@ -105,6 +129,14 @@ mod tests {
         let mut merger = merger([periodic(30, 40)]);
         assert_eq!(merger.merge(Vec::new(), 39), []);
         assert_eq!(merger.merge(vec![probed(39)], 40), [probed(39), sample(40)]);
+    }
+
+    #[test]
+    fn samples_overtake_a_collector_that_lags_too_far_and_time_still_runs_forwards() {
+        let mut merger = Merger::default();
+        (1..=5000).for_each(|time| merger.push(periodic(time, time)));
+        assert_eq!(merger.merge(Vec::new(), 0).len(), 5000);
+        assert_eq!(merger.merge(vec![probed(9), probed(6000)], 6000), [probed(5000), probed(6000)]);
     }
 
     #[test]

@@ -13,14 +13,17 @@ mod launch;
 mod libraries;
 mod merge;
 mod pools;
+mod probe_stream;
 mod protocol;
 mod remote;
 mod sampler;
 mod session_info;
 mod snapshot;
 mod stacks;
+mod symbolizer;
 mod symbols;
 mod target;
+mod timeouts;
 mod visibility;
 
 use std::time::Duration;
@@ -33,33 +36,50 @@ pub use self::collector::{check_probes, connect_to_memprof, return_probes_are_sa
 pub use self::identity::identify;
 pub use self::launch::GatedCommand;
 use self::merge::Merger;
+use self::probe_stream::{ProbeStream, STALL_SECONDS, Update};
 pub use self::protocol::{Features, Request};
 pub use self::remote::Collector;
-use self::remote::{Batch, CollectorConnection};
 use self::sampler::{Reading, Sampler};
 pub use self::session_info::describe_session;
 pub use self::snapshot::snapshot;
+pub(crate) use self::symbolizer::serve_symbols;
 pub use self::target::Target;
 #[doc(hidden)]
 pub use crate::compat::capture::*;
 use crate::host::Gpus;
-use crate::model::{Event, Fact, Nanos, ProcessId};
+use crate::model::words::duration;
+use crate::model::{Event, Extension, Fact, Gap, Nanos, ProcessId};
 
-pub(crate) const COLLECTOR_DIED_NOTE: &str = "The collector died, so only counters were recorded from then on, and allocated and reserved are stale.";
+pub(crate) const COLLECTOR_DIED_NOTE: &str = "The collector died, so no allocation or driver call is traced until one is started again. Counters are still read.";
 /// How long a driver that hangs may delay the start or the end.
 const SAMPLER_TIMEOUT: Duration = Duration::from_secs(2);
 const DETACH_TIMEOUT: Duration = Duration::from_secs(1);
+/// Past this many, the sampler waits.
+const MAX_QUEUED_READINGS: usize = 1024;
 
 /// A running capture: a stream of events in order of time.
 pub struct Capture {
     clock: Clock,
     sampler: Sampler,
-    readings: mpsc::UnboundedReceiver<Reading>,
-    collector: Option<CollectorConnection>,
+    readings: mpsc::Receiver<Reading>,
+    probes: Option<ProbeStream>,
     merger: Merger,
-    complete_until: Nanos,
+    /// The times up to which the collector's and the sampler's events have arrived.
+    probed_until: Nanos,
+    sampled_until: Nanos,
     is_stopping: bool,
-    collector_died: bool,
+    /// The collector has stalled or died, and not recovered since.
+    is_interrupted: bool,
+    restarts: u64,
+}
+
+/// How well a capture keeps up.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct CaptureHealth {
+    /// How long ago the time is up to which all events have arrived.
+    pub lag: Duration,
+    pub is_collector_down: bool,
+    pub collector_restarts: u64,
 }
 
 impl Capture {
@@ -71,55 +91,48 @@ impl Capture {
         clock: Clock,
         collector: Option<Collector>,
     ) -> Result<Self> {
-        let (sender, mut readings) = mpsc::unbounded_channel();
+        let (sender, mut readings) = mpsc::channel(MAX_QUEUED_READINGS);
         let sampler = Sampler::start(target, gpus, interval, clock, collector.is_none(), sender)?;
         // The baseline goes before every probed event: it shows which GPU a running job is on.
         let mut merger = Merger::default();
         if let Ok(Some(baseline)) = tokio::time::timeout(SAMPLER_TIMEOUT, readings.recv()).await {
             merger.push(Reading { started: 0, finished: 0, ..baseline });
         }
-        let collector =
-            collector.map(|collector| collector.connect(sampler.clone())).transpose()?;
+        let probes = collector.map(|it| ProbeStream::new(it, sampler.clone())).transpose()?;
         Ok(Self {
             clock,
             sampler,
             readings,
-            collector,
+            probes,
             merger,
-            complete_until: 0,
+            probed_until: 0,
+            sampled_until: 0,
             is_stopping: false,
-            collector_died: false,
+            is_interrupted: false,
+            restarts: 0,
         })
+    }
+
+    /// From now on, a collector that dies is replaced.
+    pub(crate) fn restart_dead_collectors(&mut self) {
+        self.probes.iter_mut().for_each(|probes| probes.restarts_collector = true);
     }
 
     /// The next events, in order of time. `None` after [`Self::stop`], once all are returned.
     /// This method is cancel safe.
     pub async fn next(&mut self) -> Option<Vec<Event>> {
-        let Some(collector) = self.collector.as_mut().filter(|collector| collector.is_active)
-        else {
-            return self.next_samples().await;
-        };
-        match collector.batches.recv().await {
-            Some(Batch::Events(events, complete_until)) => {
-                Some(self.on_batch(events, complete_until))
-            }
-            end => {
-                collector.is_active = false;
-                let mut events = Vec::new();
-                if end.is_none() {
-                    self.collector_died = true;
-                    let text = COLLECTOR_DIED_NOTE;
-                    log::warn!("{text}");
-                    events.push(Event::fact(
-                        self.clock.now(),
-                        ProcessId::NODE,
-                        Fact::Note { text: text.into() },
-                    ));
-                }
-                if self.is_stopping {
-                    self.sampler.stop();
-                }
-                Some(events)
+        let is_flowing = self.is_flowing();
+        let queued = if is_flowing { Vec::new() } else { self.merger.take_all() };
+        if !queued.is_empty() {
+            return Some(queued);
+        }
+        let timeout = if self.is_stopping { SAMPLER_TIMEOUT } else { Duration::MAX };
+        let update = async { Some(self.probes.as_mut()?.next().await) };
+        tokio::select! {
+            Some(update) = update => Some(self.on_update(update)),
+            reading = tokio::time::timeout(timeout, self.readings.recv()), if !is_flowing => {
+                self.queue(reading.ok()??);
+                Some(self.merger.take_all())
             }
         }
     }
@@ -129,64 +142,104 @@ impl Capture {
         self.sampler.refresh(process);
         let now = self.clock.now();
         let mut events = Vec::new();
-        if let Some(collector) = self.collector.as_ref().filter(|collector| collector.is_active) {
+        if let Some(collector) = self.probes.as_ref().and_then(ProbeStream::connection) {
             collector.flush();
         }
-        while self.collector.as_ref().is_some_and(|it| it.is_active) && self.complete_until < now {
+        while self.is_flowing() && self.probed_until < now {
             events.extend(self.next().await.into_iter().flatten());
         }
-        if !self.collector.as_ref().is_some_and(|it| it.is_active) {
+        if !self.is_flowing() {
             self.queue_readings();
             events.extend(self.merger.take_all());
         }
         events
     }
 
-    /// Whether the collector exited without being told to stop. This is true from the moment
-    /// that [`Self::next`] or [`Self::catch_up`] has returned the note that says so.
-    pub fn collector_died(&self) -> bool {
-        self.collector_died
+    pub(crate) fn health(&self) -> CaptureHealth {
+        let probed_until = if self.probes.is_some() { self.probed_until } else { Nanos::MAX };
+        let complete_until = probed_until.min(self.sampled_until);
+        CaptureHealth {
+            lag: Duration::from_nanos(self.clock.now().saturating_sub(complete_until)),
+            is_collector_down: self.is_interrupted,
+            collector_restarts: self.restarts,
+        }
     }
 
     pub fn stop(&mut self) {
         self.is_stopping = true;
-        match &self.collector {
-            Some(collector) if collector.is_active => collector.stop(),
-            _ => self.sampler.stop(),
+        match self.probes.as_ref().and_then(ProbeStream::connection) {
+            Some(collector) if self.is_flowing() => collector.stop(),
+            _ => self.stop_sampler(),
         }
     }
 
     /// Waits briefly for the collector to detach its probes. On an older kernel that takes longer,
     /// and the collector finishes in the background.
     pub async fn wait_for_detach(self) {
-        if let Some(mut collector) = self.collector {
-            let _ = tokio::time::timeout(DETACH_TIMEOUT, collector.batches.recv()).await;
+        if let Some(probes) = self.probes {
+            let _ = tokio::time::timeout(DETACH_TIMEOUT, probes.wait_for_exit()).await;
         }
     }
 
-    async fn next_samples(&mut self) -> Option<Vec<Event>> {
-        let queued = self.merger.take_all();
-        if !queued.is_empty() {
-            return Some(queued);
-        }
-        let reading = if self.is_stopping {
-            tokio::time::timeout(SAMPLER_TIMEOUT, self.readings.recv()).await.ok().flatten()
-        } else {
-            self.readings.recv().await
-        };
-        self.merger.push(reading?);
-        Some(self.merger.take_all())
+    fn is_flowing(&self) -> bool {
+        self.probes.as_ref().is_some_and(ProbeStream::is_flowing)
     }
 
-    fn on_batch(&mut self, probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
-        self.complete_until = complete_until;
+    fn stop_sampler(&mut self) {
+        self.probes.iter_mut().for_each(ProbeStream::abandon);
+        self.sampler.stop();
+    }
+
+    fn on_update(&mut self, update: Update) -> Vec<Event> {
         self.queue_readings();
+        let when = duration(self.clock.now() as f64 / 1e9);
+        let facts = match update {
+            Update::Events(probed, complete_until) => return self.on_events(probed, complete_until),
+            Update::Restarted => {
+                self.restarts += 1;
+                self.sampler.read_pools(false);
+                return Vec::new();
+            }
+            Update::Stopped => Vec::new(),
+            Update::Stalled => vec![Gap::CollectorStalled.note(&format!(
+                " at {when}, after {STALL_SECONDS} s of silence. Counters are still read. If it comes back, its events from meanwhile get that time."
+            ))],
+            Update::Died(status) => {
+                self.sampler.read_pools(true);
+                let cause = status.map(|status| format!(": it {status}")).unwrap_or_default();
+                let consequence = Fact::Note { text: COLLECTOR_DIED_NOTE.into() };
+                vec![Gap::CollectorDied.note(&format!(" at {when}{cause}.")), consequence]
+            }
+        };
+        for fact in &facts {
+            if let Fact::Note { text } = fact {
+                self.is_interrupted = true;
+                log::warn!("{text}");
+            }
+        }
+        if self.is_stopping {
+            self.stop_sampler();
+        }
+        facts.into_iter().map(|fact| self.merger.stamp(fact)).collect()
+    }
+
+    fn on_events(&mut self, mut probed: Vec<Event>, complete_until: Nanos) -> Vec<Event> {
+        self.probed_until = complete_until;
+        if std::mem::take(&mut self.is_interrupted) {
+            log::info!("The collector is running again.");
+            probed.insert(0, self.merger.stamp(Extension::CollectorRecovered.into()));
+        }
         self.merger.merge(probed, complete_until)
     }
 
     fn queue_readings(&mut self) {
         while let Ok(reading) = self.readings.try_recv() {
-            self.merger.push(reading);
+            self.queue(reading);
         }
+    }
+
+    fn queue(&mut self, reading: Reading) {
+        self.sampled_until = reading.finished;
+        self.merger.push(reading);
     }
 }

@@ -34,7 +34,11 @@ pub struct Features {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum CollectorCommand {
-    Start(Request),
+    /// New frames, stacks and ranges are numbered from after `last_id`.
+    Start {
+        request: Request,
+        last_id: u32,
+    },
     /// Answers one [`CollectorMessage::SampleNow`].
     Sampled,
     /// Asks the collector to read the pools and send its events now.
@@ -73,6 +77,12 @@ pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<T> {
     let mut body = vec![0; u32::from_le_bytes(length).min(MAX_MESSAGE_BYTES) as usize];
     stream.read_exact(&mut body)?;
     postcard::from_bytes(&body).map_err(io::Error::other)
+}
+
+/// Whether `error` only says that the other end has gone.
+pub fn is_closed(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+    matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
 #[cfg(test)]

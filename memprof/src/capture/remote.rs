@@ -2,20 +2,25 @@
 
 use std::hash::{BuildHasher as _, RandomState};
 use std::io::{self, BufReader, Write as _};
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt as _;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::os::unix::process::CommandExt as _;
+use std::os::unix::process::{CommandExt as _, ExitStatusExt as _};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::Pid;
 use tokio::sync::mpsc;
 
 use super::protocol::{self, CollectorCommand, CollectorMessage, Request};
 use super::sampler::Sampler;
-use crate::model::{Event, EventKind, Fact, Nanos};
+use super::target::Target;
+use crate::host::exit_status;
+use crate::model::{Event, EventKind, ExitStatus, Fact, Nanos};
 
 /// The queue is short, so that a stalled reader soon shows as a counted loss in the ring buffer.
 const MAX_QUEUED_BATCHES: usize = 8;
@@ -24,63 +29,109 @@ const MAX_QUEUED_BATCHES: usize = 8;
 pub struct Collector {
     socket: UnixStream,
     child: Option<Child>,
+    pub(super) settings: CollectorSettings,
+}
+
+/// What it takes to start the same collector again.
+#[derive(Clone)]
+pub(super) struct CollectorSettings {
+    request: Request,
+    through_sudo: bool,
+    /// The highest id of a frame, a stack or a range so far.
+    pub last_id: u32,
 }
 
 pub(super) struct CollectorConnection {
     /// Closes when the collector exits.
     pub batches: mpsc::Receiver<Batch>,
-    pub is_active: bool,
     socket: UnixStream,
+    /// The collector's PID, if it is memprof's child and holds a command.
+    holder: Option<Pid>,
 }
 
 pub(super) enum Batch {
     /// Events, and the time up to which no more will come.
     Events(Vec<Event>, Nanos),
     Stopped,
+    /// The last batch. `status` is unknown under sudo.
+    Exited {
+        status: Option<ExitStatus>,
+        last_id: u32,
+    },
 }
 
 impl Collector {
     pub fn start(request: Request, through_sudo: bool) -> Result<Self> {
+        Self::launch(CollectorSettings { request, through_sudo, last_id: 0 }, &[])
+    }
+
+    /// No one is there to give sudo a password now.
+    pub(super) fn restart(settings: CollectorSettings) -> Result<Self> {
+        Self::launch(settings, &["--non-interactive"])
+    }
+
+    fn launch(settings: CollectorSettings, sudo_flags: &[&str]) -> Result<Self> {
+        let CollectorSettings { request, through_sudo, last_id } = settings.clone();
         let (mut socket, child) = if through_sudo {
-            (spawn_through_sudo()?, None)
+            (spawn_through_sudo(sudo_flags)?, None)
         } else {
             spawn().context("cannot start the collector")?
         };
-        let reply = send(&socket, &CollectorCommand::Start(request))
+        let reply = send(&socket, &CollectorCommand::Start { request, last_id })
             .and_then(|()| protocol::receive(&mut socket));
-        let error = match reply {
-            Ok(CollectorMessage::Ready) => return Ok(Self { socket, child }),
-            Ok(CollectorMessage::Failed(reason)) => anyhow!(reason),
-            _ => anyhow!("the collector died as it started; -v shows more"),
+        let reason = match reply {
+            Ok(CollectorMessage::Ready) => return Ok(Self { socket, child, settings }),
+            Ok(CollectorMessage::Failed(reason)) => Some(reason),
+            _ => None,
         };
         drop(socket);
-        reap(child);
-        Err(error)
+        let ending = reap(child).map_or("died".into(), |status| status.to_string());
+        bail!(
+            reason
+                .unwrap_or_else(|| format!("the collector {ending} as it started; -v shows more"))
+        )
     }
 
     pub(super) fn connect(self, sampler: Sampler) -> Result<CollectorConnection> {
         let (sender, batches) = mpsc::channel(MAX_QUEUED_BATCHES);
         let socket = self.socket.try_clone()?;
+        let holds = matches!(self.settings.request.target, Target::Command { hold: true, .. });
+        let holder = self.child.as_ref().filter(|_| holds).map(|it| Pid::from_raw(it.id() as i32));
         thread::Builder::new().name("listener".into()).spawn(move || {
-            let mut messages = BufReader::new(&self.socket);
-            while let Ok(message) = protocol::receive(&mut messages) {
-                if let Some(batch) = self.handle(message, &sampler)
+            let (mut messages, mut last_id) = (BufReader::new(&self.socket), self.settings.last_id);
+            while let Ok(message) = protocol::receive(&mut messages).inspect_err(log_unless_closed)
+            {
+                if let Some(batch) = self.handle(message, &sampler, &mut last_id)
                     && sender.blocking_send(batch).is_err()
                 {
-                    return;
+                    break;
                 }
             }
-            reap(self.child);
+            let _ = self.socket.shutdown(Shutdown::Both);
+            let _ = sender.blocking_send(Batch::Exited { status: reap(self.child), last_id });
         })?;
-        Ok(CollectorConnection { batches, is_active: true, socket })
+        Ok(CollectorConnection { batches, socket, holder })
     }
 
-    fn handle(&self, message: CollectorMessage, sampler: &Sampler) -> Option<Batch> {
+    fn handle(
+        &self,
+        message: CollectorMessage,
+        sampler: &Sampler,
+        last_id: &mut u32,
+    ) -> Option<Batch> {
         match message {
             CollectorMessage::Events { events, complete_until } => {
                 for event in &events {
-                    if let Some(Fact::Process { command, .. }) = event.as_fact() {
-                        sampler.add_process(event.process, command.clone());
+                    match event.as_fact() {
+                        Some(Fact::Process { command, .. }) => {
+                            sampler.add_process(event.process, command.clone())
+                        }
+                        Some(
+                            Fact::Frame { id, .. }
+                            | Fact::Stack { id, .. }
+                            | Fact::Range { id, .. },
+                        ) => *last_id = *id.max(last_id),
+                        _ => {}
                     }
                 }
                 if events.iter().any(|event| matches!(event.kind, EventKind::Driver(_))) {
@@ -100,6 +151,11 @@ impl Collector {
 }
 
 impl CollectorConnection {
+    /// A collector that has been stopped would hold the command for ever.
+    pub fn continue_if_holding(&self) {
+        self.holder.inspect(|&pid| _ = kill(pid, Signal::SIGCONT));
+    }
+
     pub fn flush(&self) {
         let _ = send(&self.socket, &CollectorCommand::Flush);
     }
@@ -114,10 +170,14 @@ fn send(mut socket: &UnixStream, command: &CollectorCommand) -> io::Result<()> {
     socket.write_all(&protocol::encode(command)?)
 }
 
-fn reap(child: Option<Child>) {
-    if let Some(mut child) = child {
-        let _ = child.wait();
+fn log_unless_closed(error: &io::Error) {
+    if !protocol::is_closed(error) {
+        log::error!("cannot read the collector's message: {error}");
     }
+}
+
+fn reap(child: Option<Child>) -> Option<ExitStatus> {
+    child?.wait().ok().map(|status| exit_status(status.into_raw()))
 }
 
 fn collector_arguments() -> impl Iterator<Item = &'static str> {
@@ -126,7 +186,8 @@ fn collector_arguments() -> impl Iterator<Item = &'static str> {
 
 fn spawn() -> io::Result<(UnixStream, Option<Child>)> {
     let (ours, theirs) = UnixStream::pair()?;
-    let mut command = Command::new(std::env::current_exe()?);
+    // This path still works after an upgrade has replaced the file.
+    let mut command = Command::new("/proc/self/exe");
     command
         .arg0("memprof")
         .args(collector_arguments())
@@ -137,11 +198,12 @@ fn spawn() -> io::Result<(UnixStream, Option<Child>)> {
 
 /// sudo passes on no descriptor and keeps the terminal while it runs. So the collector connects
 /// back to memprof, and then forks so that sudo exits.
-fn spawn_through_sudo() -> Result<UnixStream> {
+fn spawn_through_sudo(flags: &[&str]) -> Result<UnixStream> {
     let name = format!("memprof-{:016x}", RandomState::new().hash_one(std::process::id()));
     let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
     let mut sudo = Command::new("sudo");
-    sudo.arg("--")
+    sudo.args(flags)
+        .arg("--")
         .arg(std::env::current_exe()?)
         .args(collector_arguments())
         .args(["--connect", &name]);

@@ -72,12 +72,12 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     let verdict = format!("\n{}\n", view::leak_verdict(&summary));
     if let Some(path) = &arguments.report {
         let text = Format::of(path)
-            .render(&summary, format_args!("{}{verdict}", view::report(&summary)))?;
+            .render(&summary, format_args!("{}{verdict}", view::full_report(&summary)))?;
         output::write_file(path, text)?;
     }
     summary.optimization.take_if(|_| !arguments.optimize);
     let verdict = if arguments.detect_leaks { &*verdict } else { "" };
-    arguments.result.write(&summary, format_args!("{}{verdict}", view::report(&summary)))?;
+    arguments.result.write(&summary, format_args!("{}{verdict}", view::full_report(&summary)))?;
     if arguments.visualization {
         plots::write_all(&input::plot_data(&arguments.files)?, &arguments.plot_dir)?;
     }

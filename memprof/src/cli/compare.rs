@@ -44,7 +44,5 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
     }
 
     let budget = Budget { max_increase: arguments.max_increase, ..arguments.budget.budget() };
-    let mut breaches = budget.breaches(&after)?;
-    breaches.extend(budget.increase_breach(&comparison)?);
-    Ok(budget::exit_code(breaches))
+    Ok(budget::exit_code(budget.breaches_of_comparison(&before, &after, &comparison)?))
 }

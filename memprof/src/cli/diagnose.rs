@@ -46,11 +46,12 @@ pub fn run(arguments: Arguments, tool: Tool) -> Result<ExitCode> {
     }
     let target = target.query();
     let config = DiagnoseConfig { tool, target, device, duration, interval, output, probes };
-    let Diagnosis { bundle, status, risks } = diagnose::run(&config)
+    let Diagnosis { bundle, status, risks, missing_events } = diagnose::run(&config)
         .inspect_err(|_| drop(output::print(Status::Failed.line() + "\n")))?;
 
     let findings = match status {
         Status::Ok => "no memory risk detected".into(),
+        Status::Failed if let Some(cause) = missing_events => format!("a risk cannot be ruled out, as {cause}"),
         Status::Failed => "nothing could be measured. This node has no GPU counters (`memprof info` says why); give --pid or --device cpu".into(),
         Status::MemoryRisk => risks.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(", "),
     };

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use clap::{Args, ValueEnum};
 
 use super::options::{self, ReportOptions};
-use crate::analysis::{Detail, Summary};
+use crate::analysis::{Detail, Report};
 use crate::export::{self, Source, Table};
 use crate::files::output;
 use crate::host::process;
@@ -63,6 +63,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         None => None,
     };
     let summary =
-        Summary::of(None, &ledger, Detail { blocks: arguments.blocks, ..Detail::default() });
+        Report::of(None, &ledger, Detail { blocks: arguments.blocks, ..Detail::default() });
     ReportOptions { format, output: arguments.output.clone() }.write(&summary, view::dump(&summary))
 }

@@ -87,6 +87,9 @@ enum Command {
         #[arg(long)]
         connect: Option<String>,
     },
+    /// Read jobs' symbols for the collector, as this user
+    #[command(hide = true)]
+    Symbolize { uid: u32 },
 }
 
 /// Runs `memprof`, or the command of gpu-memory-profiler whose name the program was started under.
@@ -153,6 +156,9 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Analyze(arguments) => return analyze::run(&arguments),
         Command::Compare(arguments) => return compare::run(&arguments),
         Command::Diagnose(arguments) => return diagnose::run(arguments, Tool::Memprof),
+        Command::Symbolize { uid } => {
+            capture::serve_symbols(capture::connect_to_memprof(None)?, uid)
+        }
         Command::Collect { connect } => {
             capture::serve(capture::connect_to_memprof(connect.as_deref())?)
         }

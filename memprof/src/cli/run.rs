@@ -56,9 +56,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
 
     let recorded = session.run(&mut job, None).and_then(|stopped| {
-        let summary = stopped.summary();
+        let summary = stopped.report();
         if !recording.quiet {
-            output::print(format_args!("\n{}", view::report(&summary)))?;
+            output::print(format_args!("\n{}", view::full_report(&summary)))?;
         }
         let exit_code = budget.check(&summary);
         stopped.finish().and(exit_code)

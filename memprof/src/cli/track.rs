@@ -44,7 +44,7 @@ pub fn run(arguments: Arguments, probes: ProbeConfig) -> Result<()> {
     let stopped =
         session.run(&mut UntilExit::new(&selection.target, Some(start_message)), duration)?;
     if !recording.quiet {
-        output::print(format_args!("\n{}", view::report(&stopped.summary())))?;
+        output::print(format_args!("\n{}", view::full_report(&stopped.report())))?;
     }
     stopped.finish()
 }

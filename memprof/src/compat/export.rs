@@ -15,8 +15,12 @@ impl Metrics {
     #[deprecated = "use `encode`, which takes the agent's status"]
     pub fn render(&self, summary: &crate::analysis::Summary, is_recording: bool) -> String {
         let (cpu_seconds, resident_bytes) = crate::host::process::own_overhead();
-        let agent =
-            crate::export::metrics::AgentStatus { is_recording, cpu_seconds, resident_bytes };
+        let agent = crate::export::metrics::AgentStatus {
+            is_recording,
+            cpu_seconds,
+            resident_bytes,
+            ..<_>::default()
+        };
         self.encode(summary, agent)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use prometheus_client::encoding::{prometheus_text, text};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -59,6 +60,9 @@ pub struct AgentStatus {
     pub is_recording: bool,
     pub cpu_seconds: f64,
     pub resident_bytes: u64,
+    /// How long ago the time is up to which all events have arrived.
+    pub event_lag: Duration,
+    pub collector_restarts: u64,
 }
 
 /// The series that outlive processes. The others are read from a [`Summary`] at each scrape.
@@ -200,6 +204,16 @@ fn register_agent(registry: &mut Registry, agent: AgentStatus) {
         "agent_recording",
         "1 if the rolling recording is being written",
         ConstGauge::new(f64::from(u8::from(agent.is_recording))),
+    );
+    registry.register(
+        "agent_event_lag_seconds",
+        "Age of the newest time up to which all events have arrived",
+        ConstGauge::new(agent.event_lag.as_secs_f64()),
+    );
+    registry.register(
+        "agent_collector_restarts",
+        "Times that a dead collector was replaced",
+        ConstCounter::new(agent.collector_restarts as f64),
     );
     registry.register(
         "agent_cpu_seconds",

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::output;
-use crate::analysis::{Detail, PlotData, Summary};
+use crate::analysis::{Detail, PlotData, Report};
 use crate::export::Sink;
 use crate::ledger::Ledger;
 use crate::model::Event;
@@ -128,8 +128,8 @@ fn each_ledger(paths: &[PathBuf], mut take: impl FnMut(&Path, &Ledger, bool)) ->
     Ok(())
 }
 
-pub fn summary(paths: &[PathBuf], detail: Detail) -> Result<Summary> {
-    let mut summary = Summary::default();
+pub fn summary(paths: &[PathBuf], detail: Detail) -> Result<Report> {
+    let mut summary = Report::default();
     each_ledger(paths, |path, ledger, is_brief| {
         summary.add(Some(path), ledger, Detail { is_brief, ..detail })
     })?;

@@ -3,6 +3,8 @@
 //! [`Fact`] was released as an exhaustive enum, so another variant would break programs that match
 //! on it. In memory, an extension therefore travels as a [`Fact::Note`] that holds its JSON.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use super::fact::Fact;
@@ -11,6 +13,9 @@ use super::stack::{FrameId, StackId};
 
 /// No other note starts with a control character.
 const MARKER: char = '\u{1e}';
+/// Linux's signals from 1 on. A recording may be read on a system that numbers them differently.
+const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT \
+    CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,7 +44,6 @@ pub enum ReadFailure {
     MemoryUnreadable,
     LibraryUnreadable,
     SymbolsMissing,
-    NotStarted,
     Searching,
     TimedOut,
 }
@@ -57,7 +61,6 @@ impl ReadFailure {
             Self::SymbolsMissing => {
                 "the framework's library lacks the allocator's symbols; it may be stripped"
             }
-            Self::NotStarted => "the framework has not started its allocator",
             Self::Searching => "the search for the allocator in the process's heap did not finish",
             Self::TimedOut => {
                 "reading the process timed out; check for a file system that hangs, such as NFS"
@@ -72,6 +75,20 @@ pub enum ExitStatus {
     Code(u8),
     /// The number of the signal that killed the process.
     Signal(u8),
+}
+
+impl fmt::Display for ExitStatus {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Code(code) => write!(formatter, "exited with code {code}"),
+            Self::Signal(signal) => {
+                match SIGNALS.split(' ').nth(usize::from(signal.wrapping_sub(1))) {
+                    Some(name) => write!(formatter, "was killed by SIG{name} (signal {signal})"),
+                    None => write!(formatter, "was killed by signal {signal}"),
+                }
+            }
+        }
+    }
 }
 
 impl From<Extension> for Fact {

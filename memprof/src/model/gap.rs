@@ -11,6 +11,8 @@ pub enum Gap {
     CollectorStalled,
     /// A paused command was resumed before its probes were attached.
     LateProbes,
+    /// A library changed on disk, so its probes had to go.
+    ProbesDetached,
     /// Part of the file failed its checks, and was skipped.
     Damage,
     /// The trace had a gap before the checkpoint that this part of it starts from.
@@ -18,10 +20,11 @@ pub enum Gap {
 }
 
 impl Gap {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::CollectorDied,
         Self::CollectorStalled,
         Self::LateProbes,
+        Self::ProbesDetached,
         Self::Damage,
         Self::Inherited,
     ];
@@ -41,6 +44,7 @@ impl Gap {
             Self::CollectorDied => "The collector died",
             Self::CollectorStalled => "The collector stopped answering",
             Self::LateProbes => "memprof was stalled",
+            Self::ProbesDetached => "Probes were detached",
             Self::Damage => "The recording is damaged",
             Self::Inherited => "Events were missed before this recording began",
         }

@@ -13,7 +13,7 @@ use super::handler::UntilExit;
 use super::lifecycle::Session;
 use super::selection::{TargetQuery, TargetSelection};
 use super::{frameworks, node};
-use crate::analysis::{self, Detail, DeviceName, DeviceTotals, Kind, PlotData, Summary};
+use crate::analysis::{self, Detail, DeviceName, DeviceTotals, Kind, PlotData, Report};
 use crate::export::legacy;
 use crate::files::output;
 use crate::ledger::Ledger;
@@ -57,6 +57,8 @@ pub struct Diagnosis {
     pub bundle: PathBuf,
     pub status: Status,
     pub risks: Vec<Kind>,
+    /// Why the trace lacks events, if it does.
+    pub missing_events: Option<&'static str>,
 }
 
 impl Status {
@@ -83,7 +85,7 @@ pub fn run(config: &DiagnoseConfig) -> Result<Diagnosis> {
     let ledger = trace(config, &selection, &bundle)?;
 
     let detail = Detail { timeline_points: Some(TIMELINE_POINTS), ..Detail::default() };
-    let mut summary = Summary::of(Some(bundle::RECORDING.as_ref()), &ledger, detail);
+    let mut summary = Report::of(Some(bundle::RECORDING.as_ref()), &ledger, detail);
     summary.findings.retain(|finding| device.is_none_or(|device| finding.device == device));
     summary.optimization = Some(analysis::optimize(&summary));
     let has_gpu =
@@ -97,9 +99,10 @@ pub fn run(config: &DiagnoseConfig) -> Result<Diagnosis> {
     let mut risks: Vec<_> =
         summary.findings.iter().filter(|it| it.is_risk()).map(|it| it.kind).collect();
     risks.dedup();
+    let missing_events = analysis::missing_events(&summary.recordings[0].caveats);
     let status = match risks.is_empty() {
         false => Status::MemoryRisk,
-        true if is_measured => Status::Ok,
+        true if is_measured && missing_events.is_none() => Status::Ok,
         true => Status::Failed,
     };
 
@@ -117,7 +120,10 @@ pub fn run(config: &DiagnoseConfig) -> Result<Diagnosis> {
         view::plot::dashboard(&PlotData::of(Some(bundle::RECORDING.as_ref()), &ledger))?,
     )?;
     bundle.add_json("summary.json", &summary)?;
-    bundle.add("report.txt", format!("{}\n{}", view::info(&node, true), view::report(&summary)))?;
+    bundle.add(
+        "report.txt",
+        format!("{}\n{}", view::info(&node, true), view::full_report(&summary)),
+    )?;
     let manifest = json!({
         "version": 1,
         "created_iso": humantime::format_rfc3339_seconds(started).to_string(),
@@ -127,7 +133,7 @@ pub fn run(config: &DiagnoseConfig) -> Result<Diagnosis> {
         "risk_detected": status == Status::MemoryRisk,
     });
     let bundle = bundle.finish(&target, BundleKind::Diagnose, manifest)?;
-    Ok(Diagnosis { bundle, status, risks })
+    Ok(Diagnosis { bundle, status, risks, missing_events })
 }
 
 /// memprof's name has the host in it, so that many nodes can write to one directory.

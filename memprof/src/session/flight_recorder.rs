@@ -132,7 +132,7 @@ impl FlightRecorder {
         let mut summary = Summary::of(None, ledger, Detail::default());
         let pid = process.id.pid();
         summary.findings.retain(|finding| finding.pids.contains(&pid));
-        summary.recordings.iter_mut().for_each(|recording| recording.caveats.clear());
+        summary.recordings.iter_mut().for_each(|it| it.caveats.retain(analysis::is_loss));
         let backend = legacy::backend(ledger);
         self.written += 1;
         let now = SystemTime::now();
@@ -157,7 +157,7 @@ impl FlightRecorder {
             "event_count": legacy::FAILURE_EVENTS + 1,
         });
         let mut data = PlotData::of(Some(Path::new(&name)), ledger);
-        data.summary.recordings.iter_mut().for_each(|recording| recording.caveats.clear());
+        data.summary.recordings.iter_mut().for_each(|it| it.caveats.retain(analysis::is_loss));
         let legacy_files = legacy::failure_files(ledger, process, failure);
         let post_mortem = json!({ "failure": failure, "findings": summary.findings });
         let (config, earlier) = (self.config.clone(), self.writer.take());

@@ -9,8 +9,8 @@ use crate::model::{Event, ProcessId};
 
 /// A callback that returns [`ControlFlow::Break`] ends the session.
 pub trait SessionHandler {
-    /// Whether the session ends if the collector dies. Otherwise it goes on with counters.
-    const NEEDS_COLLECTOR: bool = false;
+    /// Whether a collector that dies is replaced. Otherwise the session goes on with counters.
+    const RESTARTS_COLLECTOR: bool = false;
 
     /// Called once the capture runs, so that no later event is missed.
     fn on_start(&mut self) {}
@@ -25,6 +25,9 @@ pub trait SessionHandler {
     fn on_signal(&mut self, received: &ReceivedSignal) -> ControlFlow<()> {
         stop_if(signals::TERMINATING.contains(&received.signal))
     }
+
+    /// Called after the last events, before the recording is closed.
+    fn on_end(&mut self, _: &mut EventPipeline) {}
 
     /// Waits for a request that needs a fresh reading of a process. It must be cancel-safe.
     async fn next_request(&mut self) -> ProcessId {

@@ -12,12 +12,13 @@ use super::handler::{SessionHandler, stop_if};
 use super::pipeline::EventPipeline;
 use super::signals::ReceivedSignal;
 use crate::capture::{GatedCommand, Target};
-use crate::host::SudoUser;
+use crate::host::{SudoUser, exit_status};
+use crate::model::{Event, ExitStatus, Extension};
 
 /// A child process for a command. As a handler, it forwards signals and stops at the exit.
 pub struct Job {
     command: GatedCommand,
-    exit_code: Option<u8>,
+    status: Option<ExitStatus>,
 }
 
 impl Job {
@@ -38,7 +39,7 @@ impl Job {
         let (program, arguments) = command.split_first().context("no command")?;
         // SAFETY: the caller guarantees a single thread.
         let command = unsafe { GatedCommand::fork(program, arguments, user.as_ref()) }?;
-        Ok(Self { command, exit_code: None })
+        Ok(Self { command, status: None })
     }
 
     /// With `hold`, the collector pauses the job while it attaches probes.
@@ -53,7 +54,10 @@ impl Job {
 
     /// Waits for the job, and returns its exit code as a shell gives it.
     pub fn wait(self) -> Option<u8> {
-        self.exit_code.or_else(|| waitpid(self.command.pid(), 0))
+        self.status.or_else(|| waitpid(self.command.pid(), 0)).map(|status| match status {
+            ExitStatus::Code(code) => code,
+            ExitStatus::Signal(signal) => 128 + signal,
+        })
     }
 }
 
@@ -67,8 +71,14 @@ impl SessionHandler for Job {
         if should_forward(received, pid) {
             let _ = signal::kill(pid, received.signal);
         }
-        self.exit_code = waitpid(pid, libc::WNOHANG);
-        stop_if(self.exit_code.is_some())
+        self.status = waitpid(pid, libc::WNOHANG);
+        stop_if(self.status.is_some())
+    }
+
+    fn on_end(&mut self, pipeline: &mut EventPipeline) {
+        let (time, process) = (pipeline.ledger.duration, self.command.id);
+        let exit = self.status.map(|it| Event::fact(time, process, Extension::Exit(it).into()));
+        pipeline.push(Vec::from_iter(exit));
     }
 }
 
@@ -81,16 +91,11 @@ fn should_forward(received: &ReceivedSignal, job: Pid) -> bool {
 }
 
 /// This calls libc, as nix cannot decode a death by a real-time signal.
-fn waitpid(pid: Pid, flags: i32) -> Option<u8> {
+fn waitpid(pid: Pid, flags: i32) -> Option<ExitStatus> {
     let mut status = 0;
     // SAFETY: `status` outlives the call.
     let has_ended = unsafe { libc::waitpid(pid.as_raw(), &raw mut status, flags) } > 0;
-    let code = if libc::WIFEXITED(status) {
-        libc::WEXITSTATUS(status)
-    } else {
-        128 + libc::WTERMSIG(status)
-    };
-    has_ended.then_some(code as u8)
+    has_ended.then(|| exit_status(status))
 }
 
 #[cfg(test)]

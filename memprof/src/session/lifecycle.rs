@@ -12,7 +12,7 @@ use super::config::{self, SessionConfig};
 use super::handler::SessionHandler;
 use super::pipeline::EventPipeline;
 use super::signals::{self, Signals};
-use crate::analysis::{Detail, Summary};
+use crate::analysis::{Detail, Report};
 use crate::capture::{self, Capture, Clock, Collector, Request, Target};
 use crate::host::Gpus;
 use crate::ledger::Ledger;
@@ -21,8 +21,6 @@ use crate::recording::{Recorder, Writer};
 use crate::view::{self, StatusLine};
 
 const TICK: Duration = Duration::from_millis(250);
-/// How long to wait for the last events from a collector that has stopped answering.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A trace whose probes are attached, and that has yet to run.
 pub struct Session {
@@ -43,7 +41,6 @@ pub struct Session {
 /// A trace that has ended, though its probes may still be detaching.
 pub struct StoppedSession {
     pub ledger: Ledger,
-    pub collector_died: bool,
     path: Option<PathBuf>,
     /// An error if the trace ended early, or the recording lacks events.
     outcome: Result<()>,
@@ -178,32 +175,25 @@ impl Session {
             )
             .await;
             capture.stop();
-            while let Ok(Some(events)) = tokio::time::timeout(DRAIN_TIMEOUT, capture.next()).await {
+            while let Some(events) = capture.next().await {
                 handler.on_events(&mut pipeline, events);
             }
+            handler.on_end(&mut pipeline);
             anyhow::Ok((capture, outcome))
         })?;
         let closed = pipeline.close(clock.now()).map_err(|error| {
             let name = path.as_ref().map_or("the recording".into(), |path| path.display().to_string());
             anyhow!("{name} is incomplete: {error}. It opens as far as it goes; next time, give --output a disk with free space")
         });
-        let collector_died = capture.collector_died();
         let detach = Box::new(move || runtime.block_on(capture.wait_for_detach()));
-        Ok(StoppedSession {
-            ledger: pipeline.ledger,
-            collector_died,
-            path,
-            outcome: outcome.and(closed),
-            detach,
-        })
+        Ok(StoppedSession { ledger: pipeline.ledger, path, outcome: outcome.and(closed), detach })
     }
 }
 
 impl StoppedSession {
-    /// The summary for the closing report.
-    pub fn summary(&self) -> Summary {
+    pub fn report(&self) -> Report {
         let detail = Detail { timeline_points: Some(view::TIMELINE_COLUMNS), ..Detail::default() };
-        Summary::of(self.path.as_deref(), &self.ledger, detail)
+        Report::of(self.path.as_deref(), &self.ledger, detail)
     }
 
     /// Waits for the probes to detach, so call it once the results are out.
@@ -225,9 +215,10 @@ async fn event_loop<H: SessionHandler>(
     tokio::pin!(deadline);
     let mut tick = tokio::time::interval(TICK);
     tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while handler.on_tick(pipeline).is_continue()
-        && !(H::NEEDS_COLLECTOR && capture.collector_died())
-    {
+    if H::RESTARTS_COLLECTOR {
+        capture.restart_dead_collectors();
+    }
+    while handler.on_tick(pipeline).is_continue() {
         tokio::select! {
             events = capture.next() => handler.on_events(pipeline, events.context("the sampler died")?),
             process = handler.next_request() => {
@@ -252,6 +243,7 @@ async fn event_loop<H: SessionHandler>(
             }
             () = &mut deadline, if duration.is_some() => break,
         }
+        pipeline.capture = capture.health();
     }
     Ok(())
 }

@@ -8,12 +8,14 @@ use anyhow::Result;
 use super::alerts::AlertDispatcher;
 use super::config::PipelineConfig;
 use super::flight_recorder::FlightRecorder;
+use crate::capture::CaptureHealth;
 use crate::ledger::Ledger;
 use crate::model::{Event, Fact, Nanos, ProcessId};
 use crate::recording::Recorder;
 
 pub struct EventPipeline {
     pub ledger: Ledger,
+    pub capture: CaptureHealth,
     recorder: Option<Recorder>,
     redact_commands: bool,
     alerts: AlertDispatcher,
@@ -28,6 +30,7 @@ impl EventPipeline {
         ledger.thresholds = config.alerts.thresholds;
         Ok(Self {
             ledger,
+            capture: CaptureHealth::default(),
             recorder: None,
             redact_commands: config.redact_commands,
             alerts: AlertDispatcher::new(config.alerts.clone(), interval),

@@ -60,7 +60,7 @@ pub fn run(config: &TopConfig) -> Result<()> {
                 Detail { timeline_points: Some(top::TIMELINE_POINTS), ..Detail::default() };
             Source::File(
                 path.clone(),
-                Arc::new(input::summary(std::slice::from_ref(path), detail)?),
+                Arc::new(input::summary(std::slice::from_ref(path), detail)?.into_summary()),
             )
         }
         None => {

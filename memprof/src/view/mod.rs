@@ -22,7 +22,7 @@ pub use dump::dump;
 pub use findings::{findings, leak_verdict};
 pub use info::info;
 pub use process::TIMELINE_COLUMNS;
-pub use report::report;
+pub use report::{full_report, report};
 pub use status::status_text;
 pub use status_line::StatusLine;
 pub use totals::peak_and_average;

@@ -8,15 +8,28 @@ use super::format::{self, UNKNOWN, bytes, counted, duration, plain};
 use super::jobs::write_job;
 use super::process::write_process;
 use super::totals::write_legend;
-use crate::analysis::{DeviceName, DeviceSummary, ProcessSummary, RecordingSummary, Summary};
-use crate::model::LossReason;
+use crate::analysis::{
+    DeviceName, DeviceSummary, ProcessSummary, RecordingSummary, Report, Summary,
+};
+use crate::model::{ExitStatus, Gap, LossReason, title};
 
 const MAX_PROCESSES: usize = 16;
 const MAX_RECORDINGS: usize = 3;
+const MAX_FAILED_PROCESSES: usize = 8;
 const MAX_ALERTS: usize = 12;
 const MIN_HOST_PEAK_BYTES: u64 = 256 << 20;
 
+/// The report, without what only a [`Report`] knows.
 pub fn report(summary: &Summary) -> impl Display {
+    report_with(summary, Vec::new())
+}
+
+pub fn full_report(report: &Report) -> impl Display {
+    let exits = report.processes.iter().filter_map(|it| Some((it, report.exit_status(it)?)));
+    report_with(report, exits.filter(|&(_, status)| status != ExitStatus::Code(0)).collect())
+}
+
+fn report_with(summary: &Summary, failed: Vec<(&ProcessSummary, ExitStatus)>) -> impl Display {
     fmt::from_fn(move |out| {
         let count = summary.recordings.len();
         if count > MAX_RECORDINGS {
@@ -40,8 +53,31 @@ pub fn report(summary: &Summary) -> impl Display {
             write_recording(out, recording, processes.collect())?;
         }
         summary.jobs.iter().try_for_each(|job| write_job(out, job))?;
+        write_failed_processes(out, &failed)?;
         write!(out, "\n{}", findings(summary))
     })
+}
+
+/// A job that crashed must not read as a healthy one, whether or not memory was the cause.
+fn write_failed_processes(
+    out: &mut Formatter,
+    failed: &[(&ProcessSummary, ExitStatus)],
+) -> fmt::Result {
+    if !failed.is_empty() {
+        writeln!(out, "\nAbnormal exits")?;
+    }
+    for (process, status) in failed.iter().take(MAX_FAILED_PROCESSES) {
+        let name = plain(&title(std::slice::from_ref(&process.command)));
+        let when =
+            process.end_seconds.map(|it| format!(" at {}", duration(it))).unwrap_or_default();
+        writeln!(out, "  Process {} ({name}) {status}{when}.", process.pid)?;
+    }
+    match failed.len().saturating_sub(MAX_FAILED_PROCESSES) {
+        0 => Ok(()),
+        more => {
+            writeln!(out, "  And {} more. --format json lists all.", format::count(more as u64))
+        }
+    }
 }
 
 fn write_recording(
@@ -111,7 +147,8 @@ fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Resu
         recording.hostname.as_deref().map(|it| format!(" on {}", plain(it))).unwrap_or_default();
     let (time, events) =
         (duration(recording.duration_seconds), counted(recording.events, "event", "events"));
-    let lost = if recording.lost_events.is_empty() { ", none lost" } else { "" };
+    let gaps: Vec<_> = recording.notes.iter().filter_map(|note| Gap::of(note)).collect();
+    let lost = if recording.lost_events.is_empty() && gaps.is_empty() { ", none lost" } else { "" };
     writeln!(
         out,
         "{}\n{time}{host} {level}: {events}{lost}",
@@ -122,6 +159,7 @@ fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Resu
         let cause = match reason {
             LossReason::RingFull => "the ring buffer was full. A larger --ring-size prevents that",
             LossReason::CallTableFull => "the kernel could not keep a call's arguments",
+            LossReason::Unreadable if gaps.contains(&Gap::Damage) => "they could not be read",
             LossReason::Unreadable => "a call's results were swapped out",
             LossReason::NotWritten => {
                 "the disk was full or too slow. Record to another disk with --output"
@@ -139,7 +177,14 @@ fn write_heading(out: &mut Formatter, recording: &RecordingSummary) -> fmt::Resu
             "Warning: the recording was not closed. memprof was killed, ran out of disk, or is still running."
         )?;
     }
-    recording.notes.iter().try_for_each(|note| writeln!(out, "Note: {}", plain(note)))
+    recording.notes.iter().try_for_each(|note| {
+        writeln!(
+            out,
+            "{}: {}",
+            if Gap::of(note).is_some() { "Warning" } else { "Note" },
+            plain(note)
+        )
+    })
 }
 
 fn has_activity(process: &ProcessSummary) -> bool {

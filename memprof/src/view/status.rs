@@ -3,6 +3,7 @@
 use super::format::{self, bytes, counted};
 use crate::analysis::{Detail, DeviceName, summarize_devices};
 use crate::ledger::Ledger;
+use crate::model::Gap;
 
 /// The totals of the running processes: on the GPUs if any uses one, else on the host.
 pub fn status_text(ledger: &Ledger) -> String {
@@ -18,6 +19,9 @@ pub fn status_text(ledger: &Ledger) -> String {
     let mut parts = vec![format!(" memprof {}", format::duration(ledger.duration as f64 / 1e9))];
     if ledger.lost_events() > 0 {
         parts.push(format!("{} lost", counted(ledger.lost_events(), "event", "events")));
+    }
+    if ledger.gaps().any(|gap| matches!(gap, Gap::CollectorDied | Gap::CollectorStalled)) {
+        parts.push("collector down".into());
     }
     let numbers = devices
         .iter()

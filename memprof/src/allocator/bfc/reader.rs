@@ -39,9 +39,13 @@ impl BfcReader {
 }
 
 impl PoolReader for BfcReader {
-    fn add_library(&mut self, resolve: &dyn Fn(&[&str]) -> Vec<u64>) {
+    fn add_library(&mut self, resolve: &mut dyn FnMut(&[&str]) -> Vec<u64>) {
         let vtables = resolve(&VTABLE_SYMBOLS).into_iter();
         self.vtables.extend(vtables.map(|vtable| vtable.wrapping_add(VTABLE_HEADER)));
+    }
+
+    fn has_symbols(&self) -> bool {
+        !self.vtables.is_empty()
     }
 
     fn find_pools(&mut self, memory: &ProcessMemory, deadline: Instant) {

@@ -20,8 +20,12 @@ impl TorchReader {
 }
 
 impl PoolReader for TorchReader {
-    fn add_library(&mut self, resolve: &dyn Fn(&[&str]) -> Vec<u64>) {
+    fn add_library(&mut self, resolve: &mut dyn FnMut(&[&str]) -> Vec<u64>) {
         self.symbol = self.symbol.or_else(|| resolve(&BACKEND_SYMBOLS).pop());
+    }
+
+    fn has_symbols(&self) -> bool {
+        self.symbol.is_some()
     }
 
     fn find_pools(&mut self, memory: &ProcessMemory, _deadline: Instant) {

@@ -1,5 +1,6 @@
 use super::*;
 use crate::analysis::{Budget, Increase, Kind, Severity, Summary, Trigger, compare};
+use crate::model::{ExitStatus, Extension, Fact, Gap, LossReason};
 use crate::testing::scenarios::{leaking_job, out_of_memory_job};
 
 fn peaking_at(bytes: u64) -> Summary {
@@ -28,7 +29,8 @@ fn a_peak_may_equal_max_peak_but_not_exceed_it() {
 fn max_peak_applies_to_each_process_on_a_gpu_and_not_to_their_sum_or_the_host() {
     let mut trace = torch_job(Level::Tensor);
     trace.temporary(GIB).sample_host(40 * GIB, GIB);
-    let summary = trace.spawn(200, "python").load_torch().temporary(2 * GIB).sample().summary();
+    let summary =
+        trace.spawn(200, "python").load_torch().temporary(2 * GIB).sample().close().summary();
 
     assert!(max_peak(2 * GIB).breaches(&summary).unwrap().is_empty());
     assert!(max_peak(GIB).breaches(&summary).unwrap()[0].starts_with("process 200 "));
@@ -36,7 +38,7 @@ fn max_peak_applies_to_each_process_on_a_gpu_and_not_to_their_sum_or_the_host() 
 
 #[test]
 fn a_budget_never_passes_when_nothing_was_measured() {
-    let empty = Trace::new(Level::Tensor, 1, GIB).summary();
+    let empty = Trace::new(Level::Tensor, 1, GIB).close().summary();
     for (flag, budget) in
         [("--max-peak", max_peak(GIB)), ("--fail-on", fail_on(Trigger::Severity(Severity::Info)))]
     {
@@ -95,4 +97,57 @@ fn max_increase_is_a_size_or_a_share_of_the_earlier_peak() {
     assert_eq!(breach(&small, &large, Increase::Bytes(GIB)), None);
     assert!(breach(&small, &large, Increase::Bytes(GIB - 1)).is_some());
     assert_eq!(breach(&large, &small, Increase::Bytes(0)), None);
+}
+
+/// A job that peaks at 1 GiB, in traces that lack events, each with the cause that its error gives.
+fn incomplete_traces() -> [(Summary, &'static str); 7] {
+    let with = |fact| torch_job(Level::Tensor).temporary(GIB).node_event(fact).close().summary();
+    let mut crashed = torch_job(Level::Counters);
+    crashed.temporary(GIB).sample().event(Fact::from(Extension::Exit(ExitStatus::Code(1))));
+    [
+        (with(Gap::CollectorDied.note(".")), "the collector died"),
+        (with(Gap::CollectorStalled.note(".")), "the collector stopped answering"),
+        (with(Gap::Damage.note(".")), "the file is damaged"),
+        (with(Gap::LateProbes.note(".")), "memprof stalled"),
+        (with(Fact::Lost { reason: LossReason::RingFull, count: 1 }), "events were lost"),
+        (torch_job(Level::Tensor).temporary(GIB).summary(), "the recording was not closed"),
+        (crashed.exit().close().summary(), "a process failed between two readings"),
+    ]
+}
+
+#[test]
+fn an_incomplete_trace_can_break_a_budget_but_never_pass_one() {
+    for (summary, cause) in incomplete_traces() {
+        for budget in [max_peak(2 * GIB), fail_on(Trigger::Kind(Kind::OutOfMemory))] {
+            let error = budget.breaches(&summary).unwrap_err().to_string();
+            assert!(error.contains(&format!("cannot be checked, as {cause}")), "{error}");
+        }
+        assert_eq!(max_peak(GIB - 1).breaches(&summary).unwrap().len(), 1);
+        assert!(Budget::default().breaches(&summary).unwrap().is_empty());
+    }
+}
+
+#[test]
+fn an_increase_is_certain_only_over_a_complete_baseline() {
+    let budget = Budget { max_increase: Some(Increase::Bytes(0)), ..Budget::default() };
+    let check = |before: &Summary, after: &Summary| {
+        let breaches =
+            budget.breaches_of_comparison(before, after, &compare(before, after).unwrap());
+        breaches.ok().map(|breaches| breaches.len())
+    };
+    let (small, large) = (peaking_at(MIB), peaking_at(2 * GIB));
+    for (incomplete, cause) in incomplete_traces() {
+        let outcomes =
+            [check(&small, &incomplete), check(&large, &incomplete), check(&incomplete, &large)];
+        assert_eq!(outcomes, [Some(1), None, None], "{cause}");
+    }
+}
+
+#[test]
+fn a_stall_that_lost_nothing_leaves_a_budget_checkable() {
+    let mut trace = torch_job(Level::Tensor);
+    trace
+        .node_event(Gap::CollectorStalled.note("."))
+        .node_event(Fact::from(Extension::CollectorRecovered));
+    assert!(max_peak(GIB).breaches(&trace.temporary(GIB).close().summary()).unwrap().is_empty());
 }

@@ -2,6 +2,7 @@
 
 mod breakdown;
 mod budget;
+mod capacity;
 mod compare;
 mod device_totals;
 mod devices;

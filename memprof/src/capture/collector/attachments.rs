@@ -1,9 +1,7 @@
 //! Tracks which files have probes attached, and for which processes.
 
 use std::cell::Cell;
-use std::fs::File;
 use std::num::NonZeroU32;
-use std::os::unix::fs::MetadataExt as _;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -13,7 +11,8 @@ use rustc_hash::FxHashMap;
 
 use super::kernel::{Link, LinkCloser, Program, Programs};
 use super::probes::{ProbePlan, ProbePolicy};
-use crate::host::FileVersion;
+use crate::host::job_timeout::{self, JobResource};
+use crate::host::{FileVersion, JobFile, is_deleted};
 use crate::model::Library;
 
 /// An unused library stays probed for this long, so that the next job is seen from its first call.
@@ -23,17 +22,17 @@ const DISPOSABLE_FILE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A file and its probe plan. The file stays open, so that its inode is not reused.
 struct PlannedFile {
-    file: File,
+    file: JobFile,
     plan: ProbePlan,
     last_used: Cell<Instant>,
 }
 
 impl PlannedFile {
     fn is_idle(&self) -> bool {
-        let is_deleted = || self.file.metadata().is_ok_and(|it| it.nlink() == 0);
         let unused = self.last_used.get().elapsed();
         unused > UNUSED_FILE_TIMEOUT
-            || unused > DISPOSABLE_FILE_TIMEOUT && (self.plan.points.is_empty() || is_deleted())
+            || unused > DISPOSABLE_FILE_TIMEOUT
+                && (self.plan.points.is_empty() || is_deleted(&self.file))
     }
 }
 
@@ -60,23 +59,30 @@ impl Attachments {
         Ok(Self { programs, closer, policy, files, by_id, last_id: 0 })
     }
 
-    /// Probes `file` for `pid`, or for every process, unless that has been done.
+    pub fn is_attached(&self, version: FileVersion, pid: Option<u32>) -> bool {
+        self.by_id.values().any(|known| (known.version, known.pid) == (version, pid))
+    }
+
+    /// Probes `file` for `pid`, or for every process, unless that has been done. `user` is a
+    /// process that has the file mapped.
     pub fn attach(
         &mut self,
-        file: File,
+        user: u32,
+        file: JobFile,
         version: FileVersion,
         library: Library,
         pid: Option<u32>,
     ) -> Result<&ProbePlan> {
         if !self.files.contains_key(&version) {
-            let plan = ProbePlan::new(&file, library, self.policy)?;
+            let policy = self.policy;
+            let plan = move || ProbePlan::new(&file, library, policy).map(|plan| (file, plan));
+            let (file, plan) = job_timeout::call(user, JobResource::Process, plan)??;
             self.files.insert(
                 version,
                 Rc::new(PlannedFile { file, plan, last_used: Instant::now().into() }),
             );
         }
-        let is_new = !self.by_id.values().any(|known| (known.version, known.pid) == (version, pid));
-        if is_new {
+        if !self.is_attached(version, pid) {
             let mut later_ids = (1..=Cookie::MAX_ATTACHMENTS)
                 .map(|step| (self.last_id + step) % Cookie::MAX_ATTACHMENTS);
             self.last_id = later_ids.find(|id| !self.by_id.contains_key(id)).unwrap_or(0);
@@ -136,13 +142,14 @@ impl Attachments {
         self.files.values().any(|it| !it.plan.points.is_empty() && it.is_idle())
     }
 
-    /// An open file would keep a finished container's image on the disk.
-    pub fn detach_rewritten_and_idle_files(&mut self) {
-        self.files.retain(|&version, planned| {
-            FileVersion::of(&planned.file).is_ok_and(|now| now == version) && !planned.is_idle()
-        });
+    /// An open file would keep a finished container's image on the disk. Returns the rewritten ones.
+    pub fn detach_rewritten_and_idle_files(&mut self) -> Vec<FileVersion> {
+        let rewritten = self.files.extract_if(|version, it| !version.is_current(&it.file));
+        let rewritten = rewritten.map(|(version, _)| version).collect();
+        self.files.retain(|_, planned| !planned.is_idle());
         let intact: Vec<_> = self.files.keys().copied().collect();
         self.detach_if(|attachment| !intact.contains(&attachment.version));
+        rewritten
     }
 
     pub fn detach_all(mut self) {

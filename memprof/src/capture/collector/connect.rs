@@ -15,7 +15,7 @@ pub fn connect_to_memprof(name: Option<&str>) -> Result<UnixStream> {
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         socket
             .local_addr()
-            .map_err(|_| anyhow!("`collect` is for memprof's own use; try `memprof track`"))?;
+            .map_err(|_| anyhow!("this command is for memprof's own use; try `memprof track`"))?;
         return Ok(socket);
     };
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?)?;

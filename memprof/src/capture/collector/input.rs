@@ -13,6 +13,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::eventfd::EventFd;
 
 use crate::capture::protocol::{self, CollectorCommand};
+use crate::model::ExitStatus;
 
 pub enum Input {
     Command(CollectorCommand),
@@ -23,6 +24,11 @@ pub enum Input {
         release: Sender<()>,
     },
     HoldTimedOut,
+    /// A thread of the job has ended. A main thread ends last, with its process's status.
+    Exited {
+        thread: u32,
+        status: ExitStatus,
+    },
 }
 
 pub struct InputQueue {

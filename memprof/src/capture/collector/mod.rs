@@ -5,8 +5,11 @@
 //! readers that it shares with the unprivileged side: `capture::{pools, stacks, visibility}` and the
 //! modules below `capture`.
 //!
+//! Every read of a job has a timeout, and the ring buffer is drained while one waits.
+//!
 //! It creates no file. Besides `/proc` and `/sys`, it reads these of a traced process:
-//! - as root, the executable and the libraries that it has mapped, for symbols and unwind tables;
+//! - as root, the executable and the libraries that it has mapped, for the offsets of probes. It
+//!   never maps them, and leaves their DWARF to `capture::symbolizer`;
 //! - as root, the names in its `/dev` or `/dev/dri`, to see which GPUs it was given;
 //! - as the process's own user and inside its root, the source files that its stacks name, for
 //!   the text of a line.
@@ -47,21 +50,25 @@ const HEARTBEAT_NANOS: u64 = 100_000_000;
 pub fn serve(mut socket: UnixStream) -> Result<()> {
     // Ctrl-C and Ctrl-Z are for the job and for memprof, which then sends us a command.
     let _ = nix::unistd::setsid();
+    // A collector that replaces another inherits the signals that memprof has blocked.
+    let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
     if let Ok((_, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit);
     }
-    let CollectorCommand::Start(request) = protocol::receive(&mut socket)? else {
+    let CollectorCommand::Start { request, last_id } = protocol::receive(&mut socket)? else {
         bail!("expected a request")
     };
     let inputs = InputQueue::new(socket.try_clone()?)?;
-    let tracer = match Tracer::start(request, &inputs) {
+    let tracer = match Tracer::start(request, last_id, &inputs) {
         Ok(tracer) => tracer,
         Err(error) => return send(&socket, &CollectorMessage::Failed(format!("{error:#}"))),
     };
     let mut event_loop =
         EventLoop { socket, tracer, held: Vec::new(), pending_samples: 0, last_sent: None };
     if let Err(error) = event_loop.run(&inputs) {
-        log::debug!("lost the connection to memprof: {error:#}");
+        let has_memprof_gone = error.downcast_ref().is_some_and(protocol::is_closed);
+        let level = if has_memprof_gone { log::Level::Debug } else { log::Level::Error };
+        log::log!(level, "the collector cannot go on: {error:#}");
     }
 
     // Detaching can outlast memprof, so first release the job and any reader of our stderr.
@@ -108,6 +115,7 @@ impl EventLoop {
                         self.held.push(release);
                     }
                     Input::HoldTimedOut => self.tracer.on_hold_timeout(),
+                    Input::Exited { thread, status } => self.tracer.on_exit_status(thread, status),
                 }
             }
             self.tracer.request_block_tables(|pid| is_last || exiting.contains(&pid));

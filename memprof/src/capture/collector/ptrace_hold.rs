@@ -17,6 +17,7 @@ use nix::unistd::Pid;
 
 use super::input::{Input, InputSender};
 use super::kernel::AttachActivity;
+use crate::host::exit_status;
 
 /// If memprof is stopped or stuck, the job waits this long, once.
 const HOLD_TIMEOUT: Duration = Duration::from_secs(5);
@@ -63,7 +64,10 @@ impl PtraceHold {
                     // killed.
                     unsafe { libc::ptrace(request, thread, 0_usize, signal as usize) };
                 }
-                Ok(_) | Err(Errno::EINTR) => {}
+                Ok(thread) => self
+                    .sender
+                    .send(Input::Exited { thread: thread as u32, status: exit_status(status) }),
+                Err(Errno::EINTR) => {}
                 Err(_) => return,
             }
         }
@@ -96,10 +100,12 @@ impl PtraceHold {
         let (release, released) = mpsc::channel();
         self.sender.send(Input::Held { exiting, release });
         self.overdue = None;
+        self.attaching.set_overdue(false);
         let deadline = Instant::now() + ATTACH_TIMEOUT;
         while released.recv_timeout(HOLD_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
             if !self.attaching.is_within(HOLD_TIMEOUT) || Instant::now() >= deadline {
                 self.overdue = Some(released);
+                self.attaching.set_overdue(true);
                 return self.sender.send(Input::HoldTimedOut);
             }
         }

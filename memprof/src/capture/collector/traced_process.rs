@@ -15,13 +15,17 @@ use super::stacks::{SharedStacks, StackTracker};
 use crate::capture::clock::monotonic;
 use crate::capture::libraries::library_at;
 use crate::capture::pools::{PoolMonitor, PriorActivity};
-use crate::capture::visibility;
+use crate::capture::{Clock, visibility};
 use crate::cpython::Runtime;
-use crate::host::{self, FileVersion, Mapping, process};
+use crate::host::job_timeout::{self, JobResource, TimedOut};
+use crate::host::{self, FileVersion, JobFile, Mapping, process};
 use crate::model::{
-    Device, DriverChange, Event, EventKind, Fact, IN_COLLECTION, Level, Library, Nanos, ProcessId,
-    Vendor,
+    Device, DriverChange, Event, EventKind, Fact, Gap, IN_COLLECTION, Level, Library, Nanos,
+    ProcessId, Vendor,
 };
+
+/// A library that is probed this long after it was mapped has probably been called by then.
+const MAX_PROBE_DELAY: Nanos = 5_000_000_000;
 
 /// The settings that decide which libraries are probed, and for which processes.
 #[derive(Clone, Copy)]
@@ -29,12 +33,15 @@ pub struct TraceScope {
     pub whole_node: bool,
     pub hold: bool,
     pub level: Level,
+    pub clock: Clock,
 }
 
 pub struct TracedProcess {
     pub id: ProcessId,
     pub info: PendingProcessInfo,
     pub main_thread_exited: bool,
+    /// A read timed out, so a scan is due once it has returned.
+    pub needs_scan: bool,
     pub image: ProcessImage,
 }
 
@@ -46,7 +53,8 @@ pub struct ProcessImage {
     pub pools: Option<PoolMonitor>,
     /// When the mappings were last read.
     pub scanned: u64,
-    pub files: Vec<FileVersion>,
+    /// The files that have been probed, with their paths.
+    pub files: FxHashMap<FileVersion, String>,
     libraries: BTreeSet<Library>,
     has_read_visibility: bool,
     /// The first attachment seen at each address. Containers of one image show one inode as
@@ -77,6 +85,7 @@ impl TracedProcess {
             id,
             info: PendingProcessInfo::new(id, parent, command),
             main_thread_exited: false,
+            needs_scan: false,
             image: ProcessImage::new(id),
         }
     }
@@ -109,20 +118,30 @@ impl TracedProcess {
                 _ => true,
             };
             let probed = if is_wanted {
-                self.probe(library, &mapping, late, scope, attachments)
+                self.probe(library, &mapping, time, late, scope, attachments)
             } else {
                 continue;
             };
             let facts = probed.unwrap_or_else(|error| {
                 log::debug!("process {}: {}: {error:#}", mapping.pid, mapping.path);
-                if !library.allocates()
-                    || host::mappings(mapping.pid, |path| path == mapping.path).is_empty()
-                {
+                let is_gone =
+                    || host::mappings(mapping.pid, |path| path == mapping.path).is_empty();
+                if error.is::<TimedOut>() || is_gone() {
                     return Vec::new();
                 }
-                self.info.announce(time, events);
+                if library.allocates() {
+                    self.info.announce(time, events);
+                }
+                let cost = match library {
+                    Library::Python => "Allocations have no Python stacks",
+                    Library::TorchOperators => "Ranges and backward passes are not traced",
+                    Library::Loader => {
+                        "The first allocations of a library that is loaded later may be missing"
+                    }
+                    _ => "What it allocates is not traced",
+                };
                 vec![note(format!(
-                    "Cannot probe {}: {}. What it allocates is not traced.",
+                    "Cannot probe {}: {}. {cost}.",
                     mapping.path,
                     error.root_cause()
                 ))]
@@ -165,19 +184,36 @@ impl TracedProcess {
         &mut self,
         library: Library,
         mapping: &Mapping,
+        mapped: Nanos,
         late: bool,
         scope: TraceScope,
         attachments: &mut Attachments,
     ) -> Result<Vec<Fact>> {
         let (pid, path, image) = (mapping.pid, &mapping.path, &mut self.image);
-        let file = mapping.open(image.stacks.files())?;
-        let version = FileVersion::of(&file)?;
-        if image.files.contains(&version) {
+        let (owned, files) = (mapping.clone(), image.stacks.files());
+        let known: Vec<_> = image.files.keys().copied().collect();
+        let open = move || {
+            let file = owned.open(files.as_deref())?;
+            let version = FileVersion::of(&file)?;
+            anyhow::Ok((!known.contains(&version)).then(|| (JobFile::from(file), version)))
+        };
+        let Some((file, version)) = job_timeout::call(pid, JobResource::Process, open)?? else {
             return Ok(Vec::new());
+        };
+        let (owner, activity) =
+            ((!scope.whole_node).then_some(pid), attachments.programs.activity.clone());
+        let was_attached = attachments.is_attached(version, owner);
+        let plan = attachments.attach(pid, file, version, library, owner);
+        if !plan.as_ref().is_err_and(|error| error.is::<TimedOut>()) {
+            image.files.insert(version, path.clone());
         }
-        image.files.push(version);
-        let plan =
-            attachments.attach(file, version, library, (!scope.whole_node).then_some(pid))?;
+        let plan = plan?;
+        let has_run_on = if scope.hold {
+            activity.is_overdue()
+        } else {
+            scope.clock.now().saturating_sub(mapped) > MAX_PROBE_DELAY
+        };
+        let late = late || has_run_on && !was_attached;
         log::debug!("process {pid}: {} probes on {path}", plan.points.len());
 
         let mut facts = Vec::new();
@@ -209,6 +245,19 @@ impl TracedProcess {
         Ok(facts)
     }
 
+    /// Sends the notes on stacks, and on those of the `rewritten` files that the process uses.
+    pub fn emit_notes(&mut self, time: Nanos, rewritten: &[FileVersion], events: &mut Vec<Event>) {
+        let changed = rewritten.iter().filter_map(|version| self.image.files.get(version));
+        for path in changed.filter(|_| self.info.is_announced()) {
+            let note =
+                Gap::ProbesDetached.note(&format!(" from {path}, which was rewritten in place."));
+            events.push(Event::fact(time, ProcessId::NODE, note));
+        }
+        for text in self.image.stacks.take_notes() {
+            self.info.emit(time, note(text), events);
+        }
+    }
+
     /// Decodes one of this process's records into `events`.
     pub fn on_record(
         &mut self,
@@ -236,6 +285,7 @@ impl TracedProcess {
         }
 
         let (start, process, thread) = (events.len(), self.id, header.thread);
+        shared.catalog.user = shared.retires_unused.then_some(process);
         let stack = image.stacks.on_record(record, probe.action, shared, |mark| {
             events.push(Event { time, process, thread, stack: 0, kind: EventKind::Mark(mark) });
         });
@@ -252,11 +302,10 @@ impl TracedProcess {
             image.has_read_visibility = true;
             let is_amd = probe.library == Library::Hip
                 || (probe.library.is_framework() && image.libraries.contains(&Library::Hip));
-            if let Some(visibility) = visibility::read(
-                process.pid(),
-                image.stacks.files(),
-                if is_amd { Vendor::Amd } else { Vendor::Nvidia },
-            ) {
+            let (pid, files) = (process.pid(), image.stacks.files());
+            let vendor = if is_amd { Vendor::Amd } else { Vendor::Nvidia };
+            let read = move || visibility::read(pid, files.as_deref(), vendor);
+            if let Ok(Some(visibility)) = job_timeout::call(pid, JobResource::Process, read) {
                 events.insert(start, Event::fact(time, process, Fact::Visibility(visibility)));
             }
         }

@@ -14,12 +14,17 @@ use crate::capture::clock::monotonic;
 use crate::capture::libraries::library_at;
 use crate::capture::pools::PoolMonitor;
 use crate::capture::protocol::Request;
+use crate::capture::stacks::Catalog;
+use crate::capture::timeouts::timeout_note;
 use crate::capture::{Clock, Target};
+use crate::host::job_timeout::{self, JobResource};
 use crate::host::{self, process};
-use crate::model::{Event, Fact, Level, Library, Nanos, ProcessId};
+use crate::model::{Event, ExitStatus, Extension, Fact, Gap, Level, Library, Nanos, ProcessId};
 
 const MAX_BATCH_EVENTS: usize = 8192;
 const SLOW_INTERVAL_NANOS: u64 = 1_000_000_000;
+/// While the collector waits for a job, it queues this many ring buffers' worth of records.
+const BACKLOG_RINGS: usize = 4;
 const FILE_CHECK_NANOS: u64 = 100_000_000;
 
 /// Takes a batch of events, and the time up to which no more will come.
@@ -37,19 +42,23 @@ pub struct Tracer {
     events: Vec<Event>,
     /// Processes that have hit an OOM or begun to tear down, and have yet to be sampled.
     sample_requests: Vec<ProcessId>,
+    /// The held processes whose exit status has yet to come.
+    exiting: FxHashMap<u32, ProcessId>,
     is_function_named: [bool; MAX_PROBES],
     files_checked: u64,
     interval: Nanos,
     next_poll: Nanos,
     last_record_time: Nanos,
+    complete_until: Nanos,
 }
 
 impl Tracer {
-    pub fn start(request: Request, inputs: &InputQueue) -> Result<Self> {
+    pub fn start(request: Request, last_id: u32, inputs: &InputQueue) -> Result<Self> {
         let Request { target, level, clock, interval, ring_bytes, features } = request;
         let (programs, ring, watcher) = kernel::load(ring_bytes, features.multi_links)?;
         let return_probes = features.return_probes && kernel::return_probes_are_safe();
-        inputs.wake_for(&ring)?;
+        inputs.wake_for(ring.descriptor()?)?;
+        job_timeout::enable(ring.drainer(BACKLOG_RINGS * ring_bytes as usize));
         watcher.descriptors().try_for_each(|descriptor| inputs.wake_for(descriptor))?;
 
         let mut events = Vec::new();
@@ -65,17 +74,20 @@ impl Tracer {
                 }
             }
         }
+        let (whole_node, catalog) = (matches!(target, Target::Node), Catalog::after(last_id));
         let mut tracer = Self {
-            scope: TraceScope { whole_node: matches!(target, Target::Node), hold, level },
+            scope: TraceScope { whole_node, hold, level, clock },
             attachments: Attachments::new(programs, ProbePolicy { level, hold, return_probes })?,
             processes: FxHashMap::default(),
-            stacks: SharedStacks::default(),
+            stacks: SharedStacks { catalog, retires_unused: whole_node, ..<_>::default() },
+            exiting: FxHashMap::default(),
             sample_requests: Vec::new(),
             is_function_named: [false; MAX_PROBES],
             files_checked: 0,
             interval: interval.as_nanos() as Nanos,
             next_poll: 0,
             last_record_time: 0,
+            complete_until: 0,
             target,
             clock,
             ring,
@@ -119,6 +131,7 @@ impl Tracer {
             traced.info.read_command(time, &mut self.events);
         }
         self.poll_pools(time);
+        self.report_timeouts(time);
         for id in exited {
             if self.processes.get(&id.pid()).is_some_and(|traced| traced.id == id) {
                 self.remove_process(id.pid(), time);
@@ -126,8 +139,10 @@ impl Tracer {
         }
         if now - self.files_checked > FILE_CHECK_NANOS {
             self.files_checked = now;
-            self.release_files();
+            self.release_unused(time);
+            self.scan_unblocked(time);
         }
+        self.complete_until = time;
         sink(std::mem::take(&mut self.events), time)
     }
 
@@ -156,6 +171,7 @@ impl Tracer {
             .iter()
             .filter_map(|pid| self.processes.get(pid))
             .filter(|traced| traced.info.is_announced());
+        self.exiting.extend(exiting.clone().map(|traced| (traced.id.pid(), traced.id)));
         self.sample_requests
             .drain(..)
             .map(|id| (id, false))
@@ -164,25 +180,68 @@ impl Tracer {
     }
 
     pub fn on_hold_timeout(&mut self) {
-        let text = "memprof stalled and resumed the command, so what it started or loaded meanwhile was probed late.".into();
-        self.events.push(Event::fact(self.clock.now(), ProcessId::NODE, Fact::Note { text }));
+        let note = Gap::LateProbes.note(
+            " and resumed the command, so what it started or loaded meanwhile was probed late.",
+        );
+        self.events.push(Event::fact(self.complete_until, ProcessId::NODE, note));
+    }
+
+    pub fn on_exit_status(&mut self, thread: u32, status: ExitStatus) {
+        let running = self.processes.get(&thread).filter(|traced| traced.info.is_announced());
+        if let Some(id) = self.exiting.remove(&thread).or(running.map(|traced| traced.id)) {
+            self.events.push(Event::fact(self.complete_until, id, Extension::Exit(status).into()));
+        }
     }
 
     pub fn detach(self) {
         self.attachments.detach_all();
     }
 
-    fn release_files(&mut self) {
+    fn report_timeouts(&mut self, time: Nanos) {
+        for (pid, resource) in job_timeout::take_timeouts() {
+            let Some(traced) = self.processes.get_mut(&pid) else { continue };
+            traced.info.emit(time, timeout_note(resource), &mut self.events);
+            if resource == JobResource::Process && !std::mem::replace(&mut traced.needs_scan, true)
+            {
+                let rest = format!(
+                    " by process {pid}, which could not be read. What that loads meanwhile is probed late."
+                );
+                self.events.push(Event::fact(time, ProcessId::NODE, Gap::LateProbes.note(&rest)));
+            }
+        }
+    }
+
+    fn scan_unblocked(&mut self, time: Nanos) {
+        for (&pid, traced) in &mut self.processes {
+            if traced.needs_scan && !job_timeout::is_hung(pid, JobResource::Process) {
+                traced.needs_scan = false;
+                traced.scan(time, true, self.scope, &mut self.attachments, &mut self.events);
+            }
+        }
+    }
+
+    fn release_unused(&mut self, time: Nanos) {
         let mark_used = |tracer: &Self| {
-            tracer.attachments.mark_used(tracer.processes.values().flat_map(|it| &it.image.files))
+            tracer
+                .attachments
+                .mark_used(tracer.processes.values().flat_map(|it| it.image.files.keys()))
         };
         if mark_used(self) {
             // A forked child that has made no call yet may still have the file mapped.
             self.rescan_proc();
             mark_used(self);
         }
-        self.attachments.detach_rewritten_and_idle_files();
+        let rewritten = self.attachments.detach_rewritten_and_idle_files();
+        for traced in self.processes.values_mut() {
+            traced.emit_notes(time, &rewritten, &mut self.events);
+        }
         self.stacks.modules.release_if_idle();
+        let is_running =
+            |id: ProcessId| self.processes.get(&id.pid()).is_some_and(|it| it.id == id);
+        if let Some(retired) = self.stacks.catalog.retire_unused(is_running) {
+            self.events.push(Event::fact(time, ProcessId::NODE, retired));
+            process::trim_own_heap();
+        }
     }
 
     /// Every event up to `time` has been handled, and all later ones will follow these readings.
@@ -316,7 +375,10 @@ impl Tracer {
             process::all_pids().into_iter().filter(|pid| !self.processes.contains_key(pid));
         let found: Vec<u32> = if self.scope.whole_node {
             let allocates = |path: &str| library_at(path).is_some_and(Library::allocates);
-            others.filter(|&pid| !host::mappings(pid, allocates).is_empty()).collect()
+            // A symbolizer maps these libraries too, but not as code.
+            others
+                .filter(|&pid| host::mappings(pid, allocates).iter().any(|it| it.is_code))
+                .collect()
         } else if self.target.includes_children() {
             let descendants = process::descendants(
                 |pid| self.processes.contains_key(&pid),
@@ -360,6 +422,7 @@ impl Tracer {
 
     fn remove_process(&mut self, pid: u32, time: Nanos) {
         if let Some(mut traced) = self.processes.remove(&pid) {
+            traced.emit_notes(time, &[], &mut self.events);
             traced.info.emit(time, Fact::Exited, &mut self.events);
             self.attachments.programs.unregister_interpreter(pid);
             self.attachments.detach_process(pid);

@@ -1,6 +1,7 @@
 //! Finds the allocators and the Python interpreter in one process, as it loads and starts them.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::time::Instant;
 
 use crate::allocator::{ALLOCATORS, PoolReader};
@@ -9,7 +10,27 @@ use crate::capture::libraries::library_at;
 use crate::capture::{symbols, visibility};
 use crate::cpython::{Build, Runtime};
 use crate::host::{self, JobFiles, Mapping, ProcessMemory, process};
-use crate::model::{Library, PoolReadError, ProcessId, Vendor, Visibility};
+use crate::model::{Library, PoolReadError, ProcessId, ReadFailure, Vendor, Visibility};
+
+/// Why an allocator cannot be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Obstacle {
+    pub error: PoolReadError,
+    /// Why it was not found, where that is known.
+    pub cause: Option<ReadFailure>,
+}
+
+impl From<PoolReadError> for Obstacle {
+    fn from(error: PoolReadError) -> Self {
+        Self { error, cause: None }
+    }
+}
+
+impl From<ReadFailure> for Obstacle {
+    fn from(cause: ReadFailure) -> Self {
+        Self { error: PoolReadError::NotFound, cause: Some(cause) }
+    }
+}
 
 pub struct AllocatorFinder {
     pub memory: ProcessMemory,
@@ -22,14 +43,33 @@ pub struct AllocatorFinder {
     /// `VmLib` at the last scan. The mappings are read again only when it changes.
     code_size: Option<u64>,
     scanned_inodes: Vec<u64>,
+    has_unreadable_library: bool,
 }
 
 impl AllocatorFinder {
-    pub fn new(id: ProcessId) -> std::io::Result<Self> {
-        let memory = ProcessMemory::open(id.pid())?;
-        let (python, readers, files, code_size, scanned_inodes) = Default::default();
+    pub fn new(id: ProcessId) -> Result<Self, Obstacle> {
+        let memory = ProcessMemory::open(id.pid()).map_err(|error| {
+            log::debug!("process {}: cannot open its memory: {error}", id.pid());
+            match error.kind() {
+                _ if process::resident_bytes(id.pid()).is_none() => ReadFailure::Exited.into(),
+                ErrorKind::PermissionDenied => PoolReadError::NoPermission.into(),
+                _ => Obstacle::from(ReadFailure::MemoryUnreadable),
+            }
+        })?;
+        let (python, readers, files, code_size, scanned_inodes, has_unreadable_library) =
+            Default::default();
         let vendor = Vendor::Nvidia;
-        Ok(Self { memory, python, readers, id, files, vendor, code_size, scanned_inodes })
+        Ok(Self {
+            memory,
+            python,
+            readers,
+            id,
+            files,
+            vendor,
+            code_size,
+            scanned_inodes,
+            has_unreadable_library,
+        })
     }
 
     /// Looks for new libraries and pools. A heap search stops at `deadline`, and resumes next time.
@@ -52,10 +92,19 @@ impl AllocatorFinder {
 
     /// The process's framework, and why its pools cannot be read. One that can be read is
     /// preferred.
-    pub fn status(&self) -> Option<(Library, Option<PoolReadError>)> {
+    pub fn status(&self) -> Option<(Library, Option<Obstacle>)> {
+        let obstacle = |reader: &dyn PoolReader| match reader.error()? {
+            PoolReadError::NotFound if reader.is_searching() => Some(ReadFailure::Searching.into()),
+            error @ PoolReadError::NotFound if reader.has_symbols() => Some(error.into()),
+            PoolReadError::NotFound if self.has_unreadable_library => {
+                Some(ReadFailure::LibraryUnreadable.into())
+            }
+            PoolReadError::NotFound => Some(ReadFailure::SymbolsMissing.into()),
+            error => Some(error.into()),
+        };
         self.readers
             .iter()
-            .map(|(&index, reader)| (ALLOCATORS[index].library(), reader.error()))
+            .map(|(&index, reader)| (ALLOCATORS[index].library(), obstacle(reader.as_ref())))
             .min_by_key(|(_, error)| error.is_some())
     }
 
@@ -64,8 +113,8 @@ impl AllocatorFinder {
     }
 
     /// Whether the job is over. Later readings would show its teardown, not its work.
-    pub fn has_ended(&self) -> bool {
-        !self.memory.is_current() || self.python.is_some_and(|it| it.is_finalizing(&self.memory))
+    pub fn is_finalizing(&self) -> bool {
+        self.python.is_some_and(|it| it.is_finalizing(&self.memory))
     }
 
     fn scan_libraries(&mut self) {
@@ -94,10 +143,15 @@ impl AllocatorFinder {
     fn add_file(&mut self, mapping: &Mapping) {
         let files = self.files.as_ref();
         if let Some((index, vendor)) = allocator_in(&mapping.path) {
+            let resolve = &mut |names: &[&str]| {
+                let found = symbols::addresses(mapping, files, names);
+                self.has_unreadable_library |= found.is_none();
+                found.unwrap_or_default()
+            };
             self.readers
                 .entry(index)
                 .or_insert_with(|| ALLOCATORS[index].new_reader(self.id.pid()))
-                .add_library(&|names| symbols::addresses(mapping, files, names));
+                .add_library(resolve);
             if vendor == Vendor::Amd {
                 self.vendor = vendor;
             }

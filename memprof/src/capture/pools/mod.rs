@@ -8,18 +8,18 @@ mod finder;
 mod series;
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use self::finder::AllocatorFinder;
+use self::finder::{AllocatorFinder, Obstacle};
 use self::series::PoolSeries;
 pub use self::series::PriorActivity;
 use crate::allocator::Totals;
 use crate::cpython::Runtime;
+use crate::host::job_timeout::{self, JobResource, TimedOut};
 use crate::host::{ProcessMemory, process};
 use crate::model::{
-    BlockTable, Device, EventKind, Fact, Level, Library, PeakStat, PoolReadError, ProcessId,
-    TableReason,
+    BlockTable, Device, EventKind, Extension, Fact, Level, Library, PeakStat, PoolReadError,
+    ProcessId, ReadFailure, TableReason,
 };
 
 /// How long one poll may try for a block table, or search a heap.
@@ -34,11 +34,14 @@ const RACE_WINDOW: Duration = Duration::from_millis(100);
 pub struct PoolMonitor {
     id: ProcessId,
     level: Level,
-    finder: Result<AllocatorFinder, PoolReadError>,
+    finder: Result<AllocatorFinder, Obstacle>,
+    /// The process had exited or exec'd at the last poll.
+    is_outdated: bool,
     /// Whether the pools that are found from now on have a history from before the trace.
     prior: PriorActivity,
     may_be_copy: bool,
-    status: Option<Fact>,
+    /// The framework, the obstacle and `may_be_copy`, as last reported.
+    status: Option<(Option<Library>, Option<Obstacle>, bool)>,
     has_read_visibility: bool,
     series: BTreeMap<Device, PoolSeries>,
     /// The probes have missed blocks, so a pool with no block table must be polled for its totals.
@@ -53,15 +56,24 @@ pub struct PoolMonitor {
 
 impl PoolMonitor {
     pub fn new(id: ProcessId, level: Level, prior: PriorActivity) -> Self {
-        let is_fork = process::stat(id.pid()).is_some_and(|stat| stat.is_fork);
+        let finder =
+            job_timeout::call(id.pid(), JobResource::Process, move || AllocatorFinder::new(id));
+        Self::with_finder(id, level, prior, finder.unwrap_or(Err(ReadFailure::TimedOut.into())))
+    }
+
+    fn with_finder(
+        id: ProcessId,
+        level: Level,
+        prior: PriorActivity,
+        finder: Result<AllocatorFinder, Obstacle>,
+    ) -> Self {
+        let is_fork = finder.is_ok() && process::stat(id.pid()).is_some_and(|stat| stat.is_fork);
         let is_late = prior != PriorActivity::Traced;
         Self {
             id,
             level,
-            finder: AllocatorFinder::new(id).map_err(|error| match error.kind() {
-                ErrorKind::PermissionDenied => PoolReadError::NoPermission,
-                _ => PoolReadError::NotFound,
-            }),
+            finder,
+            is_outdated: false,
             prior: if is_fork && !is_late { PriorActivity::Untraced } else { prior },
             may_be_copy: is_fork,
             status: None,
@@ -81,9 +93,9 @@ impl PoolMonitor {
         self.is_urgent
     }
 
-    /// Whether the process has exited or exec'd since this monitor was made.
+    /// Whether the last poll found that the process has exited or exec'd.
     pub fn is_outdated(&self) -> bool {
-        self.finder.as_ref().is_ok_and(|finder| !finder.memory.is_current())
+        self.is_outdated
     }
 
     pub fn has_pools(&self) -> bool {
@@ -119,6 +131,28 @@ impl PoolMonitor {
 
     /// Returns what has changed. The caller timestamps it all just before the call.
     pub fn poll(&mut self) -> Vec<EventKind> {
+        let Self { id, level, status, .. } = *self;
+        let timed_out = Obstacle::from(ReadFailure::TimedOut);
+        if self.finder.as_ref().is_err_and(|&it| it == timed_out)
+            && !job_timeout::is_hung(id.pid(), JobResource::Process)
+        {
+            *self = Self::new(id, level, PriorActivity::Untraced);
+        }
+        // A read that hangs keeps the monitor, and this one takes its place.
+        let stand_in =
+            Self { status, ..Self::with_finder(id, level, PriorActivity::Traced, Err(timed_out)) };
+        let mut monitor = std::mem::replace(self, stand_in);
+        let poll = move || (monitor.poll_here(), monitor);
+        match job_timeout::call(id.pid(), JobResource::Process, poll) {
+            Ok((events, monitor)) => {
+                *self = monitor;
+                events
+            }
+            Err(TimedOut) => self.poll_here(),
+        }
+    }
+
+    fn poll_here(&mut self) -> Vec<EventKind> {
         let mut events = Vec::new();
         let is_urgent = std::mem::take(&mut self.is_urgent);
         let timeout = if is_urgent { URGENT_POLL_TIMEOUT } else { POLL_TIMEOUT };
@@ -126,10 +160,9 @@ impl PoolMonitor {
             if is_urgent && self.status.is_none() { FIRST_SEARCH_TIMEOUT } else { timeout };
         match &mut self.finder {
             Ok(finder) => finder.update(Instant::now() + search),
-            Err(PoolReadError::NoPermission) => {
-                self.report_status(None, Some(PoolReadError::NoPermission), &mut events);
+            &mut Err(obstacle) => {
+                self.report_status(self.status.and_then(|it| it.0), Some(obstacle), &mut events);
             }
-            Err(_) => {}
         }
         let Ok(finder) = &self.finder else { return events };
         let (status, is_searching) = (finder.status(), finder.is_searching());
@@ -137,14 +170,12 @@ impl PoolMonitor {
             self.requested_table.or_else(|| self.is_table_due().then_some(TableReason::Look));
         let readings = self.read(finder, purpose, Instant::now() + timeout);
 
-        if finder.has_ended() {
-            for PoolReading { totals, .. } in readings.into_iter().flatten() {
-                let is_polled = self.level < Level::Tensor && finder.memory.is_current();
-                if let Some(series) = self.series.get_mut(&totals.device).filter(|_| is_polled) {
-                    series.advance_peaks(totals);
-                    series.emit_bytes(false, &mut events);
-                }
-            }
+        self.is_outdated = !finder.memory.is_current();
+        if self.is_outdated {
+            return events;
+        }
+        if finder.is_finalizing() {
+            self.record_last(readings.unwrap_or_default(), &mut events);
             return events;
         }
         let is_on_gpu = readings.iter().flatten().any(|it| it.totals.device != Device::Cpu);
@@ -154,7 +185,7 @@ impl PoolMonitor {
         if let Some((framework, error)) = status {
             self.may_be_copy &= error.is_none() || is_searching;
             let is_torn = readings.is_none() && self.series.is_empty();
-            let error = error.or(is_torn.then_some(PoolReadError::Inconsistent));
+            let error = error.or(is_torn.then_some(PoolReadError::Inconsistent.into()));
             self.report_status(Some(framework), error, &mut events);
         } else {
             self.may_be_copy = false;
@@ -166,6 +197,19 @@ impl PoolMonitor {
             }
         }
         events
+    }
+
+    /// Teardown frees the job's tensors, so only the peaks and the OOMs are taken from these.
+    fn record_last(&mut self, readings: Vec<PoolReading>, events: &mut Vec<EventKind>) {
+        for PoolReading { totals, .. } in readings {
+            if let Some(series) =
+                self.series.get_mut(&totals.device).filter(|_| self.level < Level::Tensor)
+            {
+                series.advance_in_teardown(totals);
+                series.emit_bytes(false, events);
+                series.emit_counts(events);
+            }
+        }
     }
 
     fn is_table_due(&self) -> bool {
@@ -247,13 +291,15 @@ impl PoolMonitor {
     fn report_status(
         &mut self,
         framework: Option<Library>,
-        error: Option<PoolReadError>,
+        obstacle: Option<Obstacle>,
         events: &mut Vec<EventKind>,
     ) {
-        let status = Fact::Allocator { framework, obstacle: error, may_be_copy: self.may_be_copy };
-        if self.status.as_ref() != Some(&status) {
-            log::debug!("process {}: {status:?}", self.id.pid());
-            events.push(self.status.insert(status).clone().into());
+        let status @ (.., may_be_copy) = (framework, obstacle, self.may_be_copy);
+        if self.status.replace(status) != Some(status) {
+            log::debug!("process {}: allocator of {framework:?}: {obstacle:?}", self.id.pid());
+            let (obstacle, cause) = (obstacle.map(|it| it.error), obstacle.and_then(|it| it.cause));
+            events.push(Fact::Allocator { framework, obstacle, may_be_copy }.into());
+            events.extend(cause.map(|it| Fact::from(Extension::AllocatorUnreadable(it)).into()));
         }
     }
 }

@@ -62,8 +62,19 @@ impl PoolSeries {
         self.last = now;
     }
 
+    /// Takes the peaks and the failures, but none of the frees.
+    pub fn advance_in_teardown(&mut self, now: Totals) {
+        let last = self.last;
+        let Counts { out_of_memory, retries, .. } = now.counts;
+        self.advance_peaks(now);
+        self.advance(Totals {
+            counts: Counts { out_of_memory, retries, ..last.counts },
+            ..self.last
+        });
+    }
+
     /// A peak that has changed was reached since the last reading, whether or not it was reset.
-    pub fn advance_peaks(&mut self, now: Totals) {
+    fn advance_peaks(&mut self, now: Totals) {
         let follow = |highest: &mut u64, old: &mut PeakStat, new: PeakStat| {
             if std::mem::replace(&mut old.peak, new.peak) != new.peak {
                 *highest = new.peak.max(*highest);

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::orphan::{CpuActivity, OrphanDetector};
 use crate::capture::{environment, identity};
+use crate::host::job_timeout::{self, JobResource};
 use crate::host::{JobFiles, KernelLog, MemoryCgroup, process};
 use crate::model::{Fact, Identity, ProcessId};
 
@@ -24,7 +25,8 @@ impl Lifecycle {
     pub fn identify(&mut self, id: ProcessId, is_on_gpu: bool) -> Option<Fact> {
         let pid = id.pid();
         let variables = if is_on_gpu {
-            environment::current(pid, JobFiles::of(id).as_ref())
+            let read = move || environment::current(pid, JobFiles::of(id).as_ref());
+            job_timeout::call(pid, JobResource::Process, read).ok().flatten()
         } else {
             environment::initial(pid)
         };

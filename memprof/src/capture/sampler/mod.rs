@@ -10,12 +10,11 @@ mod sampled_process;
 mod usage;
 
 use std::collections::BTreeMap;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tokio::sync::mpsc::UnboundedSender;
 
 use self::gpu_snapshots::GpuSnapshotter;
 pub use self::gpu_snapshots::read_gpu_snapshots;
@@ -27,13 +26,15 @@ pub use self::usage::read_node;
 use self::usage::read_usage;
 use super::clock::Clock;
 use super::target::Target;
-use crate::host::Gpus;
+use super::timeouts::timeout_note;
+use crate::host::{Gpus, job_timeout};
 use crate::model::{Event, GpuIndex, Nanos, ProcessId, Sample};
 
 /// Polling NVML much faster holds the driver's lock against the job.
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a held process may wait for its last sample.
 const SAMPLE_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_QUEUED_COMMANDS: usize = 4096;
 
 /// One pass over the counters.
 pub struct Reading {
@@ -47,12 +48,13 @@ pub struct Reading {
 enum SamplerCommand {
     AddProcess(ProcessId, Vec<String>),
     SampleSoon,
+    ReadPools(bool),
     SampleNow(ProcessId, SampleReason, Sender<()>),
     Stop,
 }
 
 #[derive(Clone)]
-pub struct Sampler(Sender<SamplerCommand>);
+pub struct Sampler(SyncSender<SamplerCommand>);
 
 impl Sampler {
     /// Starts the thread. With `reads_pools` it also polls the allocators, as no collector does.
@@ -62,9 +64,9 @@ impl Sampler {
         interval: Duration,
         clock: Clock,
         reads_pools: bool,
-        output: UnboundedSender<Reading>,
+        output: tokio::sync::mpsc::Sender<Reading>,
     ) -> Result<Self> {
-        let (sender, commands) = mpsc::channel();
+        let (sender, commands) = mpsc::sync_channel(MAX_QUEUED_COMMANDS);
         // On a whole node, all processes share one budget for reading private bytes. A longer
         // interval makes it smaller.
         let node_backoff = (interval.as_millis().min(10_000) as u32).max(PRIVATE_BYTES_BACKOFF);
@@ -95,6 +97,11 @@ impl Sampler {
         self.send(SamplerCommand::SampleSoon);
     }
 
+    /// Starts or stops polling the allocators, which is otherwise the collector's work.
+    pub fn read_pools(&self, is_on: bool) {
+        self.send(SamplerCommand::ReadPools(is_on));
+    }
+
     /// Samples a process at an OOM or its exit, and waits for that.
     pub fn sample_now(&self, process: ProcessId, is_exiting: bool) {
         self.wait_for(process, if is_exiting { SampleReason::Exit } else { SampleReason::Ending });
@@ -117,8 +124,8 @@ impl Sampler {
     }
 
     fn send(&self, command: SamplerCommand) {
-        // A sampler that has stopped has no use for commands.
-        let _ = self.0.send(command);
+        // A sampler that has stopped, or is this far behind, has no use for commands.
+        let _ = self.0.try_send(command);
     }
 }
 
@@ -126,7 +133,7 @@ struct Poller {
     processes: ProcessSet,
     gpus: Gpus,
     clock: Clock,
-    output: UnboundedSender<Reading>,
+    output: tokio::sync::mpsc::Sender<Reading>,
     reads_pools: bool,
     node_backoff: Option<u32>,
     snapshots: GpuSnapshotter,
@@ -137,6 +144,7 @@ struct Poller {
 
 impl Poller {
     fn run(&mut self, interval: Duration, commands: &Receiver<SamplerCommand>) {
+        job_timeout::enable(|| {});
         loop {
             self.poll(None, false);
             let last = Instant::now();
@@ -148,6 +156,11 @@ impl Poller {
                         due = due.min(last + MIN_SAMPLE_INTERVAL);
                     }
                     Ok(SamplerCommand::SampleSoon) => due = due.min(last + MIN_SAMPLE_INTERVAL),
+                    Ok(SamplerCommand::ReadPools(is_on)) => {
+                        self.reads_pools = is_on;
+                        self.processes.iter_mut().for_each(|it| it.hand_over_pools());
+                        due = due.min(last + MIN_SAMPLE_INTERVAL);
+                    }
                     Ok(SamplerCommand::SampleNow(process, reason, _done)) => {
                         self.poll(Some((process, reason)), reason != SampleReason::Periodic)
                     }
@@ -189,8 +202,17 @@ impl Poller {
         for snapshot in self.snapshots.read(&mut self.gpus, &usage) {
             self.snapshots.record(snapshot, is_urgent, Instant::now(), &mut events);
         }
+        for (pid, resource) in job_timeout::take_timeouts() {
+            let sampled = self.processes.iter_mut().find(|it| it.id.pid() == pid);
+            events.extend(sampled.map(|it| Event::fact(0, it.id, timeout_note(resource))));
+        }
         let finished = self.clock.now();
-        let _ = self.output.send(Reading { started, finished, is_periodic: !is_urgent, events });
+        let _ = self.output.blocking_send(Reading {
+            started,
+            finished,
+            is_periodic: !is_urgent,
+            events,
+        });
     }
 
     fn poll_node(&mut self, events: &mut Vec<Event>) {

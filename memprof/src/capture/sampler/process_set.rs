@@ -6,7 +6,7 @@ use super::sampled_process::SampledProcess;
 use super::usage::UsageByGpu;
 use crate::capture::Target;
 use crate::host::{KernelLog, process};
-use crate::model::{Event, Fact, ProcessId};
+use crate::model::{Event, Extension, Fact, ProcessId};
 
 pub struct ProcessSet {
     target: Target,
@@ -70,8 +70,9 @@ impl ProcessSet {
             match stat {
                 Some(stat) => sampled.update_info(&stat, events),
                 None if sampled.is_recorded() || self.target.roots().contains(&sampled.id) => {
-                    let facts =
-                        sampled.lifecycle.oom_kill(pid, self.kernel_log.as_mut()).into_iter();
+                    let status = sampled.exit.status().map(|it| Extension::Exit(it).into());
+                    let oom_kill = sampled.lifecycle.oom_kill(pid, self.kernel_log.as_mut());
+                    let facts = oom_kill.into_iter().chain(status);
                     events.extend(
                         facts.chain([Fact::Exited]).map(|it| Event::fact(0, sampled.id, it)),
                     );

@@ -9,7 +9,7 @@ use super::lifecycle::Lifecycle;
 use super::usage::UsageByGpu;
 use crate::capture::Clock;
 use crate::capture::pools::{PoolMonitor, PriorActivity};
-use crate::host::process;
+use crate::host::{ExitWatch, process};
 use crate::model::{Event, Fact, Level, ProcessId, Sample};
 
 /// Reading private bytes walks page tables under the job's lock, so the next read waits this many
@@ -27,6 +27,9 @@ pub struct SampledProcess {
     /// The private bytes, when they were read, and how long that took.
     private: Option<(Option<u64>, Instant, Duration)>,
     pools: Option<PoolMonitor>,
+    /// The collector has read the pools so far.
+    are_pools_inherited: bool,
+    pub exit: ExitWatch,
     pub lifecycle: Lifecycle,
     is_identified: bool,
 }
@@ -41,6 +44,8 @@ impl SampledProcess {
             host: None,
             private: None,
             pools: None,
+            are_pools_inherited: false,
+            exit: ExitWatch::new(id),
             lifecycle: Lifecycle::default(),
             is_identified: false,
         }
@@ -92,20 +97,29 @@ impl SampledProcess {
         }
     }
 
+    /// The pools pass from the collector to the sampler, or back.
+    pub fn hand_over_pools(&mut self) {
+        (self.pools, self.are_pools_inherited) = (None, true);
+    }
+
     pub fn poll_pools(&mut self, clock: Clock, is_last: bool, events: &mut Vec<Event>) {
-        let is_late = !self.is_traced_from_start && clock.is_younger_than(self.id);
-        let mut prior = if is_late { PriorActivity::Untraced } else { PriorActivity::Traced };
-        let has_memory = || process::resident_bytes(self.id.pid()).is_some();
-        if let Some(old) = self.pools.take_if(|pools| pools.is_outdated() && has_memory()) {
-            events.extend(old.has_pools().then(|| Event::fact(0, self.id, Fact::Exec)));
-            prior = PriorActivity::Traced;
+        let id = self.id;
+        let is_late =
+            self.are_pools_inherited || !self.is_traced_from_start && clock.is_younger_than(id);
+        let prior = if is_late { PriorActivity::Untraced } else { PriorActivity::Traced };
+        let pools = self.pools.get_or_insert_with(|| PoolMonitor::new(id, Level::Counters, prior));
+        let poll = |pools: &mut PoolMonitor, events: &mut Vec<Event>| {
+            if is_last {
+                pools.request_table();
+            }
+            events.extend(pools.poll().into_iter().map(|kind| Event::new(0, id, kind)));
+        };
+        poll(pools, events);
+        if pools.is_outdated() && process::resident_bytes(id.pid()).is_some() {
+            events.extend(pools.has_pools().then(|| Event::fact(0, id, Fact::Exec)));
+            *pools = PoolMonitor::new(id, Level::Counters, PriorActivity::Traced);
+            poll(pools, events);
         }
-        let pools =
-            self.pools.get_or_insert_with(|| PoolMonitor::new(self.id, Level::Counters, prior));
-        if is_last {
-            pools.request_table();
-        }
-        events.extend(pools.poll().into_iter().map(|kind| Event::new(0, self.id, kind)));
     }
 
     fn private_bytes(&mut self, is_periodic: bool, backoff: u32) -> Option<u64> {

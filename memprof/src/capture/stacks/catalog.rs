@@ -2,55 +2,95 @@
 
 use std::hash::Hash;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::{Fact, Frame, FrameId, RangeId, Stack, StackId};
+use crate::model::{Extension, Fact, Frame, FrameId, ProcessId, RangeId, Stack, StackId};
 
 /// A job may put the step's number in each range's name.
 const MAX_RANGE_NAMES: usize = 4096;
 
 #[derive(Default)]
 pub struct Catalog {
-    frames: FxHashMap<Frame, FrameId>,
-    stacks: FxHashMap<Stack, StackId>,
-    ranges: FxHashMap<String, RangeId>,
+    frames: Interner<Frame>,
+    stacks: Interner<Stack>,
+    ranges: Interner<String>,
+    /// The process that asks for numbers now, if they are to be retired after its exit.
+    pub user: Option<ProcessId>,
     /// New definitions, which must be sent before the events that use them.
     pub definitions: Vec<Fact>,
 }
 
+/// An id is never given twice, so a retired one cannot name something else.
+#[derive(Default)]
+struct Interner<T> {
+    ids: FxHashMap<T, u32>,
+    last_id: u32,
+    by_user: FxHashMap<ProcessId, FxHashSet<u32>>,
+}
+
 impl Catalog {
+    /// A catalog whose ids follow those of an earlier one.
+    pub fn after(last_id: u32) -> Self {
+        let mut catalog = Self::default();
+        (catalog.frames.last_id, catalog.stacks.last_id) = (last_id, last_id);
+        catalog.ranges.last_id = last_id;
+        catalog
+    }
+
     pub fn frame(&mut self, frame: Frame) -> FrameId {
-        intern(&mut self.frames, frame, |id, frame| {
-            self.definitions.push(Fact::Frame { id, frame })
-        })
+        let define = |id, frame| self.definitions.push(Fact::Frame { id, frame });
+        self.frames.intern(frame, self.user, define)
     }
 
     pub fn stack(&mut self, stack: Stack) -> StackId {
         if stack == Stack::default() {
             return 0;
         }
-        intern(&mut self.stacks, stack, |id, stack| {
-            self.definitions.push(Fact::Stack { id, stack })
-        })
+        let define = |id, stack| self.definitions.push(Fact::Stack { id, stack });
+        self.stacks.intern(stack, self.user, define)
     }
 
     pub fn range(&mut self, name: String) -> RangeId {
-        let has_room = self.ranges.len() < MAX_RANGE_NAMES || self.ranges.contains_key(&name);
+        let known = &self.ranges.ids;
+        let has_room = known.len() < MAX_RANGE_NAMES || known.contains_key(&name);
         let name = if has_room { name } else { "(other ranges)".into() };
-        intern(&mut self.ranges, name, |id, name| self.definitions.push(Fact::Range { id, name }))
+        self.ranges.intern(name, None, |id, name| self.definitions.push(Fact::Range { id, name }))
+    }
+
+    /// Forgets the frames and stacks that no running process has used, and returns the fact that
+    /// says so.
+    pub fn retire_unused(&mut self, is_running: impl Fn(ProcessId) -> bool) -> Option<Fact> {
+        let (stacks, frames) = (self.stacks.retire(&is_running), self.frames.retire(&is_running));
+        let has_any = !stacks.is_empty() || !frames.is_empty();
+        has_any.then(|| Extension::Retired { stacks, frames }.into())
     }
 }
 
-fn intern<T: Clone + Eq + Hash>(
-    known: &mut FxHashMap<T, u32>,
-    item: T,
-    define: impl FnOnce(u32, T),
-) -> u32 {
-    let next = known.len() as u32 + 1;
-    *known.entry(item).or_insert_with_key(|item| {
-        define(next, item.clone());
-        next
-    })
+impl<T: Clone + Eq + Hash> Interner<T> {
+    fn intern(&mut self, item: T, user: Option<ProcessId>, define: impl FnOnce(u32, T)) -> u32 {
+        let id = *self.ids.entry(item).or_insert_with_key(|item| {
+            self.last_id += 1;
+            define(self.last_id, item.clone());
+            self.last_id
+        });
+        if let Some(user) = user {
+            self.by_user.entry(user).or_default().insert(id);
+        }
+        id
+    }
+
+    fn retire(&mut self, is_running: impl Fn(ProcessId) -> bool) -> Vec<u32> {
+        let exited = self.by_user.extract_if(|&user, _| !is_running(user));
+        let mut unused: FxHashSet<u32> = exited.flat_map(|(_, ids)| ids).collect();
+        unused.retain(|id| !self.by_user.values().any(|used| used.contains(id)));
+        if !unused.is_empty() {
+            self.ids.retain(|_, id| !unused.contains(id));
+            self.ids.shrink_to(2 * self.ids.len());
+        }
+        let mut unused = Vec::from_iter(unused);
+        unused.sort_unstable();
+        unused
+    }
 }
 
 #[cfg(test)]
@@ -70,6 +110,22 @@ mod tests {
                 Fact::Stack { id: 2, stack: stack(&[5]) }
             ]
         );
+    }
+
+    #[test]
+    fn a_stack_is_retired_with_its_last_user_and_its_id_is_not_reused() {
+        let mut catalog = Catalog::after(10);
+        let stack = |catalog: &mut Catalog, user, frame| {
+            catalog.user = Some(ProcessId(user));
+            catalog.stack(Stack { frames: vec![frame], ..Stack::default() })
+        };
+        let ids = [(1, 4), (1, 5), (2, 5)].map(|(user, frame)| stack(&mut catalog, user, frame));
+        assert_eq!(ids, [11, 12, 12]);
+
+        let retired = Extension::Retired { stacks: vec![11], frames: Vec::new() };
+        assert_eq!(catalog.retire_unused(|user| user == ProcessId(2)), Some(retired.into()));
+        assert_eq!(catalog.retire_unused(|user| user == ProcessId(2)), None);
+        assert_eq!([4, 5].map(|frame| stack(&mut catalog, 2, frame)), [13, 12]);
     }
 
     #[test]

@@ -9,6 +9,7 @@ use super::catalog::Catalog;
 use super::sources::SourceCache;
 use crate::cpython::{Build, Function};
 use crate::host::ProcessMemory;
+use crate::host::job_timeout::{self, JobResource};
 use crate::model::{Frame, FrameId, Origin, Stack, StackId};
 
 /// Past this many stacks, those that the kernel can no longer refer to are dropped.
@@ -46,12 +47,11 @@ impl PythonStacks {
     }
 
     pub fn define_code(&mut self, code: &Code) {
-        let function = Function::new(
-            code,
-            self.build,
-            self.load_address,
-            &ProcessMemory::open_or_empty(self.pid),
-        );
+        let Self { pid, build, load_address, .. } = *self;
+        let copy = Box::new(*code);
+        let read =
+            move || Function::new(&copy, build, load_address, &ProcessMemory::open_or_empty(pid));
+        let function = job_timeout::call(pid, JobResource::Process, read).ok().flatten();
         self.functions.insert(
             code.address,
             function.map(|function| KnownFunction { function, frames: FxHashMap::default() }),

@@ -1,8 +1,11 @@
 //! Adds the source line's text to a frame, while the job's files can still be read.
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
 use crate::host::JobFiles;
+use crate::host::job_timeout::{self, JobResource};
 use crate::model::{Frame, Origin, ProcessId};
 
 const MAX_LINE_CHARS: usize = 200;
@@ -10,7 +13,7 @@ const MAX_CACHED_FILES: usize = 64;
 
 pub struct SourceCache {
     process: ProcessId,
-    files: Option<JobFiles>,
+    files: Option<Arc<JobFiles>>,
     texts: FxHashMap<String, Option<String>>,
 }
 
@@ -19,13 +22,15 @@ impl SourceCache {
         Self { process, files: None, texts: FxHashMap::default() }
     }
 
-    pub fn files(&self) -> Option<&JobFiles> {
-        self.files.as_ref()
+    pub fn files(&self) -> Option<Arc<JobFiles>> {
+        self.files.clone()
     }
 
     /// A job can change its root and its user. After it exits, the last ones seen are used.
     pub fn refresh(&mut self) {
-        self.files = JobFiles::of(self.process).or(self.files.take());
+        let id = self.process;
+        let current = job_timeout::call(id.pid(), JobResource::Process, move || JobFiles::of(id));
+        self.files = current.ok().flatten().map(Arc::new).or(self.files.take());
     }
 
     /// Only frames that can be an allocation site get their line.
@@ -40,7 +45,13 @@ impl SourceCache {
                 self.texts.clear();
             }
             self.refresh();
-            self.texts.insert(path.clone(), self.files().and_then(|files| files.source(path)));
+            let (files, name) = (self.files(), path.clone());
+            let read = move || files?.source(&name);
+            let Ok(text) = job_timeout::call(self.process.pid(), JobResource::SourceFiles, read)
+            else {
+                return frame;
+            };
+            self.texts.insert(path.clone(), text);
         }
         let text = self.texts[path]
             .as_deref()

@@ -163,6 +163,6 @@ fn analyze(file: PathBuf, report: &ReportOptions, plot_dir: Option<&Path>) -> Re
         ([file], (report.format() == Format::Txt).then_some(view::TIMELINE_COLUMNS));
     let mut summary = input::summary(&files, Detail { timeline_points, ..Detail::default() })?;
     summary.optimization = Some(analysis::optimize(&summary));
-    report.write(&summary, view::report(&summary))?;
+    report.write(&summary, view::full_report(&summary))?;
     plot_dir.map_or(Ok(()), |directory| plots::write_all(&input::plot_data(&files)?, directory))
 }

@@ -151,7 +151,7 @@ impl Analysis {
                 path,
                 options::Format::of(path).render(
                     &summary,
-                    format_args!("{basics}\n{}{verdict}", view::report(&summary)),
+                    format_args!("{basics}\n{}{verdict}", view::full_report(&summary)),
                 )?,
             )?;
         }

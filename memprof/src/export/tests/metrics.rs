@@ -5,8 +5,13 @@ use crate::analysis::Cause;
 use crate::export::metrics::{AgentStatus, Metrics, public_finding};
 use crate::testing::scenarios::out_of_memory_job;
 
-const AGENT: AgentStatus =
-    AgentStatus { is_recording: true, cpu_seconds: 1.5, resident_bytes: 30 * MIB };
+const AGENT: AgentStatus = AgentStatus {
+    is_recording: true,
+    cpu_seconds: 1.5,
+    resident_bytes: 30 * MIB,
+    event_lag: std::time::Duration::from_millis(250),
+    collector_restarts: 2,
+};
 
 fn scrape(trace: &Trace, metrics: &Metrics) -> String {
     let ledger = trace.ledger();
@@ -31,7 +36,9 @@ fn metric_names_and_types_are_stable() {
     assert_eq!(
         types,
         [
+            "agent_collector_restarts_total counter",
             "agent_cpu_seconds_total counter",
+            "agent_event_lag_seconds gauge",
             "agent_recording gauge",
             "agent_resident_memory_bytes gauge",
             "device_total_bytes gauge",
@@ -71,8 +78,14 @@ fn gauges_have_the_values_of_each_process_and_device() {
 fn the_agents_status_has_no_labels() {
     assert_eq!(
         series(&scrape(&two_processes(), &Metrics::new(10)), "agent_"),
-        [("cpu_seconds_total", 1.5), ("recording", 1.0), ("resident_memory_bytes", 31_457_280.0)]
-            .into()
+        [
+            ("collector_restarts_total", 2.0),
+            ("cpu_seconds_total", 1.5),
+            ("event_lag_seconds", 0.25),
+            ("recording", 1.0),
+            ("resident_memory_bytes", 31_457_280.0)
+        ]
+        .into()
     );
 }
 

@@ -9,12 +9,15 @@ use anyhow::{Result, bail};
 use procfs::FromRead as _;
 use procfs::process::{Stat, Status};
 
+use super::job_timeout::{self, JobResource};
 #[doc(hidden)]
 pub use crate::compat::host::process::*;
 use crate::model::ProcessId;
 
 const MAX_COMMAND_BYTES: u64 = 16 << 10;
 const MAX_THREADS: usize = 4096;
+/// Reading one of these takes the lock on the process's address space.
+const LOCKING_FILES: [&str; 4] = ["cmdline", "environ", "maps", "smaps_rollup"];
 
 // Bits of `task_struct.flags` (`include/linux/sched.h`), which `/proc/PID/stat` shows.
 const PF_FORKNOEXEC: u32 = 0x40;
@@ -25,13 +28,21 @@ const ROOT_PID_NAMESPACE: &str = "pid:[4026531836]";
 
 /// Up to `limit` bytes of the file `name` in a process's `/proc` directory.
 pub fn read(pid: u32, name: &str, limit: u64) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(format!("/proc/{pid}/{name}")).ok()?.take(limit).read_to_end(&mut bytes).ok()?;
-    Some(bytes)
+    let path = format!("/proc/{pid}/{name}");
+    let read = move || {
+        let mut bytes = Vec::new();
+        File::open(path).ok()?.take(limit).read_to_end(&mut bytes).ok()?;
+        Some(bytes)
+    };
+    if LOCKING_FILES.contains(&name) {
+        job_timeout::call(pid, JobResource::Process, read).ok()?
+    } else {
+        read()
+    }
 }
 
 /// A process chooses its own name, which need not be UTF-8.
-fn parse<T: procfs::FromRead>(pid: u32, name: &str) -> Option<T> {
+pub(super) fn parse<T: procfs::FromRead>(pid: u32, name: &str) -> Option<T> {
     T::from_read(String::from_utf8_lossy(&read(pid, name, 1 << 20)?).as_bytes()).ok()
 }
 
@@ -99,14 +110,19 @@ pub fn find_all(pids: &[u32]) -> Result<Vec<ProcessId>> {
     BTreeSet::from_iter(pids).into_iter().map(|&pid| find(pid)).collect()
 }
 
-/// The CPU seconds and the resident bytes of memprof and its children together.
+/// The CPU seconds and the resident bytes of memprof and its descendants together.
 pub fn own_overhead() -> (f64, u64) {
-    let own = std::process::id();
-    let children = String::from_utf8_lossy(
-        &read(own, &format!("task/{own}/children"), 4096).unwrap_or_default(),
-    )
-    .into_owned();
-    let all = children.split_whitespace().filter_map(|pid| pid.parse().ok()).chain([own]);
+    let mut all = vec![std::process::id()];
+    let mut next = 0;
+    while let Some(&pid) = all.get(next) {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        for children in threads.filter_map(|it| fs::read_to_string(it.path().join("children")).ok())
+        {
+            all.extend(children.split_whitespace().filter_map(|pid| pid.parse::<u32>().ok()));
+        }
+        next += 1;
+    }
+    let all = all.into_iter();
     all.filter_map(|pid| parse::<Stat>(pid, "stat")).fold((0.0, 0), |(seconds, bytes), stat| {
         let ticks = (stat.utime + stat.stime) as f64 + (stat.cutime + stat.cstime) as f64;
         (

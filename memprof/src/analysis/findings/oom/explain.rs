@@ -8,6 +8,7 @@ use crate::analysis::findings::advice::{PoolKind, describe_blocker};
 use crate::analysis::findings::finding::{Finding, Kind, Severity};
 use crate::analysis::findings::post_mortem::{Cause, PostMortem};
 use crate::ledger::{AllocationSite, OomEvent};
+use crate::model::total;
 use crate::model::words::size;
 
 struct Explanation<'a> {
@@ -18,7 +19,13 @@ struct Explanation<'a> {
 }
 
 pub(super) fn explain(view: &DeviceView, oom: &OomEvent) -> Finding {
-    let at_the_peak = oom.at_the_peak();
+    // A peak that does not fit beside the other processes is from another time.
+    let others =
+        || total(state_at(view, oom).other_processes.iter().filter_map(|it| it.used_bytes));
+    let fits = |peak: &OomEvent| {
+        view.capacity().is_none_or(|all| total([peak.allocated.unwrap_or(0), others()]) <= all)
+    };
+    let at_the_peak = oom.at_the_peak().filter(fits);
     let oom = at_the_peak.as_ref().unwrap_or(oom);
     let state = PostMortem { is_from_peak: at_the_peak.is_some(), ..state_at(view, oom) };
     let (cause, bytes) = cause(view, oom, &state);

@@ -23,10 +23,22 @@ pub(super) fn state_at(view: &DeviceView, oom: &OomEvent) -> PostMortem {
     let mut other_processes: Vec<_> =
         listed.filter(|it| it.pid != view.process.id.pid()).map(ProcessShare::from).collect();
     other_processes.sort_by_key(|other| std::cmp::Reverse(other.used_bytes));
+    let gpu_capacity = view.capacity().filter(|_| view.name != DeviceName::Cpu);
+    let (pool, mut unattributed) = (oom.reserved.max(oom.allocated).unwrap_or(0), oom.unattributed);
+    // The samples are from just before or after the OOM, and count only as far as there was room.
+    if let Some(mut room) = gpu_capacity.and_then(|capacity| capacity.checked_sub(pool)) {
+        let others = other_processes.iter_mut().rev().filter_map(|it| it.used_bytes.as_mut());
+        let mut sampled: Vec<_> = others.chain([&mut unattributed]).collect();
+        sampled.sort();
+        for bytes in sampled {
+            *bytes = room.min(*bytes);
+            room -= *bytes;
+        }
+    }
     let used = total([
         oom.reserved.or(oom.allocated).unwrap_or(0),
         oom.library_bytes,
-        oom.unattributed,
+        unattributed,
         total(other_processes.iter().filter_map(|other| other.used_bytes)),
         snapshot.and_then(|snapshot| snapshot.reserved).unwrap_or(0),
     ]);
@@ -36,7 +48,6 @@ pub(super) fn state_at(view: &DeviceView, oom: &OomEvent) -> PostMortem {
         }
         OomKind::Framework { .. } | OomKind::Counted => "framework",
     };
-    let gpu_capacity = view.capacity().filter(|_| view.name != DeviceName::Cpu);
     PostMortem {
         seconds: seconds(request.time),
         failed: failed.into(),
@@ -52,7 +63,7 @@ pub(super) fn state_at(view: &DeviceView, oom: &OomEvent) -> PostMortem {
             .zip(oom.allocated)
             .map(|(all, live)| all.saturating_sub(live)),
         largest_free_block_bytes: oom.holes.as_ref().map(|free| free.largest),
-        unattributed_bytes: oom.unattributed,
+        unattributed_bytes: unattributed,
         sites: oom.tensors.iter().map(consumer).collect(),
         libraries: oom.libraries.iter().map(consumer).collect(),
         other_processes,

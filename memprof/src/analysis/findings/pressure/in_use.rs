@@ -31,14 +31,17 @@ struct Charged {
 
 impl InUse {
     pub fn of(view: &DeviceView) -> Self {
-        if view.account.pool.is_known() {
+        let in_use = if view.account.pool.is_known() {
             Self::of_pool(view)
         } else if has_all_driver_calls(view) {
             Self::of_driver_calls(view)
         } else {
             let series = view.used().series().or(view.allocated_bytes().series());
             series.map(|series| Self::of_samples(view, series)).unwrap_or_default()
-        }
+        };
+        // The parts are read at different times, and managed memory may lie on the host.
+        let capacity = view.capacity().unwrap_or(u64::MAX);
+        Self { peak: in_use.peak.min(capacity), sustained: in_use.sustained.min(capacity) }
     }
 
     /// What a process ends with counts as sustained, since nothing shows that it would be freed.

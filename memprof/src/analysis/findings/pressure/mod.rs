@@ -69,7 +69,7 @@ impl GpuUsers<'_> {
             let sustained = total(alive.clone().map(|it| it.sustained).chain([untraced]));
             let spike = alive.map(|it| it.peak - it.sustained).max().unwrap_or(0);
             // The processes may have taken turns, so a sum counts only as far as it was seen.
-            let seen = |sum: u64| sum.min(self.sampled_peak.unwrap_or(sum));
+            let seen = |sum: u64| sum.min(self.sampled_peak.or(ending.capacity()).unwrap_or(sum));
             highest.sustained = highest.sustained.max(own.sustained).max(seen(sustained));
             highest.peak = highest.peak.max(own.peak).max(seen(total([sustained, spike])));
         }

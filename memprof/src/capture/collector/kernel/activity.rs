@@ -1,11 +1,15 @@
-//! Tells other threads that probes are being attached.
+//! What the thread that attaches probes and the one that holds the job know of each other.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-/// When a probe was last attached. Clones share that time.
+/// Clones share their state.
 #[derive(Clone, Default)]
-pub struct AttachActivity(Arc<Mutex<Option<Instant>>>);
+pub struct AttachActivity {
+    last_attach: Arc<Mutex<Option<Instant>>>,
+    is_overdue: Arc<AtomicBool>,
+}
 
 impl AttachActivity {
     pub fn mark(&self) {
@@ -17,11 +21,20 @@ impl AttachActivity {
     }
 
     pub fn is_within(&self, window: Duration) -> bool {
-        self.0.lock().is_ok_and(|last| last.is_some_and(|last| last.elapsed() < window))
+        self.last_attach.lock().is_ok_and(|last| last.is_some_and(|last| last.elapsed() < window))
+    }
+
+    /// Whether the job was resumed without waiting for its probes.
+    pub fn is_overdue(&self) -> bool {
+        self.is_overdue.load(Ordering::SeqCst)
+    }
+
+    pub fn set_overdue(&self, is_overdue: bool) {
+        self.is_overdue.store(is_overdue, Ordering::SeqCst);
     }
 
     fn set(&self, time: Option<Instant>) {
-        if let Ok(mut last) = self.0.lock() {
+        if let Ok(mut last) = self.last_attach.lock() {
             *last = time;
         }
     }

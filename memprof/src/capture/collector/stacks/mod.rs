@@ -1,13 +1,17 @@
 //! Tracks where in its program a thread was: its Python and native stacks, and PyTorch's ranges.
 
 mod backward;
+mod modules;
 mod native;
+
+use std::sync::Arc;
 
 use memprof_common::{Flags, Hit};
 use rustc_hash::FxHashMap;
 
 use self::backward::BackwardTracker;
-use self::native::{ModuleCache, NativeStacks};
+use self::modules::ModuleCache;
+use self::native::NativeStacks;
 use super::kernel::Record;
 use super::probes::{Action, Hook};
 use crate::capture::stacks::{Catalog, PythonStacks, SourceCache};
@@ -25,6 +29,8 @@ const REGION_LEFT: u64 = u64::from_be_bytes(*b"memprof)");
 pub struct SharedStacks {
     pub catalog: Catalog,
     pub modules: ModuleCache,
+    /// A node has no end of processes, whereas one job's workers keep coming back to its stacks.
+    pub retires_unused: bool,
 }
 
 /// The stacks of one process.
@@ -57,8 +63,13 @@ impl StackTracker {
         self.sources.refresh();
     }
 
-    pub fn files(&self) -> Option<&JobFiles> {
+    pub fn files(&self) -> Option<Arc<JobFiles>> {
         self.sources.files()
+    }
+
+    /// The notes on what stacks have lacked since the last call.
+    pub fn take_notes(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.native.notes)
     }
 
     pub fn has_interpreter(&self) -> bool {
@@ -175,7 +186,7 @@ impl StackTracker {
             .attribute(thread, own, starts_in_framework)
             .unwrap_or_else(|| own.clone());
 
-        let SharedStacks { catalog, modules } = shared;
+        let SharedStacks { catalog, modules, .. } = shared;
         if let Some(native) = self.native.unwind(
             &hit.header,
             !own.frames.is_empty(),

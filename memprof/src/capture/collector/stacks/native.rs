@@ -1,29 +1,25 @@
 //! Unwinds the native stacks that the kernel copies.
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
+use anyhow::Result;
 use memprof_common::{Header, NativePage};
 use rustc_hash::FxHashMap;
 
-use crate::binary::{Module, Registers, UnwindContext};
+use super::modules::{ModuleCache, OpenModule};
+use crate::binary::{Caller, Registers, UnwindRule};
 use crate::capture::libraries::library_at;
 use crate::capture::stacks::{Catalog, SourceCache};
-use crate::host::{FileVersion, Mapping, process};
-use crate::model::{FrameId, Library, Stack};
+use crate::host::Mapping;
+use crate::model::{Frame, FrameId, Library, Stack};
 
 const MAX_FRAMES: usize = 128;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// The files that any stack has passed through. Each is parsed on first use.
-#[derive(Default)]
-pub struct ModuleCache {
-    by_version: FxHashMap<FileVersion, Option<Rc<Module>>>,
-    unwinder: UnwindContext,
-    last_used: Option<Instant>,
-}
+/// A failure may have been a slow first read, so a file gets this many tries.
+const MAX_FAILURES_PER_FILE: u32 = 2;
+/// Each failure can delay all jobs' events by a timeout.
+const MAX_FAILURES_PER_PROCESS: u32 = 8;
 
 #[derive(Default)]
 pub struct NativeStacks {
@@ -31,14 +27,18 @@ pub struct NativeStacks {
     code: BTreeMap<u64, CodeMapping>,
     /// Each thread's latest stack copy.
     copies: FxHashMap<u32, StackCopy>,
+    failures: u32,
+    /// Notes on the files that could not be read, which have yet to be sent.
+    pub notes: Vec<String>,
 }
 
 struct CodeMapping {
     mapping: Mapping,
     is_interpreter: bool,
-    module: OnceCell<Option<Rc<Module>>>,
-    /// Symbolized frames, by the address within the module.
-    frames: FxHashMap<u64, Vec<FrameId>>,
+    module: Option<Arc<OpenModule>>,
+    failures: u32,
+    /// The frames and the rule of each instruction that has been looked up, by its address.
+    instructions: FxHashMap<u64, (Vec<FrameId>, UnwindRule)>,
 }
 
 #[derive(Default)]
@@ -65,8 +65,9 @@ impl NativeStacks {
                 CodeMapping {
                     mapping,
                     is_interpreter,
-                    module: OnceCell::new(),
-                    frames: FxHashMap::default(),
+                    module: None,
+                    failures: 0,
+                    instructions: FxHashMap::default(),
                 },
             );
         }
@@ -108,8 +109,7 @@ impl NativeStacks {
         };
         let mut registers = Registers::new(hit.address, copy.stack_pointer, copy.frame_pointer);
         let mut stack = Stack { is_cut: true, ..Stack::default() };
-        let (mut pc, mut checked) = (hit.address, None);
-        modules.last_used = Some(Instant::now());
+        let mut pc = hit.address;
         while stack.frames.len() < MAX_FRAMES {
             let Some((_, code)) =
                 self.code.range_mut(..=pc).next_back().filter(|(_, code)| pc < code.mapping.end)
@@ -119,27 +119,35 @@ impl NativeStacks {
             if until_python && code.is_interpreter {
                 break;
             }
-            let CodeMapping { mapping, module, frames, .. } = code;
-            let Some(module) = module.get_or_init(|| modules.open(mapping, sources)) else { break };
-            if checked.replace(mapping.start) != Some(mapping.start) && !module.is_intact() {
-                break;
-            }
-            let Some(address) = module.address((pc - mapping.start).wrapping_add(mapping.offset))
-            else {
-                break;
+            let CodeMapping { mapping, module, failures, instructions, .. } = code;
+            let (frames, rule) = match instructions.entry(pc) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(unknown) => {
+                    let may_try = *failures < MAX_FAILURES_PER_FILE
+                        && self.failures < MAX_FAILURES_PER_PROCESS;
+                    let found = may_try.then(|| look_up(mapping, module, pc, modules, sources));
+                    if let Some(Err(error)) = &found {
+                        (*failures, self.failures) = (*failures + 1, self.failures + 1);
+                        let (path, cause) = (&mapping.path, error.root_cause());
+                        self.notes.push(format!("Native stacks end at {path}: {cause}."));
+                    }
+                    let Some(Ok((frames, rule))) = found else {
+                        // The library's name still says who called.
+                        let library = Some(mapping.path.clone());
+                        stack.frames.push(catalog.frame(Frame { library, ..Frame::default() }));
+                        break;
+                    };
+                    let frames =
+                        frames.into_iter().map(|it| catalog.frame(sources.with_source_line(it)));
+                    unknown.insert((frames.collect(), rule))
+                }
             };
-            stack.frames.extend_from_slice(frames.entry(address).or_insert_with(|| {
-                let frames = module.frames(&modules.unwinder, address, &mapping.path);
-                frames
-                    .into_iter()
-                    .map(|frame| catalog.frame(sources.with_source_line(frame)))
-                    .collect()
-            }));
-            match module.caller(&mut modules.unwinder, address, &mut registers, read) {
+            stack.frames.extend_from_slice(frames);
+            match rule.apply(&mut registers, read) {
                 // A return address is just past its call.
-                Ok(Some(caller)) => pc = caller.wrapping_sub(1),
+                Caller::ReturnAddress(caller) => pc = caller.wrapping_sub(1),
                 end => {
-                    stack.is_cut = end.is_err();
+                    stack.is_cut = end == Caller::Unknown;
                     break;
                 }
             }
@@ -148,22 +156,16 @@ impl NativeStacks {
     }
 }
 
-impl ModuleCache {
-    /// PyTorch's symbols take 40 MB, and a job in its steady state needs none of them.
-    pub fn release_if_idle(&mut self) {
-        if self.last_used.take_if(|used| used.elapsed() > IDLE_TIMEOUT).is_some() {
-            self.unwinder = UnwindContext::default();
-            self.by_version
-                .retain(|_, module| module.as_ref().is_some_and(|it| Rc::strong_count(it) > 1));
-            process::trim_own_heap();
-        }
-    }
-
-    fn open(&mut self, mapping: &Mapping, sources: &SourceCache) -> Option<Rc<Module>> {
-        let file = mapping.open(sources.files()).ok()?;
-        self.by_version
-            .entry(FileVersion::of(&file).ok()?)
-            .or_insert_with(|| Module::read(file).ok().map(Rc::new))
-            .clone()
-    }
+fn look_up(
+    mapping: &Mapping,
+    module: &mut Option<Arc<OpenModule>>,
+    pc: u64,
+    modules: &mut ModuleCache,
+    sources: &SourceCache,
+) -> Result<(Vec<Frame>, UnwindRule)> {
+    let opened = module.take().map_or_else(|| modules.open(mapping, sources.files()), Ok)?;
+    let offset = (pc - mapping.start).wrapping_add(mapping.offset);
+    let unnamed = Frame { library: Some(mapping.path.clone()), ..Frame::default() };
+    let found = modules.look_up(module.insert(opened), mapping, offset)?;
+    Ok(found.unwrap_or_else(|| (vec![unnamed], UnwindRule::Unknown)))
 }

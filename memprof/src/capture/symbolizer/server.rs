@@ -1,0 +1,73 @@
+//! The symbolizer process: gives up its privileges, and then answers requests.
+
+use std::fs::File;
+use std::io::{IoSliceMut, Write as _};
+use std::os::fd::{AsRawFd as _, FromRawFd as _, RawFd};
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+use nix::unistd::{self, Gid, Uid, alarm};
+use rustc_hash::FxHashMap;
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
+use super::protocol::{REQUEST_TIMEOUT, SymbolReply, SymbolRequest};
+use crate::binary::{Module, UnwindContext, UnwindRule};
+use crate::capture::protocol;
+use crate::host::FileVersion;
+
+const NO_GROUP: Gid = Gid::from_raw(65534);
+const MAX_HEAP_BYTES: u64 = 2 << 30;
+const MAX_INLINED_FRAMES: usize = 64;
+
+/// Serves the collector on `socket`, as the user `uid`, until the socket closes.
+pub fn serve_symbols(mut socket: UnixStream, uid: u32) -> Result<()> {
+    drop_privileges(Uid::from_raw(uid))?;
+    let (mut modules, mut context) = (FxHashMap::default(), UnwindContext::default());
+    while let Some(file) = receive_file(&socket)? {
+        alarm::set(REQUEST_TIMEOUT.as_secs() as u32);
+        let SymbolRequest { offset, path } = protocol::receive(&mut socket)?;
+        let module = modules.entry(FileVersion::of(&file)?).or_insert_with(|| {
+            Module::read(file).inspect_err(|error| log::debug!("{path}: {error:#}")).ok()
+        });
+        let reply = module.as_ref().and_then(|module| {
+            let address = module.address(offset)?;
+            let mut frames = module.frames(&context, address, &path);
+            frames.drain(..frames.len().saturating_sub(MAX_INLINED_FRAMES));
+            Some(SymbolReply { frames, rule: UnwindRule::find(module, &mut context, address) })
+        });
+        socket.write_all(&protocol::encode(&reply)?)?;
+        alarm::cancel();
+    }
+    Ok(())
+}
+
+fn drop_privileges(uid: Uid) -> Result<()> {
+    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
+    // This fails only under a lower limit.
+    let _ = setrlimit(Resource::RLIMIT_DATA, MAX_HEAP_BYTES, MAX_HEAP_BYTES);
+    // Without CAP_SETUID the user stays as it is, but still loses every capability.
+    let changed = unistd::setgroups(&[])
+        .and_then(|()| unistd::setresgid(NO_GROUP, NO_GROUP, NO_GROUP))
+        .and_then(|()| unistd::setresuid(uid, uid, uid));
+    if let Err(error) = changed {
+        log::debug!("the symbolizer cannot become user {uid}: {error}");
+    }
+    let none = CapabilitySet::empty();
+    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    rustix::thread::set_capabilities(None, sets)?;
+    Ok(rustix::thread::set_no_new_privs(true)?)
+}
+
+fn receive_file(socket: &UnixStream) -> Result<Option<File>> {
+    let (mut byte, mut control) = ([0], nix::cmsg_space!(RawFd));
+    let mut data = [IoSliceMut::new(&mut byte)];
+    let message =
+        recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut control), MsgFlags::empty())?;
+    Ok(message.cmsgs()?.find_map(|control| match control {
+        // SAFETY: the kernel has just installed this descriptor, and nothing else owns it.
+        ControlMessageOwned::ScmRights(all) => Some(unsafe { File::from_raw_fd(*all.first()?) }),
+        _ => None,
+    }))
+}
