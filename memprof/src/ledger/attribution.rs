@@ -1,8 +1,15 @@
 //! Attributes a set of blocks to sites, stacks, phases, functions and ranges: now, at the peak of
 //! the whole set, and at each key's own peak.
 
+mod folded_blocks;
+mod live_blocks;
+mod site_ranking;
+
 use rustc_hash::FxHashMap;
 
+use self::folded_blocks::FoldedBlocks;
+use self::live_blocks::{LiveBlock, LiveBlocks};
+use self::site_ranking::SiteRanking;
 use super::attribution_stats::{AttributionKey, AttributionStats};
 use super::change_context::ChangeContext;
 use super::downsampler::Downsampler;
@@ -15,7 +22,15 @@ use super::steps::StepRow;
 use super::training::{Phase, RangePathId, Sequence, Training};
 use crate::model::{IN_COLLECTION, Nanos, StackId};
 
-const MAX_TIMELINE_SITES: usize = 12;
+/// Folded blocks may have one tally for this many blocks of the limit.
+const BLOCKS_PER_TALLY: usize = 8;
+
+#[cfg(test)]
+thread_local! {
+    /// Replaces [`Attribution::MAX_LIVE_BLOCKS`] for one test.
+    static TEST_MAX_LIVE_BLOCKS: std::cell::Cell<usize> =
+        const { std::cell::Cell::new(Attribution::MAX_LIVE_BLOCKS) };
+}
 
 #[derive(Debug, Default)]
 pub struct Attribution {
@@ -30,7 +45,8 @@ pub struct Attribution {
     /// Each site's history, by the site's index in `entries`.
     histories: FxHashMap<u32, SiteHistory>,
     /// The live blocks, by address or any other unique key.
-    blocks: FxHashMap<u64, LiveBlock>,
+    blocks: LiveBlocks,
+    folded: FoldedBlocks,
     live: u64,
     peak: u64,
     peak_sequence: Sequence,
@@ -44,18 +60,7 @@ pub struct Attribution {
     renews_gradients: bool,
     steps: Downsampler<StepRow>,
     timeline: SiteTimeline,
-    /// The indices in `entries` of the keys that are sites.
-    site_indices: Vec<u32>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct LiveBlock {
-    size: u64,
-    sequence: Sequence,
-    group: u32,
-    step: u32,
-    passes: u32,
-    allocated_at: Nanos,
+    ranking: SiteRanking,
 }
 
 #[derive(Debug)]
@@ -71,9 +76,40 @@ struct BlockGroup {
 }
 
 impl Attribution {
-    /// The keys and sizes of the live blocks.
+    /// A pool keeps this many live blocks one by one, and folds the rest.
+    pub const MAX_LIVE_BLOCKS: usize = 3_500_000;
+
+    /// Lowers the limit for the ledgers of the calling test.
+    #[cfg(test)]
+    pub(crate) fn set_max_live_blocks(limit: usize) {
+        TEST_MAX_LIVE_BLOCKS.set(limit);
+    }
+
+    /// The keys and sizes of the live blocks, apart from the [folded](Self::folded_blocks) ones.
     pub fn blocks(&self) -> impl ExactSizeIterator<Item = (u64, u64)> {
-        self.blocks.iter().map(|(&key, block)| (key, block.size))
+        self.blocks.iter().map(|(key, block)| (key, block.size))
+    }
+
+    /// The live blocks whose addresses were dropped at [`Self::MAX_LIVE_BLOCKS`]. Each item is a
+    /// stack, a number of blocks and their total bytes. A stack may have several items.
+    pub fn folded_blocks(&self) -> impl Iterator<Item = (StackId, u64, u64)> {
+        let stack = |block: &LiveBlock| self.groups[block.group as usize].stack;
+        self.folded.tallies().map(move |tally| (stack(&tally.oldest), tally.count, tally.bytes))
+    }
+
+    /// The number of live blocks, including the folded ones.
+    pub fn block_count(&self) -> usize {
+        self.blocks.len() + self.folded.count as usize
+    }
+
+    /// Whether any block was ever folded.
+    pub fn has_folded(&self) -> bool {
+        self.folded.has_folded
+    }
+
+    /// Whether a folded block was freed, which makes the keys' live bytes estimates.
+    pub fn has_freed_folded(&self) -> bool {
+        self.folded.has_guessed
     }
 
     pub fn entries(&self) -> impl Iterator<Item = (&AttributionKey, AttributionStats)> {
@@ -111,7 +147,7 @@ impl Attribution {
 
     /// The largest sites' live bytes over time, with a final snapshot at `end`.
     pub fn site_timeline(&self, end: Nanos) -> Vec<SiteSnapshot> {
-        let sites = largest_sites(&self.site_indices, &self.entries);
+        let sites = self.ranking.peek_largest(|site| self.entries[site as usize].1.live);
         let times = self.timeline.last_change().into_iter().chain([end]);
         let last = times.map(|time| SiteSnapshot { time, total: self.live, sites: sites.clone() });
         let mut all: Vec<_> = self.timeline.snapshots().iter().cloned().chain(last).collect();
@@ -123,17 +159,17 @@ impl Attribution {
         self.entries.get(index as usize)?.0.as_site()
     }
 
-    /// The size of the live block at `address`.
+    /// The size of the live block at `address`, unless it was folded.
     pub fn size_of(&self, address: u64) -> Option<u64> {
-        Some(self.blocks.get(&address)?.size)
+        Some(self.blocks.get(address)?.size)
     }
 
     pub fn stack_of(&self, key: u64) -> Option<StackId> {
-        Some(self.groups[self.blocks.get(&key)?.group as usize].stack)
+        Some(self.groups[self.blocks.get(key)?.group as usize].stack)
     }
 
     pub fn site_of(&self, key: u64) -> Option<&AllocationSite> {
-        let site = self.groups[self.blocks.get(&key)?.group as usize].site;
+        let site = self.groups[self.blocks.get(key)?.group as usize].site;
         self.entries[site as usize].0.as_site()
     }
 
@@ -148,8 +184,10 @@ impl Attribution {
     /// The bytes at the peak, split by role.
     pub fn roles_at_peak(&self, training: &Training) -> Roles {
         let mut roles = self.freed_since_peak;
-        for block in self.blocks.values().filter(|block| block.sequence <= self.peak_sequence) {
-            roles.add(block.size, self.origin(block), true, self.renews_gradients, training);
+        let kept = self.blocks.iter().filter(|(_, block)| block.sequence <= self.peak_sequence);
+        let folded = self.folded.tallies().map(|it| (it.bytes_at(self.peak_sequence), &it.oldest));
+        for (bytes, block) in kept.map(|(_, block)| (block.size, block)).chain(folded) {
+            roles.add(bytes, self.origin(block), true, self.renews_gradients, training);
         }
         roles
     }
@@ -203,6 +241,7 @@ impl Attribution {
         self.live = self.live.saturating_add(size);
 
         let group = &self.groups[index as usize];
+        self.ranking.before_change(group.site, self.entries[group.site as usize].1.live);
         self.cut_stacks += u64::from(group.is_cut);
         self.missing_stacks += u64::from(group.is_missing);
         for &entry in &group.entries {
@@ -212,18 +251,55 @@ impl Attribution {
         index
     }
 
+    /// Folds half of the live blocks if there are too many. They keep counting under their keys.
+    pub(super) fn fold_excess(&mut self) {
+        #[cfg(not(test))]
+        let limit = Self::MAX_LIVE_BLOCKS;
+        #[cfg(test)]
+        let limit = TEST_MAX_LIVE_BLOCKS.get();
+        while self.blocks.len() > limit {
+            let (peak, max_tallies) = (self.peak_sequence, limit / BLOCKS_PER_TALLY);
+            self.blocks.evict_half(|block| self.folded.add(block, peak, max_tallies));
+        }
+    }
+
     /// Returns the block's size, if the block is known.
     pub(super) fn free(&mut self, at: &ChangeContext, key: u64, total: Option<u64>) -> Option<u64> {
-        let block = self.blocks.remove(&key)?;
+        let block = self.blocks.remove(key)?;
+        if self.groups[block.group as usize].phase != Phase::BeforeTracing {
+            self.lifetimes.record(at.time.saturating_sub(block.allocated_at));
+        }
+        self.release(at, block, block.sequence <= self.peak_sequence, total);
+        Some(block.size)
+    }
+
+    /// Frees a folded block in place of one whose key is unknown. Returns its size, if any fits.
+    pub(super) fn free_folded(
+        &mut self,
+        at: &ChangeContext,
+        size: Option<u64>,
+        total: Option<u64>,
+    ) -> Option<u64> {
+        let (block, was_at_peak) = self.folded.take(size, self.peak_sequence)?;
+        self.folded.has_guessed = true;
+        self.release(at, block, was_at_peak, total);
+        Some(size.unwrap_or(block.size))
+    }
+
+    fn release(
+        &mut self,
+        at: &ChangeContext,
+        block: LiveBlock,
+        was_at_peak: bool,
+        total: Option<u64>,
+    ) {
         self.before_change(at, false);
         self.live = self.live.saturating_sub(block.size);
+        let site = self.groups[block.group as usize].site;
+        self.ranking.before_change(site, self.entries[site as usize].1.live);
         for &entry in &self.groups[block.group as usize].entries {
             let stats = self.entries[entry as usize].1.sync_peak(self.peak_sequence);
             stats.live = stats.live.saturating_sub(block.size);
-        }
-        let BlockGroup { site, phase, .. } = self.groups[block.group as usize];
-        if phase != Phase::BeforeTracing {
-            self.lifetimes.record(at.time.saturating_sub(block.allocated_at));
         }
         if at.stack == IN_COLLECTION
             && let Some(history) = self.histories.get_mut(&site)
@@ -232,7 +308,7 @@ impl Attribution {
         }
         let origin = self.origin(&block);
         self.renews_gradients |= origin.outlived_its_backward_pass(at.training);
-        if block.sequence <= self.peak_sequence {
+        if was_at_peak {
             self.freed_since_peak.add(
                 block.size,
                 origin,
@@ -242,12 +318,11 @@ impl Attribution {
             );
         }
         self.steps.push(StepRow::new(at.training.step, at.time, 0, total.unwrap_or(self.live)));
-        Some(block.size)
     }
 
     /// Undoes the allocation of a block that was attributed here by mistake.
     pub(super) fn undo_allocate(&mut self, at: &ChangeContext, key: u64) {
-        let Some(&LiveBlock { group, size, .. }) = self.blocks.get(&key) else { return };
+        let Some(&LiveBlock { group, size, .. }) = self.blocks.get(key) else { return };
         self.free(at, key, None);
         for &entry in &self.groups[group as usize].entries {
             let stats = &mut self.entries[entry as usize].1;
@@ -257,8 +332,11 @@ impl Attribution {
     }
 
     pub(super) fn free_all(&mut self, at: &ChangeContext) {
-        for key in self.blocks.keys().copied().collect::<Vec<_>>() {
+        for key in self.blocks.iter().map(|(key, _)| key).collect::<Vec<_>>() {
             self.free(at, key, None);
+        }
+        while let Some((block, was_at_peak)) = self.folded.take(None, self.peak_sequence) {
+            self.release(at, block, was_at_peak, None);
         }
     }
 
@@ -271,7 +349,7 @@ impl Attribution {
     }
 
     fn before_change(&mut self, at: &ChangeContext, is_rising: bool) {
-        let sites = || largest_sites(&self.site_indices, &self.entries);
+        let sites = || self.ranking.largest(|site| self.entries[site as usize].1.live);
         self.timeline.before_change(at.time, is_rising, self.live, sites);
     }
 
@@ -303,9 +381,6 @@ impl Attribution {
             };
             let mut entries: Vec<_> = keys.map(index_of).collect();
             let site = entries[0];
-            if self.site_indices.last() < Some(&site) {
-                self.site_indices.push(site);
-            }
             entries.sort_unstable();
             entries.dedup();
             self.groups.push(BlockGroup {
@@ -323,13 +398,5 @@ impl Attribution {
     }
 }
 
-fn largest_sites(sites: &[u32], entries: &[(AttributionKey, AttributionStats)]) -> Vec<(u32, u64)> {
-    let mut live: Vec<_> = sites
-        .iter()
-        .map(|&site| (site, entries[site as usize].1.live))
-        .filter(|it| it.1 > 0)
-        .collect();
-    live.sort_unstable_by_key(|&(_, live)| std::cmp::Reverse(live));
-    live.truncate(MAX_TIMELINE_SITES);
-    live
-}
+#[cfg(test)]
+mod tests;

@@ -102,6 +102,7 @@ impl Pool {
         // A block that is still at this address had its free event lost.
         let replaced = self.tensors.free(at, address, None);
         self.tensors.allocate(at, address, size, totals.map(|totals| totals.allocated));
+        self.tensors.fold_excess();
         let total = totals.map_or(self.tensors.live(), |totals| totals.allocated);
         self.trend.record(
             at.progress(self.allocated.allocations),
@@ -128,7 +129,11 @@ impl Pool {
         size: u64,
         totals: Option<PoolTotals>,
     ) {
-        let known_size = self.tensors.free(at, address, totals.map(|totals| totals.allocated));
+        let total = totals.map(|totals| totals.allocated);
+        let known_size = self
+            .tensors
+            .free(at, address, total)
+            .or_else(|| self.tensors.free_folded(at, Some(size).filter(|&size| size > 0), total));
         if let Some(totals) = totals {
             if known_size.is_none() {
                 // The block is older than the trace, so the total before this free may be the peak.
@@ -209,6 +214,8 @@ impl Pool {
                 self.tensors.free(at, address, Some(allocated));
             }
         }
+        // The table has the folded blocks too, but nothing says which they are.
+        while self.tensors.free_folded(at, None, Some(allocated)).is_some() {}
         let at = match reason {
             TableReason::Attach => {
                 ChangeContext { stack: BEFORE_TRACING, phase: Phase::BeforeTracing, ..*at }
@@ -216,6 +223,7 @@ impl Pool {
             _ => *at,
         };
         self.tensors.add_untraced(&at, missing, allocated);
+        self.tensors.fold_excess();
         self.update_totals_source(TotalsSource::after_reconcile);
         self.apply_totals(&at, PoolTotals { allocated, reserved: table.reserved() });
     }

@@ -49,7 +49,7 @@ impl SiteTimeline {
         self.last.map(|(time, _)| time)
     }
 
-    /// Must precede each change. `sites` is slow, so it runs only at a local peak or after a pause.
+    /// Must precede each change. `sites` runs only at a local peak or after a pause.
     pub fn before_change(
         &mut self,
         time: Nanos,
