@@ -10,6 +10,10 @@ use crate::ledger::{
 };
 use crate::model::{BlockState, Frame, FrameId, Region, StackId};
 
+/// The stack traces of one process's call sites have this many frames in all. Each takes some 400
+/// bytes, which no other part of a summary comes near.
+const MAX_SITE_FRAMES: usize = 500_000;
+
 /// One call site on one device.
 #[derive(Debug, Serialize)]
 pub struct SiteSummary {
@@ -28,7 +32,8 @@ pub struct SiteSummary {
     pub live_bytes: u64,
     pub bytes_at_peak: u64,
     pub allocations: u64,
-    /// The stack trace of the site's first allocation.
+    /// The stack trace of the site's first allocation. If a process's sites have over 500,000
+    /// frames in all, it is empty for the smaller sites.
     pub stack: Vec<Frame>,
 }
 
@@ -108,21 +113,37 @@ pub(super) fn sites(stacks: &Stacks, sets: &[BlockSet]) -> Vec<SiteSummary> {
             live_bytes: stats.live,
             bytes_at_peak: stats.at_peak,
             allocations: stats.allocations,
-            stack: frames(stacks, stats.stack),
+            stack: Vec::new(),
         }
     };
-    let mut sites = Vec::new();
-    for set in sets {
-        for (key, stats) in set.attribution.entries() {
-            if let AttributionKey::Site(site) = key
-                && stats.allocations > 0
-            {
-                sites.push(summarize(set, site, stats));
-            }
-        }
+    let (mut sites, stack_ids): (Vec<_>, Vec<_>) = used_sites(sets)
+        .map(|(set, site, stats)| (summarize(set, site, stats), stats.stack))
+        .unzip();
+    let mut by_size: Vec<_> = sites.iter_mut().zip(stack_ids).collect();
+    by_size.sort_by_key(|(site, _)| std::cmp::Reverse(site.peak_bytes));
+    let mut room = MAX_SITE_FRAMES;
+    for (site, stack) in by_size {
+        let Some(left) = room.checked_sub(depth(stacks, stack)) else { break };
+        (site.stack, room) = (frames(stacks, stack), left);
     }
     sites.sort_by_key(|site| (site.device, std::cmp::Reverse((site.live_bytes, site.peak_bytes))));
     sites
+}
+
+/// Whether [`sites`] leaves out some of the stack traces.
+pub(super) fn omits_stacks(stacks: &Stacks, sets: &[BlockSet]) -> bool {
+    used_sites(sets).map(|(.., stats)| depth(stacks, stats.stack)).sum::<usize>() > MAX_SITE_FRAMES
+}
+
+fn used_sites<'a>(
+    sets: &'a [BlockSet],
+) -> impl Iterator<Item = (&'a BlockSet<'a>, &'a AllocationSite, AttributionStats)> {
+    let sites = |set: &'a BlockSet| set.attribution.sites().map(move |(site, it)| (set, site, it));
+    sets.iter().flat_map(sites).filter(|(.., stats)| stats.allocations > 0)
+}
+
+fn depth(stacks: &Stacks, stack: StackId) -> usize {
+    stacks.stack(stack).stack.frames.len()
 }
 
 /// The functions outside the framework, each including its callees.

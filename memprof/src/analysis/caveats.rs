@@ -1,6 +1,7 @@
 //! What a recording cannot show. No data is not the same as no risk.
 
-use super::device_view::DeviceView;
+use super::attribution::omits_stacks;
+use super::device_view::{DeviceView, used_block_sets};
 use crate::ledger::{Ledger, Trend};
 use crate::model::{Level, Nanos};
 
@@ -54,6 +55,21 @@ pub(super) fn list(ledger: &Ledger, views: &[DeviceView]) -> Vec<&'static str> {
         (
             ledger.level() == Level::Driver && has_pool,
             "Level driver records no call sites for tensors.",
+        ),
+        (
+            views.iter().any(|view| view.account.pool.tensors.has_folded()),
+            "A pool had over 3,500,000 live blocks, so its oldest small ones were folded. They count in totals and call sites, but are missing from block lists and lifetimes.",
+        ),
+        (
+            views.iter().any(|view| view.account.pool.tensors.has_freed_folded()),
+            "Some folded blocks were freed, so the bytes of their call sites are estimates. So are the later totals of an allocator that reports no size with a free, such as PyTorch's on the host.",
+        ),
+        (
+            ledger
+                .processes()
+                .iter()
+                .any(|it| omits_stacks(&ledger.stacks, &used_block_sets(ledger, it))),
+            "A process's call sites have over 500,000 frames in all, so JSON gives stack traces only for the largest sites. An export to pprof has all.",
         ),
     ];
     caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect()

@@ -1,5 +1,6 @@
 //! The analyses, on hand-made traces. Expected sizes are in MiB.
 
+mod attribution;
 mod breakdown;
 mod budget;
 mod compare;
