@@ -115,19 +115,6 @@ pub fn compare(before: &Summary, after: &Summary) -> Result<Comparison> {
         peak_reserved: change_on(device, |it| it.peak_reserved_bytes),
         peak_used: change_on(device, |it| it.peak_used_bytes),
     };
-    let only_in = |run: &Summary, other: &Summary| {
-        let is_unmatched = |it: &&Finding| {
-            let is_same_site = |known: &Finding| {
-                known.site.as_ref().zip(it.site.as_ref()).is_none_or(|(a, b)| key(a) == key(b))
-            };
-            let mut same_kind = other
-                .findings
-                .iter()
-                .filter(|known| (known.kind, known.cause) == (it.kind, it.cause));
-            !same_kind.any(|known| it.kind != Kind::LeakSuspected || is_same_site(known))
-        };
-        run.findings.iter().filter(is_unmatched).cloned().collect()
-    };
     Ok(Comparison {
         schema_version: before.schema_version,
         peak: Change::of(largest.map(|it| peak(it?.1))),
@@ -144,6 +131,24 @@ pub fn compare(before: &Summary, after: &Summary) -> Result<Comparison> {
             .copied()
             .collect(),
     })
+}
+
+/// The findings of `run` that `other` lacks. Two leaks differ if both have a site and those differ.
+fn only_in(run: &Summary, other: &Summary) -> Vec<Finding> {
+    let kind = |it: &Finding| (it.kind, it.cause.map(<&str>::from));
+    let leak_site =
+        |it: &Finding| it.site.as_ref().filter(|_| it.kind == Kind::LeakSuspected).map(key);
+    let mut known: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for finding in &other.findings {
+        known.entry(kind(finding)).or_default().insert(leak_site(finding));
+    }
+    let is_known = |it: &Finding| {
+        let site = leak_site(it);
+        let matches =
+            |sites: &BTreeSet<_>| site.is_none() || sites.contains(&None) || sites.contains(&site);
+        known.get(&kind(it)).is_some_and(matches)
+    };
+    run.findings.iter().filter(|it| !is_known(it)).cloned().collect()
 }
 
 /// An edit moves lines, so a site is matched by its source text where that is known.

@@ -64,20 +64,11 @@ fn write_sites(
     }
     let measures: [fn(&SiteSummary) -> u64; 3] =
         [|site| site.live_bytes, |site| site.bytes_at_peak, |site| site.peak_bytes];
-    let is_among_top = |site: &SiteSummary, measure: fn(&SiteSummary) -> u64| {
-        measure(site) > 0
-            && sites
-                .iter()
-                .filter(|other| measure(other) > measure(site))
-                .nth(TOP_SITES - 1)
-                .is_none()
+    let minimums = measures.map(|measure| min_among_top(sites.iter().map(|site| measure(site))));
+    let is_among_top = |site: &&SiteSummary| {
+        measures.iter().zip(minimums).any(|(measure, minimum)| measure(site) >= minimum)
     };
-    let mut shown: Vec<_> = sites
-        .iter()
-        .copied()
-        .filter(|site| measures.iter().any(|&measure| is_among_top(site, measure)))
-        .collect();
-    shown.truncate(3 * TOP_SITES);
+    let shown: Vec<_> = sites.iter().copied().filter(is_among_top).take(3 * TOP_SITES).collect();
     let sum = |sites: &[&SiteSummary], measure: fn(&SiteSummary) -> u64| {
         sites.iter().map(|site| measure(site)).fold(0, u64::saturating_add)
     };
@@ -110,6 +101,13 @@ fn write_sites(
         "\n  {title}\n{}",
         format::table(&["At the end", "At the peak", "Own peak", "Allocs", "Site"], &[4], rows)
     )
+}
+
+/// The lowest value that is among the `TOP_SITES` highest. Zero never is.
+fn min_among_top(values: impl Iterator<Item = u64>) -> u64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_unstable_by_key(|&value| std::cmp::Reverse(value));
+    values.get(TOP_SITES - 1).map_or(1, |&value| value.max(1))
 }
 
 fn site_row(site: &SiteSummary) -> Vec<String> {

@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use rustc_hash::FxHashMap;
+
 use super::breakdown::write_gpu_breakdowns;
 use super::findings::write_finding;
 use super::format::{self, UNKNOWN, bytes, count, counted, location, percent, plain};
@@ -107,17 +109,16 @@ fn write_blocks(out: &mut Formatter, device: &DeviceSummary) -> fmt::Result {
 
 /// Threads with the same stack are shown once.
 fn write_threads(out: &mut Formatter, threads: &[ThreadSummary]) -> fmt::Result {
-    for (index, thread) in threads.iter().enumerate() {
-        let has_same_stack = |other: &&ThreadSummary| other.stack == thread.stack;
-        if threads[..index].iter().any(|other| has_same_stack(&other)) {
-            continue;
-        }
+    let mut counts: FxHashMap<_, u64> = FxHashMap::default();
+    threads.iter().for_each(|thread| *counts.entry(&thread.stack).or_default() += 1);
+    for thread in threads {
+        let Some(count) = counts.remove(&thread.stack) else { continue };
         let id = thread.thread_id.map(|id| format!(" {id}")).unwrap_or_default();
         let name =
             thread.name.as_deref().map(|name| format!(" ({})", plain(name))).unwrap_or_default();
-        let others = match threads[index + 1..].iter().filter(has_same_stack).count() {
+        let others = match count - 1 {
             0 => String::new(),
-            more => format!(" and {}", counted(more as u64, "other", "others")),
+            more => format!(" and {}", counted(more, "other", "others")),
         };
         writeln!(out, "\n  Thread{id}{name}{others}, innermost call first")?;
         for frame in &thread.stack {

@@ -45,6 +45,20 @@ fn steady_job(level: Level) -> Trace {
 }
 
 #[test]
+fn sites_of_equal_size_are_folded_into_a_row_with_their_exact_total() {
+    let mut trace = Trace::new(Level::Tensor, 1, 8 * GIB);
+    trace.spawn(1, "python").load_torch();
+    for line in 0..1012 {
+        trace.at(&[("a.py", line, "f")]).alloc(MIB);
+    }
+    let text = report(&trace.summary()).to_string();
+
+    assert_eq!(text.lines().filter(|line| line.ends_with(" in f")).count(), 12);
+    let rest = text.lines().find(|line| line.ends_with("1,000 other sites")).unwrap();
+    assert!(rest.trim_start().starts_with("1000.0 MiB"), "{rest}");
+}
+
+#[test]
 fn report_of_a_leak() {
     assert_snapshot!(report(&summary(&leaking_job())));
 }

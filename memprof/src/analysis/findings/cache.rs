@@ -96,18 +96,15 @@ fn stranded_cache(view: &DeviceView, table: &BlockTable) -> Option<Finding> {
         streams[&stream].iter().filter_map(|segment| view.process.segment_use(segment))
     };
     let now = view.account.pool.allocated.allocations;
-    let is_idle = |stream: u64| {
-        let mut others = streams.keys().copied().filter(|&other| other != stream);
-        let Some(last) = uses(stream).map(|it| it.last).max() else {
-            let is_active = |other| {
-                uses(other).next().is_some() || bytes_in(other, BlockState::ActiveAllocated) > 0
-            };
-            return stream != 0
-                && bytes_in(stream, BlockState::ActiveAllocated) == 0
-                && others.any(is_active);
-        };
-        let has_grown_since = others.flat_map(uses).any(|other| other.first > last);
-        has_grown_since || now.saturating_sub(last) >= (now / 3).max(100)
+    let is_active = |stream: u64| {
+        uses(stream).next().is_some() || bytes_in(stream, BlockState::ActiveAllocated) > 0
+    };
+    let has_active = streams.keys().copied().any(is_active);
+    // No segment is first used after its own stream's last use, so a later one is another stream's.
+    let last_growth = streams.keys().copied().flat_map(uses).map(|it| it.first).max();
+    let is_idle = |stream: u64| match uses(stream).map(|it| it.last).max() {
+        Some(last) => last_growth > Some(last) || now.saturating_sub(last) >= (now / 3).max(100),
+        None => stream != 0 && !is_active(stream) && has_active,
     };
     let idle_streams = streams.keys().copied().filter(|&stream| is_idle(stream));
     let stream = idle_streams.max_by_key(|&stream| bytes_in(stream, BlockState::Inactive))?;

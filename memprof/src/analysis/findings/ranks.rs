@@ -1,5 +1,7 @@
 //! A rank that needs more memory than the others, and so limits them all.
 
+use rustc_hash::FxHashMap;
+
 use super::finding::{Finding, Kind, MIN_WARNING_SHARE, Severity};
 use crate::analysis::attribution::SiteSummary;
 use crate::analysis::process_summary::ProcessSummary;
@@ -24,9 +26,13 @@ fn imbalance(recordings: &[RecordingSummary], ranks: &[Rank]) -> Option<Finding>
     let ratio =
         Some(excess as f64 / median.peak as f64).filter(|&ratio| ratio >= MIN_EXCESS_RATIO)?;
 
+    let mut median_bytes: FxHashMap<_, u64> = FxHashMap::default();
+    for site in median.sites() {
+        let bytes = median_bytes.entry(&site.frame).or_default();
+        *bytes = bytes.saturating_add(site.bytes_at_peak);
+    }
     let site_excess = |site: &SiteSummary| {
-        let same = median.sites().filter(|other| other.frame == site.frame);
-        site.bytes_at_peak.saturating_sub(same.map(|other| other.bytes_at_peak).sum())
+        site.bytes_at_peak.saturating_sub(median_bytes.get(&site.frame).copied().unwrap_or(0))
     };
     let site = largest
         .sites()
