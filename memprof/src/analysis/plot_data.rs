@@ -1,29 +1,33 @@
 //! The data of the plots, which both the dashboard and the image files draw.
 
+mod flame;
+mod segment_map;
+mod site_name;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Serialize;
 
+use self::flame::{FlameBox, flame};
+use self::segment_map::{SegmentMap, segments};
+use self::site_name::site_name;
 use super::attribution::AllocationStats;
 use super::detail::Detail;
 use super::device_name::DeviceName;
 use super::device_view::{BlockSet, DeviceView, device_views};
-use super::devices::Point;
+use super::devices::{Point, summarize_devices};
 use super::process_summary::ProcessSummary;
 use super::summary::Summary;
 use super::units::seconds;
-use crate::ledger::{AllocationSite, AttributionKey, AttributionStats, Ledger};
-use crate::model::{BlockState, Frame, Origin, Segment, title, total};
+use crate::ledger::Ledger;
+use crate::model::{Frame, title, total};
 
 const TIMELINE_POINTS: usize = 600;
 const MAX_TRACKS: usize = 32;
 const MAX_LAYERS: usize = 9;
 const MAX_FUNCTIONS: usize = 16;
-const MAX_SEGMENTS: usize = 48;
 const MAX_STEP_MARKS: usize = 200;
-/// Below one part in this many, a flame graph's box is dropped and a segment's blocks are merged.
-const RESOLUTION: u64 = 400;
 
 #[derive(Default)]
 pub struct PlotData {
@@ -59,23 +63,6 @@ pub struct Track {
     pub functions: Vec<FunctionRow>,
 }
 
-#[derive(Serialize)]
-pub struct FlameBox {
-    pub name: String,
-    /// An index into the same list.
-    pub parent: Option<usize>,
-    pub bytes: u64,
-    /// The frame is in the user's own code.
-    pub is_users: bool,
-}
-
-#[derive(Serialize)]
-pub struct SegmentMap {
-    pub stream: u64,
-    /// Each block's size and, unless it is free, its call site.
-    pub blocks: Vec<(u64, Option<String>)>,
-}
-
 /// A function or a named range.
 #[derive(Clone, Serialize)]
 pub struct FunctionRow {
@@ -98,18 +85,16 @@ impl PlotData {
 
     pub fn add(&mut self, path: Option<&Path>, ledger: &Ledger, is_brief: bool) {
         let (recording, first) = (self.summary.recordings.len(), self.summary.processes.len());
-        self.summary.add(
-            path,
-            ledger,
-            Detail { timeline_points: Some(TIMELINE_POINTS), ..Detail::default() },
-        );
+        self.summary.add(path, ledger, Detail::default());
+        // Timelines are made for one process at a time, since most of many will be dropped.
+        let with_timeline = Detail { timeline_points: Some(TIMELINE_POINTS), ..Detail::default() };
         for (process, summary) in
             ledger.processes().iter().zip(&mut self.summary.processes[first..])
         {
-            for (index, view) in device_views(ledger, process).enumerate() {
-                let points = summary.devices[index].timeline.take().unwrap_or_default();
-                let (functions, peak) =
-                    (function_rows(summary, view.name), summary.devices[index].peak());
+            let devices = summarize_devices(ledger, process, with_timeline);
+            for (view, mut device) in device_views(ledger, process).zip(devices) {
+                let points = device.timeline.take().unwrap_or_default();
+                let (functions, peak) = (function_rows(summary, view.name), device.peak());
                 if let Some(peak) = peak.or(functions.iter().map(|it| it.peak_bytes).max()) {
                     self.tracks.push(track(&view, recording, peak, points, functions));
                 }
@@ -117,19 +102,8 @@ impl PlotData {
             if is_brief {
                 summary.make_brief();
             }
+            self.omitted_tracks += keep_largest(&mut self.tracks);
         }
-        // GPUs come first, then hosts with tensors, then other hosts.
-        let order = |track: &Track| {
-            (
-                track.device != DeviceName::Cpu,
-                !track.layers.is_empty() && track.device == DeviceName::Cpu,
-                track.peak,
-            )
-        };
-        self.tracks.sort_by_key(|track| std::cmp::Reverse(order(track)));
-        self.omitted_tracks +=
-            self.tracks.iter().skip(MAX_TRACKS).filter(|it| it.device != DeviceName::Cpu).count();
-        self.tracks.truncate(MAX_TRACKS);
     }
 
     /// Call this after the last [`Self::add`]. If there are GPU tracks, a host's track is kept only
@@ -158,6 +132,18 @@ impl PlotData {
             (is_about(track), track.device != DeviceName::Cpu, !track.layers.is_empty(), track.peak)
         })
     }
+}
+
+/// Returns how many tracks of GPUs were dropped.
+fn keep_largest(tracks: &mut Vec<Track>) -> usize {
+    // GPUs come first, then hosts with tensors, then other hosts.
+    let order = |track: &Track| {
+        let is_host = track.device == DeviceName::Cpu;
+        (!is_host, is_host && !track.layers.is_empty(), track.peak)
+    };
+    tracks.sort_by_key(|track| std::cmp::Reverse(order(track)));
+    let dropped = tracks.drain(MAX_TRACKS.min(tracks.len())..);
+    dropped.filter(|track| track.device != DeviceName::Cpu).count()
 }
 
 fn function_rows(process: &ProcessSummary, device: DeviceName) -> Vec<FunctionRow> {
@@ -242,15 +228,6 @@ fn track(
     }
 }
 
-fn site_name(ledger: &Ledger, site: Option<&AllocationSite>) -> String {
-    match site {
-        Some(site) if site.is_before_tracing => "allocated before tracing".into(),
-        _ => site
-            .and_then(|site| ledger.stacks.frame(site.frame?))
-            .map_or("(no stack)".into(), |it| it.location()),
-    }
-}
-
 fn layers(view: &DeviceView, set: &BlockSet) -> (Vec<f64>, Vec<(String, Vec<u64>)>) {
     let snapshots = set.attribution.site_timeline(view.ledger.end_of(view.process));
     let mut by_name: BTreeMap<String, Vec<u64>> = BTreeMap::new();
@@ -278,81 +255,4 @@ fn layers(view: &DeviceView, set: &BlockSet) -> (Vec<f64>, Vec<(String, Vec<u64>
         .collect();
     layers.extend(rest.iter().any(|&bytes| bytes > 0).then(|| ("other sites".into(), rest)));
     (snapshots.iter().map(|it| seconds(it.time)).collect(), layers)
-}
-
-/// A flame graph of the frames outside the framework, plus each stack's innermost Python frame.
-fn flame<'a>(
-    ledger: &Ledger,
-    sets: impl Iterator<Item = &'a BlockSet<'a>>,
-    measure: fn(&AttributionStats) -> u64,
-) -> Vec<FlameBox> {
-    let mut paths: BTreeMap<Vec<(String, bool)>, u64> = BTreeMap::new();
-    for (key, stats) in sets.flat_map(|set| set.attribution.entries()) {
-        let (&AttributionKey::Stack(stack), bytes @ 1..) = (key, measure(&stats)) else {
-            continue;
-        };
-        let has_python = ledger.stacks.frames(stack).any(|frame| frame.is_python());
-        let frames =
-            ledger.stacks.frames(stack).filter(|frame| frame.is_python() == has_python).enumerate();
-        let mut path: Vec<_> = frames
-            .filter(|(depth, it)| it.origin() >= Origin::Package || *depth == 0 && has_python)
-            .map(|(_, it)| (it.location(), it.origin() == Origin::User))
-            .collect();
-        path.reverse();
-        path.extend(
-            path.is_empty()
-                .then(|| (site_name(ledger, Some(&ledger.stacks.stack(stack).site)), false)),
-        );
-        for depth in 0..=path.len() {
-            let sum = paths.entry(path[..depth].to_vec()).or_default();
-            *sum = sum.saturating_add(bytes);
-        }
-    }
-    let min_bytes = paths.values().next().map_or(0, |all| all / RESOLUTION);
-    paths.retain(|_, bytes| *bytes >= min_bytes);
-    let numbers: BTreeMap<_, _> = paths.keys().map(Vec::as_slice).zip(0..).collect();
-    let flame_box = |(path, &bytes): (&Vec<(String, bool)>, &u64)| match path.split_last() {
-        Some(((name, is_users), outer)) => FlameBox {
-            name: name.clone(),
-            parent: numbers.get(outer).copied(),
-            bytes,
-            is_users: *is_users,
-        },
-        None => FlameBox { name: "all".into(), parent: None, bytes, is_users: false },
-    };
-    paths.iter().map(flame_box).collect()
-}
-
-fn segments(view: &DeviceView) -> Vec<SegmentMap> {
-    let pool = &view.account.pool;
-    let block_table = pool
-        .table
-        .as_ref()
-        .map(|it| it.1.clone())
-        .or_else(|| view.process.probed_table(view.device()));
-    let mut segments = block_table.unwrap_or_default().segments;
-    segments.sort_by_key(|segment| std::cmp::Reverse(segment.size()));
-    let min_size = segments.first().map_or(0, |largest| largest.size() / RESOLUTION);
-    let draw = |segment: &Segment| {
-        let mut blocks: Vec<(u64, Option<String>)> = Vec::new();
-        for (address, block) in segment.placed_blocks() {
-            let site = pool.tensors.site_of(address).map(|site| site_name(view.ledger, Some(site)));
-            let label =
-                (block.state != BlockState::Inactive).then(|| site.unwrap_or("live".into()));
-            match blocks.last_mut() {
-                Some((size, Some(known)))
-                    if label.is_some() && *size < min_size && block.size < min_size =>
-                {
-                    *size += block.size;
-                    if label.as_ref() != Some(known) {
-                        *known = "several sites".into();
-                    }
-                }
-                _ => blocks.push((block.size, label)),
-            }
-        }
-        blocks.truncate(4 * RESOLUTION as usize);
-        SegmentMap { stream: segment.stream, blocks }
-    };
-    segments.iter().take(MAX_SEGMENTS).map(draw).collect()
 }

@@ -40,6 +40,41 @@ fn a_flame_graph_sums_callees_into_their_caller() {
 }
 
 #[test]
+fn a_flame_graph_folds_many_small_calls_into_one_box() {
+    let mut trace = torch_job(Level::Tensor);
+    trace.at(&[("b.py", 1, "load"), ("a.py", 1, "main")]).alloc(1000 * MIB);
+    for line in 0..1000 {
+        trace.at(&[("c.py", line, "op"), ("a.py", 1, "main")]).alloc(MIB);
+    }
+    let track = track(&trace);
+    let boxes = track.flame_at_end.iter().map(|it| (&*it.name, it.parent, mib(it.bytes)));
+
+    assert_eq!(
+        boxes.collect::<Vec<_>>(),
+        [
+            ("all", None, 2000),
+            ("a.py:1 in main", Some(0), 2000),
+            ("1,000 smaller calls", Some(1), 1000),
+            ("b.py:1 in load", Some(1), 1000),
+        ]
+    );
+}
+
+#[test]
+fn a_segment_with_too_many_blocks_to_draw_keeps_its_live_and_free_bytes() {
+    let mut trace = torch_job(Level::Tensor);
+    trace.reserve(2000 * MIB);
+    let blocks: Vec<_> = (0..2000).map(|_| trace.alloc(MIB)).collect();
+    for &block in blocks.iter().step_by(2) {
+        trace.free(block);
+    }
+    let blocks = track(trace.block_table()).segments.remove(0).blocks;
+
+    assert_eq!(blocks.len(), 1602);
+    assert_eq!(blocks[1600..], [(200 * MIB, Some("other live blocks".into())), (200 * MIB, None)]);
+}
+
+#[test]
 fn the_segment_map_labels_live_blocks_with_their_sites() {
     let mut trace = torch_job(Level::Tensor);
     trace.reserve(GIB);
