@@ -22,11 +22,12 @@ pub fn bar(share: f64, width: usize) -> String {
     "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
 }
 
-/// Escapes control and bidirectional characters, so that a job's text cannot drive the terminal.
+/// Escapes control and bidirectional characters, so that a job's text cannot drive the terminal,
+/// and the two other characters that XML forbids.
 pub fn plain(text: &str) -> String {
     let reorders_text = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let escape = |c: char| {
-        if c.is_control() || reorders_text(c) {
+        if c.is_control() || reorders_text(c) || matches!(c, '\u{fffe}' | '\u{ffff}') {
             c.escape_default().to_string()
         } else {
             c.to_string()
@@ -103,6 +104,14 @@ mod tests {
             "python \\u{1b}[2Jé\\n/a\\u{202e}"
         );
         assert_eq!(command("träin --epochs", 4), "trä…");
+    }
+
+    #[test]
+    fn every_character_comes_out_as_ones_that_xml_allows() {
+        let is_allowed =
+            |c| matches!(c, ' '..='\u{d7ff}' | '\u{e000}'..='\u{fffd}' | '\u{10000}'..);
+        let all: String = ('\0'..=char::MAX).collect();
+        assert_eq!(plain(&all).chars().find(|&c| !is_allowed(c)), None);
     }
 
     #[test]

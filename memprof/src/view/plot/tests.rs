@@ -26,6 +26,21 @@ fn the_dashboard_embeds_names_so_that_they_cannot_end_the_script() {
 }
 
 #[test]
+fn a_name_with_characters_that_xml_forbids_is_drawn_escaped() {
+    let name = "a\u{fffe}\u{ffff}\0\u{1}";
+    let mut trace = Trace::new(Level::Tensor, 1, GIB);
+    trace.spawn(1, name).load_torch().range(name, |trace| {
+        trace.temporary(MIB);
+    });
+    let (data, style) = (data(&trace), Style { dpi: 10.0, ..Style::default() });
+    for kind in [Kind::Dashboard, Kind::Timeline, Kind::Comparison, Kind::Heatmap] {
+        let svg = String::from_utf8(render(&data, kind, Format::Svg, &style).unwrap()).unwrap();
+        assert!(svg.contains(r"a\u{fffe}\u{ffff}\u{0}\u{1}"), "{kind:?}");
+        assert!(render(&data, kind, Format::Png, &style).unwrap().starts_with(b"\x89PNG"));
+    }
+}
+
+#[test]
 fn an_svg_timeline_labels_its_series_the_capacity_and_the_oom() {
     let svg = render(&data(&out_of_memory_job()), Kind::Timeline, Format::Svg, &Style::default());
     let svg = String::from_utf8(svg.unwrap()).unwrap();
