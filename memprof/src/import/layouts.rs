@@ -1,5 +1,6 @@
 //! Detects a file's layout, and extracts what all layouts have in common.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -119,7 +120,10 @@ pub fn read(path: &Path, value: Value) -> Result<Contents> {
     } else if value["events"].get(0).is_some_and(|it| Row(it).has("allocator_allocated_bytes")) {
         finish_tfmemprof(root, samples("tfmemprof events", map_rows(&value["events"], telemetry)?))?
     } else if root.has("memory_usage") {
-        finish_tfmemprof(root, samples("tfmemprof samples", columns(root, "memory_usage", MIB)?))?
+        finish_tfmemprof(
+            root,
+            samples("tfmemprof samples", columns(root, "memory_usage", mebibytes)?),
+        )?
     } else if has("gpu_memory_mb") {
         samples("tfmemprof samples", map_rows(&value, tensorflow_snapshot)?)
     } else if has("allocated_memory") {
@@ -148,8 +152,10 @@ pub fn read(path: &Path, value: Value) -> Result<Contents> {
         let names = segments
             .iter()
             .filter_map(|segment| Path::new(segment["filename"].as_str()?).file_name()?.to_str());
-        let parts =
-            names.map(|name| Ok(read_sink_file(&beside(name)).context(name.to_owned())?.samples));
+        let mut seen = BTreeSet::new();
+        let parts = names
+            .filter(|&name| seen.insert(name))
+            .map(|name| Ok(read_sink_file(&beside(name)).context(name.to_owned())?.samples));
         samples("a telemetry sink", parts.collect::<Result<Vec<_>>>()?.concat())
     } else if let Some(main) = path
         .parent()
@@ -290,8 +296,30 @@ fn profile(export: &Value) -> Result<Contents> {
     })
 }
 
-/// Reads parallel lists, whose values are in units of `unit` bytes.
-fn columns(root: Row, key: &str, unit: f64) -> Result<Vec<ImportedSample>> {
+fn scaled(value: &Value, unit: f64) -> Result<Option<u64>> {
+    let number = number::float(value)?;
+    ensure!(number.is_none_or(|it| it >= 0.0), "{value} is negative");
+    Ok(number.map(|it| (it * unit).round() as u64))
+}
+
+fn mebibytes(value: &Value) -> Result<Option<u64>> {
+    scaled(value, MIB)
+}
+
+fn bytes(value: &Value) -> Result<Option<u64>> {
+    if value.is_f64() {
+        return scaled(value, 1.0);
+    }
+    let in_range = |it| u64::try_from(it).ok().with_context(|| format!("{value} is out of range"));
+    number::integer(value)?.map(in_range).transpose()
+}
+
+/// Reads parallel lists. `bytes` converts their values.
+fn columns(
+    root: Row,
+    key: &str,
+    bytes: fn(&Value) -> Result<Option<u64>>,
+) -> Result<Vec<ImportedSample>> {
     let list =
         |key: &str| root.0[key].as_array().with_context(|| format!("it has no list called {key}"));
     let (times, values) = (list("timestamps")?, list(key)?);
@@ -301,11 +329,6 @@ fn columns(root: Row, key: &str, unit: f64) -> Result<Vec<ImportedSample>> {
         times.len(),
         values.len()
     );
-    let bytes = |value: &Value| {
-        let number = number::float(value)?;
-        ensure!(number.is_none_or(|it| it >= 0.0), "{value} is negative");
-        Ok(number.map(|it| (it * unit).round() as u64))
-    };
     let sample = |(index, (time, value))| {
         let reserved = bytes(&root.0["reserved"][index])?;
         Ok(ImportedSample {
@@ -321,7 +344,7 @@ fn columns(root: Row, key: &str, unit: f64) -> Result<Vec<ImportedSample>> {
 
 fn diagnose_bundle(timeline: Row, summary: Row) -> Result<Contents> {
     let (mut samples, capacity) = (
-        columns(timeline, "allocated", 1.0)?,
+        columns(timeline, "allocated", bytes)?,
         summary.integer("total_bytes")?.filter(|&it| it > 0),
     );
     let gpu = (summary.text("backend").as_deref() != Some("cpu")).then_some(0);

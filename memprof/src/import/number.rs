@@ -3,14 +3,21 @@
 use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::Value;
 
+/// A double holds this many digits, and a spreadsheet shows 6.
+const MIN_UNROUNDED_DIGITS: usize = 15;
+
 /// Returns `None` for an empty cell or a null.
 pub fn float(value: &Value) -> Result<Option<f64>> {
     let Some(text) = normalize(value)? else { return Ok(None) };
-    text.parse()
-        .ok()
-        .filter(|number: &f64| number.is_finite())
-        .map(Some)
-        .with_context(|| format!("{} is not a number", quoted(value)))
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite());
+    let number = number.with_context(|| format!("{} is not a number", quoted(value)))?;
+    let (digits, exponent) = digits_and_exponent(&text);
+    ensure!(
+        value.is_number() || exponent <= 0 || !(1..MIN_UNROUNDED_DIGITS).contains(&digits.len()),
+        "{} has been rounded, as a spreadsheet does to long numbers. Use the original, or format the column as text",
+        quoted(value)
+    );
+    Ok(Some(number))
 }
 
 pub fn integer(value: &Value) -> Result<Option<i128>> {
@@ -26,25 +33,37 @@ pub fn integer(value: &Value) -> Result<Option<i128>> {
         );
         return Ok(Some(number));
     }
-    let number = float(value)?.filter(|number| number.fract() == 0.0).with_context(|| {
+    let whole = |number: f64| match value {
+        Value::Number(_) => (number.fract() == 0.0).then_some(number as i128),
+        _ => exact_integer(&text),
+    };
+    float(value)?.and_then(whole).map(Some).with_context(|| {
         let fix = if fraction.len() == 3 { ". Save it without thousands separators" } else { "" };
         format!("{} is not a whole number{fix}", quoted(value))
-    })?;
-    let kept = text
-        .split(['e', 'E'])
-        .next()
-        .unwrap_or_default()
-        .bytes()
-        .filter(u8::is_ascii_digit)
-        .count() as i32;
-    // A double holds 15 digits, and a spreadsheet shows 6.
-    let is_exact = value.is_number() || kept >= 15 || number.abs() < 10_f64.powi(kept);
-    ensure!(
-        is_exact,
-        "{} has been rounded, as a spreadsheet does to long numbers. Use the original, or format the column as text",
-        quoted(value)
-    );
-    Ok(Some(number as i128))
+    })
+}
+
+/// Reads a whole number from its digits, because a double would round those past the fifteenth.
+/// One that is too large saturates.
+fn exact_integer(text: &str) -> Option<i128> {
+    let (digits, exponent) = digits_and_exponent(text);
+    let significant = digits.trim_end_matches('0');
+    if significant.is_empty() {
+        return Some(0);
+    }
+    let zeros = exponent.saturating_add((digits.len() - significant.len()) as i64);
+    let scale = 10_i128.saturating_pow(u32::try_from(zeros).ok()?);
+    let magnitude = significant.parse().unwrap_or(i128::MAX).saturating_mul(scale);
+    Some(if text.starts_with('-') { -magnitude } else { magnitude })
+}
+
+/// A valid number's digits without leading zeros, and the power of ten of the last one.
+fn digits_and_exponent(text: &str) -> (String, i64) {
+    let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
+    let decimals = mantissa.split_once('.').map_or(0, |(_, fraction)| fraction.len());
+    let digits = mantissa.chars().filter(char::is_ascii_digit).skip_while(|&digit| digit == '0');
+    // An exponent too long to parse is negative, or else the number would not be finite.
+    (digits.collect(), exponent.parse().unwrap_or(i64::MIN).saturating_sub(decimals as i64))
 }
 
 /// The cell as the file has it, so that the user can search for it.

@@ -1,5 +1,7 @@
 //! Parses CSV with any common delimiter, and with title lines above its header.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::{Map, Value};
 
@@ -37,12 +39,9 @@ pub fn parse(text: &str) -> Result<Value> {
         .into_records();
     let mut names: Vec<_> = records.next().context("it has no header")??.iter().map(name).collect();
     while names.pop_if(|name| name.is_empty()).is_some() {}
-    if let Some(twice) = names
-        .iter()
-        .enumerate()
-        .find(|&(index, name)| !name.is_empty() && names[..index].contains(name))
-    {
-        bail!("it has two columns called {}. Remove one", twice.1);
+    let mut seen = BTreeSet::new();
+    if let Some(twice) = names.iter().find(|&name| !name.is_empty() && !seen.insert(name)) {
+        bail!("it has two columns called {twice}. Remove one");
     }
 
     let (mut rows, lines_above) = (Vec::new(), text[..start].lines().count() as u64);

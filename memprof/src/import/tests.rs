@@ -21,6 +21,9 @@ fn allocated(text: &[u8]) -> Result<Vec<u64>> {
 fn what_cannot_be_read_exactly_is_refused_with_its_cause() {
     for (row, cause) in [
         ("1;3,69099E+09", "'3,69099E+09' has been rounded"),
+        ("1;0,369098751E+10", "has been rounded"),
+        ("1,79818E+09;5", "'1,79818E+09' has been rounded"),
+        ("1;9007199254740993,5", "not a whole number"),
         ("1;512.000", "thousands"),
         ("1;1,024", "'1,024' is not a whole number. Save it without thousands separators"),
         ("1;about 5", "'about 5' is not a number"),
@@ -34,6 +37,25 @@ fn what_cannot_be_read_exactly_is_refused_with_its_cause() {
         assert!(format!("{error:#}").contains(cause), "{row}: {error:#}");
     }
     assert!(allocated("[".repeat(100_000).as_bytes()).unwrap_err().to_string().contains("nested"));
+}
+
+#[test]
+fn a_number_given_as_text_is_read_to_the_byte() {
+    let row = |number| format!("timestamp;allocated_memory\n1;{number}\n");
+    let lists = |number| format!(r#"{{"timestamps": [1], "allocated": ["{number}"]}}"#);
+    for layout in [row, lists] {
+        for (number, expected) in [
+            ("300000000000000009", 300_000_000_000_000_009),
+            ("3.00000000000000009e17", 300_000_000_000_000_009),
+            ("3,690987520E+09", 3_690_987_520),
+            ("409600e-2", 4096),
+            ("0.00E+00", 0),
+        ] {
+            assert_eq!(allocated(layout(number).as_bytes()).unwrap(), [expected], "{number}");
+        }
+        let error = allocated(layout("3.69098751E+09").as_bytes()).unwrap_err();
+        assert!(format!("{error:#}").contains("has been rounded"), "{error:#}");
+    }
 }
 
 const CSV: &str = "timestamp,operation,allocated_memory\n1.5,café,4096\n";
