@@ -1,10 +1,12 @@
 //! Exporters to other tools' formats. Each reads the trace once to build its ledger, then streams it.
 
+mod cell;
 pub mod legacy;
 pub mod metrics;
 mod options;
 mod parquet;
 mod perfetto;
+mod pickle;
 mod pprof;
 mod source;
 mod tables;

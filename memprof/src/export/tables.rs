@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use serde::Serialize;
 
+use super::cell::cell;
 use super::options::{Options, Table};
 use super::source::Source;
 use crate::analysis::{AllocationStats, Detail, DeviceName, Replay, SampleRow, Summary, seconds};
@@ -56,21 +57,13 @@ struct SiteRow {
 
 pub fn csv(source: &Source, options: &Options, out: impl Write) -> Result<()> {
     let mut writer = csv::Writer::from_writer(out);
-    // A spreadsheet would run such a cell as a formula.
-    let text = |text: &str| {
-        if text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']) {
-            format!("'{text}")
-        } else {
-            text.into()
-        }
-    };
     match options.table {
         Table::Samples => samples(source, options, |row| Ok(writer.serialize(row)?))?,
         Table::Functions => {
-            totals(source, options, text).0.iter().try_for_each(|row| writer.serialize(row))?
+            totals(source, options, cell).0.iter().try_for_each(|row| writer.serialize(row))?
         }
         Table::Sites => {
-            totals(source, options, text).1.iter().try_for_each(|row| writer.serialize(row))?
+            totals(source, options, cell).1.iter().try_for_each(|row| writer.serialize(row))?
         }
     }
     Ok(writer.flush()?)

@@ -1,93 +1,32 @@
 //! The pickle of `torch.cuda.memory._snapshot()`, for one process.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::io::Write;
+use std::io::{self, Write};
 
 use anyhow::{Context as _, Result};
-use serde::{Serialize, Serializer};
 
 use super::options::Options;
+use super::pickle::Pickler;
 use super::source::Source;
-use crate::ledger::{Account, Ledger, Process};
+use crate::ledger::{Account, Ledger, Pool, Process};
+use crate::model::words::{count, counted};
 use crate::model::{
-    Block, BlockState, BlockTable, Device, Event, EventKind, Segment, StackId, total,
+    Block, BlockState, BlockTable, Device, Event, EventKind, FrameId, Segment, StackId, total,
 };
 
-/// Only the latest events are kept: the viewer draws every one, and each repeats its whole stack.
+/// Only the latest events are kept, since the viewer draws every one.
 const MAX_EVENTS: usize = 50_000;
 
-#[derive(Serialize)]
-struct Snapshot<'a> {
-    segments: Vec<SegmentEntry<'a>>,
-    device_traces: Vec<Vec<TraceEntry<'a>>>,
-    allocator_settings: BTreeMap<String, String>,
-    external_annotations: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct SegmentEntry<'a> {
-    device: u8,
-    address: u64,
-    total_size: u64,
-    allocated_size: u64,
-    active_size: u64,
-    requested_size: u64,
-    stream: u64,
-    segment_type: &'static str,
-    segment_pool_id: (u64, u64),
-    is_expandable: bool,
-    frames: Frames<'a>,
-    blocks: Vec<BlockEntry<'a>>,
-}
-
-#[derive(Serialize)]
-struct BlockEntry<'a> {
-    address: u64,
-    size: u64,
-    requested_size: u64,
-    #[serde(serialize_with = "state_name")]
-    state: BlockState,
-    frames: Frames<'a>,
-}
-
-#[derive(Serialize)]
-struct TraceEntry<'a> {
-    action: &'static str,
-    addr: u64,
-    size: u64,
-    stream: u64,
-    time_us: u64,
-    device_free: u64,
-    frames: Frames<'a>,
-}
-
-/// A stack, expanded to frames only while it is serialized, to save memory.
-#[derive(Clone, Copy)]
-struct Frames<'a>(&'a Ledger, StackId);
-
-impl Serialize for Frames<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        #[derive(Serialize)]
-        struct Entry<'a> {
-            filename: &'a str,
-            line: u32,
-            name: &'a str,
-        }
-        serializer.collect_seq(self.0.stacks.frames(self.1).map(|frame| Entry {
-            filename: frame.file.as_deref().or(frame.library.as_deref()).unwrap_or("??"),
-            line: frame.line.unwrap_or(0),
-            name: frame.function.as_deref().unwrap_or("??"),
-        }))
-    }
-}
-
-/// A plain string, whatever the pickler does with enums.
-fn state_name<S: Serializer>(state: &BlockState, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(state.into())
+struct Writer<'a, W> {
+    /// Each frame is written once and then referred to, as in PyTorch's own snapshots.
+    pickler: Pickler<W, FrameId>,
+    ledger: &'a Ledger,
+    /// The size and stream of each segment that is not on the default stream, by address.
+    streams: BTreeMap<u64, (u64, u64)>,
 }
 
 /// Exports the process with the highest peak, preferring one on a GPU.
-pub fn write(source: &Source, options: &Options, mut out: impl Write) -> Result<()> {
+pub fn write(source: &Source, options: &Options, out: impl Write) -> Result<()> {
     let ledger = source.ledger;
     let peak = |process: &Process| {
         pools(process)
@@ -102,17 +41,26 @@ pub fn write(source: &Source, options: &Options, mut out: impl Write) -> Result<
         "no recorded process has a framework's pool, which this format needs. Try --format pprof",
     )?;
 
-    let mut segments = Vec::new();
+    let history = history(source, process)?;
+    let mut writer = Writer { pickler: Pickler::new(out)?, ledger, streams: BTreeMap::new() };
+    writer.pickler.begin_dict()?.name("segments")?.begin_list()?;
     for (device, account) in pools(process) {
-        segments.extend(
-            final_table(process, device, account)
-                .segments
-                .iter()
-                .map(|it| segment(ledger, account, device, it)),
-        );
+        writer.write_pool(process, device, &account.pool)?;
     }
+    writer.pickler.end_list()?.name("device_traces")?.begin_list()?;
+    for device in 0..=pools(process).map(|it| ordinal(it.0)).max().unwrap_or(0) {
+        writer.write_history(history.iter().filter(|it| it.0 == device).map(|it| &it.1))?;
+    }
+    let mut pickler = writer.pickler;
+    pickler.end_list()?.name("allocator_settings")?.begin_dict()?.end_dict()?;
+    pickler.name("external_annotations")?.begin_list()?.end_list()?.end_dict()?;
+    Ok(pickler.finish()?)
+}
+
+/// The latest events of the process's pools, each with its device's ordinal.
+fn history(source: &Source, process: &Process) -> Result<VecDeque<(u8, Event)>> {
     let devices: Vec<_> = pools(process).map(|it| it.0).collect();
-    let mut recent = VecDeque::new();
+    let (mut recent, mut dropped) = (VecDeque::new(), 0);
     (source.play)(&mut |event| {
         if let EventKind::Alloc { device, .. }
         | EventKind::Free { device, .. }
@@ -123,25 +71,19 @@ pub fn write(source: &Source, options: &Options, mut out: impl Write) -> Result<
         {
             if recent.len() == MAX_EVENTS {
                 recent.pop_front();
+                dropped += 1;
             }
             recent.push_back((ordinal(device), event.clone()));
         }
     })?;
-    let mut device_traces: Vec<_> = (0..=devices.iter().map(|&it| ordinal(it)).max().unwrap_or(0))
-        .map(|_| Vec::new())
-        .collect();
-    let mut sizes = BTreeMap::new();
-    for (device, event) in &recent {
-        device_traces[usize::from(*device)]
-            .extend(trace_entries(ledger, event, &mut sizes, &segments));
+    if dropped > 0 {
+        log::warn!(
+            "the snapshot's history has the last {} events, and lacks {}. --format parquet has all",
+            count(MAX_EVENTS as u64),
+            counted(dropped, "earlier one", "earlier ones")
+        );
     }
-    let snapshot = Snapshot {
-        segments,
-        device_traces,
-        allocator_settings: BTreeMap::new(),
-        external_annotations: Vec::new(),
-    };
-    Ok(serde_pickle::to_writer(&mut out, &snapshot, serde_pickle::SerOptions::new())?)
+    Ok(recent)
 }
 
 /// The process's GPU pools or, if it has none, its host pool.
@@ -161,97 +103,169 @@ fn ordinal(device: Device) -> u8 {
     if let Device::Gpu(ordinal) = device { ordinal } else { 0 }
 }
 
-/// A block table that matches the pool's final state. Without one, each live block becomes a segment.
-fn final_table(process: &Process, device: Device, account: &Account) -> BlockTable {
-    let pool = &account.pool;
+/// A block table that matches the pool's final state.
+fn final_table(process: &Process, device: Device, pool: &Pool) -> Option<BlockTable> {
     let is_current = |table: &&BlockTable| {
         !pool.allocated.is_used()
             || Some(table.bytes_in(BlockState::ActiveAllocated)) == pool.allocated.bytes.current()
     };
     let read = pool.table.as_ref().map(|it| &it.1).filter(is_current).cloned();
-    read.or_else(|| process.probed_table(device)).unwrap_or_else(|| {
-        let own_segment = |(address, size)| Segment {
-            address,
-            stream: 0,
-            is_small: false,
-            private_pool: None,
-            reservation: None,
-            blocks: vec![Block { size, requested: size, state: BlockState::ActiveAllocated }],
-        };
-        BlockTable {
-            segments: BTreeMap::from_iter(pool.tensors.blocks())
-                .into_iter()
-                .map(own_segment)
-                .collect(),
-        }
-    })
+    read.or_else(|| process.probed_table(device))
 }
 
-fn segment<'a>(
-    ledger: &'a Ledger,
-    account: &Account,
-    device: Device,
-    segment: &Segment,
-) -> SegmentEntry<'a> {
-    let block = |(address, block): (u64, Block)| BlockEntry {
+fn own_segment(address: u64, size: u64) -> Segment {
+    Segment {
         address,
-        size: block.size,
-        // The trace knows only whole blocks, and the viewer pairs the two by size.
-        requested_size: if account.pool.allocated.is_used() { block.size } else { block.requested },
-        state: block.state,
-        frames: Frames(ledger, account.pool.tensors.stack_of(address).unwrap_or(0)),
-    };
-    let blocks: Vec<_> = segment.placed_blocks().map(block).collect();
-    let active = blocks.iter().filter(|it| it.state != BlockState::Inactive);
-    SegmentEntry {
-        device: ordinal(device),
-        address: segment.address,
-        total_size: segment.size(),
-        allocated_size: segment.bytes_in(BlockState::ActiveAllocated),
-        active_size: segment.size() - segment.bytes_in(BlockState::Inactive),
-        requested_size: total(active.map(|it| it.requested_size)),
-        stream: segment.stream,
-        segment_type: if segment.is_small { "small" } else { "large" },
-        segment_pool_id: segment.private_pool.unwrap_or_default().into(),
-        is_expandable: segment.reservation.is_some(),
-        frames: Frames(ledger, 0),
-        blocks,
+        stream: 0,
+        is_small: false,
+        private_pool: None,
+        reservation: None,
+        blocks: vec![Block { size, requested: size, state: BlockState::ActiveAllocated }],
     }
 }
 
-fn trace_entries<'a>(
-    ledger: &'a Ledger,
-    event: &Event,
-    sizes: &mut BTreeMap<u64, u64>,
-    segments: &[SegmentEntry],
-) -> Vec<TraceEntry<'a>> {
-    let time_us =
-        ledger.session.as_ref().map_or(0, |it| it.started).saturating_add(event.time) / 1000;
-    let entry = |action, addr: u64, size| {
-        let stream = segments
-            .iter()
-            .find(|it| addr.wrapping_sub(it.address) < it.total_size)
-            .map_or(0, |it| it.stream);
-        TraceEntry {
-            action,
-            addr,
-            size,
-            stream,
-            time_us,
-            device_free: 0,
-            frames: Frames(ledger, event.stack),
+impl<W: Write> Writer<'_, W> {
+    /// Without a block table, each live block becomes a segment.
+    fn write_pool(&mut self, process: &Process, device: Device, pool: &Pool) -> io::Result<()> {
+        let traced = |writer: &mut Self, address| {
+            writer.write_stack(pool.tensors.stack_of(address).unwrap_or(0))
+        };
+        if let Some(table) = final_table(process, device, pool) {
+            let mut segments = table.segments.iter();
+            return segments.try_for_each(|it| self.write_segment(device, pool, it, traced));
         }
-    };
-    match event.kind {
-        EventKind::Alloc { address, size, .. } => {
-            sizes.insert(address, size);
-            vec![entry("alloc", address, size)]
+        let mut blocks: Vec<_> = pool.tensors.blocks().collect();
+        blocks.sort_unstable();
+        for &(address, size) in &blocks {
+            self.write_segment(device, pool, &own_segment(address, size), traced)?;
         }
-        EventKind::Free { address, size, .. } => {
-            let size = sizes.remove(&address).unwrap_or(size);
-            ["free_requested", "free_completed"].map(|action| entry(action, address, size)).into()
+        // Folded blocks have no address, so they are placed after the others.
+        let mut address = blocks.last().map_or(0, |&(address, size)| address.wrapping_add(size));
+        for (stack, count, bytes) in pool.tensors.folded_blocks() {
+            self.write_segment(device, pool, &own_segment(address, bytes), |writer, _| {
+                writer.pickler.begin_list()?;
+                let label = counted(count, "folded block", "folded blocks");
+                write_frame(&mut writer.pickler, "memprof", 0, &label)?;
+                writer.write_frames(stack)?;
+                writer.pickler.end_list().map(drop)
+            })?;
+            address = address.wrapping_add(bytes);
         }
-        EventKind::OutOfMemory { size, .. } => vec![entry("oom", 0, size)],
-        _ => Vec::new(),
+        Ok(())
     }
+
+    /// `write_frames` writes the list of frames for the block at an address.
+    fn write_segment(
+        &mut self,
+        device: Device,
+        pool: &Pool,
+        segment: &Segment,
+        write_frames: impl Fn(&mut Self, u64) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if segment.stream != 0 {
+            self.streams.insert(segment.address, (segment.size(), segment.stream));
+        }
+        // The trace knows only whole blocks, and the viewer pairs the two by size.
+        let requested = |it: &Block| if pool.allocated.is_used() { it.size } else { it.requested };
+        let active = || segment.blocks.iter().filter(|it| it.state != BlockState::Inactive);
+        let pickler = self.pickler.begin_dict()?.integer_fields(&[
+            ("device", ordinal(device).into()),
+            ("address", segment.address),
+            ("total_size", segment.size()),
+            ("allocated_size", segment.bytes_in(BlockState::ActiveAllocated)),
+            ("active_size", total(active().map(|it| it.size))),
+            ("requested_size", total(active().map(requested))),
+            ("stream", segment.stream),
+        ])?;
+        pickler.name("segment_type")?.name(if segment.is_small { "small" } else { "large" })?;
+        pickler.name("segment_pool_id")?.pair(segment.private_pool.unwrap_or_default())?;
+        pickler.name("is_expandable")?.boolean(segment.reservation.is_some())?;
+        pickler.name("frames")?.begin_list()?.end_list()?.name("blocks")?.begin_list()?;
+        for (address, block) in segment.placed_blocks() {
+            let pickler = self.pickler.begin_dict()?.integer_fields(&[
+                ("address", address),
+                ("size", block.size),
+                ("requested_size", requested(&block)),
+            ])?;
+            pickler.name("state")?.name(block.state.into())?.name("frames")?;
+            write_frames(self, address)?;
+            self.pickler.end_dict()?;
+        }
+        self.pickler.end_list()?.end_dict().map(drop)
+    }
+
+    fn write_history<'e>(&mut self, events: impl Iterator<Item = &'e Event>) -> io::Result<()> {
+        let mut sizes = BTreeMap::new();
+        self.pickler.begin_list()?;
+        for event in events {
+            match event.kind {
+                EventKind::Alloc { address, size, .. } => {
+                    sizes.insert(address, size);
+                    self.write_action(event, "alloc", address, size)?;
+                }
+                EventKind::Free { address, size, .. } => {
+                    let size = sizes.remove(&address).unwrap_or(size);
+                    self.write_action(event, "free_requested", address, size)?;
+                    self.write_action(event, "free_completed", address, size)?;
+                }
+                EventKind::OutOfMemory { size, .. } => self.write_action(event, "oom", 0, size)?,
+                _ => {}
+            }
+        }
+        self.pickler.end_list().map(drop)
+    }
+
+    fn write_action(
+        &mut self,
+        event: &Event,
+        action: &'static str,
+        address: u64,
+        size: u64,
+    ) -> io::Result<()> {
+        let started = self.ledger.session.as_ref().map_or(0, |it| it.started);
+        let segment = self.streams.range(..=address).next_back();
+        let segment = segment.filter(|&(start, &(length, _))| address - start < length);
+        self.pickler.begin_dict()?.name("action")?.name(action)?.integer_fields(&[
+            ("addr", address),
+            ("size", size),
+            ("stream", segment.map_or(0, |(_, &(_, stream))| stream)),
+            ("time_us", started.saturating_add(event.time) / 1000),
+            ("device_free", 0),
+        ])?;
+        self.pickler.name("frames")?;
+        self.write_stack(event.stack)?;
+        self.pickler.end_dict().map(drop)
+    }
+
+    fn write_stack(&mut self, stack: StackId) -> io::Result<()> {
+        self.pickler.begin_list()?;
+        self.write_frames(stack)?;
+        self.pickler.end_list().map(drop)
+    }
+
+    fn write_frames(&mut self, stack: StackId) -> io::Result<()> {
+        for &id in &self.ledger.stacks.stack(stack).stack.frames {
+            if !self.pickler.recall(&id)?
+                && let Some(frame) = self.ledger.stacks.frame(id)
+            {
+                let file = frame.file.as_deref().or(frame.library.as_deref()).unwrap_or("??");
+                let function = frame.function.as_deref().unwrap_or("??");
+                write_frame(&mut self.pickler, file, frame.line.unwrap_or(0), function)?;
+                self.pickler.memoize(id)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The keys are not shared, because serde-pickle cannot read a reference inside a shared value.
+fn write_frame(
+    pickler: &mut Pickler<impl Write, FrameId>,
+    file: &str,
+    line: u32,
+    function: &str,
+) -> io::Result<()> {
+    pickler.begin_dict()?.string("filename")?.string(file)?;
+    pickler.string("line")?.integer(line.into())?;
+    pickler.string("name")?.string(function)?.end_dict().map(drop)
 }

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::analysis::{AlertSummary, DeviceName, DeviceTotals, Sums, seconds};
+use crate::export::cell::cell;
 use crate::model::words::size;
 use crate::model::{AlertKind, Nanos};
 
@@ -221,7 +222,8 @@ pub fn write_events(events: &[TelemetryEvent], is_json: bool, out: impl Write) -
     }
     let mut writer = csv::Writer::from_writer(out);
     events.iter().try_for_each(|event| {
-        writer.serialize(TelemetryEvent { metadata: "{}".into(), ..event.clone() })
+        let (host, context) = (cell(&event.host), cell(&event.context));
+        writer.serialize(TelemetryEvent { host, context, metadata: "{}".into(), ..event.clone() })
     })?;
     Ok(writer.flush()?)
 }

@@ -91,6 +91,20 @@ fn a_name_that_is_a_spreadsheet_formula_is_escaped_in_csv_only() {
 }
 
 #[test]
+fn csv_escapes_the_characters_that_would_drive_a_terminal() {
+    let mut trace = Trace::new(Level::Tensor, 1, GIB);
+    trace.spawn(1, "python").load_torch();
+    trace.at(&[("\x1b[2J\u{9b}.py", 1, "é\r\n\0\u{202e}")]).alloc(MIB);
+
+    for (table, name) in [(Table::Sites, "function"), (Table::Functions, "name")] {
+        assert_eq!(
+            gpu_rows(&trace, &Options { table, ..ALL }, &["file", name]),
+            [r"\u{1b}[2J\u{9b}.py,é\r\n\u{0}\u{202e}"]
+        );
+    }
+}
+
+#[test]
 fn json_holds_all_three_tables() {
     let bytes = export(&two_processes(), Format::Json, &only(200)).unwrap();
     let document: Value = serde_json::from_slice(&bytes).unwrap();

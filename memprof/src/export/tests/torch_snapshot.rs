@@ -1,6 +1,8 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::ledger::Attribution;
+use crate::model::Device;
 use crate::testing::NCCL;
 
 fn snapshot(trace: &Trace, options: &Options) -> Value {
@@ -63,6 +65,57 @@ fn a_segment_lists_its_blocks_and_sums_only_the_active_ones() {
             ],
         }])
     );
+}
+
+#[test]
+fn an_event_has_the_stream_of_the_segment_that_holds_it() {
+    let mut trace = Trace::new(Level::Tensor, 1, GIB);
+    trace.spawn(1, "python").load_torch();
+    for stream in [7, 0, u64::MAX] {
+        trace.on_stream(stream).reserve(2 * MIB);
+        trace.alloc(MIB);
+        trace.alloc(MIB);
+    }
+    let bytes = export(trace.block_table(), Format::TorchSnapshot, &ALL).unwrap();
+    let snapshot = serde_pickle::value_from_slice(&bytes, <_>::default()).unwrap().to_string();
+    let (_, history) = snapshot.split_once("device_traces").unwrap();
+    let streams = history.split("\"stream\": ").skip(1).map(|it| it.split(',').next().unwrap());
+    let expected = [7, 7, 0, 0, u64::MAX, u64::MAX].map(|it| it.to_string());
+    assert_eq!(streams.take(6).collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn a_frame_is_stored_once_however_many_blocks_and_events_have_it() {
+    let frames: Vec<_> = (0..51).map(|line| ("model.py", line, "forward")).collect();
+    let mut trace = Trace::new(Level::Tensor, 1, GIB);
+    trace.spawn(1, "python").load_torch().at(&frames);
+    for _ in 0..200 {
+        trace.alloc(512);
+    }
+    let bytes = export(&trace, Format::TorchSnapshot, &ALL).unwrap();
+    assert_eq!(bytes.windows(8).filter(|it| it == b"model.py").count(), 51);
+    let last = &snapshot(&trace, &ALL)["segments"][199]["blocks"][0];
+    assert_eq!(
+        last["frames"][50],
+        json!({ "filename": "model.py", "line": 50, "name": "forward" })
+    );
+}
+
+#[test]
+fn folded_blocks_are_one_labelled_segment_so_that_the_total_is_exact() {
+    Attribution::set_max_live_blocks(16);
+    let mut trace = Trace::new(Level::Tensor, 0, 0);
+    trace.spawn(1, "python").load_torch().on(Device::Cpu).at(&[("a.py", 1, "f")]);
+    for _ in 0..20 {
+        trace.alloc(512);
+    }
+    let snapshot = snapshot(&trace, &ALL);
+    let segments = snapshot["segments"].as_array().unwrap();
+
+    let sizes = segments.iter().map(|it| it["allocated_size"].as_u64().unwrap());
+    assert_eq!((segments.len(), sizes.sum::<u64>()), (13, 20 * 512));
+    let frames = &segments[12]["blocks"][0]["frames"];
+    assert_eq!([&frames[0]["name"], &frames[1]["name"]], ["8 folded blocks", "f"]);
 }
 
 #[test]
