@@ -1,6 +1,7 @@
 """Each export, read by the tool that it is for, has PyTorch's own totals."""
 
 import json
+import pickle
 import re
 from collections import defaultdict
 
@@ -8,7 +9,7 @@ import duckdb
 import pandas
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
-from support import CACHE, JOBS, MIB, TORCH_PYTHON
+from support import CACHE, EXAMPLES, JOBS, MIB, TORCH_PYTHON
 from support.events import line_of
 
 LEAK = line_of(JOBS / "leaky_training.py", "# The leak.")
@@ -62,6 +63,12 @@ def test_a_cell_is_never_a_formula(lab, hostile_names):
     assert "'=1+1" in list(names)
 
 
+def test_a_cell_cannot_drive_the_terminal(lab, hostile_names):
+    text = export(lab, hostile_names, "x.csv", "--table", "sites").read_text()
+
+    assert "\x1b" not in text and r"\u{1b}[2J" in text
+
+
 def test_parquet_in_duckdb_and_pandas(lab, leak):
     path = export(lab, leak.path, "x.parquet")
     totals = duckdb.sql(f"""
@@ -111,6 +118,17 @@ def test_the_snapshot_in_pytorchs_viewer(lab, leak):
     assert seen["reserved"] == leak.result["reserved_bytes"]
     assert seen["allocations"] == leak.result["allocations"]
     assert seen["lines"].count(LEAK) == 40 and "total_reserved" in seen["summary"]
+
+
+def test_a_large_snapshot_has_every_block_and_says_that_its_history_is_cut(lab):
+    lab.call(EXAMPLES / "synthetic", "blocks", 30_000, lab.recording)
+    warning = lab.memprof("export", lab.recording, "--output", "x.pickle").stderr
+    stored = (lab.dir / "x.pickle").read_bytes()
+    blocks = [block for it in pickle.loads(stored)["segments"] for block in it["blocks"]]
+
+    assert [(block["size"], len(block["frames"])) for block in blocks] == [(512, 20)] * 30_000
+    assert stored.count(b"layer_19") == 1
+    assert "last 50,000 events, and lacks 40,000" in warning
 
 
 def test_dump_writes_a_snapshot_too(lab):

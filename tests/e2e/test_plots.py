@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from selenium.webdriver import ActionChains
 
-from support import JOBS, MIB
+from support import EXAMPLES, JOBS, MIB
 from support.browser import Browser
 from support.events import line_of
 from support.lab import wait_until
@@ -72,6 +72,15 @@ def test_names_stay_text(lab, hostile_names, browser):
     assert "</script><img" in browser.value("document.getElementById('heatmap').textContent")
     assert not browser.find_elements("tag name", "img")
     assert "</script><img" in text_in(plot(lab, hostile_names, "x.svg", "--kind", "heatmap"))
+
+
+def test_a_flame_graph_of_many_stacks_says_what_it_folded(lab, browser):
+    lab.call(EXAMPLES / "synthetic", "sites", 2000, lab.recording)
+    browser.open(plot(lab, lab.recording, "x.html"))
+
+    flame = browser.value("document.getElementById('end').data[0]")
+    assert (flame["labels"][-1], flame["values"][-1]) == ("2,000 smaller calls", 2000 * 512)
+    assert browser.errors() == []
 
 
 @pytest.mark.parametrize("kind", ["timeline", "comparison", "heatmap"])

@@ -31,7 +31,8 @@ enum Task {
     },
     /// Benchmark memprof's overhead and throughput against its targets and other profilers
     Bench {
-        /// Benchmarks to run (default: all): step, attach, throughput, eight, agent, recordings
+        /// Benchmarks to run (default: all): step, attach, throughput, eight, agent, recordings,
+        /// growth
         names: Vec<String>,
     },
     /// Build the wheel and the tarball

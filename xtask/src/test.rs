@@ -36,7 +36,7 @@ pub fn run(full: bool, pytest_arguments: &[String]) -> Result<()> {
 }
 
 pub fn bench(names: &[String]) -> Result<()> {
-    machine::install(&["bpftool", "bpftrace"])?;
+    machine::install(&["bpftool", "bpftrace", "time"])?;
     env_as_root(false)?.arg(workspace::tools_python()?).args(["-m", "bench"]).args(names).run()
 }
 
@@ -49,7 +49,6 @@ fn unit_pytest() -> Result<Command> {
 
 fn e2e_pytest(full: bool) -> Result<Command> {
     let mut pytest = env_as_root(full)?;
-    pytest.arg(format!("MEMPROF_TEST_EXAMPLES={}", workspace::build_examples()?.display()));
     pytest.arg(workspace::tools_python()?).args(PYTEST);
     if !full {
         pytest.args(["-m", "not full"]);
@@ -75,6 +74,7 @@ fn env_as_root(full: bool) -> Result<Command> {
     let paths = [
         ("MEMPROF_TEST_INSTALLED", installed),
         ("MEMPROF_TEST_BINARY", workspace::build_memprof()?),
+        ("MEMPROF_TEST_EXAMPLES", workspace::build_examples()?),
         ("MEMPROF_TEST_SIMULATOR", workspace::build_simulator("gpusim", None)?),
         (
             "MEMPROF_TEST_TORCH_SIMULATOR",
