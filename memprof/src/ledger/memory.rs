@@ -200,7 +200,7 @@ impl ProcessMemory {
             + self
                 .accounts
                 .values()
-                .map(|account| account.pool.tensors.blocks().len())
+                .map(|account| account.pool.tensors.block_count())
                 .sum::<usize>()
     }
 

@@ -39,6 +39,7 @@ impl ProcessMemory {
                 is_reported: source.is_reported(),
                 is_reconciled: source.is_reconciled(),
                 segments: self.allocations.segments(device).map(Into::into).collect(),
+                folded: pool.tensors.folded_blocks().collect(),
                 ranges: self.virtual_memory.pool_ranges(device).collect(),
             }
         };
@@ -61,6 +62,9 @@ impl ProcessMemory {
 
         let Account { pool, unattributed, .. } = self.accounts.entry(device).or_default();
         *unattributed = resumed.unattributed;
+        for &(stack, count, bytes) in resumed.folded.iter().filter(|&&(_, count, _)| count > 0) {
+            pool.tensors.add_folded(&ChangeContext { stack, ..*at }, count, bytes);
+        }
         // A pool is known by its events, so one that is empty now keeps the last of its frees.
         pool.allocated.frees += u64::from(resumed.is_traced && !pool.allocated.is_used());
         let totals = [

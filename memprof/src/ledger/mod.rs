@@ -48,6 +48,7 @@ pub use self::gpu_snapshots::GpuSnapshots;
 pub use self::histogram::Log2Histogram;
 use self::node_context::NodeContext;
 use self::notes::add_note;
+use self::oom_events::FOLLOW_UP_WINDOW_NS;
 pub use self::oom_events::{OomEvent, OomKind};
 pub use self::pool::{Pool, SegmentBlocker, SegmentUse};
 pub use self::process::{ProbedLibrary, Process, ThreadStack};
@@ -96,6 +97,8 @@ pub struct Ledger {
     positions: FxHashMap<ProcessId, usize>,
     /// The position of the last process to have each PID.
     pids: FxHashMap<u32, usize>,
+    /// The processes whose last OOM a GPU snapshot may still describe, with its time.
+    recent_ooms: BTreeMap<ProcessId, Nanos>,
     gaps: Gaps,
     /// Stacks were retired since the last were forgotten.
     has_new_retired: bool,
@@ -166,7 +169,12 @@ impl Ledger {
             stacks: &self.stacks,
             gpu_snapshots: &self.cards,
         };
-        self.processes[position].apply(event, context);
+        let process = &mut self.processes[position];
+        let ooms = process.incidents.count;
+        process.apply(event, context);
+        if process.incidents.count > ooms || ooms > 0 && event.kind.is_out_of_memory() {
+            self.recent_ooms.insert(event.process, event.time);
+        }
     }
 
     /// Keeps a ledger that runs for months from growing with every process and stack that it has
@@ -214,10 +222,11 @@ impl Ledger {
                     usage.is_some_and(|used| used.current() == listed.used)
                 });
                 self.cards.record(event.time, snapshot, traced.count());
-                let failed =
-                    self.processes.iter_mut().filter(|process| process.incidents.count > 0);
-                failed
-                    .for_each(|process| process.incidents.apply_gpu_snapshot(event.time, snapshot));
+                self.recent_ooms
+                    .retain(|_, time| event.time.saturating_sub(*time) < FOLLOW_UP_WINDOW_NS);
+                for &position in self.recent_ooms.keys().filter_map(|id| self.positions.get(id)) {
+                    self.processes[position].incidents.apply_gpu_snapshot(event.time, snapshot);
+                }
             }
             Some(Fact::Thresholds(thresholds)) => self.thresholds = *thresholds,
             Some(Fact::Alert(alert)) => {
@@ -266,7 +275,8 @@ impl Ledger {
     }
 
     fn mark_missed_events(&mut self) {
-        self.processes.iter_mut().for_each(|process| process.has_missed_events = true);
+        let unmarked = self.processes.iter_mut().rev().take_while(|it| !it.has_missed_events);
+        unmarked.for_each(|process| process.has_missed_events = true);
     }
 }
 

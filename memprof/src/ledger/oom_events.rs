@@ -16,7 +16,7 @@ const MAX_SITES: usize = 8;
 /// Once the list is full, at most one OOM in this interval is examined.
 const MIN_INTERVAL_NS: Nanos = 100_000_000;
 /// Readings this soon after an OOM still describe it.
-const FOLLOW_UP_WINDOW_NS: Nanos = 1_000_000_000;
+pub(super) const FOLLOW_UP_WINDOW_NS: Nanos = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OomKind {

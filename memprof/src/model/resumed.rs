@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Device;
+use super::device::Device;
+use super::stack::StackId;
 
 /// Completes a process's checkpoint, after the events that recreate its allocations.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,4 +30,6 @@ pub struct ResumedDevice {
     pub segments: Vec<[u64; 2]>,
     /// The address and size of each expandable segment's address range.
     pub ranges: Vec<[u64; 2]>,
+    /// The blocks that have no address: their stack, their number and their total bytes.
+    pub folded: Vec<(StackId, u64, u64)>,
 }

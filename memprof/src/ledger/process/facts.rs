@@ -28,7 +28,7 @@ impl Process {
             Fact::Exec => {
                 self.memory.clear(at);
                 (self.framework, self.obstacle, self.fork_filter) = (None, None, None);
-                (self.read_failure, self.has_missed_events) = (None, false);
+                self.read_failure = None;
                 self.teardown = Teardown::default();
                 self.visibility = None;
                 self.libraries.iter_mut().for_each(|library| library.late = false);
@@ -96,7 +96,10 @@ impl Process {
                 Some(Extension::Exit(status)) => self.exit_status = Some(status),
                 Some(Extension::AllocatorUnreadable(cause)) => self.read_failure = Some(cause),
                 Some(Extension::Resumed(resumed)) => {
-                    resumed.devices.iter().for_each(|device| self.memory.resume(at, device));
+                    for device in &resumed.devices {
+                        self.memory.resume(at, device);
+                        self.used_stacks.extend(device.folded.iter().map(|&(stack, ..)| stack));
+                    }
                     if let Some(thread) = resumed.finalizing_thread {
                         self.teardown = Teardown::Waiting(thread);
                     }

@@ -212,6 +212,19 @@ fn a_checkpoint_keeps_an_idle_cache_but_no_old_peak() {
 }
 
 #[test]
+fn a_checkpoint_keeps_the_folded_blocks() {
+    Attribution::set_max_live_blocks(16);
+    let mut trace = Trace::new(Level::Tensor, 1, GIB);
+    let first = trace.spawn(7, "job").load_torch().at(&[("a.py", 1, "f")]).alloc(512);
+    (1..100).for_each(|_| _ = trace.alloc(512));
+    let before = trace.events();
+    let resumed = resume(&before, &trace.free(first).events()[before.len()..]);
+    let tensors = &account(&resumed).pool.tensors;
+    let sites = Vec::from_iter(tensors.live_sites().into_iter().map(|(_, bytes)| bytes));
+    assert_eq!((tensors.block_count(), sites), (99, vec![99 * 512]));
+}
+
+#[test]
 fn a_gap_passes_into_checkpoints_until_the_processes_that_saw_it_exit() {
     let mut trace = Trace::new(Level::Driver, 1, GIB);
     let gaps = |trace: &Trace| Vec::from_iter(resume(&trace.events(), &[]).gaps());

@@ -2,7 +2,7 @@
 
 mod in_use;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use self::in_use::InUse;
 use super::finding::{Finding, Kind, Severity};
@@ -20,6 +20,13 @@ struct GpuUsers<'a> {
     untraced: Vec<&'a GpuProcess>,
     /// The most that the GPU was seen to charge all its processes together.
     sampled_peak: Option<u64>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Step {
+    Start,
+    AddUp,
+    End,
 }
 
 pub fn find(views: &[DeviceView], thresholds: Thresholds) -> impl Iterator<Item = Finding> {
@@ -59,15 +66,32 @@ impl GpuUsers<'_> {
     /// Adds up the processes that were alive together, with one of them at its peak.
     fn in_use(&self) -> InUse {
         let untraced = total(self.untraced.iter().filter_map(|process| process.used));
-        let end_of = |view: &DeviceView| view.ledger.end_of(view.process);
+        // At one instant, starts come before ends, and each end is looked at before any is applied.
+        let steps = self.traced.iter().enumerate().flat_map(|(index, (view, _))| {
+            let (start, end) = (view.process.first_seen, view.ledger.end_of(view.process));
+            [(start, Step::Start, index), (end, Step::AddUp, index), (end, Step::End, index)]
+        });
+        let mut steps: Vec<_> = steps.collect();
+        steps.sort_unstable();
+        let (mut alive, mut spikes) = (u128::from(untraced), BTreeSet::new());
         let mut highest = InUse::default();
-        for &(ending, own) in &self.traced {
-            let now = end_of(ending);
-            let alive = (self.traced.iter())
-                .filter(|(view, _)| (view.process.first_seen..=end_of(view)).contains(&now))
-                .map(|(_, in_use)| in_use);
-            let sustained = total(alive.clone().map(|it| it.sustained).chain([untraced]));
-            let spike = alive.map(|it| it.peak - it.sustained).max().unwrap_or(0);
+        for (_, step, index) in steps {
+            let (ending, own) = self.traced[index];
+            match step {
+                Step::Start => {
+                    alive += u128::from(own.sustained);
+                    spikes.insert((own.peak - own.sustained, index));
+                    continue;
+                }
+                Step::End => {
+                    alive -= u128::from(own.sustained);
+                    spikes.remove(&(own.peak - own.sustained, index));
+                    continue;
+                }
+                Step::AddUp => {}
+            }
+            let sustained = u64::try_from(alive).unwrap_or(u64::MAX);
+            let spike = spikes.last().map_or(0, |&(spike, _)| spike);
             // The processes may have taken turns, so a sum counts only as far as it was seen.
             let seen = |sum: u64| sum.min(self.sampled_peak.or(ending.capacity()).unwrap_or(sum));
             highest.sustained = highest.sustained.max(own.sustained).max(seen(sustained));
