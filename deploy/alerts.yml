@@ -37,3 +37,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The agent on {{ $labels.instance }} cannot write its recording. The disk may be full
+      - alert: MemprofEventsStalled
+        expr: memprof_agent_event_lag_seconds > 120
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.instance }} gets no events, so its allocated and reserved bytes may be stale

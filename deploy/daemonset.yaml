@@ -41,7 +41,7 @@ spec:
             # docs/clusters.md explains why each capability is needed.
             capabilities:
               drop: [ALL]
-              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG]
+              add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, SETUID, SETGID]
           volumeMounts:
             - {name: state, mountPath: /var/lib/memprof}
       volumes:

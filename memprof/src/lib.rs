@@ -8,7 +8,7 @@
 //! | [`recording`] | Read and write `.memprof` files |
 //! | [`import`] | Turn the files of `gpu-memory-profiler` into events |
 //! | [`ledger`] | Fold events into the state of each process and device |
-//! | [`analysis`] | Summaries and findings, which serialize to the JSON of `memprof analyze` |
+//! | [`analysis`] | Summaries and findings. A [`analysis::Report`] serializes to the JSON of `memprof analyze` |
 //! | [`export`] | Write a trace in another tool's format |
 //!
 //! The other modules are the command's internals, and are hidden from these docs.

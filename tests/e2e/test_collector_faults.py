@@ -8,6 +8,8 @@ import subprocess
 import urllib.error
 from contextlib import contextmanager
 
+import pytest
+
 from support import CONTEXT, MIB, SIMULATOR
 from support.agent import Agent
 from support.lab import status_field, wait_until
@@ -323,3 +325,25 @@ def test_the_ring_is_drained_while_a_source_file_hangs(lab):
     trace = lab.analyze()
     assert (trace.summary["lost_events"], trace.device()["allocations"]) == (0, 300)
     assert any("source files could not be read" in note for note in trace.process()["notes"])
+
+
+@pytest.mark.parametrize("is_elf", [True, False])
+def test_an_unreadable_allocator_gives_its_true_cause(lab, is_elf):
+    impostor = shutil.copy(
+        vendor_library(lab) if is_elf else "/etc/passwd", lab.dir / "libc10_cuda.so"
+    )
+    source = f"""
+        import mmap
+        Cuda().allocate(MIB)
+        with open({str(impostor)!r}, "rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        pause()
+        """
+    job = lab.start_paused(*lab.python(source))
+    dumped = lab.memprof("dump", "--verbose", "--pid", job.pid, "--format", "json")
+
+    reason = json.loads(dumped.stdout)["processes"][0]["devices"][0]["unknown"]["allocated"]
+    assert (
+        "lacks the allocator's symbols" if is_elf else "could not be opened or parsed"
+    ) in reason
+    assert (f"{impostor}: " in dumped.stderr) != is_elf

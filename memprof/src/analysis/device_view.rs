@@ -169,16 +169,25 @@ impl<'a> DeviceView<'a> {
                 )
             };
         }
+        let unseen = |reason| {
+            let has_gap = self.ledger.has_gap_in(self.process);
+            Reading::Unknown(if has_gap {
+                "no allocation was seen, but the trace has a gap"
+            } else {
+                reason
+            })
+        };
         if is_host {
             return match self.level {
                 Level::Driver if has_framework => needs_tensor_level,
                 _ if self.traced_from_load(|library| library == Library::Torch) => Reading::Zero,
-                _ => Reading::Unknown("no framework reported a host tensor"),
+                _ => unseen("no framework reported a host tensor"),
             };
         }
         // If the framework had a pool, its hook would have fired.
-        let has_no_pool =
-            self.level == Level::Tensor && self.traced_from_load(Library::is_framework);
+        let has_no_pool = self.level == Level::Tensor
+            && has_framework
+            && !self.attached_late(Library::is_framework);
         if has_framework
             && stream_ordered.is_used()
             && (has_no_pool || stream_ordered.allocations == driver.allocations)
@@ -194,7 +203,7 @@ impl<'a> DeviceView<'a> {
         } else if has_framework && self.level == Level::Driver {
             needs_tensor_level
         } else {
-            Reading::Unknown("no allocation was seen during the trace")
+            unseen("no allocation was seen during the trace")
         }
     }
 
@@ -312,8 +321,8 @@ impl<'a> DeviceView<'a> {
         self.process.libraries.iter().any(|probed| kind(probed.library) && probed.late)
     }
 
-    /// Whether the libraries of this kind were probed from the moment they were loaded.
+    /// Whether the libraries of this kind were probed from the moment they were loaded, with no gap.
     pub fn traced_from_load(&self, kind: fn(Library) -> bool) -> bool {
-        self.has(kind) && !self.attached_late(kind)
+        self.has(kind) && !self.attached_late(kind) && !self.ledger.has_gap_in(self.process)
     }
 }

@@ -173,7 +173,12 @@ impl DeviceView<'_> {
                 ),
             ),
             (Measure::Used, used.unknown_reason("the driver does not report this process's usage")),
-            (Measure::Blocks, lacks_table.then_some(PoolReadError::Inconsistent.reason())),
+            (
+                Measure::Blocks,
+                lacks_table.then(|| {
+                    self.process.unreadable_reason().unwrap_or(PoolReadError::Inconsistent.reason())
+                }),
+            ),
         ];
         let from_pool = pool.is_known();
         let is_late =

@@ -100,6 +100,8 @@ pub struct Ledger {
     /// The processes whose last OOM a GPU snapshot may still describe, with its time.
     recent_ooms: BTreeMap<ProcessId, Nanos>,
     gaps: Gaps,
+    /// The first this many processes were there at the last gap or loss.
+    marked_processes: usize,
     /// Stacks were retired since the last were forgotten.
     has_new_retired: bool,
 }
@@ -151,6 +153,12 @@ impl Ledger {
         self.gaps.all()
     }
 
+    /// Whether a gap may hide what `process` did.
+    pub(crate) fn has_gap_in(&self, process: &Process) -> bool {
+        self.gaps.open().next().is_some() && process.exited.is_none()
+            || process.has_missed_events && self.gaps().next().is_some()
+    }
+
     pub fn apply(&mut self, event: &Event) {
         self.events += 1;
         self.duration = self.duration.max(event.time);
@@ -159,7 +167,9 @@ impl Ledger {
         }
         let position = *self.positions.entry(event.process).or_insert_with(|| {
             self.pids.insert(event.process.pid(), self.processes.len());
-            self.processes.push(Process::new(event.process, event.time));
+            let mut process = Process::new(event.process, event.time);
+            process.has_missed_events = self.gaps.is_collector_dead();
+            self.processes.push(process);
             self.processes.len() - 1
         });
         let gpus = self.session.as_ref().map_or(&[][..], |session| &session.gpus);
@@ -184,9 +194,15 @@ impl Ledger {
     }
 
     /// Forgets the other processes, and the retired stacks that only they used.
-    pub(crate) fn retain_processes(&mut self, keep: impl FnMut(&Process) -> bool) {
+    pub(crate) fn retain_processes(&mut self, mut keep: impl FnMut(&Process) -> bool) {
         let count = self.processes.len();
-        self.processes.retain(keep);
+        let (marked, mut position) = (self.marked_processes, 0);
+        self.processes.retain(|process| {
+            let is_kept = keep(process);
+            self.marked_processes -= usize::from(!is_kept && position < marked);
+            position += 1;
+            is_kept
+        });
         if std::mem::take(&mut self.has_new_retired) || self.processes.len() < count {
             let is_used = |id| self.processes.iter().any(|it| it.used_stacks.contains(&id));
             self.stacks.forget_retired(is_used);
@@ -275,8 +291,10 @@ impl Ledger {
     }
 
     fn mark_missed_events(&mut self) {
-        let unmarked = self.processes.iter_mut().rev().take_while(|it| !it.has_missed_events);
-        unmarked.for_each(|process| process.has_missed_events = true);
+        for process in &mut self.processes[self.marked_processes..] {
+            process.has_missed_events |= process.exited.is_none();
+        }
+        self.marked_processes = self.processes.len();
     }
 }
 

@@ -82,3 +82,36 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn no_allocation_means_zero_only_in_a_trace_without_a_gap() {
+    let mut trace = Trace::new(Level::Driver, 1, 8 * GIB);
+    trace.spawn(1, "app").load_cuda().open_context().sample();
+    let allocated = |trace: &Trace| {
+        let device = trace.summary().processes.remove(0).devices.remove(0);
+        (
+            device.allocated_bytes,
+            device.unknown.get("allocated").is_some_and(|it| it.contains("gap")),
+        )
+    };
+    assert_eq!(allocated(&trace), (Some(0), false));
+    assert_eq!(
+        allocated(trace.node_event(crate::model::Gap::CollectorDied.note("."))),
+        (None, true)
+    );
+}
+
+#[test]
+fn an_unreadable_allocator_gives_its_own_cause() {
+    use crate::model::{Extension, Fact, Library, PoolReadError, ReadFailure};
+    let mut trace = torch_job(Level::Counters);
+    let (framework, obstacle) = (Some(Library::Torch), Some(PoolReadError::NotFound));
+    trace.open_context().sample_gpus().event(Fact::Allocator {
+        framework,
+        obstacle,
+        may_be_copy: false,
+    });
+    trace.event(Fact::from(Extension::AllocatorUnreadable(ReadFailure::SymbolsMissing)));
+    let reason = trace.summary().processes[0].devices[0].unknown["allocated"];
+    assert!(reason.contains("lacks the allocator's symbols"), "{reason}");
+}
