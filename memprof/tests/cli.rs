@@ -97,6 +97,8 @@ fn a_wrong_file_gets_its_cause_and_its_fix() {
     let recording = fs::read(workspace.path("a.memprof")).unwrap();
     let mut newer = recording.clone();
     newer[63] = 99;
+    // The state, on the second page, would show that the file is of format 2 after all.
+    newer[4096..8192].fill(0);
     for (contents, cause, fix) in [
         (&newer[..], "newer memprof", "Upgrade"),
         (&recording[..recording.len() / 2], "is damaged", "copy the original"),

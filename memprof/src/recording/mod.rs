@@ -2,25 +2,33 @@
 //!
 //! Rare events are rows of JSON, and the rest go into compressed chunks. Rows are only ever
 //! appended, new pages first, and there is no journal beside the file. So a kill loses at most the
-//! last write.
+//! last write. Every row has a checksum, and the state says how many events were written.
 
 mod checkpoint;
 pub(crate) mod chunk;
+mod damage;
 mod fields;
 mod format;
+mod header;
 mod reader;
 mod recorder;
+mod replay;
+mod row;
+mod source;
+mod state;
+mod table;
 mod write_order;
 mod writer;
 
 pub use self::checkpoint::Checkpoint;
-pub use self::reader::{event_count, is_recording, read};
+pub use self::format::EXTENSION;
+pub use self::header::is_recording;
+pub(crate) use self::header::may_be_recording;
+pub use self::reader::{event_count, read, recover};
 pub use self::recorder::Recorder;
 pub use self::writer::Writer;
 #[doc(hidden)]
 pub use crate::compat::recording::*;
-
-pub const EXTENSION: &str = "memprof";
 
 #[cfg(test)]
 mod tests;

@@ -2,15 +2,22 @@
 //!
 //! SQLite normally writes in ascending order, and trusts a journal to undo a torn commit. A
 //! recording must open without one, and in that order a kill could leave a table's root pointing at
-//! nothing.
+//! nothing. The state, which says how many events a reader must find, goes last of all.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use anyhow::{Context as _, Result};
 use rusqlite::Connection;
 use rusqlite::ffi::{self, sqlite3_file, sqlite3_io_methods};
+
+/// The page of the `state` table, counted from 1 as SQLite does.
+const STATE_PAGE: i64 = 2;
+/// The first byte of an interior page of a table, and where that page names its last child.
+const INTERIOR_PAGE: u8 = 5;
+const LAST_CHILD: Range<usize> = 8..12;
 
 /// The patch on a connection's file. It must be dropped after the connection.
 pub(super) struct WriteOrder(NonNull<State>);
@@ -87,6 +94,26 @@ impl State {
         unsafe { &mut *(*file).pMethods.cast_mut().cast() }
     }
 
+    /// Sorts the old pages so that every earlier row stays reachable after each write.
+    ///
+    /// They go in ascending order, which starts with the file's length. But a page that hands
+    /// children to its right sibling must wait for that sibling, so those follow in reverse.
+    fn rank(&self, file: *mut sqlite3_file, page: &[u8], offset: i64) -> (u8, i64) {
+        if offset == (STATE_PAGE - 1) * page.len() as i64 {
+            return (2, 0);
+        }
+        let mut old = [0_u8; LAST_CHILD.end];
+        if page.first() == Some(&INTERIOR_PAGE) {
+            // SAFETY: the method is this file's own, and `old` has that many bytes.
+            self.original.xRead.map(|read| unsafe {
+                read(file, old.as_mut_ptr().cast(), old.len() as c_int, offset)
+            });
+        }
+        // Page numbers are big-endian, and rise from left to right in a table that only grows.
+        let hands_over = old[0] == INTERIOR_PAGE && page.get(LAST_CHILD) < old.get(LAST_CHILD);
+        if hands_over { (1, -offset) } else { (0, offset) }
+    }
+
     fn write_now(&mut self, file: *mut sqlite3_file, page: &[u8], offset: i64) -> c_int {
         // SAFETY: the method is this file's own.
         let status = self.original.xWrite.map_or(ffi::SQLITE_IOERR, |write| unsafe {
@@ -131,8 +158,9 @@ unsafe extern "C" fn control(
     let state = unsafe { State::of(file) };
     if request == ffi::SQLITE_FCNTL_SYNC {
         state.old_size = None;
-        // The first page, which gives the file's length, goes first.
-        while let Some((offset, page)) = state.deferred.pop_first() {
+        let mut pages = Vec::from_iter(std::mem::take(&mut state.deferred));
+        pages.sort_by_cached_key(|(offset, page)| state.rank(file, page, *offset));
+        for (offset, page) in pages {
             let status = state.write_now(file, &page, offset);
             if status != ffi::SQLITE_OK {
                 return status;

@@ -5,10 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
-use rusqlite::{Connection, OpenFlags, params};
+use rusqlite::{Connection, OpenFlags};
 
 use super::chunk;
 use super::format::{APPLICATION_ID, FORMAT_VERSION, SCHEMA, connect};
+use super::row::{self, Kind};
+use super::state::{Mark, State};
 use super::write_order::WriteOrder;
 use crate::model::Event;
 
@@ -19,8 +21,8 @@ pub struct Writer {
     pub(super) write_order: WriteOrder,
     file: File,
     path: PathBuf,
-    /// How many events the file holds.
-    position: i64,
+    /// What the file holds.
+    mark: Mark,
 }
 
 impl Writer {
@@ -33,9 +35,13 @@ impl Writer {
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         let file = options.write(true).create_new(true).open(path)?;
         match Self::initialize(path) {
-            Ok((write_order, database)) => {
-                Ok(Self { database, write_order, file, path: path.to_owned(), position: 0 })
-            }
+            Ok((write_order, database)) => Ok(Self {
+                database,
+                write_order,
+                file,
+                path: path.to_owned(),
+                mark: Mark::default(),
+            }),
             Err(error) => {
                 let _ = std::fs::remove_file(path);
                 Err(io::Error::other(error))
@@ -53,9 +59,10 @@ impl Writer {
             "PRAGMA journal_mode = MEMORY; PRAGMA synchronous = OFF;
              BEGIN;
              PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};
-             {SCHEMA}
-             COMMIT;"
+             {SCHEMA}"
         ))?;
+        State::write(&database, Mark::default(), false)?;
+        database.execute_batch("COMMIT")?;
         Ok((WriteOrder::install(&database)?, database))
     }
 
@@ -69,44 +76,38 @@ impl Writer {
 
     /// Writes all of `events` or none.
     pub fn append(&mut self, events: &[Event]) -> Result<()> {
-        let transaction = self.database.transaction()?;
-        let mut position = self.position;
-        for events in events.chunks(chunk::MAX_EVENTS) {
-            let mut frequent = events.len() as i64;
-            for (position, event) in (position..).zip(events) {
-                let Some(fact) = event.as_fact() else { continue };
-                frequent -= 1;
-                let json = serde_json::to_string(fact)?;
-                transaction.prepare_cached("INSERT INTO facts VALUES (?, ?, ?, ?, ?)")?.execute(
-                    params![
-                        position,
-                        event.time as i64,
-                        event.process.0 as i64,
-                        event.thread,
-                        json
-                    ],
-                )?;
-            }
-            if let Some(first) = events.iter().position(|event| event.as_fact().is_none()) {
-                transaction.prepare_cached("INSERT INTO chunks VALUES (?, ?, ?, ?)")?.execute(
-                    params![
-                        position + first as i64,
-                        events[first].time as i64,
-                        frequent,
-                        chunk::encode(events)?
-                    ],
-                )?;
-            }
-            position += events.len() as i64;
+        if events.is_empty() {
+            return Ok(());
         }
+        let transaction = self.database.transaction()?;
+        let mut mark = self.mark;
+        for events in events.chunks(chunk::MAX_EVENTS) {
+            let mut chunk_start = None;
+            for event in events {
+                if let Some(fact) = event.as_fact() {
+                    let (columns, json) = row::encode_fact(event, fact)?;
+                    Kind::Facts.insert(&transaction, mark, &columns, json.as_bytes())?;
+                    mark.facts += 1;
+                } else {
+                    chunk_start.get_or_insert((mark, event.time));
+                }
+                mark.events += 1;
+                mark.time = mark.time.max(event.time);
+            }
+            if let Some((start, time)) = chunk_start {
+                let columns = [time as i64, mark.frequent() - start.frequent()];
+                Kind::Chunks.insert(&transaction, start, &columns, &chunk::encode(events)?)?;
+            }
+        }
+        State::write(&transaction, mark, false)?;
         transaction.commit()?;
-        self.position = position;
+        self.mark = mark;
         Ok(())
     }
 
-    /// Marks the file as complete, so that a reader can tell damage from a kill.
+    /// Marks the file as complete.
     pub fn close(self) -> Result<()> {
-        self.database.execute("UPDATE state SET closed_at_position = ?", [self.position])?;
+        State::write(&self.database, self.mark, true)?;
         Ok(self.file.sync_all()?)
     }
 }

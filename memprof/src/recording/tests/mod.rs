@@ -1,3 +1,6 @@
+mod damage;
+mod writing;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -5,7 +8,9 @@ use proptest::prelude::*;
 use tempfile::TempDir;
 
 use super::*;
-use crate::model::{Device, Event, EventKind, Fact, ProcessId, arbitrary};
+use crate::model::{
+    Device, Event, EventKind, ExitStatus, Extension, Fact, Gap, ProcessId, arbitrary,
+};
 
 fn create() -> (TempDir, PathBuf, Writer) {
     let dir = tempfile::tempdir().unwrap();
@@ -34,35 +39,55 @@ fn noisy_batch(number: u64) -> Vec<Event> {
         .collect()
 }
 
-/// The test makes enough commits for both tables' root pages to split.
-#[test]
-fn a_kill_after_any_write_costs_only_that_commit() {
-    let (_dir, path, mut writer) = create();
-    let mut written = noisy_batch(0);
-    writer.append(&written).unwrap();
-    let (torn_files, snapshots) = std::sync::mpsc::channel();
-    let recording = path.clone();
-    writer
-        .write_order
-        .after_each_write(move || torn_files.send(fs::read(&recording).unwrap()).unwrap());
+fn recovered(path: &Path) -> anyhow::Result<Vec<Event>> {
+    let mut events = Vec::new();
+    recover(path, |event| events.push(event.clone())).map(|()| events)
+}
 
-    let torn = path.with_extension("torn");
-    for number in 1..25 {
-        let safe = written.len();
-        written.extend(noisy_batch(number));
-        writer.append(&written[safe..]).unwrap();
-        assert!(
-            snapshots
-                .try_iter()
-                .map(|bytes| {
-                    fs::write(&torn, bytes).unwrap();
-                    assert!(events_in(&torn).unwrap().starts_with(&written[..safe]));
-                })
-                .count()
-                > 1
-        );
+fn execute(path: &Path, statements: &str) {
+    rusqlite::Connection::open(path).unwrap().execute_batch(statements).unwrap();
+}
+
+/// A reader waits for the writer of a file that has just changed.
+fn backdate(path: &Path) {
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.set_modified(std::time::UNIX_EPOCH).unwrap();
+}
+
+#[test]
+fn an_extension_is_stored_as_its_own_json_and_only_recover_gives_it() {
+    let (_dir, path, mut writer) = create();
+    let exit = Extension::Exit(ExitStatus::Signal(11)).into();
+    let events = [Fact::Exec, exit, Fact::Exited].map(|fact| Event::fact(1, ProcessId(7), fact));
+    writer.append(&events).unwrap();
+    writer.close().unwrap();
+
+    let database = rusqlite::Connection::open(&path).unwrap();
+    let query = "SELECT fact FROM facts WHERE position = 1";
+    let stored: String = database.query_row(query, [], |row| row.get(0)).unwrap();
+    assert_eq!(stored, r#"{"exit":{"signal":11}}"#);
+    assert_eq!(recovered(&path).unwrap(), events);
+    assert_eq!(events_in(&path).unwrap(), [events[0].clone(), events[2].clone()]);
+}
+
+#[test]
+fn facts_from_a_newer_memprof_are_skipped_with_one_note() {
+    let (_dir, path, mut writer) = create();
+    let events = [Fact::Exec, Fact::Resumed, Fact::Resumed, Fact::Exited]
+        .map(|fact| Event::fact(1, ProcessId(7), fact));
+    writer.append(&events).unwrap();
+    writer.close().unwrap();
+    let json = r#"{"novelty":1}"#;
+    for position in [1, 2] {
+        let sum = format::checksum(&[position, 1, 7, 0, position], json.as_bytes());
+        let change = format!("fact = '{json}', checksum = {sum} WHERE position = {position}");
+        execute(&path, &format!("UPDATE facts SET {change}"));
     }
-    assert_eq!(events_in(&path).unwrap(), written);
+
+    let [first, note, last] = events_in(&path).unwrap().try_into().unwrap();
+    assert_eq!([&first, &last], [&events[0], &events[3]]);
+    let Some(Fact::Note { text }) = note.as_fact() else { panic!("{note:?}") };
+    assert!(text.contains("Upgrade memprof") && Gap::of(text).is_none(), "{text}");
 }
 
 fn decode(chunk: &[u8]) -> Option<Vec<Event>> {
@@ -79,6 +104,7 @@ proptest! {
         batches.iter().for_each(|batch| writer.append(batch).unwrap());
         writer.close().unwrap();
         prop_assert_eq!(events_in(&path).unwrap(), batches.concat());
+        prop_assert_eq!(recovered(&path).unwrap(), batches.concat());
     }
 
     #[test]
@@ -88,6 +114,7 @@ proptest! {
         writer.close().unwrap();
         let bytes = fs::read(&path).unwrap();
         fs::write(&path, &bytes[..(bytes.len() as f64 * kept) as usize]).unwrap();
+        backdate(&path);
         prop_assert!(events_in(&path).is_err());
     }
 
