@@ -1,5 +1,6 @@
 //! Reads input paths: recordings, bundles, directories, and files of gpu-memory-profiler.
 
+use std::cell::Cell;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,7 @@ use super::output;
 use crate::analysis::{Detail, PlotData, Summary};
 use crate::export::Sink;
 use crate::ledger::Ledger;
-use crate::model::Event;
+use crate::model::{Event, Fact, Gap, ProcessId};
 use crate::{import, recording};
 
 /// A recording with fewer events is read too quickly to need a progress bar.
@@ -25,6 +26,8 @@ pub struct Trace {
     pub path: PathBuf,
     /// `None` for a recording, which is read from its file at each replay.
     imported: Option<Vec<Event>>,
+    /// An export replays a trace several times, and damage is worth one warning.
+    has_warned: Cell<bool>,
 }
 
 impl Trace {
@@ -37,15 +40,27 @@ impl Trace {
             recording::event_count(&self.path).filter(|&length| length >= MIN_EVENTS_FOR_PROGRESS),
             "events",
         );
-        let mut count = 0;
-        let outcome = recording::read(&self.path, |event| {
+        let (mut count, mut damage) = (0, None);
+        let outcome = recording::recover(&self.path, |event| {
             sink(event);
+            if let Some(Fact::Note { text }) = event.as_fact()
+                && event.process == ProcessId::NODE
+                && Gap::of(text) == Some(Gap::Damage)
+            {
+                damage = Some(text.clone());
+            }
             count += 1;
             if count % EVENTS_PER_PROGRESS_UPDATE == 0 {
                 bar.set_position(count);
             }
         });
         bar.finish_and_clear();
+        if let Some(text) = damage
+            && !self.has_warned.replace(true)
+        {
+            // A forged note could hold terminal escapes.
+            log::warn!("{}: {}", self.path.display(), text.replace(char::is_control, " "));
+        }
         outcome
     }
 
@@ -72,13 +87,15 @@ pub fn traces(paths: &[PathBuf]) -> Result<Vec<Trace>> {
 }
 
 fn find_traces(path: &Path, depth: usize, found: &mut Vec<Trace>) -> Result<()> {
-    let native = |path: &Path| Trace { path: path.into(), imported: None };
+    let trace =
+        |path: &Path, imported| Trace { path: path.into(), imported, has_warned: false.into() };
+    let native = |path: &Path| trace(path, None);
     let imported = |path: &Path| {
         output::protect_input(path);
         anyhow::Ok(
             import::read(path)?
                 .into_iter()
-                .map(|events| Trace { path: path.into(), imported: Some(events) })
+                .map(|events| trace(path, Some(events)))
                 .collect::<Vec<_>>(),
         )
     };
@@ -96,7 +113,10 @@ fn find_traces(path: &Path, depth: usize, found: &mut Vec<Trace>) -> Result<()> 
     entries.sort();
     let before = found.len();
     found.extend(
-        entries.iter().filter(|entry| recording::is_recording(entry)).map(|entry| native(entry)),
+        entries
+            .iter()
+            .filter(|entry| recording::may_be_recording(entry))
+            .map(|entry| native(entry)),
     );
     match import::main_file(path) {
         Some(file) if found.len() == before => return imported(&file).map(|it| found.extend(it)),
