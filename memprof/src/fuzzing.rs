@@ -9,14 +9,15 @@ use crate::analysis::{self, Detail, PlotData, Summary};
 use crate::binary::x86_64;
 use crate::cpython::line_table;
 use crate::ledger::Ledger;
-use crate::model::{BlockState, Device, Event};
-use crate::recording::chunk;
+use crate::model::{BlockState, Device, Event, Fact, Gap};
+use crate::recording::{chunk, recover};
 use crate::{import, view};
 
 /// The first byte chooses the parser.
 pub fn parse(input: &[u8]) {
     match input {
         [b'r', rest @ ..] => recording(rest),
+        [b'd', rest @ ..] => damaged_recording(rest),
         [b'i', rest @ ..] => legacy_file(rest),
         [b'l', a, b, rest @ ..] => line_tables(rest, u16::from_le_bytes([*a, *b]).into()),
         [b'a', rest @ ..] => allocator(rest),
@@ -42,6 +43,30 @@ fn recording(bytes: &[u8]) {
     let chunk = zstd::encode_all(parts.next().unwrap_or_default(), -9).ok();
     chunk::decode(&chunk.unwrap_or_default(), |event| events.push(event));
     report(&events);
+}
+
+/// Changes to a real recording: each is an offset of three bytes, and the byte to put there.
+fn damaged_recording(changes: &[u8]) {
+    let events_in = |bytes: &[u8]| {
+        let file = tempfile::NamedTempFile::new().ok()?;
+        std::fs::write(&file, bytes).ok()?;
+        // The reader would wait for the writer of a file that has just changed.
+        file.as_file().set_modified(std::time::UNIX_EPOCH).ok()?;
+        let mut events = Vec::new();
+        recover(file.path(), |event| events.push(event.clone())).ok().map(|()| events)
+    };
+    let intact = include_bytes!("../tests/format-2.memprof");
+    let mut bytes = intact.to_vec();
+    for &[a, b, c, value] in changes.as_chunks().0 {
+        bytes[u32::from_le_bytes([a, b, c, 0]) as usize % intact.len()] = value;
+    }
+    let Some(events) = events_in(&bytes) else { return };
+    let last = events.last().and_then(Event::as_fact);
+    if matches!(last, Some(Fact::Note { text }) if Gap::of(text) == Some(Gap::Damage)) {
+        report(&events);
+    } else {
+        assert!(Some(events) == events_in(intact), "the events changed without a note");
+    }
 }
 
 fn legacy_file(bytes: &[u8]) {
