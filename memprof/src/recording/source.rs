@@ -87,7 +87,9 @@ impl<'a> Source<'a> {
     }
 
     pub fn connect(&self) -> Result<Connection> {
-        let database = connect(self.path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+        // One thread uses the connection, and SQLite's mutex would be taken for every column.
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let database = connect(self.path, flags)?;
         database.set_limit(Limit::SQLITE_LIMIT_LENGTH, MAX_ROW_BYTES)?;
         // `writable_schema` lets SQLite open a file that is shorter than its header says. The cache's
         // size would otherwise come from the header.

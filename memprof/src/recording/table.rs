@@ -169,19 +169,20 @@ impl<'a> Table<'a> {
 
     /// Goes to the next intact row at or above the floor.
     fn step(&mut self) -> Step {
+        let limit = self.limit();
         while self.waste_left > 0 {
             // Dropping the rows would reset the statement, and the next call must go on from here.
             let mut rows = ManuallyDrop::new(self.statement.raw_query());
             let Some(stored) = rows.next().map_err(|_| Blocked)? else { return Ok(None) };
-            let payload = stored.get_ref(self.kind.payload_column());
-            let bytes = payload.ok().and_then(|it| it.as_bytes().ok()).map_or(0, <[u8]>::len);
             match self.kind.check(stored, self.source.has_checksums) {
-                Some(row) if row.position >= self.limit() => return Ok(None),
+                Some(row) if row.position >= limit => return Ok(None),
                 Some(row) if row.position >= self.floor => return Ok(Some(row)),
                 // A commit that was cut off can leave a page with two parents.
                 Some(_) => {}
                 None => self.has_bad_row = true,
             }
+            let payload = stored.get_ref(self.kind.payload_column());
+            let bytes = payload.ok().and_then(|it| it.as_bytes().ok()).map_or(0, <[u8]>::len);
             self.waste(bytes);
         }
         Err(Blocked)
