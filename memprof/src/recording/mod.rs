@@ -4,6 +4,7 @@
 //! appended, new pages first, and there is no journal beside the file. So a kill loses at most the
 //! last write. Every row has a checksum, and the state says how many events were written.
 
+mod backlog;
 pub(crate) mod chunk;
 mod damage;
 mod fields;

@@ -8,17 +8,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 
+use super::backlog::{Backlog, MAX_WEIGHT, weight};
 use super::{Writer, chunk};
-use crate::model::{Event, Fact, LossReason, ProcessId};
+use crate::model::Event;
 
 /// A kill must lose at most two seconds of events, and this is well inside that.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
-/// How many events may wait for the disk.
-const MAX_QUEUED_EVENTS: usize = 1 << 20;
 
 pub struct Recorder {
     batches: Sender<Vec<Event>>,
+    /// The weight of the events in `batches`.
     queued: Arc<AtomicUsize>,
+    /// What came while the queue was full.
+    backlog: Backlog,
     thread: JoinHandle<Result<()>>,
     dropped: u64,
     is_failing: Arc<AtomicBool>,
@@ -34,7 +36,7 @@ impl Recorder {
             let (queued, is_failing) = (Arc::clone(&queued), Arc::clone(&is_failing));
             move || write_all(writer, &receiver, &queued, &is_failing)
         })?;
-        Ok(Self { batches, queued, thread, dropped: 0, is_failing })
+        Ok(Self { batches, queued, backlog: Backlog::default(), thread, dropped: 0, is_failing })
     }
 
     /// Whether the last write failed.
@@ -42,17 +44,31 @@ impl Recorder {
         self.is_failing.load(Ordering::Relaxed)
     }
 
-    pub fn record(&mut self, mut events: Vec<Event>) {
-        if self.queued.load(Ordering::Relaxed) > MAX_QUEUED_EVENTS {
-            self.dropped += drop_frequent_events(&mut events);
+    pub fn record(&mut self, events: Vec<Event>) {
+        if self.queued.load(Ordering::Relaxed) > MAX_WEIGHT {
+            self.dropped += self.backlog.add(events);
+        } else {
+            self.send_backlog();
+            self.send(events);
         }
-        self.queued.fetch_add(events.len(), Ordering::Relaxed);
+    }
+
+    fn send_backlog(&mut self) {
+        let events = self.backlog.take();
+        if !events.is_empty() {
+            self.send(events);
+        }
+    }
+
+    fn send(&self, events: Vec<Event>) {
+        self.queued.fetch_add(events.iter().map(weight).sum(), Ordering::Relaxed);
         // If the thread has died, `close` reports it.
         let _ = self.batches.send(events);
     }
 
     /// An error means that the file lacks events; it still opens, and says how many.
-    pub fn close(self) -> Result<()> {
+    pub fn close(mut self) -> Result<()> {
+        self.send_backlog();
         drop(self.batches);
         self.thread.join().map_err(|_| anyhow!("the thread that writes it panicked"))??;
         anyhow::ensure!(self.dropped == 0, "the disk was too slow for {} events", self.dropped);
@@ -75,7 +91,7 @@ fn write_all(
         while pending.len() - kept < chunk::MAX_EVENTS && Instant::now() < deadline {
             match batches.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(events) => {
-                    queued.fetch_sub(events.len(), Ordering::Relaxed);
+                    queued.fetch_sub(events.iter().map(weight).sum(), Ordering::Relaxed);
                     pending.extend(events);
                 }
                 Err(error) => {
@@ -100,7 +116,9 @@ fn write_all(
                     );
                 }
                 first_error.get_or_insert(error);
-                drop_frequent_events(&mut pending);
+                let mut backlog = Backlog::default();
+                backlog.add(pending);
+                pending = backlog.take();
             }
         }
     }
@@ -109,23 +127,4 @@ fn write_all(
         writer.close()?;
     }
     first_error.map_or(Ok(()), Err)
-}
-
-/// Replaces the frequent events with one fact that counts them, and returns their number.
-fn drop_frequent_events(events: &mut Vec<Event>) -> u64 {
-    let time = events.last().map_or(0, |event| event.time);
-    let (mut earlier, mut dropped) = (0, 0);
-    events.retain(|event| {
-        match event.as_fact() {
-            Some(Fact::Lost { reason: LossReason::NotWritten, count }) => earlier += count,
-            Some(_) => return true,
-            None => dropped += 1,
-        }
-        false
-    });
-    if earlier + dropped > 0 {
-        let lost = Fact::Lost { reason: LossReason::NotWritten, count: earlier + dropped };
-        events.push(Event::fact(time, ProcessId::NODE, lost));
-    }
-    dropped
 }
