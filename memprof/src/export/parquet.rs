@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use parquet::basic::Compression;
-use parquet::data_type::{ByteArray, ByteArrayType, Int64Type};
+use parquet::data_type::{ByteArray, ByteArrayType, DataType, Int64Type};
 use parquet::file::properties::WriterProperties;
-use parquet::file::writer::SerializedFileWriter;
+use parquet::file::writer::{SerializedFileWriter, SerializedRowGroupWriter};
 use rustc_hash::FxHashMap;
 
 use super::options::Options;
@@ -38,6 +38,8 @@ const INT_COLUMNS: [&str; 15] = [
 ];
 const STRING_COLUMNS: [&str; 7] =
     ["hostname", "job", "event", "device", "name", "file", "function"];
+/// The strings follow this many integers. Newer columns go last, so that no column ever moves.
+const LEADING_INT_COLUMNS: usize = 14;
 
 /// The columns that depend on the kind of event.
 #[derive(Default)]
@@ -77,10 +79,12 @@ struct RowGroup {
 }
 
 pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Result<()> {
-    let ints = INT_COLUMNS.map(|name| format!("optional int64 {name};")).concat();
+    let ints = INT_COLUMNS.map(|name| format!("optional int64 {name};"));
+    let (leading, trailing) = ints.split_at(LEADING_INT_COLUMNS);
+    let (leading, trailing) = (leading.concat(), trailing.concat());
     let strings = STRING_COLUMNS.map(|name| format!("optional binary {name} (STRING);")).concat();
     let schema = parquet::schema::parser::parse_message_type(&format!(
-        "message event {{ {ints} {strings} }}"
+        "message event {{ {leading} {strings} {trailing} }}"
     ))?;
     let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
     let mut writer = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
@@ -259,16 +263,22 @@ impl RowGroup {
 
     fn write<W: Write + Send>(self, writer: &mut SerializedFileWriter<W>) -> Result<()> {
         let mut group = writer.next_row_group()?;
-        for Column { values, definition_levels } in self.ints {
-            let mut column = group.next_column()?.context("a column is missing")?;
-            column.typed::<Int64Type>().write_batch(&values, Some(&definition_levels), None)?;
-            column.close()?;
-        }
-        for Column { values, definition_levels } in self.strings {
-            let mut column = group.next_column()?.context("a column is missing")?;
-            column.typed::<ByteArrayType>().write_batch(&values, Some(&definition_levels), None)?;
-            column.close()?;
-        }
+        let (leading, trailing) = self.ints.split_at(LEADING_INT_COLUMNS);
+        write_columns::<Int64Type, _>(&mut group, leading)?;
+        write_columns::<ByteArrayType, _>(&mut group, &self.strings)?;
+        write_columns::<Int64Type, _>(&mut group, trailing)?;
         Ok(group.close().map(drop)?)
     }
+}
+
+fn write_columns<T: DataType, W: Write + Send>(
+    group: &mut SerializedRowGroupWriter<W>,
+    columns: &[Column<T::T>],
+) -> Result<()> {
+    for Column { values, definition_levels } in columns {
+        let mut column = group.next_column()?.context("a column is missing")?;
+        column.typed::<T>().write_batch(values, Some(definition_levels), None)?;
+        column.close()?;
+    }
+    Ok(())
 }

@@ -192,6 +192,8 @@ fn finish_tfmemprof(root: Row, mut contents: Contents) -> Result<Contents> {
 }
 
 fn telemetry(event: Row) -> Result<ImportedSample> {
+    // A spreadsheet's row of totals has its label here, and plausible numbers in the other columns.
+    event.float("schema_version")?;
     // In gpu-memory-profiler's files, `device_used_bytes` is only the larger of allocated and
     // reserved.
     let is_from_memprof =

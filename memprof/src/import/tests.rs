@@ -40,6 +40,14 @@ fn what_cannot_be_read_exactly_is_refused_with_its_cause() {
 }
 
 #[test]
+fn a_row_of_totals_is_not_a_sample() {
+    let table = "schema_version,timestamp_ns,allocator_allocated_bytes\n2,10,5\n2,20,6\n";
+    assert_eq!(allocated(table.as_bytes()).unwrap(), [5, 6]);
+    let error = allocated(format!("{table}Total,30,11\n").as_bytes()).unwrap_err();
+    assert!(format!("{error:#}").contains("row 3: schema_version: 'Total'"), "{error:#}");
+}
+
+#[test]
 fn a_number_given_as_text_is_read_to_the_byte() {
     let row = |number| format!("timestamp;allocated_memory\n1;{number}\n");
     let lists = |number| format!(r#"{{"timestamps": [1], "allocated": ["{number}"]}}"#);

@@ -70,3 +70,16 @@ fn a_free_gets_the_size_and_device_of_the_allocation_in_its_own_layer() {
         ])
     );
 }
+
+#[test]
+fn released_columns_keep_their_positions() {
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(&export(&two_processes(), Format::Parquet, &only(100)).unwrap()).unwrap();
+    let row = SerializedFileReader::new(file).unwrap().into_iter().next().unwrap().unwrap();
+    let names: Vec<_> = row.get_column_iter().map(|(name, _)| name.as_str()).collect();
+    assert_eq!(
+        names[..21].join(" "),
+        "timestamp_ns time_ns pid rank thread after_end address size allocated_bytes reserved_bytes \
+         used_bytes status latency_ns line hostname job event device name file function"
+    );
+}
