@@ -40,6 +40,13 @@ def wait_for_gauge(agent, name, job, value):
     wait_until(has_value, f"{name} of {value}")
 
 
+def start_under(agent, lab):
+    """A job whose probes are attached: its first sample is published only after that."""
+    job = lab.start_paused(*allocating_job(lab))
+    wait_for_gauge(agent, "used", job, CONTEXT)
+    return job
+
+
 def health(agent):
     try:
         return 200, json.loads(agent.get("/healthz"))
@@ -133,7 +140,7 @@ def test_a_stopped_collector_does_not_hold_the_job_for_ever(lab):
 
 def test_the_agent_replaces_a_dead_collector(lab):
     agent = Agent(lab, "--interval", "0.2")
-    job = lab.start_paused(*allocating_job(lab))
+    job = start_under(agent, lab)
     step(job)
     wait_for_gauge(agent, "allocated", job, 100 * MIB)
     os.kill(lab.collector_of(agent.process), signal.SIGKILL)
@@ -152,8 +159,7 @@ def test_the_agent_replaces_a_dead_collector(lab):
 
 def test_counters_go_on_and_health_fails_while_the_collector_is_stopped(lab):
     agent = Agent(lab, "--interval", "0.2")
-    job = lab.start_paused(*allocating_job(lab))
-    wait_for_gauge(agent, "used", job, CONTEXT)
+    job = start_under(agent, lab)
     collector = lab.collector_of(agent.process)
     os.kill(collector, signal.SIGSTOP)
     try:
@@ -167,6 +173,34 @@ def test_counters_go_on_and_health_fails_while_the_collector_is_stopped(lab):
 
     wait_until(lambda: health(agent) == (200, {"status": "ok", "reason": None}), "recovery")
     wait_for_gauge(agent, "allocated", job, 100 * MIB)
+
+
+@pytest.mark.parametrize("forks", [False, True])
+def test_a_process_that_comes_and_goes_during_a_stall_keeps_a_budget_from_passing(lab, forks):
+    source = f"""
+        import time
+        if {forks}:
+            Cuda().allocate(MIB)
+        pause()
+        if not os.fork():
+            Cuda().allocate(2048 * MIB)
+            os._exit(0)
+        os.wait()
+        time.sleep(3)
+        pause()
+        """
+    job = lab.start_paused(*lab.python(source))
+    tracker = lab.track("--pid", job.pid)
+    collector = lab.collector_of(tracker)
+    os.kill(collector, signal.SIGSTOP)
+    try:
+        step(job)
+    finally:
+        os.kill(collector, signal.SIGCONT)
+
+    assert tracker.finish(signal.SIGINT) == 0
+    unknown = lab.memprof("analyze", lab.recording, "--fail-on", "out_of_memory", code=1)
+    assert "attached probes late" in unknown.stderr
 
 
 def test_a_trace_ends_though_its_collector_is_stopped(lab):
@@ -279,7 +313,7 @@ def test_a_library_on_a_hung_mount_delays_no_other_job_and_is_probed_afterwards(
         hung = lab.start_paused(*allocating_job(lab, library))
         server.send_signal(signal.SIGSTOP)
         agent = Agent(lab, "--interval", "0.2")
-        other = lab.start_paused(*allocating_job(lab))
+        other = start_under(agent, lab)
         step(other)
         wait_for_gauge(agent, "allocated", other, 100 * MIB)
         assert agent.health() == "ok"

@@ -45,7 +45,7 @@ def test_the_status_line_stays_below_the_jobs_output_and_ctrl_c_comes_once(lab):
         f"line {n}" for n in range(18, 40)
     ]
     os.write(terminal.master, b"\x03")
-    terminal.read_until("Whole node")
+    terminal.read_until("exited with code 3")
     assert terminal.process.wait() == 3
     assert terminal.screen.margins is None or terminal.screen.margins.bottom == 23
     assert not any("gpu allocated 5.0 MiB" in line for line in terminal.screen.display)

@@ -88,6 +88,9 @@ def test_top_needs_no_root_or_gpu_and_a_signal_restores_the_terminal(lab, tmux, 
     tmux.run("env", "-u", "LD_LIBRARY_PATH", *nobody, "./gpu-profiler")
     tmux.wait_for(" on cpu", without="gpu:0")
     assert not tmux.is_restored()
+    # The first row can be a process that is about to exit.
+    tmux.press("/", f"{os.getpid()} cpu", "Enter")
+    tmux.wait_for(f"{os.getpid()} on cpu")
     tmux.press("t")
     tmux.wait_for("root")
 

@@ -43,7 +43,7 @@ pub(super) fn list(ledger: &Ledger, views: &[DeviceView]) -> Vec<&'static str> {
         ),
         (
             ledger.level() == Level::Counters && ledger.duration > 0 && !is_imported,
-            "Level counters records no call sites, and no OOMs outside PyTorch's pool.",
+            "Level counters records no call sites, and no OOMs outside PyTorch's pool or after a process's last reading.",
         ),
         (
             ledger.level() == Level::Driver && has_pool,

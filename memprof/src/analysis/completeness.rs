@@ -1,7 +1,7 @@
 //! Why a recording lacks events. Each reason is a caveat, and keeps a budget from passing.
 
 use crate::ledger::{Ledger, Process};
-use crate::model::{ExitStatus, Gap, Level};
+use crate::model::{ExitStatus, Gap, Level, UNTRACED_ALLOCATIONS};
 
 // A process that ends by one of these was asked to.
 const SIGINT: u8 = 2;
@@ -32,8 +32,12 @@ const LATE_PROBES: Reason = Reason {
     cause: "memprof stalled and attached probes late. Record again",
 };
 const PROBES_DETACHED: Reason = Reason {
-    caveat: "A library was rewritten and lost its probes, so later allocations may be missing.",
-    cause: "a library was rewritten while it was traced. Record again",
+    caveat: "A library changed on disk and lost its probes, so later allocations may be missing.",
+    cause: "a library changed on disk while it was traced. Record again",
+};
+const UNPROBED: Reason = Reason {
+    caveat: "A library could not be probed, so its allocations are missing, including any OOM.",
+    cause: "a library could not be probed. The report says why",
 };
 const INHERITED: Reason = Reason {
     caveat: "Events were missed before this recording began, so what it starts with may be wrong.",
@@ -44,13 +48,14 @@ const FAILED_UNSEEN: Reason = Reason {
     cause: "a process failed between two readings of its counters. Record again with --level driver",
 };
 /// The most telling first: damage also counts as lost events.
-const ALL: [Reason; 9] = [
+const ALL: [Reason; 10] = [
     DAMAGED,
     COLLECTOR_DIED,
     COLLECTOR_STALLED,
     LOST,
     LATE_PROBES,
     PROBES_DETACHED,
+    UNPROBED,
     INHERITED,
     FAILED_UNSEEN,
     NOT_CLOSED,
@@ -75,21 +80,27 @@ pub(super) fn caveats(ledger: &Ledger) -> impl Iterator<Item = &'static str> {
     let others = [
         (!ledger.closed).then_some(NOT_CLOSED),
         (ledger.lost_events() > 0).then_some(LOST),
+        ledger.processes().iter().any(has_unprobed_library).then_some(UNPROBED),
         has_failed_unseen(ledger).then_some(FAILED_UNSEEN),
     ];
     others.into_iter().flatten().chain(ledger.gaps().map(of_gap)).map(|reason| reason.caveat)
 }
 
+fn has_unprobed_library(process: &Process) -> bool {
+    process.notes.iter().any(|note| note.trim_end_matches('.').ends_with(UNTRACED_ALLOCATIONS))
+}
+
 /// Without probes, an OOM shows only if the allocator is read before the process is gone.
 fn has_failed_unseen(ledger: &Ledger) -> bool {
+    let has_oom = ledger.processes().iter().any(|process| process.oom_count() > 0);
     let has_failed = |process: &Process| {
         let is_abnormal = process.exit_status().is_some_and(|it| {
             !matches!(it, ExitStatus::Code(0) | ExitStatus::Signal(SIGINT | SIGTERM))
         });
-        is_abnormal
-            && process.framework.is_some()
-            && !process.usage.gpus.is_empty()
-            && process.oom_count() == 0
+        // A job can die before any reading has seen it on a GPU, or has found its framework.
+        let is_job = || process.parent.and_then(|pid| ledger.process_with_pid(pid)).is_none();
+        let may_use_gpu = process.framework.is_some() || !process.usage.gpus.is_empty();
+        is_abnormal && process.oom_count() == 0 && (may_use_gpu || !has_oom && is_job())
     };
     ledger.level() == Level::Counters && ledger.processes().iter().any(has_failed)
 }

@@ -21,13 +21,14 @@ use super::process_summary::ProcessSummary;
 use super::summary::Summary;
 use super::units::seconds;
 use crate::ledger::Ledger;
-use crate::model::{Frame, title, total};
+use crate::model::{ExitStatus, Frame, title, total};
 
 const TIMELINE_POINTS: usize = 600;
 const MAX_TRACKS: usize = 32;
 const MAX_LAYERS: usize = 9;
 const MAX_FUNCTIONS: usize = 16;
 const MAX_STEP_MARKS: usize = 200;
+const MAX_ABNORMAL_EXITS: usize = 8;
 
 #[derive(Default)]
 pub struct PlotData {
@@ -86,6 +87,7 @@ impl PlotData {
     pub fn add(&mut self, path: Option<&Path>, ledger: &Ledger, is_brief: bool) {
         let (recording, first) = (self.summary.recordings.len(), self.summary.processes.len());
         self.summary.add(path, ledger, Detail::default());
+        self.summary.recordings[recording].notes.extend(abnormal_exits(ledger));
         // Timelines are made for one process at a time, since most of many will be dropped.
         let with_timeline = Detail { timeline_points: Some(TIMELINE_POINTS), ..Detail::default() };
         for (process, summary) in
@@ -255,4 +257,12 @@ fn layers(view: &DeviceView, set: &BlockSet) -> (Vec<f64>, Vec<(String, Vec<u64>
         .collect();
     layers.extend(rest.iter().any(|&bytes| bytes > 0).then(|| ("other sites".into(), rest)));
     (snapshots.iter().map(|it| seconds(it.time)).collect(), layers)
+}
+
+fn abnormal_exits(ledger: &Ledger) -> impl Iterator<Item = String> {
+    let sentences = ledger.processes().iter().filter_map(|process| {
+        let status = process.exit_status().filter(|&status| status != ExitStatus::Code(0))?;
+        Some(format!("Process {} ({}) {status}.", process.id.pid(), title(&process.command)))
+    });
+    sentences.take(MAX_ABNORMAL_EXITS)
 }

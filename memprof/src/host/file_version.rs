@@ -20,6 +20,10 @@ impl FileVersion {
         statx(file, AtFlags::STATX_SYNC_AS_STAT).map(Self::from_statx)
     }
 
+    pub(crate) fn inode(self) -> u64 {
+        self.inode
+    }
+
     /// Whether `file` still has this version. A file server is not asked, so this never waits.
     pub(crate) fn is_current(self, file: &File) -> bool {
         statx(file, AtFlags::STATX_DONT_SYNC).is_ok_and(|now| Self::from_statx(now) == self)

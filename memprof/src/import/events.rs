@@ -65,7 +65,14 @@ fn host_events(contents: &Contents, samples: &[&ImportedSample]) -> Vec<Event> {
 
     let highest = samples.iter().filter_map(|sample| sample.allocated).max();
     let mut last: BTreeMap<ProcessId, BTreeMap<Device, _>> = BTreeMap::new();
-    for sample in samples {
+    // No file records an exit. A process whose rows end before another's begin is taken to have
+    // ended there, so that the two are not added up.
+    let mut rows = BTreeMap::new();
+    for (index, sample) in samples.iter().enumerate() {
+        rows.entry(id_of(sample)).or_insert((sample.time, index)).1 = index;
+    }
+    let last_start = rows.values().map(|&(start, _)| start).max();
+    for (index, sample) in samples.iter().enumerate() {
         let (id, device) = (id_of(sample), device_of(sample));
         let mut emit = |kind: EventKind| events.push(Event::new(sample.time - started, id, kind));
         let known = last.entry(id).or_insert_with(|| {
@@ -112,6 +119,9 @@ fn host_events(contents: &Contents, samples: &[&ImportedSample]) -> Vec<Event> {
                 size: contents.oom_request_bytes.unwrap_or(0),
                 totals,
             });
+        }
+        if rows[&id].1 == index && Some(sample.time) < last_start {
+            emit(Fact::Exited.into());
         }
     }
 

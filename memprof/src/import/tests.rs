@@ -3,6 +3,8 @@ use std::fs;
 use proptest::prelude::*;
 
 use super::*;
+use crate::analysis::{Detail, Summary};
+use crate::ledger::Ledger;
 use crate::model::{EventKind, Polled};
 
 fn allocated(text: &[u8]) -> Result<Vec<u64>> {
@@ -37,6 +39,23 @@ fn what_cannot_be_read_exactly_is_refused_with_its_cause() {
         assert!(format!("{error:#}").contains(cause), "{row}: {error:#}");
     }
     assert!(allocated("[".repeat(100_000).as_bytes()).unwrap_err().to_string().contains("nested"));
+}
+
+#[test]
+fn processes_are_added_up_only_if_their_rows_overlap() {
+    let share_in_use = |second_starts: u64| {
+        let rows = [(7, 0), (8, second_starts)].map(|(pid, start)| {
+            (start..start + 10).map(|it| format!("{it},{pid},3000,3000,8000\n")).collect::<String>()
+        });
+        let header =
+            "timestamp,pid,allocator_allocated_bytes,allocator_reserved_bytes,device_total_bytes\n";
+        let text = format!("{header}{}", rows.concat());
+        let mut ledger = Ledger::default();
+        let events = from_bytes(Path::new("/nowhere/x"), text.as_bytes()).unwrap().concat();
+        events.iter().for_each(|event| ledger.apply(event));
+        Summary::of(None, &ledger, Detail::default()).recordings[0].peak_share_in_use
+    };
+    assert_eq!([share_in_use(5), share_in_use(20)], [Some(0.75), Some(0.375)]);
 }
 
 #[test]

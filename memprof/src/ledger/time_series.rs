@@ -82,6 +82,11 @@ impl TimeSeries {
         area.checked_div(length.into()).map(|average| average as u64).or(self.current)
     }
 
+    /// For how long the value was known, up to `end`.
+    pub(crate) fn known_duration(&self, end: Nanos) -> Nanos {
+        self.area_until(end).1
+    }
+
     fn area_until(&self, time: Nanos) -> (u128, Nanos, Nanos) {
         let (area, length, last) = self.area;
         let more = self.current.map_or(0, |_| time.saturating_sub(last));

@@ -2,6 +2,10 @@
 
 use super::Fact;
 
+/// The last sentence of a process's note on a library that could not be probed. It is part of the
+/// file format.
+pub(crate) const UNTRACED_ALLOCATIONS: &str = "What it allocates is not traced";
+
 /// A gap is recorded as a note, which its opening words identify. They are part of the file format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -9,7 +13,7 @@ pub enum Gap {
     CollectorDied,
     /// The collector was alive, but sent nothing.
     CollectorStalled,
-    /// A paused command was resumed before its probes were attached.
+    /// A process ran on before its probes were attached.
     LateProbes,
     /// A library changed on disk, so its probes had to go.
     ProbesDetached,

@@ -28,6 +28,7 @@ pub use event::{
 pub use extension::{ExitStatus, Extension, ReadFailure};
 pub use fact::{Ending, Fact, FunctionId, Level, Library, LossReason, Region, SessionInfo};
 pub use gap::Gap;
+pub(crate) use gap::UNTRACED_ALLOCATIONS;
 pub use identity::Identity;
 pub use node::{CounterSource, GpuMemory, HostInfo, HostMemory, NodeReadings};
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::format::{self, UNKNOWN, counted, location, plain, size, wrapped};
-use crate::analysis::{Finding, Optimization, PostMortem, Summary};
+use crate::analysis::{Finding, Optimization, PostMortem, Summary, is_loss};
 use crate::model::{Frame, Origin};
 
 const MAX_FINDINGS: usize = 20;
@@ -45,7 +45,9 @@ pub fn findings(summary: &Summary) -> impl Display {
 /// One line that answers `--detect-leaks`.
 pub fn leak_verdict(summary: &Summary) -> String {
     let leaks = summary.findings.iter().filter(|finding| finding.kind.is_growth()).count();
+    let has_loss = summary.recordings.iter().flat_map(|it| &it.caveats).any(is_loss);
     match leaks {
+        0 if has_loss => "Leaks: cannot tell, as events are missing".into(),
         0 if summary.recordings.iter().any(|it| it.has_history) => "Leaks: none detected".into(),
         0 => "Leaks: cannot tell, as there is too little data".into(),
         _ => format!(

@@ -13,7 +13,7 @@ use super::{
 use crate::analysis::{Detail, NodeInfo, Summary, ThreadSummary, compare, optimize};
 use crate::ledger::Ledger;
 use crate::model::{
-    CounterSource, Device, Fact, Frame, GpuMemory, HostInfo, HostMemory, Level, LossReason,
+    CounterSource, Device, Fact, Frame, Gap, GpuMemory, HostInfo, HostMemory, Level, LossReason,
     NodeReadings, arbitrary,
 };
 use crate::testing::scenarios::{leaking_job, out_of_memory_job};
@@ -241,6 +241,8 @@ fn the_leak_verdict_tells_none_from_too_little_data() {
             "Leaks: cannot tell, as there is too little data",
         ]
     );
+    let damaged = steady_job(Level::Tensor).node_event(Gap::Damage.note(".")).summary();
+    assert_eq!(leak_verdict(&damaged), "Leaks: cannot tell, as events are missing");
 }
 
 #[test]

@@ -100,11 +100,15 @@ fn max_increase_is_a_size_or_a_share_of_the_earlier_peak() {
 }
 
 /// A job that peaks at 1 GiB, in traces that lack events, each with the cause that its error gives.
-fn incomplete_traces() -> [(Summary, &'static str); 7] {
+fn incomplete_traces() -> [(Summary, &'static str); 8] {
     let with = |fact| torch_job(Level::Tensor).temporary(GIB).node_event(fact).close().summary();
     let mut crashed = torch_job(Level::Counters);
     crashed.temporary(GIB).sample().event(Fact::from(Extension::Exit(ExitStatus::Code(1))));
+    let mut unprobed = torch_job(Level::Tensor);
+    let text = "Cannot probe /lib/libcuda.so: no space. What it allocates is not traced.".into();
+    unprobed.temporary(GIB).event(Fact::Note { text });
     [
+        (unprobed.close().summary(), "a library could not be probed"),
         (with(Gap::CollectorDied.note(".")), "the collector died"),
         (with(Gap::CollectorStalled.note(".")), "the collector stopped answering"),
         (with(Gap::Damage.note(".")), "the file is damaged"),
@@ -125,6 +129,17 @@ fn an_incomplete_trace_can_break_a_budget_but_never_pass_one() {
         assert_eq!(max_peak(GIB - 1).breaches(&summary).unwrap().len(), 1);
         assert!(Budget::default().breaches(&summary).unwrap().is_empty());
     }
+}
+
+#[test]
+fn a_job_that_fails_before_any_reading_passes_no_budget_but_a_failed_helper_is_harmless() {
+    let passes = |failed| {
+        let mut trace = Trace::new(Level::Counters, 1, GIB);
+        trace.spawn(1, "python").sample_host(MIB, MIB).spawn_child(2, "grep").select(failed);
+        trace.event(Fact::from(Extension::Exit(ExitStatus::Code(1)))).exit().close();
+        fail_on(Trigger::Kind(Kind::OutOfMemory)).breaches(&trace.summary()).is_ok()
+    };
+    assert_eq!([passes(1), passes(2)], [false, true]);
 }
 
 #[test]

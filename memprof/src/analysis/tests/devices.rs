@@ -115,3 +115,17 @@ fn an_unreadable_allocator_gives_its_own_cause() {
     let reason = trace.summary().processes[0].devices[0].unknown["allocated"];
     assert!(reason.contains("lacks the allocator's symbols"), "{reason}");
 }
+
+#[test]
+fn a_process_that_dies_between_polls_is_not_blamed_on_a_new_layout() {
+    use crate::model::{Fact, Library, PoolReadError};
+    let reason = |time_on_gpu| {
+        let (framework, obstacle) = (Some(Library::Torch), Some(PoolReadError::NotFound));
+        let mut trace = torch_job(Level::Counters);
+        trace.event(Fact::Allocator { framework, obstacle, may_be_copy: false });
+        trace.open_context().sample_gpus().advance(time_on_gpu).exit();
+        trace.summary().processes[0].devices[0].unknown["allocated"]
+    };
+    assert_eq!(reason(SECOND / 10), "the process ended before its allocator was read");
+    assert!(reason(60 * SECOND).contains("in a new way"));
+}

@@ -20,6 +20,17 @@ fn a_short_spike_survives_in_the_timeline_and_in_the_layers() {
 }
 
 #[test]
+fn a_crash_is_among_the_notes() {
+    use crate::model::{ExitStatus, Extension, Fact};
+    let mut trace = Trace::new(Level::Driver, 1, GIB);
+    trace.spawn(7, "app").event(Fact::from(Extension::Exit(ExitStatus::Signal(11)))).exit();
+    assert_eq!(
+        PlotData::of(None, &trace.ledger()).summary.recordings[0].notes,
+        ["Process 7 (app) was killed by SIGSEGV (signal 11)."]
+    );
+}
+
+#[test]
 fn a_flame_graph_sums_callees_into_their_caller() {
     let mut trace = torch_job(Level::Tensor);
     trace.at(&[("b.py", 2, "load"), ("a.py", 1, "main")]).alloc(GIB);

@@ -63,6 +63,11 @@ impl Attachments {
         self.by_id.values().any(|known| (known.version, known.pid) == (version, pid))
     }
 
+    /// Whether a file with this inode is probed for every process.
+    pub fn is_attached_for_all(&self, inode: u64) -> bool {
+        self.by_id.values().any(|known| known.pid.is_none() && known.version.inode() == inode)
+    }
+
     /// Probes `file` for `pid`, or for every process, unless that has been done. `user` is a
     /// process that has the file mapped.
     pub fn attach(

@@ -21,11 +21,11 @@ use crate::host::job_timeout::{self, JobResource, TimedOut};
 use crate::host::{self, FileVersion, JobFile, Mapping, process};
 use crate::model::{
     Device, DriverChange, Event, EventKind, Fact, Gap, IN_COLLECTION, Level, Library, Nanos,
-    ProcessId, Vendor,
+    ProcessId, UNTRACED_ALLOCATIONS, Vendor,
 };
 
 /// A library that is probed this long after it was mapped has probably been called by then.
-const MAX_PROBE_DELAY: Nanos = 5_000_000_000;
+pub const MAX_PROBE_DELAY: Nanos = 2_000_000_000;
 
 /// The settings that decide which libraries are probed, and for which processes.
 #[derive(Clone, Copy)]
@@ -42,6 +42,8 @@ pub struct TracedProcess {
     pub main_thread_exited: bool,
     /// A read timed out, so a scan is due once it has returned.
     pub needs_scan: bool,
+    /// A gap has been recorded for its late probes.
+    pub was_probed_late: bool,
     pub image: ProcessImage,
 }
 
@@ -77,6 +79,11 @@ impl ProcessImage {
             attachments,
         }
     }
+
+    /// Whether a library that allocates has been probed.
+    pub fn allocates(&self) -> bool {
+        !self.libraries.is_empty()
+    }
 }
 
 impl TracedProcess {
@@ -86,6 +93,7 @@ impl TracedProcess {
             info: PendingProcessInfo::new(id, parent, command),
             main_thread_exited: false,
             needs_scan: false,
+            was_probed_late: false,
             image: ProcessImage::new(id),
         }
     }
@@ -138,7 +146,7 @@ impl TracedProcess {
                     Library::Loader => {
                         "The first allocations of a library that is loaded later may be missing"
                     }
-                    _ => "What it allocates is not traced",
+                    _ => UNTRACED_ALLOCATIONS,
                 };
                 vec![note(format!(
                     "Cannot probe {}: {}. {cost}.",
@@ -249,8 +257,8 @@ impl TracedProcess {
     pub fn emit_notes(&mut self, time: Nanos, rewritten: &[FileVersion], events: &mut Vec<Event>) {
         let changed = rewritten.iter().filter_map(|version| self.image.files.get(version));
         for path in changed.filter(|_| self.info.is_announced()) {
-            let note =
-                Gap::ProbesDetached.note(&format!(" from {path}, which was rewritten in place."));
+            let note = Gap::ProbesDetached
+                .note(&format!(" from {path}, whose size or modification time changed."));
             events.push(Event::fact(time, ProcessId::NODE, note));
         }
         for text in self.image.stacks.take_notes() {

@@ -9,7 +9,7 @@ use super::kernel::{self, ProcessChange, ProcessEvent, ProcessWatcher, Record, R
 use super::probes::{MAX_PROBES, PROBES, ProbePolicy};
 use super::ptrace_hold;
 use super::stacks::SharedStacks;
-use super::traced_process::{ProcessImage, TraceScope, TracedProcess};
+use super::traced_process::{MAX_PROBE_DELAY, ProcessImage, TraceScope, TracedProcess};
 use crate::capture::clock::monotonic;
 use crate::capture::libraries::library_at;
 use crate::capture::pools::PoolMonitor;
@@ -63,16 +63,22 @@ impl Tracer {
 
         let mut events = Vec::new();
         let mut hold = false;
-        if let Target::Command { process, hold: true } = target {
-            match ptrace_hold::start(process.pid(), inputs.sender(), programs.activity.clone()) {
-                Ok(()) => hold = true,
-                Err(error) => {
-                    let text = format!(
-                        "The command could not be paused while probes were attached (ptrace: {error}), so its first allocations may be missing."
-                    );
-                    events.push(Event::fact(clock.now(), ProcessId::NODE, Fact::Note { text }));
-                }
-            }
+        if let Target::Command { process, hold: wants_hold } = target {
+            let start =
+                || ptrace_hold::start(process.pid(), inputs.sender(), programs.activity.clone());
+            let text = match wants_hold.then(start) {
+                Some(Ok(())) => None,
+                Some(Err(error)) => Some(format!(
+                    "The command could not be paused while probes were attached (ptrace: {error}), so its first allocations may be missing."
+                )),
+                None => Some(
+                    "The command was not paused while probes were attached (--no-hold), so its first allocations may be missing.".into(),
+                ),
+            };
+            hold = text.is_none();
+            events.extend(
+                text.map(|text| Event::fact(clock.now(), ProcessId::NODE, Fact::Note { text })),
+            );
         }
         let (whole_node, catalog) = (matches!(target, Target::Node), Catalog::after(last_id));
         let mut tracer = Self {
@@ -326,6 +332,9 @@ impl Tracer {
                     if !process::share_memory(parent, pid) {
                         self.scan(pid, time, false);
                     }
+                    if self.processes[&parent].image.allocates() && !self.scope.whole_node {
+                        self.check_probe_delay(pid, time);
+                    }
                 }
             }
             ProcessChange::Executed { name } => {
@@ -353,9 +362,14 @@ impl Tracer {
                         .library_probed(library, false);
                 }
                 let Some(traced) = self.processes.get_mut(&pid) else { return };
+                let needs_probes = library.is_some_and(Library::allocates)
+                    && !self.attachments.is_attached_for_all(mapping.inode);
                 traced.image.stacks.map_code(mapping);
                 if library.is_some() && traced.image.scanned <= raw_time {
                     self.scan(pid, time, false);
+                }
+                if needs_probes {
+                    self.check_probe_delay(pid, time);
                 }
             }
             ProcessChange::ThreadExited { thread } => {
@@ -366,6 +380,22 @@ impl Tracer {
                 }
             }
             ProcessChange::Missed => self.rescan_proc(),
+        }
+    }
+
+    /// Records a gap if `pid` has run for long without the probes that it has needed since `time`.
+    /// It may have exited meanwhile, and left no other trace.
+    fn check_probe_delay(&mut self, pid: u32, time: Nanos) {
+        let delay = self.clock.now().saturating_sub(time);
+        let Some(traced) = self.processes.get_mut(&pid) else { return };
+        if self.scope.hold || delay <= MAX_PROBE_DELAY {
+            return;
+        }
+        traced.image.pools.iter_mut().for_each(PoolMonitor::on_events_lost);
+        if !std::mem::replace(&mut traced.was_probed_late, true) {
+            let seconds = delay as f64 / 1e9;
+            let rest = format!(", so process {pid} ran for up to {seconds:.1} s without probes.");
+            self.events.push(Event::fact(time, ProcessId::NODE, Gap::LateProbes.note(&rest)));
         }
     }
 

@@ -15,6 +15,8 @@ use crate::model::{
     ProcessId, ReadFailure, Region, Segment, StackId, Visibility,
 };
 
+const MIN_NANOS_TO_FIND_POOL: Nanos = 2_000_000_000;
+
 #[derive(Debug)]
 pub struct Process {
     pub id: ProcessId,
@@ -122,7 +124,13 @@ impl Process {
 
     /// Why the framework's allocator cannot be read, if it cannot.
     pub fn unreadable_reason(&self) -> Option<&'static str> {
-        self.read_failure.map(ReadFailure::reason).or(self.obstacle.map(PoolReadError::reason))
+        // A process that was on a GPU so briefly may have started its allocator after the last poll.
+        let was_brief = self.end().is_some_and(|end| {
+            self.usage.gpus.values().all(|used| used.known_duration(end) < MIN_NANOS_TO_FIND_POOL)
+        });
+        let was_missed = was_brief && self.obstacle == Some(PoolReadError::NotFound);
+        let failure = self.read_failure.or(was_missed.then_some(ReadFailure::Exited));
+        failure.map(ReadFailure::reason).or(self.obstacle.map(PoolReadError::reason))
     }
 
     /// The device and size of what a free, a release or an unmap refers to, which its event may
