@@ -9,6 +9,7 @@ use super::lifecycle::Lifecycle;
 use super::usage::UsageByGpu;
 use crate::capture::Clock;
 use crate::capture::pools::{PoolMonitor, PriorActivity};
+use crate::host::job_timeout::{self, JobResource};
 use crate::host::{ExitWatch, process};
 use crate::model::{Event, Fact, Level, ProcessId, Sample};
 
@@ -129,11 +130,43 @@ impl SampledProcess {
         {
             return bytes;
         }
-        // On a busy node, wall-clock time would be mostly waiting.
-        let cpu_time =
-            || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default();
-        let (before, bytes) = (cpu_time(), process::private_bytes(self.id.pid()));
-        self.private = Some((bytes, Instant::now(), cpu_time().saturating_sub(before)));
+        let pid = self.id.pid();
+        let (bytes, cpu_time) = with_cpu_time(pid, move || process::private_bytes(pid))?;
+        self.private = Some((bytes, Instant::now(), cpu_time));
         bytes
+    }
+}
+
+/// Reads from a job, and measures that on the thread that does it. On a busy node, wall-clock time
+/// would be mostly waiting.
+fn with_cpu_time<T: Send + 'static>(
+    pid: u32,
+    read: impl FnOnce() -> T + Send + 'static,
+) -> Option<(T, Duration)> {
+    let timed = move || {
+        let (before, result) = (thread_cpu_time(), read());
+        (result, thread_cpu_time().saturating_sub(before))
+    };
+    job_timeout::call(pid, JobResource::Process, timed).ok()
+}
+
+fn thread_cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cost_of_a_read_includes_what_it_does_under_a_timeout() {
+        const COST: Duration = Duration::from_millis(5);
+        let work = || {
+            let end = thread_cpu_time() + COST;
+            while thread_cpu_time() < end {}
+        };
+        job_timeout::enable(|| {});
+        let read = move || job_timeout::call(1, JobResource::Process, work);
+        assert!(with_cpu_time(1, read).unwrap().1 >= COST);
     }
 }
