@@ -2,11 +2,13 @@
 
 import json
 import os
+import threading
 import time
+from contextlib import suppress
 
 from support import JOBS, MEMPROF, MIB, TORCH
 from support.browser import Browser
-from support.lab import Trace, status_field
+from support.lab import Trace, children, status_field
 
 from .table import heading, row
 
@@ -23,10 +25,29 @@ def timed(lab, *arguments):
     return output, time.perf_counter() - start, usage.ru_maxrss * 1024
 
 
-def peak_rss(lab, memprof):
-    """Sums memprof and its collector. The ring buffer is mapped twice, and counted once."""
-    pids = [memprof.pid, lab.collector_of(memprof)]
-    return sum(int(status_field(pid, "VmHWM")) for pid in pids) * 1024 - RING
+class PeakRss:
+    """Sums memprof, its collector and the symbolizer, which is polled because it exits when idle."""
+
+    def __init__(self, lab, memprof):
+        self.lab, self.memprof, self.symbolizer_kib = lab, memprof, 0
+        self.done = threading.Event()
+        threading.Thread(target=self.poll_symbolizer, daemon=True).start()
+
+    def poll_symbolizer(self):
+        while not self.done.wait(0.5):
+            with suppress(OSError, StopIteration):
+                symbolizers = children(self.lab.collector_of(self.memprof))
+                self.symbolizer_kib = max(self.symbolizer_kib, peak_kib(symbolizers))
+
+    def finish(self):
+        """The ring buffer is mapped twice, and counted once."""
+        self.done.set()
+        pids = [self.memprof.pid, self.lab.collector_of(self.memprof)]
+        return (peak_kib(pids) + self.symbolizer_kib) * 1024 - RING
+
+
+def peak_kib(pids):
+    return sum(int(status_field(pid, "VmHWM")) for pid in pids)
 
 
 def trace_loops(lab, copies, events):
@@ -35,9 +56,9 @@ def trace_loops(lab, copies, events):
     memprof = lab.start_run(
         "sh", "-c", loop * copies + "wait; echo PAUSED; read line", flags=["-q"]
     )
-    start = time.perf_counter()
+    start, peak = time.perf_counter(), PeakRss(lab, memprof)
     memprof.wait_for_pause()
-    seconds, memory = time.perf_counter() - start, peak_rss(lab, memprof)
+    seconds, memory = time.perf_counter() - start, peak.finish()
     memprof.resume()
     assert memprof.finish() == 0
     return seconds, memory
@@ -85,12 +106,13 @@ def one_core(lab):
 
     # Real stacks and sizes are less alike than the loop's.
     memprof = lab.start_run(*TORCH, JOBS / "timed_steps.py", flags=["-q"])
+    peak = PeakRss(lab, memprof)
     memprof.wait_for_pause()
     memprof.stdin.write("\n" + "transformer off 0.3\n" * 200)
     memprof.stdin.flush()
     for _ in range(200):
         memprof.result()
-    memory = peak_rss(lab, memprof)
+    memory = peak.finish()
     assert memprof.finish() == 0
     heading("A minute of the transformer step")
     row("memory", f"{memory / MB:.0f} MB", "150", memory <= 150 * MB)

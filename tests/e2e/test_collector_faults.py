@@ -12,7 +12,7 @@ import pytest
 
 from support import CONTEXT, MIB, SIMULATOR
 from support.agent import Agent
-from support.lab import status_field, wait_until
+from support.lab import children, status_field, wait_until
 
 GIB = 1024 * MIB
 ALLOCATE_ON_REQUEST = """
@@ -53,15 +53,6 @@ def health(agent):
     except urllib.error.HTTPError as error:
         with error:
             return error.code, json.load(error)
-
-
-def descendants(pid):
-    for thread in os.listdir(f"/proc/{pid}/task"):
-        try:
-            with open(f"/proc/{pid}/task/{thread}/children") as listing:
-                yield from map(int, listing.read().split())
-        except FileNotFoundError:
-            continue
 
 
 def vendor_library(lab, *flags):
@@ -234,7 +225,7 @@ def test_a_job_that_truncates_its_library_kills_no_collector(lab):
     memprof.wait_for_pause()
     collector = lab.collector_of(memprof)
     wait_until(lambda: lab.analyze().process()["sites"], "the first stacks")
-    (symbolizer, *_) = descendants(collector)
+    (symbolizer, *_) = children(collector)
 
     def maps_library(pid):
         with open(f"/proc/{pid}/maps") as maps:

@@ -6,7 +6,7 @@ import select
 import subprocess
 import textwrap
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS, TORCH, TORCH_DIR, TORCH_PYTHON
 
@@ -219,8 +219,12 @@ class Lab:
 
 
 def children(pid):
-    with open(f"/proc/{pid}/task/{pid}/children") as listing:
-        return [int(child) for child in listing.read().split()]
+    """The children of all threads, starting with the main thread's."""
+    found = []
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        with suppress(FileNotFoundError), open(f"/proc/{pid}/task/{thread}/children") as listing:
+            found += map(int, listing.read().split())
+    return found
 
 
 def status_field(pid, name):
