@@ -26,7 +26,7 @@ def timed(lab, *arguments):
 
 
 class PeakRss:
-    """Sums memprof, its collector and the symbolizer, which is polled because it exits when idle."""
+    """Sums memprof, its collector and the symbolizer, which is polled as it exits when idle."""
 
     def __init__(self, lab, memprof):
         self.lab, self.memprof, self.symbolizer_kib = lab, memprof, 0
