@@ -21,6 +21,14 @@ import rattler
 REQUIREMENTS = Path(__file__).resolve().parent.parent / "tests" / "requirements"
 PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 OLDER_TORCH_VERSIONS = ["2.1.2", "2.6.0", "2.11.0"]
+# CPU builds, one for each CPython that the `torch` environment does not have.
+CPU_TORCH_VERSIONS = {
+    "3.9": "2.1.2",
+    "3.10": "2.4.1",
+    "3.12": "2.6.0",
+    "3.13": "2.8.0",
+    "3.14": "2.10.0",
+}
 JAX_PLUGIN_VERSIONS = ["0.4.35", "0.12.1"]
 KERNEL_SERIES = ["6.1", "6.12"]
 LEGACY_PACKAGES = ["gpu-memory-profiler==0.2.2", "psutil==7.0.0"]
@@ -60,15 +68,15 @@ def venv(cache: Path, name: str) -> None:
     provide(cache / "venvs" / name, requirements.read_text(), make)
 
 
-def conda(directory: Path, package: str, with_dependencies: bool = True) -> None:
+def conda(directory: Path, *packages: str, with_dependencies: bool = True) -> None:
     async def install(prefix: Path) -> None:
         machine = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], [package], virtual_packages=machine)
+        records = await rattler.solve(["conda-forge"], packages, virtual_packages=machine)
         if not with_dependencies:
-            records = [r for r in records if package.startswith(f"{r.name.normalized}=")]
+            records = [r for r in records if packages[0].startswith(f"{r.name.normalized}=")]
         await rattler.install(records, target_prefix=prefix, show_progress=False)
 
-    provide(directory, package, lambda prefix: asyncio.run(install(prefix)))
+    provide(directory, ", ".join(packages), lambda prefix: asyncio.run(install(prefix)))
 
 
 def from_wheel(directory: Path, package: str, python: str, patterns: list[str]) -> None:
@@ -115,6 +123,9 @@ def for_tests(cache: Path, full: bool) -> None:
     for version in PYTHON_VERSIONS:
         conda(cache / "pythons" / version, f"python={version}")
     conda(cache / "pythons" / "3.14t", "python 3.14.* *_cp314t")
+    for python, torch in CPU_TORCH_VERSIONS.items():
+        packages = [f"python={python}", f"pytorch =={torch} cpu_generic*", "numpy", "packaging"]
+        conda(cache / "cpu-torch" / python, *packages)
     for version in OLDER_TORCH_VERSIONS:
         from_wheel(
             cache / "libraries" / f"torch-{version}", f"torch=={version}", "3.11", ["libc10*.so"]

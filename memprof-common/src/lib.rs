@@ -9,7 +9,9 @@ pub mod python;
 mod record;
 
 pub use cookie::{Cookie, ExtraRead, Flags};
-pub use record::{Header, Hit, Name, NativePage, PythonCode, PythonLineTable, PythonStack, Return};
+pub use record::{
+    Header, Hit, ModuleStack, Name, NativePage, PythonCode, PythonLineTable, PythonStack, Return,
+};
 
 /// `SIGCHLD` (`asm/signal.h`, x86-64), which stops a thread so that `memprof run` can attach probes.
 ///
@@ -58,4 +60,13 @@ pub struct Interpreter {
     pub collecting_flag: [u64; 2],
     /// The value of `_PyRuntime.interpreters.main`, once a kernel program has read it.
     pub main: u64,
+}
+
+/// What the kernel programs keep for each [`Interpreter`].
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct TracedInterpreter {
+    pub interpreter: Interpreter,
+    /// The code object that calls a `torch.nn.Module`, once it has been on a stack.
+    pub module_call: u64,
 }

@@ -43,6 +43,9 @@ const MIN_ENTRY_FRAME_OWNER: u8 = 3;
 const PY_TAG_BITS: u64 = 3;
 /// Before 3.11, `PyFrameObject.f_lasti` is an `int` (`Include/cpython/frameobject.h`).
 const F_LASTI_MASK: u64 = 0xffff_ffff;
+/// `PyFrameObject.f_localsplus`, in that header. Later, a frame's locals follow what the walk reads.
+const F_LOCALSPLUS_3_9: u64 = 360;
+const F_LOCALSPLUS_3_10: u64 = 352;
 
 // These hold from 3.9 to 3.14, in builds with the GIL.
 /// `PyObject.ob_type` (`Include/object.h`).
@@ -218,6 +221,31 @@ pub fn walk(
     buffer: &mut Buffer,
     stack: &mut Frames,
 ) -> u64 {
+    walk_with(memory, layout, current, seed, buffer, stack, |_, _| {})
+}
+
+/// The first argument of the function that runs in `frame`, or 0.
+#[inline(always)]
+pub fn first_argument(memory: &impl Memory, layout: &Layout, frame: u64) -> u64 {
+    let locals = match layout.minor_version {
+        9 => F_LOCALSPLUS_3_9,
+        10 => F_LOCALSPLUS_3_10,
+        _ => layout.frame_size.into(),
+    };
+    word(memory, frame.wrapping_add(locals), &mut 0) & !PY_TAG_BITS
+}
+
+/// Like [`walk`], and calls `on_frame` with the address of each frame and of its code.
+#[inline(always)]
+pub fn walk_with(
+    memory: &impl Memory,
+    layout: &Layout,
+    current: u64,
+    seed: u64,
+    buffer: &mut Buffer,
+    stack: &mut Frames,
+    mut on_frame: impl FnMut(u64, u64),
+) -> u64 {
     let mut frame = current;
     if matches!(layout.minor_version, 11 | 12) {
         frame = word(memory, frame.wrapping_add(layout.c_frame_frame.into()), &mut 0);
@@ -250,6 +278,7 @@ pub fn walk(
         let field = |offset: u8| buffer.word(start + usize::from(offset));
         let (code, instruction) =
             (field(layout.frame_code) & !PY_TAG_BITS, field(layout.frame_instruction));
+        on_frame(frame, code);
         frame = field(layout.frame_previous);
         let instruction = match has_data_stack {
             true if buffer.byte(start + usize::from(layout.frame_owner))
@@ -345,6 +374,17 @@ impl Code {
 }
 
 impl Text {
+    /// Whether this names the method of `torch.nn.Module` that every module's call goes through.
+    #[inline(always)]
+    pub fn is_module_call(&self) -> bool {
+        const NAME: &[u8; 18] = b"_wrapped_call_impl";
+        let word =
+            |bytes: &[u8], at: usize| bytemuck::pod_read_unaligned::<u64>(&bytes[at..at + 8]);
+        self.size as usize == NAME.len()
+            && word(&self.bytes, 0) == word(NAME, 0)
+            && word(&self.bytes, 8) == word(NAME, 8)
+    }
+
     #[inline(always)]
     fn read(&mut self, memory: &impl Memory, layout: &Layout, address: u64) -> i64 {
         let mut faults = 0;

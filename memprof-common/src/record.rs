@@ -72,6 +72,15 @@ pub struct PythonStack {
     pub frames: python::Frames,
 }
 
+/// How a [`PythonStack`] is sent. Its id also depends on the module.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct ModuleStack {
+    pub stack: PythonStack,
+    /// The address of the innermost `torch.nn.Module` that is being called, or 0.
+    pub module: u64,
+}
+
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct PythonCode {

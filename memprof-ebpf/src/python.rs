@@ -7,7 +7,9 @@ use aya_ebpf::helpers::generated::bpf_get_current_task;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray};
 use memprof_common::python::{self, Buffer, MAX_FRAMES, Memory as _};
-use memprof_common::{Header, Interpreter, PythonCode, PythonLineTable, PythonStack};
+use memprof_common::{
+    Header, Interpreter, ModuleStack, PythonCode, PythonLineTable, TracedInterpreter,
+};
 
 use crate::ring;
 use crate::user::{self, UserMemory};
@@ -17,7 +19,7 @@ const WORKSPACES_PER_CPU: u32 = 4;
 
 /// Each traced Python, by PID. The collector fills the map.
 #[map]
-static INTERPRETERS: HashMap<u32, Interpreter> = HashMap::with_max_entries(16384, 0);
+static INTERPRETERS: HashMap<u32, TracedInterpreter> = HashMap::with_max_entries(16384, 0);
 
 #[map]
 static SENT_STACKS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 16, 0);
@@ -32,7 +34,7 @@ static WORKSPACE: PerCpuArray<Workspace> = PerCpuArray::with_max_entries(WORKSPA
 #[repr(C)]
 struct Workspace {
     claims: u64,
-    stack: PythonStack,
+    record: ModuleStack,
     buffer: Buffer,
 }
 
@@ -43,20 +45,20 @@ pub fn has_interpreter(pid: u32) -> bool {
 
 #[inline(always)]
 pub fn invalidate_code(pid: u32, code: u64) {
-    let Some(interpreter) = INTERPRETERS.get_ptr_mut(pid) else { return };
+    let Some(traced) = INTERPRETERS.get_ptr_mut(pid) else { return };
     // SAFETY: a map's value outlives the program.
     unsafe {
-        let _ = SENT_CODE.remove([(*interpreter).seed, code]);
-        ring::add(&raw mut (*interpreter).epoch, 1);
+        let _ = SENT_CODE.remove([(*traced).interpreter.seed, code]);
+        ring::add(&raw mut (*traced).interpreter.epoch, 1);
     }
 }
 
 #[inline(never)]
 pub fn is_collecting(pid: u32) -> bool {
-    let Some(interpreter) = INTERPRETERS.get_ptr_mut(pid) else { return false };
+    let Some(traced) = INTERPRETERS.get_ptr_mut(pid) else { return false };
     // SAFETY: at worst the collector replaces it meanwhile, or another thread makes the same change.
     let Interpreter { collecting_flag: [pointer, offset], main, layout, .. } =
-        unsafe { &mut *interpreter };
+        unsafe { &mut (*traced).interpreter };
     // Before 3.11 the main interpreter is on the heap, and may be re-created.
     if *main == 0 || layout.minor_version < 11 {
         *main = user::read(*pointer).unwrap_or(0);
@@ -68,14 +70,15 @@ pub fn is_collecting(pid: u32) -> bool {
 /// The stack's id, or 0 if there is none.
 #[inline(always)]
 pub fn stack(header: &Header) -> u64 {
+    let Some(traced) = INTERPRETERS.get_ptr_mut(header.pid) else { return 0 };
     // SAFETY: at worst the collector replaces it meanwhile, and rejects what is then read.
-    let Some(interpreter) = (unsafe { INTERPRETERS.get(header.pid) }) else { return 0 };
+    let traced = unsafe { &mut *traced };
     let Some(workspace) = claim_workspace() else { return 0 };
     // SAFETY: the claim makes it ours.
-    let Workspace { stack, buffer, .. } = unsafe { &mut *workspace };
-    let is_known = walk(interpreter, stack, buffer)
-        && (SENT_STACKS.get_ptr(stack.id).is_some() || send_stack(header, interpreter, stack));
-    let id = if is_known { stack.id } else { 0 };
+    let Workspace { record, buffer, .. } = unsafe { &mut *workspace };
+    let is_known = walk(traced, record, buffer)
+        && (SENT_STACKS.get_ptr(record.stack.id).is_some() || send_stack(header, traced, record));
+    let id = if is_known { record.stack.id } else { 0 };
     // SAFETY: it is a map's value.
     unsafe { ring::add(&raw mut (*workspace).claims, -1) };
     id
@@ -102,13 +105,36 @@ fn claim_workspace() -> Option<*mut Workspace> {
 
 /// False if the thread is in no Python code.
 #[inline(never)]
-fn walk(interpreter: &Interpreter, stack: &mut PythonStack, buffer: &mut Buffer) -> bool {
+fn walk(traced: &TracedInterpreter, record: &mut ModuleStack, buffer: &mut Buffer) -> bool {
+    let (interpreter, ModuleStack { stack, module }) = (&traced.interpreter, record);
     let Some(frame) = current_frame(interpreter, buffer) else { return false };
     stack.epoch = interpreter.epoch;
     let seed = python::mix(interpreter.seed, stack.epoch);
+    // The call's frame stays in memory, where the verifier does not follow each value that it can have.
+    let call_frame = &raw mut *module;
+    // SAFETY: the pointer comes from a reference, which is not used meanwhile.
+    let hash = unsafe {
+        call_frame.write_volatile(0);
+        let on_frame = |frame, code| {
+            if code == traced.module_call && call_frame.read_volatile() == 0 {
+                call_frame.write_volatile(frame);
+            }
+        };
+        python::walk_with(
+            &UserMemory,
+            &interpreter.layout,
+            frame,
+            seed,
+            buffer,
+            &mut stack.frames,
+            on_frame,
+        )
+    };
+    if *module != 0 {
+        *module = python::first_argument(&UserMemory, &interpreter.layout, *module);
+    }
     // Ids are odd, so that none is 0 or `Hit::IN_COLLECTION`.
-    stack.id =
-        python::walk(&UserMemory, &interpreter.layout, frame, seed, buffer, &mut stack.frames) | 1;
+    stack.id = python::mix(hash, *module) | 1;
     stack.frames.volatile_count() != 0
 }
 
@@ -122,24 +148,26 @@ fn current_frame(interpreter: &Interpreter, buffer: &mut Buffer) -> Option<u64> 
 }
 
 #[inline(never)]
-fn send_stack(header: &Header, interpreter: &Interpreter, stack: &mut PythonStack) -> bool {
+fn send_stack(header: &Header, traced: &mut TracedInterpreter, record: &mut ModuleStack) -> bool {
+    let stack = &mut record.stack;
     let Some(wakeup) = ring::wakeup_for_stack() else { return false };
     for index in 0..MAX_FRAMES {
         if index >= stack.frames.volatile_count() {
             break;
         }
-        if !send_code(header, interpreter, stack.frames.frames[index].code) {
+        if !send_code(header, traced, stack.frames.frames[index].code) {
             return false;
         }
     }
     stack.header = *header;
     // Only what is in the ring buffer may count as sent.
-    ring::RING.output::<PythonStack>(&*stack, wakeup).is_ok()
-        && SENT_STACKS.insert(stack.id, 1, 0).is_ok()
+    ring::RING.output::<ModuleStack>(&*record, wakeup).is_ok()
+        && SENT_STACKS.insert(record.stack.id, 1, 0).is_ok()
 }
 
 #[inline(never)]
-fn send_code(header: &Header, interpreter: &Interpreter, address: u64) -> bool {
+fn send_code(header: &Header, traced: &mut TracedInterpreter, address: u64) -> bool {
+    let interpreter = &traced.interpreter;
     let key = [interpreter.seed, address];
     if SENT_CODE.get_ptr(key).is_some() {
         return true;
@@ -149,6 +177,9 @@ fn send_code(header: &Header, interpreter: &Interpreter, address: u64) -> bool {
     let record = unsafe { entry.assume_init_mut() };
     record.header = *header;
     record.code.read(&UserMemory, &interpreter.layout, address);
+    if record.code.name.is_module_call() {
+        traced.module_call = address;
+    }
     let (table, size) = (record.code.line_table_address, record.code.line_table_size);
     entry.submit(BPF_RB_NO_WAKEUP.into());
     let _ = SENT_CODE.insert(key, 1, 0);

@@ -58,6 +58,8 @@ pub mod cpython;
 #[cfg(target_os = "linux")]
 mod files;
 #[cfg(target_os = "linux")]
+mod heap;
+#[cfg(target_os = "linux")]
 #[doc(hidden)]
 pub mod host;
 #[cfg(target_os = "linux")]

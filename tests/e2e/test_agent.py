@@ -81,6 +81,16 @@ def test_a_leak_fires_the_prometheus_alert_and_the_investigation_names_its_line(
         wait_until(lambda expression=expression: query(expression), expression)
 
 
+def test_the_log_names_a_leaks_holder_by_default_and_http_does_not(lab):
+    job = lab.start(*TORCH, JOBS / "leaky_training.py", 0, 0.1)
+    job.result()
+    agent = Agent(lab, *QUICK, prefix=with_least_privilege())
+    line = agent.process.read_until(f"Process {job.pid} is growing", agent.process.stderr)
+    assert line.endswith("held by predictions[*].\n")
+    assert agent.findings(job.pid)
+    assert "predictions" not in agent.get("/metrics") + agent.get("/findings")
+
+
 def test_with_least_privilege_another_users_oom_is_counted_and_bundled(lab):
     agent = Agent(lab, *QUICK, prefix=with_least_privilege())
     source = """

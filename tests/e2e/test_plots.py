@@ -36,6 +36,9 @@ def test_the_dashboard_leads_with_the_leak_and_zooms_and_hovers(lab, leak, brows
     for chart in ["timeline", "layers", "peak", "end", "comparison", "heatmap"]:
         assert browser.find_elements("css selector", f"#{chart} .main-svg"), chart
     page = browser.find_element("tag name", "main").text
+    assert "Held by: predictions[*]" in browser.find_element("id", "findings").text
+    assert "predictions[*]" in browser.find_element("id", "holders").text
+    assert "× Linear)" in browser.find_element("id", "modules").text
     assert "Memory breakdown" in page and "Segments and free blocks" in page
     allocated = browser.value("timeline_ = document.getElementById('timeline').data[0]")
     assert max(filter(None, allocated["y"])) * MIB == leak.result["peak_allocated_bytes"]

@@ -26,6 +26,14 @@ def tmux(lab):
     tmux.close()
 
 
+def test_enter_shows_the_variables_that_hold_a_processs_memory(lab, tmux):
+    job = lab.start_paused(*lab.torch("cache = {'keys': torch_bytes(64 * MIB)}; pause()"))
+    tmux.run(MEMPROF, "top", "--pid", job.pid)
+    tmux.wait_for("64.0 MiB")
+    tmux.press("Enter")
+    tmux.wait_for("64.0 MiB  cache['keys']  uint8 [67108864]")
+
+
 def test_top_sorts_filters_and_shows_help(lab, tmux):
     small, large = (lab.start_paused(*lab.python(HOLD), size).pid for size in [100, 600])
     tmux.run(MEMPROF, "top")

@@ -30,6 +30,11 @@ INTERPRETERS = {"debian": PYTHON} | {
     version: CACHE / f"pythons/{version}/bin/python"
     for version in ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
 }
+# Each CPython with a PyTorch of its time, built for the CPU. `TORCH` has the current one on 3.11.
+CPU_TORCHES = {
+    version: CACHE / f"cpu-torch/{version}/bin/python"
+    for version in ["3.9", "3.10", "3.12", "3.13", "3.14"]
+}
 
 MIB = 1 << 20
 CONTEXT = 300 * MIB

@@ -16,6 +16,7 @@ const PACKAGES: &[&str] = &[
     "g++",
     "golang-go",
     "libamdhip64-5",
+    "libjemalloc2",
     "prometheus",
     "python3",
     "qemu-system-x86",

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::session::{AlertConfig, FlightRecorderConfig, ProbeConfig};
+use crate::session::{AlertConfig, FlightRecorderConfig, HeapPolicy, ProbeConfig};
 
 pub struct AgentConfig {
     pub listen: SocketAddr,
@@ -17,6 +17,7 @@ pub struct AgentConfig {
     pub alerts: AlertConfig,
     /// A relative directory is under the agent's.
     pub flight_recorder: FlightRecorderConfig,
+    pub heap: HeapPolicy,
     pub retention: RetentionConfig,
     /// `None` turns investigations off.
     pub investigation: Option<InvestigationConfig>,

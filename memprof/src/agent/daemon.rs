@@ -1,5 +1,6 @@
 //! Runs the agent's session, and publishes its metrics and findings at each interval.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::ControlFlow;
 use std::os::unix::fs::OpenOptionsExt as _;
@@ -14,16 +15,17 @@ use super::http::{self, Health, Publisher};
 use super::investigator::Investigator;
 use super::oom_history::OomHistory;
 use super::rolling::RollingRecording;
-use crate::analysis::{Detail, Summary};
+use crate::analysis::{Detail, Heaps, Summary};
 use crate::capture::{CaptureHealth, Target};
 use crate::export::metrics::{AgentStatus, Metrics, public_finding};
 use crate::files::output;
 use crate::host::process;
 use crate::ledger::Ledger;
-use crate::model::{Event, Level, Nanos};
+use crate::model::{Event, Keys, Level, Nanos};
 use crate::session::{
     EventPipeline, PipelineConfig, Session, SessionConfig, SessionHandler, bundle,
 };
+use crate::view;
 
 /// An exited process is kept this long, as its last samples and its OOM kill can arrive late.
 const EXIT_GRACE_PERIOD: Nanos = 3_000_000_000;
@@ -37,6 +39,8 @@ struct Agent {
     metrics: Metrics,
     publisher: Publisher,
     ooms: OomHistory,
+    /// For each growing process, the last walk that its holder was looked for in.
+    seen_walks: BTreeMap<u32, Nanos>,
     interval: Duration,
     next_publish: Instant,
     trends_started: Instant,
@@ -60,7 +64,12 @@ pub fn run(config: AgentConfig) -> Result<()> {
         commands: Vec::new(),
         default_level: Level::Driver,
         probes,
-        pipeline: PipelineConfig { alerts, flight_recorder, redact_commands: false },
+        pipeline: PipelineConfig {
+            alerts,
+            flight_recorder,
+            redact_commands: false,
+            heap: config.heap,
+        },
         interval,
     })?;
     let mut agent = Agent {
@@ -75,6 +84,7 @@ pub fn run(config: AgentConfig) -> Result<()> {
         metrics: Metrics::new(config.max_processes),
         publisher: http::serve(listener, interval)?,
         ooms: OomHistory::default(),
+        seen_walks: BTreeMap::new(),
         interval,
         next_publish: Instant::now(),
         trends_started: Instant::now(),
@@ -141,6 +151,27 @@ impl SessionHandler for Agent {
 }
 
 impl Agent {
+    /// The HTTP routes give no paths, so the log is where a leak's holder is named.
+    fn log_holders(&mut self, ledger: &Ledger, summary: &Summary) {
+        self.seen_walks.retain(|&pid, _| ledger.process_with_pid(pid).is_some());
+        let mut heaps = None;
+        for leak in summary.findings.iter().filter(|it| it.kind.is_growth()) {
+            if let Some(walk) =
+                ledger.process_with_pid(leak.pid).and_then(|it| it.heap.walks.last())
+                && self.seen_walks.insert(leak.pid, walk.started) != Some(walk.started)
+                && let Some(path) =
+                    heaps.get_or_insert_with(|| Heaps::of(ledger, Keys::Folded)).held_by(leak)
+            {
+                log::info!(
+                    "Process {} is growing on {}, held by {}.",
+                    leak.pid,
+                    leak.device,
+                    view::format::plain(path)
+                );
+            }
+        }
+    }
+
     fn publish(&mut self, ledger: &Ledger, capture: CaptureHealth) {
         let mut summary = Summary::of(None, ledger, Detail { is_brief: true, ..Detail::default() });
         for (cause, count) in self.ooms.update(ledger, &summary) {
@@ -149,6 +180,7 @@ impl Agent {
         let is_running = |pid| ledger.process_with_pid(pid).is_some_and(|it| it.exited.is_none());
         summary.processes.retain(|process| is_running(process.pid));
         summary.findings.retain(|finding| is_running(finding.pid));
+        self.log_holders(ledger, &summary);
         self.investigator.iter_mut().for_each(|it| it.on_tick(ledger, &mut summary.findings));
 
         let current = summary.findings.iter().map(|finding| public_finding(finding, ledger));

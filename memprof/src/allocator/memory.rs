@@ -14,6 +14,11 @@ pub trait MemoryReader {
         self.gather(&[(address, count)])
     }
 
+    /// Like [`Self::words`], into a buffer.
+    fn fill(&self, address: u64, words: &mut [u64]) {
+        words.copy_from_slice(&self.words(address, words.len()));
+    }
+
     fn word_at(&self, address: u64) -> u64 {
         self.words(address, 1)[0]
     }
@@ -32,6 +37,12 @@ impl MemoryReader for ProcessMemory {
         let spans = spans.iter().map(|&(address, count)| (address, count * WORD as usize));
         self.read_spans(spans, bytemuck::cast_slice_mut(&mut words));
         words
+    }
+
+    fn fill(&self, address: u64, words: &mut [u64]) {
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(words);
+        bytes.fill(0);
+        self.read_spans([(address, bytes.len())].into_iter(), bytes);
     }
 }
 

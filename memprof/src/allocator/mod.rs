@@ -15,7 +15,8 @@ pub mod torch;
 pub use self::interface::Totals;
 pub(crate) use self::interface::{AllocatorHook, HookDecoder, PoolReader, shared_library_stem};
 pub use self::memory::MemoryReader;
-use self::memory::{WORD, is_pointer};
+use self::memory::WORD;
+pub(crate) use self::memory::is_pointer;
 pub(crate) use self::registry::ALLOCATORS;
 #[doc(hidden)]
 pub use crate::compat::allocator::*;

@@ -7,30 +7,21 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 
-use serde::{Serialize, Serializer};
-
 use super::detail::Detail;
-use super::findings::Finding;
-use super::jobs::JobSummary;
-use super::optimization::Optimization;
+use super::heaps::{Heaps, ProcessKey, key};
 use super::process_summary::ProcessSummary;
-use super::recording_summary::RecordingSummary;
 use super::summary::Summary;
 use crate::ledger::Ledger;
-use crate::model::ExitStatus;
+use crate::model::{ExitStatus, Keys};
 
 /// The result of `memprof analyze`. It dereferences to its [`Summary`].
 #[derive(Debug, Default)]
 pub struct Report {
     summary: Summary,
     exits: BTreeMap<ProcessKey, ExitStatus>,
-}
-
-/// A process's recording, its PID and when it was first seen. Callers may filter the processes.
-type ProcessKey = (usize, u32, u64);
-
-fn key(process: &ProcessSummary) -> ProcessKey {
-    (process.recording, process.pid, process.first_seen_seconds.to_bits())
+    pub heaps: Heaps,
+    /// Whether the text and the JSON list the largest tensors.
+    pub lists_tensors: bool,
 }
 
 impl Report {
@@ -44,6 +35,7 @@ impl Report {
 
     pub fn add(&mut self, path: Option<&Path>, ledger: &Ledger, detail: Detail) {
         let first = self.summary.processes.len();
+        self.heaps.add(self.summary.recordings.len(), ledger, Keys::Shown, detail.is_brief);
         self.summary.add(path, ledger, detail);
         let added = self.summary.processes[first..].iter().zip(ledger.processes());
         self.exits
@@ -71,58 +63,5 @@ impl Deref for Report {
 impl DerefMut for Report {
     fn deref_mut(&mut self) -> &mut Summary {
         &mut self.summary
-    }
-}
-
-#[derive(Serialize)]
-struct ReportJson<'a> {
-    schema_version: &'a u32,
-    lost_events: &'a u64,
-    recordings: &'a [RecordingSummary],
-    processes: Vec<ProcessJson<'a>>,
-    jobs: &'a [JobSummary],
-    findings: &'a [Finding],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    optimization: &'a Option<Optimization>,
-}
-
-#[derive(Serialize)]
-struct ProcessJson<'a> {
-    #[serde(flatten)]
-    summary: &'a ProcessSummary,
-    exit_code: Option<u8>,
-    exit_signal: Option<u8>,
-}
-
-impl Serialize for Report {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Summary {
-            schema_version,
-            lost_events,
-            recordings,
-            processes,
-            jobs,
-            findings,
-            optimization,
-        } = &self.summary;
-        let process = |summary| {
-            let (exit_code, exit_signal) = match self.exit_status(summary) {
-                Some(ExitStatus::Code(code)) => (Some(code), None),
-                Some(ExitStatus::Signal(signal)) => (None, Some(signal)),
-                None => (None, None),
-            };
-            ProcessJson { summary, exit_code, exit_signal }
-        };
-        let processes = processes.iter().map(process).collect();
-        ReportJson {
-            schema_version,
-            lost_events,
-            recordings,
-            processes,
-            jobs,
-            findings,
-            optimization,
-        }
-        .serialize(serializer)
     }
 }

@@ -1,11 +1,11 @@
-//! Finds probe offsets by disassembly. Each function takes a function's body and gives
+//! Finds probe offsets and object sizes by disassembly. Each function takes a function's body and gives
 //! offsets from its first byte.
 
 use std::collections::BTreeSet;
 
 use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, OpAccess,
-    Register,
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
+    OpAccess, Register,
 };
 
 #[doc(hidden)]
@@ -61,6 +61,35 @@ pub fn entry_probe_offset(code: &[u8]) -> u64 {
         }
     }
     0
+}
+
+/// The size that a deleting destructor passes to `operator delete`, which is the last thing that
+/// it calls. `code` may go on past the function's end.
+pub(crate) fn deleted_size(code: &[u8]) -> Option<u64> {
+    let (mut size, mut called_with, mut has_left_frame) = (None, None, false);
+    for instruction in instructions(code, 0) {
+        match instruction.flow_control() {
+            FlowControl::Call | FlowControl::IndirectCall => {
+                (called_with, has_left_frame) = (size.take(), false)
+            }
+            FlowControl::Return => return called_with,
+            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch
+                if has_left_frame || instruction.ip() < MAX_WRAPPER_BYTES as u64 =>
+            {
+                return size;
+            }
+            FlowControl::Exception | FlowControl::Interrupt => return None,
+            _ if instruction.op0_register().full_register() == Register::RSI => {
+                size = (instruction.code() == Code::Mov_r32_imm32).then(|| instruction.immediate(1))
+            }
+            _ => {
+                has_left_frame |= matches!(instruction.code(), Code::Pop_r64 | Code::Leaveq)
+                    || instruction.mnemonic() == Mnemonic::Add
+                        && instruction.op0_register() == Register::RSP
+            }
+        }
+    }
+    None
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]

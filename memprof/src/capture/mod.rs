@@ -8,6 +8,7 @@
 mod clock;
 mod collector;
 mod environment;
+mod heap;
 mod identity;
 mod launch;
 mod libraries;
@@ -33,6 +34,8 @@ use tokio::sync::mpsc;
 
 pub use self::clock::Clock;
 pub use self::collector::{check_probes, connect_to_memprof, return_probes_are_safe, serve};
+use self::heap::HeapWalker;
+pub(crate) use self::heap::{WalkRequest, WalkScope, read_heaps};
 pub use self::identity::identify;
 pub use self::launch::GatedCommand;
 use self::merge::Merger;
@@ -54,6 +57,7 @@ pub(crate) const COLLECTOR_DIED_NOTE: &str = "The collector died, so no allocati
 /// How long a driver that hangs may delay the start or the end.
 const SAMPLER_TIMEOUT: Duration = Duration::from_secs(2);
 const DETACH_TIMEOUT: Duration = Duration::from_secs(1);
+const WALK_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// Past this many, the sampler waits.
 const MAX_QUEUED_READINGS: usize = 1024;
 
@@ -71,6 +75,9 @@ pub struct Capture {
     /// The collector has stalled or died, and not recovered since.
     is_interrupted: bool,
     restarts: u64,
+    /// Walks heaps while no collector does.
+    walker: HeapWalker,
+    walk_scope: Option<WalkScope>,
 }
 
 /// How well a capture keeps up.
@@ -110,6 +117,8 @@ impl Capture {
             is_stopping: false,
             is_interrupted: false,
             restarts: 0,
+            walker: HeapWalker::new(clock),
+            walk_scope: None,
         })
     }
 
@@ -118,11 +127,31 @@ impl Capture {
         self.probes.iter_mut().for_each(|probes| probes.restarts_collector = true);
     }
 
+    /// From now on, the collector walks a process's heap at an OOM and at its exit.
+    pub(crate) fn enable_walks(&mut self, scope: Option<WalkScope>) {
+        self.walk_scope = scope;
+        if let Some((collector, scope)) =
+            self.probes.as_ref().and_then(ProbeStream::connection).zip(scope)
+        {
+            collector.enable_walks(scope);
+        }
+    }
+
+    /// The walk's outcome comes as an event.
+    pub(crate) fn walk_heap(&mut self, request: WalkRequest) {
+        match self.probes.as_ref().and_then(ProbeStream::connection) {
+            Some(collector) if self.is_flowing() => collector.walk_heap(request),
+            _ => self.walker.request(request, false),
+        }
+    }
+
     /// The next events, in order of time. `None` after [`Self::stop`], once all are returned.
     /// This method is cancel safe.
     pub async fn next(&mut self) -> Option<Vec<Event>> {
         let is_flowing = self.is_flowing();
-        let queued = if is_flowing { Vec::new() } else { self.merger.take_all() };
+        let mut queued = if is_flowing { Vec::new() } else { self.merger.take_all() };
+        let walks = self.walker.poll().into_iter();
+        queued.extend(walks.map(|(process, fact)| Event { process, ..self.merger.stamp(fact) }));
         if !queued.is_empty() {
             return Some(queued);
         }
@@ -134,6 +163,7 @@ impl Capture {
                 self.queue(reading.ok()??);
                 Some(self.merger.take_all())
             }
+            () = tokio::time::sleep(WALK_POLL_INTERVAL), if !self.walker.is_idle() && !self.is_stopping => Some(Vec::new()),
         }
     }
 
@@ -197,6 +227,7 @@ impl Capture {
             Update::Events(probed, complete_until) => return self.on_events(probed, complete_until),
             Update::Restarted => {
                 self.restarts += 1;
+                self.enable_walks(self.walk_scope);
                 self.sampler.read_pools(false);
                 return Vec::new();
             }

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::clock::Clock;
+use super::heap::{WalkRequest, WalkScope};
 use super::target::Target;
 use crate::model::{Event, Level, Nanos, ProcessId};
 
@@ -44,6 +45,9 @@ pub enum CollectorCommand {
     /// Asks the collector to read the pools and send its events now.
     Flush,
     Stop,
+    /// Turns on the heap walks at an OOM and at an exit.
+    EnableWalks(WalkScope),
+    WalkHeap(WalkRequest),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

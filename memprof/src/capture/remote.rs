@@ -16,6 +16,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Pid;
 use tokio::sync::mpsc;
 
+use super::heap::{WalkRequest, WalkScope};
 use super::protocol::{self, CollectorCommand, CollectorMessage, Request};
 use super::sampler::Sampler;
 use super::target::Target;
@@ -158,6 +159,14 @@ impl CollectorConnection {
 
     pub fn flush(&self) {
         let _ = send(&self.socket, &CollectorCommand::Flush);
+    }
+
+    pub fn enable_walks(&self, scope: WalkScope) {
+        let _ = send(&self.socket, &CollectorCommand::EnableWalks(scope));
+    }
+
+    pub fn walk_heap(&self, request: WalkRequest) {
+        let _ = send(&self.socket, &CollectorCommand::WalkHeap(request));
     }
 
     pub fn stop(&self) {

@@ -9,6 +9,7 @@ use clap::Args;
 
 use super::options::{PipelineOptions, ProbeOptions, parse};
 use crate::agent::{self, AgentConfig, InvestigationConfig, RetentionConfig};
+use crate::session::HeapPolicy;
 
 #[derive(Args)]
 #[command(mut_arg("ring_size", |it| it.default_value("16MiB")))]
@@ -58,7 +59,7 @@ struct InvestigationOptions {
     /// How long each investigation traces the process
     #[arg(long, value_name = "TIME", default_value = "10", value_parser = parse::duration)]
     investigate_duration: Duration,
-    /// Minimum time between two investigations of the same process
+    /// Minimum time between two investigations of the same process, by a trace or by reading its heap
     #[arg(long, value_name = "TIME", alias = "investigate-rest", default_value = "1h", value_parser = parse::duration)]
     investigate_cooldown: Duration,
 }
@@ -73,6 +74,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
         probes: arguments.probes.config(),
         alerts: pipeline.alerts.config()?,
         flight_recorder: pipeline.flight_recorder.config(),
+        heap: pipeline
+            .heap_policy(HeapPolicy::Agent { cooldown: investigation.investigate_cooldown }),
         retention: RetentionConfig { max_bytes: retention.max_size, max_age: retention.max_age },
         investigation: investigation.investigate.then_some(InvestigationConfig {
             duration: investigation.investigate_duration,

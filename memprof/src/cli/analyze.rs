@@ -37,6 +37,9 @@ pub struct Arguments {
     /// List the segments and blocks of each memory pool (JSON only)
     #[arg(long)]
     blocks: bool,
+    /// List the largest tensors, each with its name, dtype, shape and site
+    #[arg(long)]
+    tensors: bool,
     /// Include each device's timeline with this many points, or 200 if none is given (JSON only)
     #[arg(long, value_name = "POINTS", num_args = 0..=1, require_equals = true, default_missing_value = "200")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=1000))]
@@ -67,6 +70,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         is_brief: false,
     };
     let mut summary = input::summary(&arguments.files, detail)?;
+    summary.lists_tensors = arguments.tensors;
     summary.optimization =
         (arguments.optimize || arguments.report.is_some()).then(|| analysis::optimize(&summary));
     let verdict = format!("\n{}\n", view::leak_verdict(&summary));

@@ -21,6 +21,12 @@ pub struct Arguments {
     /// List every segment and block of each memory pool
     #[arg(long)]
     blocks: bool,
+    /// List the largest tensors, each with its name, dtype and shape
+    #[arg(long, conflicts_with = "no_heap")]
+    tensors: bool,
+    /// Do not read the Python heap, which names the variables that hold the tensors
+    #[arg(long)]
+    no_heap: bool,
     /// Output format [default: from the extension of --output, else txt]
     #[arg(long)]
     format: Option<Format>,
@@ -41,13 +47,14 @@ enum Format {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let ledger = Ledger::from_iter(&capture::snapshot(&process::find_all(&arguments.pid)?, true).0);
+    let (mut events, _) = capture::snapshot(&process::find_all(&arguments.pid)?, true);
     let extension = arguments.output.as_ref().and_then(|path| path.extension()?.to_str());
     let format = match arguments
         .format
         .or(matches!(extension, Some("pickle" | "pkl")).then_some(Format::TorchSnapshot))
     {
         Some(Format::TorchSnapshot) => {
+            let ledger = Ledger::from_iter(&events);
             let path = arguments
                 .output
                 .as_ref()
@@ -62,7 +69,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Some(Format::Json) => Some(options::Format::Json),
         None => None,
     };
-    let summary =
-        Report::of(None, &ledger, Detail { blocks: arguments.blocks, ..Detail::default() });
-    ReportOptions { format, output: arguments.output.clone() }.write(&summary, view::dump(&summary))
+    if !arguments.no_heap {
+        capture::read_heaps(&mut events);
+    }
+    let detail = Detail { blocks: arguments.blocks, ..Detail::default() };
+    let mut summary = Report::of(None, &Ledger::from_iter(&events), detail);
+    summary.lists_tensors = arguments.tensors;
+    ReportOptions { format, output: arguments.output.clone() }
+        .write(&summary, view::full_dump(&summary))
 }

@@ -40,11 +40,16 @@ impl Runtime {
         memory.word(self.address.wrapping_add(self.offsets().finalizing)) != Some(0)
     }
 
+    /// The address of the main `PyInterpreterState`.
+    pub(crate) fn main_interpreter(&self, memory: &ProcessMemory) -> Option<u64> {
+        memory.word(self.address.wrapping_add(self.offsets().interpreters_main))
+    }
+
     /// The main interpreter's threads, oldest first.
     pub fn threads(&self, memory: &ProcessMemory) -> Vec<ThreadState> {
-        let RuntimeOffsets { interpreters_main, threads_head, .. } = self.offsets();
+        let threads_head = self.offsets().threads_head;
         let follow = |at: u64, offset| memory.word(at.wrapping_add(offset)).filter(|&to| to != 0);
-        let first = follow(self.address, interpreters_main).and_then(|at| follow(at, threads_head));
+        let first = self.main_interpreter(memory).and_then(|at| follow(at, threads_head));
         let states = std::iter::successors(first, |&state| follow(state, THREAD_STATE_NEXT));
         let thread = |state| {
             let pthread = follow(state, self.build.layout.thread_id.into());

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::output;
-use crate::analysis::{Detail, PlotData, Report};
+use crate::analysis::{Detail, Plots, Report};
 use crate::export::Sink;
 use crate::ledger::Ledger;
 use crate::model::{Event, Fact, Gap, ProcessId};
@@ -157,8 +157,8 @@ pub fn summary(paths: &[PathBuf], detail: Detail) -> Result<Report> {
     Ok(summary)
 }
 
-pub fn plot_data(paths: &[PathBuf]) -> Result<PlotData> {
-    let mut data = PlotData::default();
+pub fn plot_data(paths: &[PathBuf]) -> Result<Plots> {
+    let mut data = Plots::default();
     each_ledger(paths, |path, ledger, is_brief| data.add(Some(path), ledger, is_brief))?;
     data.finish();
     Ok(data)

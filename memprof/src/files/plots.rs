@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use clap::ValueEnum as _;
 
 use super::{input, output};
-use crate::analysis::PlotData;
+use crate::analysis::Plots;
 use crate::view::plot::{self, Format, Kind, Style};
 
 pub fn format_of(path: &Path) -> Result<Format> {
@@ -20,14 +20,14 @@ pub fn format_of(path: &Path) -> Result<Format> {
     })
 }
 
-pub fn write(data: &PlotData, kind: Kind, style: &Style, path: &Path) -> Result<()> {
-    output::write_file(path, plot::render(data, kind, format_of(path)?, style)?)?;
+pub fn write(data: &Plots, kind: Kind, style: &Style, path: &Path) -> Result<()> {
+    output::write_file(path, plot::render_with(data, &data.heaps, kind, format_of(path)?, style)?)?;
     log::info!("Wrote {}", path.display());
     Ok(())
 }
 
 /// Writes every kind of plot that `data` has the figures for.
-pub fn write_all(data: &PlotData, directory: &Path) -> Result<()> {
+pub fn write_all(data: &Plots, directory: &Path) -> Result<()> {
     output::create_directory(directory)
         .with_context(|| format!("cannot create {}", directory.display()))?;
     let plots = [
@@ -44,7 +44,7 @@ pub fn write_all(data: &PlotData, directory: &Path) -> Result<()> {
 
 /// Draws the main timelines of two runs over each other.
 pub fn write_overlay(before: &Path, after: &Path, path: &Path) -> Result<()> {
-    let mut both = PlotData::default();
+    let mut both = Plots::default();
     for (name, file) in [("before", before), ("after", after)] {
         let mut data = input::plot_data(&[file.to_owned()])?;
         let Some(mut track) = data.main_track().map(|index| data.tracks.swap_remove(index)) else {

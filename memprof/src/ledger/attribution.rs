@@ -1,26 +1,30 @@
 //! Attributes a set of blocks to sites, stacks, phases, functions and ranges: now, at the peak of
 //! the whole set, and at each key's own peak.
 
+mod block_group;
 mod folded_blocks;
 mod live_blocks;
+mod peak_roles;
 mod site_ranking;
 
 use rustc_hash::FxHashMap;
 
+use self::block_group::BlockGroup;
 use self::folded_blocks::FoldedBlocks;
 use self::live_blocks::{LiveBlock, LiveBlocks};
+use self::peak_roles::{PeakRoles, RoleTally};
 use self::site_ranking::SiteRanking;
 use super::attribution_stats::{AttributionKey, AttributionStats};
 use super::change_context::ChangeContext;
 use super::downsampler::Downsampler;
 use super::histogram::Log2Histogram;
-use super::roles::{BlockOrigin, Roles};
+use super::roles::Roles;
 use super::site_history::SiteHistory;
 use super::site_timeline::{SiteSnapshot, SiteTimeline};
 use super::stacks::AllocationSite;
 use super::steps::StepRow;
 use super::training::{Phase, RangePathId, Sequence, Training};
-use crate::model::{IN_COLLECTION, Nanos, StackId};
+use crate::model::{DeviceHeap, HeapTensor, IN_COLLECTION, Nanos, StackId};
 
 /// Folded blocks may have one tally for this many blocks of the limit.
 const BLOCKS_PER_TALLY: usize = 8;
@@ -55,24 +59,10 @@ pub struct Attribution {
     /// Blocks with one stack, phase and range path share their keys, which are looked up once.
     groups: Vec<BlockGroup>,
     group_indices: FxHashMap<(StackId, Phase, RangePathId), u32>,
-    /// The roles of the blocks that were live at the peak and have been freed since.
-    freed_since_peak: Roles,
-    renews_gradients: bool,
+    roles: PeakRoles,
     steps: Downsampler<StepRow>,
     timeline: SiteTimeline,
     ranking: SiteRanking,
-}
-
-#[derive(Debug)]
-struct BlockGroup {
-    phase: Phase,
-    is_cut: bool,
-    is_missing: bool,
-    is_in_pass: bool,
-    site: u32,
-    stack: StackId,
-    /// The indices in `Attribution::entries` of the keys that the blocks count under.
-    entries: Vec<u32>,
 }
 
 impl Attribution {
@@ -183,13 +173,32 @@ impl Attribution {
 
     /// The bytes at the peak, split by role.
     pub fn roles_at_peak(&self, training: &Training) -> Roles {
-        let mut roles = self.freed_since_peak;
+        self.tally_at_peak(training).roles
+    }
+
+    pub(crate) fn tally_at_peak(&self, training: &Training) -> RoleTally {
         let kept = self.blocks.iter().filter(|(_, block)| block.sequence <= self.peak_sequence);
         let folded = self.folded.tallies().map(|it| (it.bytes_at(self.peak_sequence), &it.oldest));
-        for (bytes, block) in kept.map(|(_, block)| (block.size, block)).chain(folded) {
-            roles.add(bytes, self.origin(block), true, self.renews_gradients, training);
-        }
-        roles
+        self.roles.tally(
+            kept.map(|(_, block)| (block.size, block)).chain(folded),
+            &self.groups,
+            training,
+        )
+    }
+
+    /// The site of a tensor that a heap walk saw, if its block has been live since `started`.
+    pub(super) fn site_of_walked(
+        &self,
+        tensor: &HeapTensor,
+        started: Nanos,
+    ) -> Option<&AllocationSite> {
+        let block = self.blocks.get(tensor.address)?;
+        peak_roles::is_walked(block, &self.groups[block.group as usize], tensor, started)
+            .then(|| self.site_of(tensor.address))?
+    }
+
+    pub(super) fn apply_roles(&mut self, heap: &DeviceHeap, started: Nanos) {
+        self.roles.apply(heap, started, &mut self.blocks, &self.groups);
     }
 
     /// `total` is the framework's own total afterwards, which includes blocks older than the trace.
@@ -236,6 +245,7 @@ impl Attribution {
                 step: at.training.step,
                 passes: at.training.passes,
                 allocated_at: at.time,
+                label: 0,
             },
         );
         self.live = self.live.saturating_add(size);
@@ -316,17 +326,7 @@ impl Attribution {
         {
             history.garbage.collect(block.size, at.training.passes.saturating_sub(block.passes));
         }
-        let origin = self.origin(&block);
-        self.renews_gradients |= origin.outlived_its_backward_pass(at.training);
-        if was_at_peak {
-            self.freed_since_peak.add(
-                block.size,
-                origin,
-                false,
-                self.renews_gradients,
-                at.training,
-            );
-        }
+        self.roles.on_free(&block, &self.groups[block.group as usize], was_at_peak, at.training);
         self.steps.push(StepRow::new(at.training.step, at.time, 0, total.unwrap_or(self.live)));
     }
 
@@ -353,22 +353,14 @@ impl Attribution {
     /// Makes `total` the peak if it is the highest so far.
     pub(super) fn update_peak(&mut self, at: &ChangeContext, total: u64) {
         if total > self.peak {
-            (self.peak, self.peak_sequence, self.freed_since_peak) =
-                (total, at.sequence, Roles::default());
+            (self.peak, self.peak_sequence) = (total, at.sequence);
+            self.roles.on_new_peak();
         }
     }
 
     fn before_change(&mut self, at: &ChangeContext, is_rising: bool) {
         let sites = || self.ranking.largest(|site| self.entries[site as usize].1.live);
         self.timeline.before_change(at.time, is_rising, self.live, sites);
-    }
-
-    fn origin(&self, block: &LiveBlock) -> BlockOrigin {
-        BlockOrigin {
-            phase: self.groups[block.group as usize].phase,
-            step: block.step,
-            sequence: block.sequence,
-        }
     }
 
     fn group_index(&mut self, at: &ChangeContext) -> u32 {
@@ -397,8 +389,10 @@ impl Attribution {
                 phase: at.phase,
                 site,
                 stack: at.stack,
+                module: known.module.map_or(0, |(module, _)| module),
                 is_in_pass: known.module_call.is_some()
                     || matches!(at.phase, Phase::Backward | Phase::Optimizer),
+                is_loading: known.is_loading,
                 is_cut: known.stack.is_cut,
                 is_missing: known.site.frame.is_none() && !known.site.is_before_tracing,
                 entries,

@@ -13,6 +13,7 @@ mod downsampler;
 mod fork_filter;
 mod gaps;
 mod gpu_snapshots;
+mod heap;
 mod histogram;
 mod memory;
 mod memory_checkpoint;
@@ -265,6 +266,9 @@ impl Ledger {
             }
             Some(fact @ Fact::Note { text }) => match Extension::of(fact) {
                 None => self.apply_note(text),
+                Some(Extension::ModuleCall { stack, plain, module }) => {
+                    self.stacks.define_module_call(stack, plain, module)
+                }
                 Some(Extension::CollectorRecovered) => self.gaps.on_collector_recovered(),
                 Some(Extension::Retired { stacks, frames }) => {
                     self.stacks.retire(stacks, frames);

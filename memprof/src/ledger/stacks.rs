@@ -45,6 +45,8 @@ pub struct KnownStack {
     pub(super) module_call: Option<FrameId>,
     /// The stack builds, moves or loads a model.
     pub is_loading: bool,
+    /// The address of the innermost `nn.Module` being called, and the id of these frames in any.
+    pub(super) module: Option<(u64, StackId)>,
 }
 
 /// The code that an allocation is attributed to.
@@ -93,6 +95,10 @@ impl Stacks {
         self.frames.insert(id, frame.clone());
     }
 
+    pub(super) fn define_module_call(&mut self, id: StackId, plain: StackId, module: u64) {
+        self.stacks.entry(id).and_modify(|known| known.module = Some((module, plain)));
+    }
+
     pub(super) fn define_range(&mut self, id: RangeId, name: &str) {
         self.range_names.insert(id, name.to_owned());
     }
@@ -101,7 +107,14 @@ impl Stacks {
     pub(super) fn definitions(&self) -> impl Iterator<Item = Fact> {
         let frames = sorted(&self.frames).map(|(id, it)| Fact::Frame { id, frame: it.clone() });
         let stacks = sorted(&self.stacks).filter(|&(id, _)| id != BEFORE_TRACING);
-        let stacks = stacks.map(|(id, known)| Fact::Stack { id, stack: known.stack.clone() });
+        let stacks = stacks.flat_map(|(id, known)| {
+            let call = known.module.map(|(module, plain)| Extension::ModuleCall {
+                stack: id,
+                plain,
+                module,
+            });
+            [Fact::Stack { id, stack: known.stack.clone() }].into_iter().chain(call.map(Fact::from))
+        });
         let ranges = sorted(&self.range_names).map(|(id, it)| Fact::Range { id, name: it.clone() });
         let has_retired = !self.retired_stacks.is_empty() || !self.retired_frames.is_empty();
         let retired = has_retired.then(|| Extension::Retired {
@@ -188,7 +201,10 @@ impl Stacks {
                     .0
             });
         let is_loading = frames.iter().any(|frame| is_named(frame, &LOADERS));
-        self.stacks.insert(id, KnownStack { stack, site, functions, module_call, is_loading });
+        self.stacks.insert(
+            id,
+            KnownStack { stack, site, functions, module_call, is_loading, module: None },
+        );
     }
 }
 

@@ -125,6 +125,8 @@ impl Training {
         stack: &KnownStack,
     ) -> (Phase, RangePathId) {
         if let Some(caller) = stack.module_call {
+            // A model that is built anew has other modules, and is called in the same way.
+            let id = stack.module.map_or(id, |(_, plain)| plain);
             let (first, last) = self.forward_passes.entry(caller).or_insert((id, 0));
             if *first == id {
                 count_repeat(last, &mut self.passes);

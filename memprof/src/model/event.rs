@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, Fact, FunctionId, GpuIndex, Nanos, Polled, ProcessId, RangeId, StackId};
+use super::{
+    Device, Extension, Fact, FunctionId, GpuIndex, Nanos, Polled, ProcessId, RangeId, StackId,
+};
 
 /// The status that CUDA and HIP both return for an OOM.
 pub const OUT_OF_MEMORY: u32 = 2;
@@ -162,13 +164,19 @@ impl Event {
         Self::new(time, process, EventKind::Sample(sample))
     }
 
-    /// The event without a command's arguments, for output that may be shared.
+    /// The event without a command's arguments or a heap's dict keys, for output that may be shared.
     pub fn redacted(mut self) -> Self {
         if let EventKind::Fact(fact) = &mut self.kind
             && let Fact::Process { command, .. } = &mut **fact
             && !command.is_empty()
         {
             *command = super::title(command).split(' ').map(str::to_owned).collect();
+        }
+        if let EventKind::Fact(fact) = &mut self.kind
+            && let Some(Extension::Heap(mut walk)) = Extension::of(fact)
+        {
+            walk.redact();
+            **fact = Extension::Heap(walk).into();
         }
         self
     }

@@ -8,6 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::fact::Fact;
+use super::heap::{HeapWalk, WalkFailure};
 use super::resumed::ResumedProcess;
 use super::stack::{FrameId, StackId};
 
@@ -33,6 +34,15 @@ pub enum Extension {
     CollectorRecovered,
     /// The cause of the obstacle in the preceding [`Fact::Allocator`].
     AllocatorUnreadable(ReadFailure),
+    Heap(Box<HeapWalk>),
+    HeapUnreadable(WalkFailure),
+    /// `stack` was taken inside a call of the `nn.Module` at address `module`. It has the same
+    /// frames as `plain`, which stands for that stack in any module.
+    ModuleCall {
+        stack: StackId,
+        plain: StackId,
+        module: u64,
+    },
 }
 
 /// Why a process's allocator could not be read, where [`super::PoolReadError`] has no variant.

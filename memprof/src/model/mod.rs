@@ -8,6 +8,7 @@ mod event;
 mod extension;
 mod fact;
 mod gap;
+mod heap;
 mod identity;
 mod node;
 mod numbering;
@@ -29,6 +30,10 @@ pub use extension::{ExitStatus, Extension, ReadFailure};
 pub use fact::{Ending, Fact, FunctionId, Level, Library, LossReason, Region, SessionInfo};
 pub use gap::Gap;
 pub(crate) use gap::UNTRACED_ALLOCATIONS;
+pub use heap::{
+    DeviceHeap, HeapHolder, HeapPath, HeapTensor, HeapWalk, KeptBy, Keys, ModuleGroup, Role,
+    RoleBytes, WalkFailure, WalkReason,
+};
 pub use identity::Identity;
 pub use node::{CounterSource, GpuMemory, HostInfo, HostMemory, NodeReadings};
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};

@@ -38,8 +38,24 @@ pub struct PipelineConfig {
     pub alerts: AlertConfig,
     /// `None` turns the flight recorder off.
     pub flight_recorder: Option<FlightRecorderConfig>,
-    /// Whether to record commands without their arguments.
+    /// Whether to record commands without their arguments, and paths without their dict keys.
     pub redact_commands: bool,
+    pub heap: HeapPolicy,
+}
+
+/// When a process's heap is walked. All but the first walk it at an OOM and when it grows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum HeapPolicy {
+    Never,
+    /// Also at the start, once the job's loop has begun, and at the end.
+    #[default]
+    Trace,
+    /// Also when the handler asks.
+    OnDemand,
+    /// Walks are smaller, and a process's growth is looked into once in `cooldown`.
+    Agent {
+        cooldown: Duration,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -85,6 +101,14 @@ impl SessionConfig {
             pipeline,
             interval,
         })
+    }
+}
+
+impl PipelineConfig {
+    /// For a session that writes no recording or report, so that only a bundle can show holders.
+    pub fn with_walks_for_bundles(self) -> Self {
+        let is_wanted = self.heap != HeapPolicy::Never && self.flight_recorder.is_some();
+        Self { heap: if is_wanted { HeapPolicy::OnDemand } else { HeapPolicy::Never }, ..self }
     }
 }
 

@@ -117,7 +117,10 @@ pub fn run(config: &DiagnoseConfig) -> Result<Diagnosis> {
     bundle.add_json("diagnostic_summary.json", &legacy::diagnostic_summary(&totals, &summary))?;
     bundle.add(
         "dashboard.html",
-        view::plot::dashboard(&PlotData::of(Some(bundle::RECORDING.as_ref()), &ledger))?,
+        view::plot::dashboard_with(
+            &PlotData::of(Some(bundle::RECORDING.as_ref()), &ledger),
+            &summary.heaps,
+        )?,
     )?;
     bundle.add_json("summary.json", &summary)?;
     bundle.add(
@@ -156,12 +159,10 @@ fn bundle_path(output: Option<&Path>, name: &str) -> PathBuf {
 
 fn trace(config: &DiagnoseConfig, selection: &TargetSelection, bundle: &Bundle) -> Result<Ledger> {
     if config.duration.is_zero() {
-        let events: Vec<_> =
-            capture::snapshot(selection.target.roots(), !config.target.no_children)
-                .0
-                .into_iter()
-                .map(Event::redacted)
-                .collect();
+        let (mut events, _) =
+            capture::snapshot(selection.target.roots(), !config.target.no_children);
+        capture::read_heaps(&mut events);
+        let events: Vec<_> = events.into_iter().map(Event::redacted).collect();
         bundle.add_recording(&events)?;
         return Ok(Ledger::from_iter(&events));
     }

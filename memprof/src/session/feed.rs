@@ -11,41 +11,49 @@ use anyhow::{Result, anyhow};
 use tempfile::TempDir;
 
 use super::bundle::RECORDING;
-use super::config::{PipelineConfig, ProbeConfig, SessionConfig};
+use super::config::{HeapPolicy, PipelineConfig, ProbeConfig, SessionConfig};
 use super::handler::{SessionHandler, stop_if};
 use super::lifecycle::Session;
 use super::pipeline::EventPipeline;
 use super::selection::TargetSelection;
-use crate::analysis::{Detail, PlotData, Summary};
+use crate::analysis::{Detail, Plots, Report};
 use crate::files::input;
-use crate::model::Level;
+use crate::model::{Keys, Level};
 use crate::recording::Writer;
 use crate::view::top::TIMELINE_POINTS;
 
 pub struct Feed {
-    latest: Arc<Mutex<Arc<Summary>>>,
-    /// Requests for plot data. Dropping this sender ends the trace.
-    requests: Option<Sender<Sender<PlotData>>>,
+    latest: Arc<Mutex<Arc<Report>>>,
+    /// Dropping this sender ends the trace.
+    requests: Option<Sender<Request>>,
     thread: Option<JoinHandle<Result<()>>>,
     directory: TempDir,
 }
 
+enum Request {
+    Plots(Sender<Plots>),
+    WalkHeap(u32),
+}
+
 struct Publisher {
-    latest: Arc<Mutex<Arc<Summary>>>,
-    requests: Receiver<Sender<PlotData>>,
+    latest: Arc<Mutex<Arc<Report>>>,
+    requests: Receiver<Request>,
     interval: Duration,
     due: Instant,
 }
 
 impl Feed {
     pub fn start(selection: TargetSelection, level: Level, interval: Duration) -> Result<Self> {
-        let (latest, directory) = (Arc::<Mutex<Arc<Summary>>>::default(), tempfile::tempdir()?);
+        let (latest, directory) = (Arc::<Mutex<Arc<Report>>>::default(), tempfile::tempdir()?);
         let ((sender, requests), (attached, is_attached)) = (mpsc::channel(), mpsc::channel());
         let mut publisher =
             Publisher { latest: Arc::clone(&latest), requests, interval, due: Instant::now() };
         let path = directory.path().join(RECORDING);
         let thread = thread::spawn(move || {
-            let (probes, pipeline) = (ProbeConfig::at(level), PipelineConfig::default());
+            let heap =
+                if level == Level::Counters { HeapPolicy::OnDemand } else { HeapPolicy::Trace };
+            let (probes, pipeline) =
+                (ProbeConfig::at(level), PipelineConfig { heap, ..<_>::default() });
             let mut session =
                 Session::attach(SessionConfig::attach_to(&selection, probes, pipeline, interval)?)?;
             session.ignore_signals();
@@ -60,7 +68,7 @@ impl Feed {
         Ok(feed)
     }
 
-    pub fn summary(&self) -> Arc<Summary> {
+    pub fn summary(&self) -> Arc<Report> {
         Arc::clone(&self.latest.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
@@ -72,11 +80,18 @@ impl Feed {
         self.directory.path().join(RECORDING)
     }
 
-    pub fn plot_data(&self) -> Result<PlotData> {
+    pub fn plot_data(&self) -> Result<Plots> {
         let (reply, data) = mpsc::channel();
-        self.requests.iter().for_each(|requests| drop(requests.send(reply.clone())));
+        self.requests
+            .iter()
+            .for_each(|requests| drop(requests.send(Request::Plots(reply.clone()))));
         drop(reply);
         data.recv().or_else(|_| input::plot_data(&[self.recording()]))
+    }
+
+    /// A later summary will have the process's holders.
+    pub fn walk_heap(&self, pid: u32) {
+        self.requests.iter().for_each(|requests| drop(requests.send(Request::WalkHeap(pid))));
     }
 
     pub fn stop(&mut self) -> Result<()> {
@@ -97,7 +112,7 @@ impl SessionHandler for Publisher {
     fn on_tick(&mut self, pipeline: &mut EventPipeline) -> ControlFlow<()> {
         let start = Instant::now();
         if start >= self.due {
-            let summary = Summary::of(
+            let summary = Report::of(
                 None,
                 &pipeline.ledger,
                 Detail { timeline_points: Some(TIMELINE_POINTS), ..Detail::default() },
@@ -106,7 +121,17 @@ impl SessionHandler for Publisher {
             self.due = start + (self.interval / 2).max(start.elapsed() * 10);
         }
         let request = self.requests.try_recv();
-        request.iter().for_each(|reply| drop(reply.send(PlotData::of(None, &pipeline.ledger))));
+        match &request {
+            Ok(Request::Plots(reply)) => {
+                drop(reply.send(Plots::of(None, &pipeline.ledger, Keys::Shown)))
+            }
+            Ok(Request::WalkHeap(pid)) => pipeline
+                .ledger
+                .process_with_pid(*pid)
+                .into_iter()
+                .for_each(|it| pipeline.heap_schedule.request(it.id)),
+            Err(_) => {}
+        }
         stop_if(matches!(request, Err(TryRecvError::Disconnected)))
     }
 }

@@ -11,16 +11,18 @@ use serde_json::{Value, json};
 
 use super::bundle::{self, Bundle, BundleKind};
 use super::config::FlightRecorderConfig;
-use crate::analysis::{self, Detail, Kind, OomCounter, PlotData, Summary};
+use crate::analysis::{self, Detail, Kind, OomCounter, Plots, Summary};
 use crate::export::legacy;
 use crate::files::output;
 use crate::ledger::{Ledger, Process};
-use crate::model::{Event, Fact, ProcessId, title};
+use crate::model::{Event, Fact, Keys, Library, ProcessId, title};
 use crate::view;
 
 const BUNDLE_PREFIX: &str = "oom_dump_";
 /// The readings that an OOM triggers take this long to arrive.
 const WRITE_DELAY: Duration = Duration::from_millis(300);
+/// A bundle waits this long for the heap walk that its OOM triggers.
+const WALK_TIMEOUT: Duration = Duration::from_secs(2);
 /// A job that goes on must not push its OOM out of the buffer before the bundle is written.
 const EXTRA_EVENTS_WHILE_PENDING: usize = 1 << 20;
 /// The rate limit allows this many bundles at once, and then one in each interval.
@@ -29,6 +31,8 @@ const RATE_LIMIT_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct FlightRecorder {
     config: FlightRecorderConfig,
+    /// Whether a heap walk follows an OOM.
+    awaits_walks: bool,
     /// The state before the first of `recent`.
     earlier: Ledger,
     recent: VecDeque<Event>,
@@ -57,11 +61,12 @@ impl RateLimit {
 }
 
 impl FlightRecorder {
-    pub fn new(config: FlightRecorderConfig) -> Result<Self> {
+    pub fn new(config: FlightRecorderConfig, awaits_walks: bool) -> Result<Self> {
         // An unwritable directory must fail now, not at the OOM.
         Bundle::begin(&config.directory)?;
         Ok(Self {
             config,
+            awaits_walks,
             earlier: Ledger::default(),
             recent: VecDeque::new(),
             forgotten: 0,
@@ -101,7 +106,10 @@ impl FlightRecorder {
         self.earlier.retain_processes(|it| it.exited.is_none() && ledger.process(it.id).is_some());
         let due: Vec<_> = self
             .pending
-            .extract_if(.., |_, (since, _)| is_last || since.elapsed() >= WRITE_DELAY)
+            .extract_if(.., |&id, (since, _)| {
+                let awaits_walk = self.awaits_walks && ledger.process(id).is_some_and(lacks_walk);
+                is_last || since.elapsed() >= if awaits_walk { WALK_TIMEOUT } else { WRITE_DELAY }
+            })
             .collect();
         for (process, (_, blocks)) in
             due.into_iter().filter_map(|(id, it)| Some((ledger.process(id)?, it)))
@@ -156,19 +164,21 @@ impl FlightRecorder {
             "command": title(&process.command),
             "event_count": legacy::FAILURE_EVENTS + 1,
         });
-        let mut data = PlotData::of(Some(Path::new(&name)), ledger);
+        let mut data = Plots::of(Some(Path::new(&name)), ledger, Keys::Folded);
         data.summary.recordings.iter_mut().for_each(|it| it.caveats.retain(analysis::is_loss));
         let legacy_files = legacy::failure_files(ledger, process, failure);
-        let post_mortem = json!({ "failure": failure, "findings": summary.findings });
+        let findings: Vec<_> =
+            summary.findings.iter().map(|it| data.heaps.finding_json(it)).collect();
+        let post_mortem = json!({ "failure": failure.map(|it| data.heaps.finding_json(it)), "findings": findings });
         let (config, earlier) = (self.config.clone(), self.writer.take());
         let write = move || {
             let bundle = Bundle::begin(&config.directory)?;
             bundle.add_recording(&events)?;
-            bundle.add("dashboard.html", view::plot::dashboard(&data)?)?;
+            bundle.add("dashboard.html", view::plot::dashboard_with(&data, &data.heaps)?)?;
             legacy_files.iter().try_for_each(|(name, contents)| bundle.add_json(name, contents))?;
             bundle.add_json("blocks.json", &blocks)?;
             bundle.add_json("postmortem.json", &post_mortem)?;
-            bundle.add("postmortem.txt", view::findings(&summary).to_string())?;
+            bundle.add("postmortem.txt", view::findings_with(&summary, &data.heaps).to_string())?;
             let path = bundle.finish(&config.directory.join(name), BundleKind::Oom, manifest)?;
             log::info!("Process {pid} ran out of memory: see {}", path.display());
             prune(&config, &path).map(|()| path)
@@ -181,6 +191,15 @@ impl FlightRecorder {
             write().map_err(warn).ok()
         }));
     }
+}
+
+/// Whether a running PyTorch job's last OOM has had no whole walk yet.
+fn lacks_walk(process: &Process) -> bool {
+    let (heap, oom) = (&process.heap, process.incidents.kept.last().map(|it| it.request.time));
+    let is_partial = heap.failure.is_none() && heap.walks.last().is_some_and(|walk| walk.is_cut);
+    process.framework == Some(Library::Torch)
+        && process.exited.is_none()
+        && (heap.last_attempt < oom || is_partial)
 }
 
 /// Deletes the oldest bundles past the limits, and nothing that memprof did not make.

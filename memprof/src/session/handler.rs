@@ -75,7 +75,8 @@ mod tests {
     use crate::testing::Trace;
 
     fn stops(target: &Target, trace: &Trace) -> bool {
-        let mut pipeline = EventPipeline::new(&<_>::default(), Duration::from_secs(1)).unwrap();
+        let mut pipeline =
+            EventPipeline::new(&<_>::default(), target, Duration::from_secs(1)).unwrap();
         pipeline.push(trace.events());
         UntilExit::new(target, None).on_tick(&mut pipeline).is_break()
     }

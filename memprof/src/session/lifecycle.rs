@@ -21,6 +21,7 @@ use crate::recording::{Recorder, Writer};
 use crate::view::{self, StatusLine};
 
 const TICK: Duration = Duration::from_millis(250);
+const LAST_WALKS_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A trace whose probes are attached, and that has yet to run.
 pub struct Session {
@@ -51,7 +52,7 @@ impl Session {
     /// Blocks the signals that the session handles, so call it before any thread starts.
     pub fn attach(config: SessionConfig) -> Result<Self> {
         let SessionConfig { target, commands, default_level, probes, pipeline, interval } = config;
-        let pipeline = EventPipeline::new(&pipeline, interval)?;
+        let pipeline = EventPipeline::new(&pipeline, &target, interval)?;
         let (clock, started) = (Clock::start(), SystemTime::now());
         let mut facts = vec![(ProcessId::NODE, Fact::Thresholds(pipeline.ledger.thresholds))];
         let wanted = probes.level.unwrap_or(default_level);
@@ -163,6 +164,7 @@ impl Session {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let (capture, outcome) = runtime.block_on(async {
             let mut capture = Capture::start(target, gpus, interval, clock, collector).await?;
+            capture.enable_walks(pipeline.heap_schedule.scope());
             handler.on_start();
             let status = StatusLine::new().filter(|_| shows_status);
             let outcome = event_loop(
@@ -174,6 +176,7 @@ impl Session {
                 duration,
             )
             .await;
+            walk_heaps_at_the_end(&mut capture, &mut pipeline, handler).await;
             capture.stop();
             while let Some(events) = capture.next().await {
                 handler.on_events(&mut pipeline, events);
@@ -244,8 +247,29 @@ async fn event_loop<H: SessionHandler>(
             () = &mut deadline, if duration.is_some() => break,
         }
         pipeline.capture = capture.health();
+        let due = pipeline.heap_schedule.due(&pipeline.ledger, std::time::Instant::now());
+        due.into_iter().for_each(|request| capture.walk_heap(request));
     }
     Ok(())
+}
+
+async fn walk_heaps_at_the_end(
+    capture: &mut Capture,
+    pipeline: &mut EventPipeline,
+    handler: &mut impl SessionHandler,
+) {
+    let (requests, now) =
+        (pipeline.heap_schedule.at_the_end(&pipeline.ledger), pipeline.ledger.duration);
+    requests.iter().for_each(|&request| capture.walk_heap(request));
+    let is_awaited = |ledger: &Ledger, id| {
+        ledger.process(id).is_some_and(|it| it.exited.is_none() && !it.heap.has_ended_since(now))
+    };
+    let deadline = Instant::now() + LAST_WALKS_TIMEOUT;
+    while requests.iter().any(|it| is_awaited(&pipeline.ledger, it.process))
+        && let Ok(Some(events)) = tokio::time::timeout_at(deadline, capture.next()).await
+    {
+        handler.on_events(pipeline, events);
+    }
 }
 
 /// A background job must not draw over the shell.

@@ -9,6 +9,7 @@ mod feed;
 mod flight_recorder;
 pub mod frameworks;
 mod handler;
+mod heap_schedule;
 pub mod launch;
 mod lifecycle;
 pub mod node;
@@ -19,7 +20,9 @@ mod signals;
 pub mod telemetry;
 pub mod top;
 
-pub use config::{AlertConfig, FlightRecorderConfig, PipelineConfig, ProbeConfig, SessionConfig};
+pub use config::{
+    AlertConfig, FlightRecorderConfig, HeapPolicy, PipelineConfig, ProbeConfig, SessionConfig,
+};
 pub use handler::{SessionHandler, UntilExit};
 pub use lifecycle::Session;
 pub use pipeline::EventPipeline;

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::alerts::AlertDispatcher;
-use super::config::PipelineConfig;
+use super::config::{HeapPolicy, PipelineConfig};
 use super::flight_recorder::FlightRecorder;
-use crate::capture::CaptureHealth;
+use super::heap_schedule::HeapSchedule;
+use crate::capture::{CaptureHealth, Target};
 use crate::ledger::Ledger;
 use crate::model::{Event, Fact, Nanos, ProcessId};
 use crate::recording::Recorder;
@@ -16,6 +17,7 @@ use crate::recording::Recorder;
 pub struct EventPipeline {
     pub ledger: Ledger,
     pub capture: CaptureHealth,
+    pub(super) heap_schedule: HeapSchedule,
     recorder: Option<Recorder>,
     redact_commands: bool,
     alerts: AlertDispatcher,
@@ -25,16 +27,25 @@ pub struct EventPipeline {
 }
 
 impl EventPipeline {
-    pub(super) fn new(config: &PipelineConfig, interval: Duration) -> Result<Self> {
+    pub(super) fn new(
+        config: &PipelineConfig,
+        target: &Target,
+        interval: Duration,
+    ) -> Result<Self> {
         let mut ledger = Ledger::default();
         ledger.thresholds = config.alerts.thresholds;
         Ok(Self {
             ledger,
             capture: CaptureHealth::default(),
+            heap_schedule: HeapSchedule::new(config.heap, target.clone()),
             recorder: None,
             redact_commands: config.redact_commands,
             alerts: AlertDispatcher::new(config.alerts.clone(), interval),
-            flight_recorder: config.flight_recorder.clone().map(FlightRecorder::new).transpose()?,
+            flight_recorder: config
+                .flight_recorder
+                .clone()
+                .map(|it| FlightRecorder::new(it, config.heap != HeapPolicy::Never))
+                .transpose()?,
             interval,
             last_alert_check: None,
         })
@@ -115,7 +126,8 @@ mod tests {
     use crate::testing::scenarios::out_of_memory_job;
 
     fn apply(config: &PipelineConfig) -> Vec<Event> {
-        let mut pipeline = EventPipeline::new(config, Duration::from_secs(1)).unwrap();
+        let mut pipeline =
+            EventPipeline::new(config, &Target::Node, Duration::from_secs(1)).unwrap();
         pipeline.apply(out_of_memory_job().events())
     }
 

@@ -57,7 +57,7 @@ pub fn run(config: ServerConfig) -> Result<()> {
     // The job sends a line once it has allowed this process to read its memory.
     std::io::stdin().read_line(&mut String::new())?;
     let selection = TargetQuery::single(pid).resolve()?;
-    let probes = ProbeConfig::at_most(level);
+    let (probes, pipeline) = (ProbeConfig::at_most(level), pipeline.with_walks_for_bundles());
     let session =
         Session::attach(SessionConfig::attach_to(&selection, probes, pipeline, interval)?)?;
 

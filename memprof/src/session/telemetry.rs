@@ -61,7 +61,7 @@ pub fn run(
     let level = if pipeline.flight_recorder.is_some() { Level::Driver } else { Level::Counters };
     let (threshold, has_watchdog) =
         (pipeline.alerts.thresholds.bytes.take(), pipeline.alerts.watchdog);
-    let probes = ProbeConfig::at_most(level);
+    let (probes, pipeline) = (ProbeConfig::at_most(level), pipeline.with_walks_for_bundles());
     let session =
         Session::attach(SessionConfig::attach_to(&selection, probes, pipeline, interval)?)?;
     let start_message = format!("Tracking {}. Ctrl-C stops.", selection.description);

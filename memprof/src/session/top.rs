@@ -15,14 +15,14 @@ use super::diagnose::{self, Status, Tool};
 use super::feed::Feed;
 use super::selection::{TargetQuery, TargetSelection};
 use super::signals;
-use crate::analysis::{Detail, Summary};
+use crate::analysis::{Detail, Report};
 use crate::capture::Target;
 use crate::files::{input, output, plots};
 use crate::host::{Gpus, process};
 use crate::model::{HostInfo, Level};
 use crate::recording;
 use crate::view::plot::{Kind, Style};
-use crate::view::top::{self, Action, ScreenData, State};
+use crate::view::top::{self, Action, ScreenData, ScreenHeaps, State};
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_HOST_PROCESSES: usize = 20;
@@ -36,7 +36,7 @@ pub struct TopConfig {
 
 enum Source {
     Live(Feed),
-    File(PathBuf, Arc<Summary>),
+    File(PathBuf, Arc<Report>),
 }
 
 struct App {
@@ -60,7 +60,7 @@ pub fn run(config: &TopConfig) -> Result<()> {
                 Detail { timeline_points: Some(top::TIMELINE_POINTS), ..Detail::default() };
             Source::File(
                 path.clone(),
-                Arc::new(input::summary(std::slice::from_ref(path), detail)?.into_summary()),
+                Arc::new(input::summary(std::slice::from_ref(path), detail)?),
             )
         }
         None => {
@@ -122,11 +122,15 @@ impl App {
             let is_tracing = self.traced.as_ref().is_some_and(|it| it.1.is_running());
             let screen = ScreenData {
                 summary: &summary,
-                traced: traced.as_ref().map(|(pid, it)| (*pid, &**it)),
+                traced: traced.as_ref().map(|(pid, it)| (*pid, &***it)),
                 is_tracing,
                 is_live,
             };
-            terminal.draw(|frame| top::draw(frame, &self.state, &screen))?;
+            let heaps = ScreenHeaps {
+                main: &summary.heaps,
+                traced: &traced.as_ref().map_or(&summary, |it| &it.1).heaps,
+            };
+            terminal.draw(|frame| top::draw_with(frame, &self.state, &screen, heaps))?;
             if !std::io::stdout().is_terminal() {
                 return Ok(());
             }
@@ -134,7 +138,13 @@ impl App {
                 && let Input::Key(key) = input?
                 && key.kind == KeyEventKind::Press
             {
-                match self.state.press(key, &screen) {
+                let (opened, action) = (self.state.opened_pid(), self.state.press(key, &screen));
+                if let (None, Some(pid), Source::Live(feed)) =
+                    (opened, self.state.opened_pid(), &self.source)
+                {
+                    feed.walk_heap(pid);
+                }
+                match action {
                     Some(Action::Quit) => return Ok(()),
                     Some(action) => {
                         self.state.message =

@@ -3,9 +3,11 @@
 use std::fmt::{self, Formatter};
 
 use super::format::{self, bytes, count, counted, duration, location, plain, shortened};
+use super::holders::shapes;
 use super::training::write_training;
 use crate::analysis::{
-    AllocationStats, DeviceName, DeviceSummary, ProcessSummary, RangeSummary, SiteSummary,
+    AllocationStats, DeviceName, DeviceSummary, Heaps, ProcessSummary, RangeSummary, SiteHolders,
+    SiteSummary,
 };
 use crate::model::Frame;
 
@@ -14,7 +16,12 @@ const TOP_SITES: usize = 4;
 const MAX_ROWS: usize = 8;
 const TEXT_WIDTH: usize = 64;
 
-pub fn write_attribution(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
+pub fn write_attribution(
+    out: &mut Formatter,
+    process: &ProcessSummary,
+    heaps: &Heaps,
+) -> fmt::Result {
+    let row = |site: &SiteSummary| site_row(site, heaps.site(process, site));
     // Host tensors are reported only if they reach a quarter of the largest device's peak.
     let peak = |device: &DeviceSummary| device.peak_allocated_bytes.unwrap_or(0);
     let largest = process.devices.iter().map(peak).max().unwrap_or(0);
@@ -30,6 +37,7 @@ pub fn write_attribution(out: &mut Formatter, process: &ProcessSummary) -> fmt::
                 &format!("Who holds {}", device.device),
                 sites(true).collect(),
                 Some(device),
+                row,
             )?;
             process
                 .training
@@ -44,9 +52,10 @@ pub fn write_attribution(out: &mut Formatter, process: &ProcessSummary) -> fmt::
                 &format!("Outside the pool on {}", device.device),
                 sites(false).collect(),
                 None,
+                row,
             )?;
         } else if device.peak_driver_bytes >= Some(1 << 20) {
-            write_sites(out, "Pinned host memory", sites(false).collect(), None)?;
+            write_sites(out, "Pinned host memory", sites(false).collect(), None, row)?;
         }
     }
     Ok(())
@@ -58,6 +67,7 @@ fn write_sites(
     title: &str,
     sites: Vec<&SiteSummary>,
     totals: Option<&DeviceSummary>,
+    row: impl Fn(&SiteSummary) -> Vec<String>,
 ) -> fmt::Result {
     if sites.is_empty() {
         return Ok(());
@@ -76,7 +86,7 @@ fn write_sites(
         vec![bytes(Some(live)), bytes(Some(at_peak)), String::new(), String::new(), label]
     };
 
-    let mut rows: Vec<_> = shown.iter().map(|site| site_row(site)).collect();
+    let mut rows: Vec<_> = shown.iter().map(|site| row(site)).collect();
     if shown.len() < sites.len() {
         let [live, at_peak, _] =
             measures.map(|measure| sum(&sites, measure) - sum(&shown, measure));
@@ -110,7 +120,7 @@ fn min_among_top(values: impl Iterator<Item = u64>) -> u64 {
     values.get(TOP_SITES - 1).map_or(1, |&value| value.max(1))
 }
 
-fn site_row(site: &SiteSummary) -> Vec<String> {
+fn site_row(site: &SiteSummary, seen: Option<&SiteHolders>) -> Vec<String> {
     let quoted = |prefix: &str, frame: &Frame| {
         let source = frame
             .source
@@ -135,6 +145,9 @@ fn site_row(site: &SiteSummary) -> Vec<String> {
     {
         let (heading, source) = quoted("\n  from ", user_frame);
         text += &(heading + &source);
+    }
+    if let Some(seen) = seen.filter(|seen| !seen.shapes.is_empty()) {
+        text += &format!("\n    {}", shapes(&seen.shapes));
     }
     let [live, at_peak, peak] =
         [site.live_bytes, site.bytes_at_peak, site.peak_bytes].map(|value| bytes(Some(value)));

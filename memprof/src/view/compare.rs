@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use super::findings::write_finding;
 use super::format::{self, UNKNOWN, bytes, location, plain, shortened, signed_bytes};
-use crate::analysis::{Change, Comparison};
+use crate::analysis::{Change, Comparison, Heaps};
 
 const MAX_SITES: usize = 10;
 
@@ -64,7 +64,10 @@ pub fn comparison(comparison: &Comparison) -> impl Display {
         if !comparison.new_findings.is_empty() {
             writeln!(out, "\nNew findings")?;
         }
-        comparison.new_findings.iter().try_for_each(|finding| write_finding(out, finding, None))?;
+        comparison
+            .new_findings
+            .iter()
+            .try_for_each(|finding| write_finding(out, finding, None, &Heaps::default()))?;
         if !comparison.caveats.is_empty() {
             writeln!(out, "\nWhat a recording cannot show")?;
         }

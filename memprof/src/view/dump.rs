@@ -7,11 +7,21 @@ use rustc_hash::FxHashMap;
 use super::breakdown::write_gpu_breakdowns;
 use super::findings::write_finding;
 use super::format::{self, UNKNOWN, bytes, count, counted, location, percent, plain};
+use super::holders::write_heaps;
 use super::totals::{write_legend, write_totals};
-use crate::analysis::{DeviceSummary, ProcessSummary, Summary, ThreadSummary};
+use crate::analysis::{DeviceSummary, Heaps, ProcessSummary, Report, Summary, ThreadSummary};
 use crate::model::BlockState;
 
+/// The dump, without what only a [`Report`] knows.
 pub fn dump(summary: &Summary) -> impl Display {
+    fmt::from_fn(move |out| write!(out, "{}", dump_with(summary, &Heaps::default(), false)))
+}
+
+pub fn full_dump(report: &Report) -> impl Display {
+    dump_with(report, &report.heaps, report.lists_tensors)
+}
+
+fn dump_with(summary: &Summary, heaps: &Heaps, lists_tensors: bool) -> impl Display {
     fmt::from_fn(move |out| {
         let processes: Vec<_> = summary.processes.iter().collect();
         if processes.is_empty() {
@@ -22,7 +32,10 @@ pub fn dump(summary: &Summary) -> impl Display {
         }
         for (index, process) in processes.iter().enumerate() {
             write!(out, "{}", if index > 0 { "\n" } else { "" })?;
-            write_process(out, process)?;
+            write_pools(out, process)?;
+            write_heaps(out, process, heaps, lists_tensors)?;
+            process.devices.iter().try_for_each(|device| write_blocks(out, device))?;
+            write_threads(out, &process.threads)?;
         }
         for recording in &summary.recordings {
             write_gpu_breakdowns(out, recording, &processes)?;
@@ -33,12 +46,12 @@ pub fn dump(summary: &Summary) -> impl Display {
             Ok(())
         } else {
             writeln!(out, "\nFindings")?;
-            summary.findings.iter().try_for_each(|it| write_finding(out, it, None))
+            summary.findings.iter().try_for_each(|it| write_finding(out, it, None, heaps))
         }
     })
 }
 
-fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
+fn write_pools(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
     write_totals(out, process)?;
     let number = |value: Option<u64>| value.map_or(UNKNOWN.into(), count);
     let row = |device: &DeviceSummary| {
@@ -67,8 +80,7 @@ fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
         ];
         write!(out, "\n{}", format::table(&header, &[0], rows))?;
     }
-    process.devices.iter().try_for_each(|device| write_blocks(out, device))?;
-    write_threads(out, &process.threads)
+    Ok(())
 }
 
 fn write_blocks(out: &mut Formatter, device: &DeviceSummary) -> fmt::Result {

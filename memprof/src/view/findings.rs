@@ -3,14 +3,21 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::format::{self, UNKNOWN, counted, location, plain, size, wrapped};
-use crate::analysis::{Finding, Optimization, PostMortem, Summary, is_loss};
+use super::holders::{holder_rows, write_rows};
+use crate::analysis::{Finding, Heaps, Optimization, PostMortem, Summary, is_loss};
 use crate::model::{Frame, Origin};
 
 const MAX_FINDINGS: usize = 20;
 const MAX_FRAMES: usize = 6;
+const MAX_OOM_HOLDERS: usize = 4;
 
 /// The findings, the recordings' caveats, and the scores and recommendations if they were computed.
 pub fn findings(summary: &Summary) -> impl Display {
+    fmt::from_fn(move |out| write!(out, "{}", findings_with(summary, &Heaps::default())))
+}
+
+/// Like [`findings`], and names the variables that hold the memory.
+pub fn findings_with(summary: &Summary, heaps: &Heaps) -> impl Display {
     fmt::from_fn(move |out| {
         writeln!(
             out,
@@ -22,7 +29,7 @@ pub fn findings(summary: &Summary) -> impl Display {
                 .hostname
                 .as_deref()
                 .filter(|_| summary.recordings.len() > 1);
-            write_finding(out, finding, host)?;
+            write_finding(out, finding, host, heaps)?;
         }
         if let Some(more @ 1..) = summary.findings.len().checked_sub(MAX_FINDINGS) {
             writeln!(
@@ -61,6 +68,7 @@ pub(super) fn write_finding(
     out: &mut Formatter,
     finding: &Finding,
     host: Option<&str>,
+    heaps: &Heaps,
 ) -> fmt::Result {
     let cause =
         finding.cause.map(|cause| format!(" ({})", <&str>::from(cause))).unwrap_or_default();
@@ -88,6 +96,14 @@ pub(super) fn write_finding(
     }
     write!(out, "{}", wrapped(&finding.summary, 4))?;
     finding.post_mortem.iter().try_for_each(|post_mortem| write_post_mortem(out, post_mortem))?;
+    match (heaps.at_oom(finding).filter(|it| !it.is_empty()), heaps.held_by(finding)) {
+        (Some(holders), _) => {
+            writeln!(out, "    Variables that held the most:")?;
+            write_rows(out, &holder_rows(&holders[..holders.len().min(MAX_OOM_HOLDERS)]), 4)?;
+        }
+        (None, Some(path)) => writeln!(out, "    Held by {}", plain(path))?,
+        (None, None) => {}
+    }
     write!(out, "{}", wrapped(&format!("Fix: {}", finding.advice), 4))
 }
 

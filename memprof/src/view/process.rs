@@ -4,16 +4,21 @@ use std::fmt::{self, Formatter};
 
 use super::attribution::write_attribution;
 use super::format::{self, UNKNOWN, bytes, count, counted, duration, location, plain};
+use super::holders::write_heaps;
 use super::totals::write_totals;
 use crate::analysis::{
-    CallSummary, DeviceName, DeviceSummary, Distribution, Point, ProcessSummary,
+    CallSummary, DeviceName, DeviceSummary, Distribution, Point, ProcessSummary, Report,
 };
 use crate::model::Frame;
 
 /// How many timeline points a summary needs for the report's sparklines.
 pub const TIMELINE_COLUMNS: usize = 48;
 
-pub(super) fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
+pub(super) fn write_process(
+    out: &mut Formatter,
+    process: &ProcessSummary,
+    report: &Report,
+) -> fmt::Result {
     writeln!(out)?;
     write_totals(out, process)?;
 
@@ -26,7 +31,8 @@ pub(super) fn write_process(out: &mut Formatter, process: &ProcessSummary) -> fm
         let header = ["Device", "Average", "Median size", "Largest", "Median lifetime", "Longest"];
         write!(out, "\n{}", format::table(&header, &[0], stats))?;
     }
-    write_attribution(out, process)?;
+    write_heaps(out, process, &report.heaps, report.lists_tensors)?;
+    write_attribution(out, process, &report.heaps)?;
     if !process.calls.is_empty() {
         let latency = |nanos: u64| duration(nanos as f64 / 1e9);
         let row = |call: &CallSummary| {

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::breakdown::write_gpu_breakdowns;
-use super::findings::findings;
+use super::findings::findings_with;
 use super::format::{self, UNKNOWN, bytes, counted, duration, plain};
 use super::jobs::write_job;
 use super::process::write_process;
@@ -21,15 +21,17 @@ const MIN_HOST_PEAK_BYTES: u64 = 256 << 20;
 
 /// The report, without what only a [`Report`] knows.
 pub fn report(summary: &Summary) -> impl Display {
-    report_with(summary, Vec::new())
+    fmt::from_fn(move |out| write!(out, "{}", report_with(summary, &Report::default())))
 }
 
 pub fn full_report(report: &Report) -> impl Display {
-    let exits = report.processes.iter().filter_map(|it| Some((it, report.exit_status(it)?)));
-    report_with(report, exits.filter(|&(_, status)| status != ExitStatus::Code(0)).collect())
+    report_with(report, report)
 }
 
-fn report_with(summary: &Summary, failed: Vec<(&ProcessSummary, ExitStatus)>) -> impl Display {
+/// `report` has what `summary` lacks.
+fn report_with(summary: &Summary, report: &Report) -> impl Display {
+    let exits = summary.processes.iter().filter_map(|it| Some((it, report.exit_status(it)?)));
+    let failed: Vec<_> = exits.filter(|&(_, status)| status != ExitStatus::Code(0)).collect();
     fmt::from_fn(move |out| {
         let count = summary.recordings.len();
         if count > MAX_RECORDINGS {
@@ -50,11 +52,11 @@ fn report_with(summary: &Summary, failed: Vec<(&ProcessSummary, ExitStatus)>) ->
                 writeln!(out)?;
             }
             let processes = summary.processes.iter().filter(|process| process.recording == index);
-            write_recording(out, recording, processes.collect())?;
+            write_recording(out, recording, processes.collect(), report)?;
         }
         summary.jobs.iter().try_for_each(|job| write_job(out, job))?;
         write_failed_processes(out, &failed)?;
-        write!(out, "\n{}", findings(summary))
+        write!(out, "\n{}", findings_with(summary, &report.heaps))
     })
 }
 
@@ -84,6 +86,7 @@ fn write_recording(
     out: &mut Formatter,
     recording: &RecordingSummary,
     mut processes: Vec<&ProcessSummary>,
+    report: &Report,
 ) -> fmt::Result {
     write_heading(out, recording)?;
 
@@ -97,7 +100,7 @@ fn write_recording(
     processes.sort_by_key(|process| std::cmp::Reverse(peaks(process)));
     processes.truncate(MAX_PROCESSES);
     for process in &processes {
-        write_process(out, process)?;
+        write_process(out, process, report)?;
     }
     match total - processes.len() {
         _ if total == 0 => writeln!(out, "\nNo process used a GPU or a framework's allocator.")?,

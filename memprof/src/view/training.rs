@@ -19,7 +19,7 @@ pub fn write_training(out: &mut Formatter, training: &TrainingSummary) -> fmt::R
         columns.into_iter().map(|(name, size)| (name, bytes(Some(size)))).unzip();
     write!(
         out,
-        "\n  The peak by role, inferred from phase and lifetime\n{}",
+        "\n  The peak by role, from the heap or else inferred from phase and lifetime\n{}",
         format::table(&header, &[], [row])
     )?;
 

@@ -16,6 +16,7 @@ const LAYERS: &[&[&str]] = &[
     &["agent"],
     &["session"],
     &["files", "capture"],
+    &["heap"],
     &["allocator", "cpython"],
     &["binary", "host"],
     &["view", "export"],

@@ -25,7 +25,7 @@ pub(super) use self::pressure::peak_in_use;
 pub(super) use self::ranks::imbalances;
 use super::device_name::DeviceName;
 use super::device_view::{DeviceView, device_views};
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, Process};
 use crate::model::Thresholds;
 
 pub(super) fn find(ledger: &Ledger, thresholds: Thresholds) -> Vec<Finding> {
@@ -51,6 +51,12 @@ pub(super) fn find(ledger: &Ledger, thresholds: Thresholds) -> Vec<Finding> {
         pressure::find(&views, thresholds).filter(|it| !has_oom(it.device)).collect();
     findings.extend(pressure);
     findings
+}
+
+/// How much a process's leaks have gained so far, if it has any.
+pub fn growth_bytes(ledger: &Ledger, process: &Process) -> Option<u64> {
+    let leaks = device_views(ledger, process).flat_map(|view| leaks::find(&view));
+    leaks.map(|leak| leak.wasted_bytes).reduce(u64::saturating_add)
 }
 
 /// Puts the most severe findings first.

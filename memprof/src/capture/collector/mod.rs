@@ -2,7 +2,7 @@
 //! sends events to memprof over a socket. It exits when that socket closes.
 //!
 //! All code that loads eBPF or uses ptrace is in this directory. The collector also calls the
-//! readers that it shares with the unprivileged side: `capture::{pools, stacks, visibility}` and the
+//! readers that it shares with the unprivileged side: `capture::{heap, pools, stacks, visibility}` and the
 //! modules below `capture`.
 //!
 //! Every read of a job has a timeout, and the ring buffer is drained while one waits.
@@ -17,6 +17,7 @@
 mod attachments;
 mod connect;
 mod decode;
+mod heap_triggers;
 mod input;
 mod kernel;
 mod probes;
@@ -109,6 +110,12 @@ impl EventLoop {
                         self.tracer.poll_pools_soon();
                         self.last_sent = None;
                     }
+                    Input::Command(CollectorCommand::EnableWalks(scope)) => {
+                        self.tracer.heaps.scope = Some(scope)
+                    }
+                    Input::Command(CollectorCommand::WalkHeap(request)) => {
+                        self.tracer.heaps.walker.request(request, false)
+                    }
                     Input::Command(_) => is_last = true,
                     Input::Held { exiting: pid, release } => {
                         exiting.extend(pid);
@@ -125,7 +132,7 @@ impl EventLoop {
                 self.pending_samples += 1;
                 send(&self.socket, &CollectorMessage::SampleNow { process, is_exiting })?;
             }
-            if self.pending_samples == 0 {
+            if !self.tracer.heaps.is_awaited() && self.pending_samples == 0 {
                 self.held.clear();
             }
             if is_last {

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::attachments::Attachments;
 use super::decode::Decoder;
+use super::heap_triggers::RecentWalks;
 use super::kernel::Record;
 use super::probes::{Action, Hook, Probe};
 use super::process_info::PendingProcessInfo;
@@ -44,6 +45,7 @@ pub struct TracedProcess {
     pub needs_scan: bool,
     /// A gap has been recorded for its late probes.
     pub was_probed_late: bool,
+    pub walks: RecentWalks,
     pub image: ProcessImage,
 }
 
@@ -84,6 +86,15 @@ impl ProcessImage {
     pub fn allocates(&self) -> bool {
         !self.libraries.is_empty()
     }
+
+    pub fn has_torch(&self) -> bool {
+        self.libraries.contains(&Library::Torch)
+    }
+
+    /// Whether a framework's pool on a GPU has been read.
+    pub fn has_gpu_pool(&self) -> bool {
+        self.pools.as_ref().is_some_and(PoolMonitor::has_gpu_pool)
+    }
 }
 
 impl TracedProcess {
@@ -94,6 +105,7 @@ impl TracedProcess {
             main_thread_exited: false,
             needs_scan: false,
             was_probed_late: false,
+            walks: RecentWalks::default(),
             image: ProcessImage::new(id),
         }
     }

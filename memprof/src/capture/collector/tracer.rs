@@ -4,6 +4,7 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 
 use super::attachments::Attachments;
+use super::heap_triggers::HeapTriggers;
 use super::input::InputQueue;
 use super::kernel::{self, ProcessChange, ProcessEvent, ProcessWatcher, Record, RingBuffer};
 use super::probes::{MAX_PROBES, PROBES, ProbePolicy};
@@ -19,7 +20,10 @@ use crate::capture::timeouts::timeout_note;
 use crate::capture::{Clock, Target};
 use crate::host::job_timeout::{self, JobResource};
 use crate::host::{self, process};
-use crate::model::{Event, ExitStatus, Extension, Fact, Gap, Level, Library, Nanos, ProcessId};
+use crate::model::{
+    Event, EventKind, ExitStatus, Extension, Fact, Gap, Level, Library, Nanos, ProcessId,
+    WalkReason,
+};
 
 const MAX_BATCH_EVENTS: usize = 8192;
 const SLOW_INTERVAL_NANOS: u64 = 1_000_000_000;
@@ -31,6 +35,7 @@ const FILE_CHECK_NANOS: u64 = 100_000_000;
 pub type Sink<'a> = dyn FnMut(Vec<Event>, Nanos) -> Result<()> + 'a;
 
 pub struct Tracer {
+    pub heaps: HeapTriggers,
     target: Target,
     scope: TraceScope,
     clock: Clock,
@@ -42,6 +47,8 @@ pub struct Tracer {
     events: Vec<Event>,
     /// Processes that have hit an OOM or begun to tear down, and have yet to be sampled.
     sample_requests: Vec<ProcessId>,
+    /// The OOMs and the endings of this round.
+    walk_triggers: Vec<(ProcessId, WalkReason)>,
     /// The held processes whose exit status has yet to come.
     exiting: FxHashMap<u32, ProcessId>,
     is_function_named: [bool; MAX_PROBES],
@@ -88,6 +95,8 @@ impl Tracer {
             stacks: SharedStacks { catalog, retires_unused: whole_node, ..<_>::default() },
             exiting: FxHashMap::default(),
             sample_requests: Vec::new(),
+            walk_triggers: Vec::new(),
+            heaps: HeapTriggers::new(clock, hold),
             is_function_named: [false; MAX_PROBES],
             files_checked: 0,
             interval: interval.as_nanos() as Nanos,
@@ -137,6 +146,7 @@ impl Tracer {
             traced.info.read_command(time, &mut self.events);
         }
         self.poll_pools(time);
+        self.walk_heaps(time);
         self.report_timeouts(time);
         for id in exited {
             if self.processes.get(&id.pid()).is_some_and(|traced| traced.id == id) {
@@ -155,6 +165,7 @@ impl Tracer {
     /// Whether polling can slow down: only driver calls are probed, and none has come lately.
     pub fn is_idle(&self) -> bool {
         self.scope.level < Level::Tensor
+            && self.heaps.walker.is_idle()
             && self.interval >= SLOW_INTERVAL_NANOS
             && self.clock.now().saturating_sub(self.last_record_time) > SLOW_INTERVAL_NANOS
     }
@@ -201,6 +212,34 @@ impl Tracer {
 
     pub fn detach(self) {
         self.attachments.detach_all();
+    }
+
+    /// A data loader's worker is not walked, since it would then be slow to exit.
+    fn walk_heaps(&mut self, time: Nanos) {
+        for (id, reason) in self.walk_triggers.drain(..) {
+            let has_no_gpu_job = !self.scope.whole_node
+                && !self.processes.values().any(|it| it.image.has_gpu_pool());
+            let Some(traced) = self.processes.get_mut(&id.pid()).filter(|it| it.image.has_torch())
+            else {
+                continue;
+            };
+            let is_wanted = match reason {
+                WalkReason::End if self.scope.whole_node => false,
+                WalkReason::End => {
+                    traced.image.has_gpu_pool()
+                        || has_no_gpu_job
+                        || self.target.roots().contains(&id)
+                }
+                _ => true,
+            };
+            if is_wanted {
+                self.heaps.trigger(id, reason, &mut traced.walks);
+            }
+        }
+        // A process that has gone must not come back by a late event.
+        let is_traced = |id: ProcessId| self.processes.get(&id.pid()).is_some_and(|it| it.id == id);
+        let ended = self.heaps.walker.poll().into_iter().filter(|&(id, _)| is_traced(id));
+        self.events.extend(ended.map(|(id, fact)| Event::fact(time, id, fact)));
     }
 
     fn report_timeouts(&mut self, time: Nanos) {
@@ -305,13 +344,20 @@ impl Tracer {
         }
         let start = self.events.len();
         traced.on_record(time, record, probe, &mut self.stacks, &mut self.events);
-        let wants_sample = |event: &Event| {
-            event.kind.is_out_of_memory() || matches!(event.as_fact(), Some(Fact::Ending(_)))
-        };
-        if self.events[start..].iter().any(wants_sample)
-            && !self.sample_requests.contains(&traced.id)
-        {
-            self.sample_requests.push(traced.id);
+        for event in &self.events[start..] {
+            let is_ending = matches!(event.as_fact(), Some(Fact::Ending(_)));
+            if (is_ending || event.kind.is_out_of_memory())
+                && !self.sample_requests.contains(&traced.id)
+            {
+                self.sample_requests.push(traced.id);
+            }
+            // A pool may yet recover from a driver call that fails.
+            if is_ending || matches!(event.kind, EventKind::OutOfMemory { .. }) {
+                self.walk_triggers.push((
+                    traced.id,
+                    if is_ending { WalkReason::End } else { WalkReason::OutOfMemory },
+                ));
+            }
         }
     }
 

@@ -10,7 +10,9 @@ use crate::capture::libraries::library_at;
 use crate::capture::{symbols, visibility};
 use crate::cpython::{Build, Runtime};
 use crate::host::{self, JobFiles, Mapping, ProcessMemory, process};
-use crate::model::{Library, PoolReadError, ProcessId, ReadFailure, Vendor, Visibility};
+use crate::model::{
+    BlockTable, Device, Library, PoolReadError, ProcessId, ReadFailure, Vendor, Visibility,
+};
 
 /// Why an allocator cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +86,19 @@ impl AllocatorFinder {
 
     pub fn readers(&self) -> impl Iterator<Item = &dyn PoolReader> {
         self.readers.values().map(Box::as_ref)
+    }
+
+    /// The table of each pool that is in use and can be read by `deadline`.
+    pub fn block_tables(&self, deadline: Instant) -> BTreeMap<Device, BlockTable> {
+        let pools = self.readers().flat_map(|reader| {
+            let all = reader.totals(&self.memory).unwrap_or_default().into_iter();
+            all.filter(|totals| reader.is_used(totals)).map(move |totals| (reader, totals.device))
+        });
+        pools
+            .filter_map(|(reader, device)| {
+                Some((device, reader.block_table(&self.memory, device, deadline)?.1))
+            })
+            .collect()
     }
 
     pub fn is_searching(&self) -> bool {

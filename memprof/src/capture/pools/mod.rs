@@ -10,7 +10,8 @@ mod series;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use self::finder::{AllocatorFinder, Obstacle};
+pub use self::finder::AllocatorFinder;
+use self::finder::Obstacle;
 use self::series::PoolSeries;
 pub use self::series::PriorActivity;
 use crate::allocator::Totals;
@@ -100,6 +101,10 @@ impl PoolMonitor {
 
     pub fn has_pools(&self) -> bool {
         !self.series.is_empty()
+    }
+
+    pub fn has_gpu_pool(&self) -> bool {
+        !self.may_be_copy && self.series.keys().any(|&device| device != Device::Cpu)
     }
 
     pub fn interpreter(&self) -> Option<(Runtime, &ProcessMemory)> {

@@ -8,11 +8,14 @@ use crate::model::{Extension, Fact, Frame, FrameId, ProcessId, RangeId, Stack, S
 
 /// A job may put the step's number in each range's name.
 const MAX_RANGE_NAMES: usize = 4096;
+/// Past this many stacks, new ones are no longer told apart by their modules.
+const MAX_STACKS_FOR_MODULES: usize = 1 << 15;
 
 #[derive(Default)]
 pub struct Catalog {
     frames: Interner<Frame>,
-    stacks: Interner<Stack>,
+    /// Each stack, with the `nn.Module` that it was taken in, or 0.
+    stacks: Interner<(Stack, u64)>,
     ranges: Interner<String>,
     /// The process that asks for numbers now, if they are to be retired after its exit.
     pub user: Option<ProcessId>,
@@ -46,8 +49,21 @@ impl Catalog {
         if stack == Stack::default() {
             return 0;
         }
-        let define = |id, stack| self.definitions.push(Fact::Stack { id, stack });
-        self.stacks.intern(stack, self.user, define)
+        let define = |id, (stack, _)| self.definitions.push(Fact::Stack { id, stack });
+        self.stacks.intern((stack, 0), self.user, define)
+    }
+
+    /// The id of a stack that was taken in a call of the `nn.Module` at address `module`.
+    pub fn module_stack(&mut self, stack: Stack, module: u64) -> StackId {
+        let (plain, key) = (self.stack(stack.clone()), (stack, module));
+        let known = &self.stacks.ids;
+        if plain == 0 || known.len() >= MAX_STACKS_FOR_MODULES && !known.contains_key(&key) {
+            return plain;
+        }
+        self.stacks.intern(key, self.user, |id, (stack, _)| {
+            let call = Extension::ModuleCall { stack: id, plain, module };
+            self.definitions.extend([Fact::Stack { id, stack }, call.into()]);
+        })
     }
 
     pub fn range(&mut self, name: String) -> RangeId {

@@ -2,6 +2,7 @@
 //! `snapshot`. What only probes can supply is in the collector's own `stacks` module.
 
 mod catalog;
+mod cells;
 mod python;
 mod sources;
 

@@ -1,13 +1,14 @@
 //! Turns the Python stacks that the kernel sends into named frames.
 
 use bytemuck::Zeroable as _;
-use memprof_common::PythonStack;
 use memprof_common::python::{self, Buffer, Code, Frames};
+use memprof_common::{ModuleStack, PythonStack};
 use rustc_hash::FxHashMap;
 
 use super::catalog::Catalog;
+use super::cells::CellCache;
 use super::sources::SourceCache;
-use crate::cpython::{Build, Function};
+use crate::cpython::{Build, Function, Runtime};
 use crate::host::ProcessMemory;
 use crate::host::job_timeout::{self, JobResource};
 use crate::model::{Frame, FrameId, Origin, Stack, StackId};
@@ -25,6 +26,7 @@ pub struct PythonStacks {
     functions: FxHashMap<u64, Option<KnownFunction>>,
     /// Stacks by the id that the kernel gave them.
     stacks: FxHashMap<u64, KnownStack>,
+    cells: CellCache,
 }
 
 struct KnownFunction {
@@ -43,7 +45,8 @@ pub struct KnownStack {
 impl PythonStacks {
     pub fn new(pid: u32, build: Build, load_address: u64) -> Self {
         let (functions, stacks) = Default::default();
-        Self { pid, build, load_address, functions, stacks }
+        let cells = CellCache::new(pid, Runtime::new(build, load_address));
+        Self { pid, build, load_address, functions, stacks, cells }
     }
 
     pub fn define_code(&mut self, code: &Code) {
@@ -67,7 +70,7 @@ impl PythonStacks {
     /// The kernel has sent the code of all its frames by now.
     pub fn define_stack(
         &mut self,
-        sent: &PythonStack,
+        ModuleStack { stack: sent, module }: &ModuleStack,
         sources: &mut SourceCache,
         catalog: &mut Catalog,
     ) {
@@ -86,12 +89,17 @@ impl PythonStacks {
                 outermost = Some(code);
                 stack.frames.push(*frames.entry(instruction).or_insert_with(|| {
                     let (file, name) = (Some(function.file.clone()), Some(function.name.clone()));
-                    catalog.frame(sources.with_source_line(Frame {
+                    let frame = Frame {
                         function: name,
                         file,
                         line: function.line(instruction),
                         ..Frame::default()
-                    }))
+                    };
+                    catalog.frame(
+                        self.cells
+                            .locate(&frame)
+                            .unwrap_or_else(|| sources.with_source_line(frame)),
+                    )
                 }));
             }
         }
@@ -107,7 +115,7 @@ impl PythonStacks {
             sent.id,
             KnownStack {
                 starts_in_framework,
-                id: catalog.stack(stack.clone()),
+                id: catalog.module_stack(stack.clone(), *module),
                 stack,
                 epoch: sent.epoch,
             },
@@ -145,7 +153,8 @@ impl PythonStacks {
                 self.extend_line_table(frame.code, &table);
             }
         }
-        self.define_stack(&PythonStack { frames, ..PythonStack::zeroed() }, sources, catalog);
+        let stack = PythonStack { frames, ..PythonStack::zeroed() };
+        self.define_stack(&ModuleStack { stack, module: 0 }, sources, catalog);
         self.get(0).map_or(0, |known| known.id)
     }
 

@@ -56,9 +56,12 @@ impl SourceCache {
         let text = self.texts[path]
             .as_deref()
             .and_then(|text| text.lines().nth((line as usize).checked_sub(1)?));
-        frame.source = text.map(|text| {
-            text.trim_start_matches('\u{feff}').trim().chars().take(MAX_LINE_CHARS).collect()
-        });
+        frame.source = text.map(source_line);
         frame
     }
+}
+
+/// A line as a frame keeps it.
+pub fn source_line(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').trim().chars().take(MAX_LINE_CHARS).collect()
 }

@@ -1,4 +1,4 @@
-//! The flags for alerts and the flight recorder.
+//! The flags for heap walks, alerts and the flight recorder.
 
 use std::path::PathBuf;
 
@@ -8,10 +8,13 @@ use nix::sys::signal::Signal;
 
 use super::parse;
 use crate::model::Thresholds;
-use crate::session::{AlertConfig, FlightRecorderConfig, PipelineConfig};
+use crate::session::{AlertConfig, FlightRecorderConfig, HeapPolicy, PipelineConfig};
 
 #[derive(Args)]
 pub struct PipelineOptions {
+    /// Do not read the job's Python heap, which names the variables that hold its tensors
+    #[arg(long, help_heading = None::<&str>)]
+    no_heap: bool,
     #[command(flatten)]
     pub alerts: AlertOptions,
     #[command(flatten)]
@@ -30,7 +33,12 @@ impl PipelineOptions {
             alerts: self.alerts.config()?,
             flight_recorder: flags.oom_flight_recorder.then_some(config),
             redact_commands: false,
+            heap: self.heap_policy(HeapPolicy::Trace),
         })
+    }
+
+    pub fn heap_policy(&self, usual: HeapPolicy) -> HeapPolicy {
+        if self.no_heap { HeapPolicy::Never } else { usual }
     }
 }
 

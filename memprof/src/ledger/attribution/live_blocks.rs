@@ -16,6 +16,8 @@ pub(super) struct LiveBlock {
     pub step: u32,
     pub passes: u32,
     pub allocated_at: Nanos,
+    /// The role that a heap walk has found, as an index from 1. 0 is none.
+    pub label: u32,
 }
 
 /// The blocks lie outside the hash table, whose empty buckets and copy at each doubling would
@@ -34,6 +36,15 @@ impl LiveBlocks {
 
     pub fn get(&self, key: u64) -> Option<&LiveBlock> {
         Some(&self.slots[*self.slot_by_key.get(&key)? as usize])
+    }
+
+    pub fn get_mut(&mut self, key: u64) -> Option<&mut LiveBlock> {
+        Some(&mut self.slots[*self.slot_by_key.get(&key)? as usize])
+    }
+
+    /// The live blocks, among some that have been freed.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut LiveBlock> {
+        self.slots.iter_mut()
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (u64, &LiveBlock)> {

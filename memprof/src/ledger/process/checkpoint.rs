@@ -11,6 +11,7 @@ impl Process {
         // These two would place the memory of an unknown GPU, so they follow the memory.
         self.memory.checkpoint(out);
         self.visibility.iter().for_each(|it| out.push(Fact::Visibility(it.clone())));
+        self.heap.checkpoint().for_each(|fact| out.push(fact));
         self.usage.last_samples().for_each(|sample| out.push(EventKind::Sample(sample)));
         self.teardown.checkpoint(&self.usage, out);
         out.push(Fact::from(Extension::Resumed(ResumedProcess {

@@ -2,6 +2,7 @@
 
 use super::state::{ProbedLibrary, Process, ThreadStack};
 use crate::ledger::change_context::ChangeContext;
+use crate::ledger::heap::HeapHistory;
 use crate::ledger::notes::add_note;
 use crate::ledger::teardown::Teardown;
 use crate::ledger::{Phase, Stacks};
@@ -29,6 +30,7 @@ impl Process {
                 self.memory.clear(at);
                 (self.framework, self.obstacle, self.fork_filter) = (None, None, None);
                 self.read_failure = None;
+                self.heap = HeapHistory::default();
                 self.teardown = Teardown::default();
                 self.visibility = None;
                 self.libraries.iter_mut().for_each(|library| library.late = false);
@@ -95,6 +97,14 @@ impl Process {
                 None => add_note(&mut self.notes, text),
                 Some(Extension::Exit(status)) => self.exit_status = Some(status),
                 Some(Extension::AllocatorUnreadable(cause)) => self.read_failure = Some(cause),
+                Some(Extension::HeapUnreadable(failure)) => self.heap.fail(event.time, failure),
+                Some(Extension::Heap(walk)) => {
+                    walk.devices.iter().for_each(|it| {
+                        self.memory.pool(it.device).tensors.apply_roles(it, walk.started)
+                    });
+                    let accounts = &self.memory.accounts;
+                    self.heap.add(*walk, |device| Some(&accounts.get(&device)?.pool.tensors));
+                }
                 Some(Extension::Resumed(resumed)) => {
                     for device in &resumed.devices {
                         self.memory.resume(at, device);

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashSet;
 
 use crate::ledger::fork_filter::ForkFilter;
+use crate::ledger::heap::HeapHistory;
 use crate::ledger::memory::ProcessMemory;
 use crate::ledger::oom_events::OomEvents;
 use crate::ledger::teardown::Teardown;
@@ -45,6 +46,7 @@ pub struct Process {
     pub oom_kill: Option<(Nanos, Option<u64>)>,
     /// The process has allocated through a framework or on a GPU, and so is past its imports.
     pub is_at_work: bool,
+    pub(crate) heap: HeapHistory,
     /// The process was running during a gap or a loss of events.
     pub(in crate::ledger) has_missed_events: bool,
     pub(in crate::ledger) used_stacks: FxHashSet<StackId>,
@@ -94,6 +96,7 @@ impl Process {
             orphan: None,
             oom_kill: None,
             is_at_work: false,
+            heap: HeapHistory::default(),
             has_missed_events: false,
             used_stacks: FxHashSet::default(),
             exit_status: None,

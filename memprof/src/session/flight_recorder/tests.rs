@@ -6,7 +6,8 @@ use crate::testing::GIB;
 use crate::testing::scenarios::{leaking_job, out_of_memory_job};
 
 fn record(config: FlightRecorderConfig, events: &[Event]) -> Option<PathBuf> {
-    let (mut recorder, mut ledger) = (FlightRecorder::new(config).unwrap(), Ledger::default());
+    let (mut recorder, mut ledger) =
+        (FlightRecorder::new(config, false).unwrap(), Ledger::default());
     for event in events {
         ledger.apply(event);
         recorder.on_event(event, &ledger);

@@ -8,11 +8,22 @@ mod svg;
 use anyhow::{Result, ensure};
 
 pub use self::options::{Format, Kind, Metric, Palette, Style};
-use crate::analysis::{FunctionRow, PlotData, Point};
+use crate::analysis::{FunctionRow, Heaps, PlotData, Point};
 
 const MAX_PIXELS: f64 = 1e8;
 
 pub fn render(data: &PlotData, kind: Kind, format: Format, style: &Style) -> Result<Vec<u8>> {
+    render_with(data, &Heaps::default(), kind, format, style)
+}
+
+/// Like [`render`], and the dashboard names the variables that hold the memory.
+pub fn render_with(
+    data: &PlotData,
+    heaps: &Heaps,
+    kind: Kind,
+    format: Format,
+    style: &Style,
+) -> Result<Vec<u8>> {
     ensure!(
         !data.tracks.is_empty(),
         "there is nothing to plot, as no process's memory was recorded. Record again while the job runs"
@@ -31,7 +42,7 @@ pub fn render(data: &PlotData, kind: Kind, format: Format, style: &Style) -> Res
         "that image would have over 100 million pixels. Lower --size or --dpi"
     );
     match format {
-        Format::Html => page::html(data, kind, style).map(String::into_bytes),
+        Format::Html => page::html(data, heaps, kind, style).map(String::into_bytes),
         Format::Svg => svg::render(data, functions(data), kind, style).map(String::into_bytes),
         Format::Png => {
             let svg = svg::render(data, functions(data), kind, style)?;
@@ -43,7 +54,12 @@ pub fn render(data: &PlotData, kind: Kind, format: Format, style: &Style) -> Res
 /// The dashboard in the default style. Unlike [`render`], this succeeds with nothing to plot, as
 /// the page still shows the findings and caveats.
 pub fn dashboard(data: &PlotData) -> Result<String> {
-    page::html(data, Kind::Dashboard, &Style::default())
+    dashboard_with(data, &Heaps::default())
+}
+
+/// Like [`dashboard`], and names the variables that hold the memory.
+pub fn dashboard_with(data: &PlotData, heaps: &Heaps) -> Result<String> {
+    page::html(data, heaps, Kind::Dashboard, &Style::default())
 }
 
 /// The functions and ranges of the main track or, if it has none, of the first track that has any.

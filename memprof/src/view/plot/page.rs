@@ -1,10 +1,11 @@
 //! The dashboard: one HTML file that needs no network. Its script draws the JSON embedded here.
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::options::{Kind, Style};
-use crate::analysis::PlotData;
+use crate::analysis::{DeviceHolders, Heaps, PlotData, Track};
+use crate::view::{holders, modules};
 
 const SCRIPTS: [&str; 3] =
     [include_str!("page/common.js"), include_str!("page/charts.js"), include_str!("page/page.js")];
@@ -13,7 +14,7 @@ const MAX_RECORDINGS: usize = 64;
 /// Nothing may be fetched, whatever a name in the data says.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:";
 
-pub fn html(data: &PlotData, kind: Kind, style: &Style) -> Result<String> {
+pub fn html(data: &PlotData, heaps: &Heaps, kind: Kind, style: &Style) -> Result<String> {
     let summary = &data.summary;
     let hex = |[red, green, blue]: [u8; 3]| format!("#{red:02x}{green:02x}{blue:02x}");
     let earliest = summary.recordings.iter().map(|it| it.started).min().unwrap_or(0);
@@ -22,14 +23,18 @@ pub fn html(data: &PlotData, kind: Kind, style: &Style) -> Result<String> {
         let offset = if style.overlay { 0.0 } else { (recording.started - earliest) as f64 / 1e9 };
         json!({ "hostname": recording.hostname, "offset": offset, "summary": is_shown.then_some(recording) })
     });
-    let devices = data.tracks.iter().map(|track| {
-        let process = summary
-            .processes
-            .iter()
-            .find(|it| (it.recording, it.pid) == (track.recording, track.pid));
-        process
-            .and_then(|process| process.devices.iter().find(|device| device.device == track.device))
-    });
+    let process = |track: &Track| {
+        summary.processes.iter().find(|it| (it.recording, it.pid) == (track.recording, track.pid))
+    };
+    let devices = data
+        .tracks
+        .iter()
+        .map(|track| process(track)?.devices.iter().find(|device| device.device == track.device));
+    let holders = data
+        .tracks
+        .iter()
+        .map(|track| heaps.device(process(track)?, track.device).map(heap_tables));
+    let findings = summary.findings.iter().take(MAX_FINDINGS).map(|it| heaps.finding_json(it));
     let page_data = json!({
         "kind": kind,
         "overlay": style.overlay,
@@ -39,7 +44,8 @@ pub fn html(data: &PlotData, kind: Kind, style: &Style) -> Result<String> {
         "colors": style.palette.colors().into_iter().map(hex).collect::<Vec<_>>(),
         "heat": (0..=10).map(|step| hex(style.palette.heat(f64::from(step) / 10.0))).collect::<Vec<_>>(),
         "lostEvents": summary.lost_events,
-        "findings": &summary.findings[..summary.findings.len().min(MAX_FINDINGS)],
+        "findings": findings.collect::<Vec<_>>(),
+        "heaps": holders.collect::<Vec<_>>(),
         "recordings": recordings.collect::<Vec<_>>(),
         "jobs": summary.jobs.iter().map(crate::view::jobs::notes).collect::<Vec<_>>(),
         "tracks": data.tracks,
@@ -60,4 +66,18 @@ pub fn html(data: &PlotData, kind: Kind, style: &Style) -> Result<String> {
         include_str!("page/page.css"),
         SCRIPTS.concat()
     ))
+}
+
+/// The rows of the text report, so that both say the same.
+fn heap_tables(device: &DeviceHolders) -> Value {
+    let holder = |it: holders::HolderRow| json!([it.bytes, it.path, it.contents, it.note]);
+    let modules = device.modules.iter().flat_map(modules::rows);
+    json!({
+        "occasion": holders::occasion(&device.walk).trim_start_matches(", "),
+        "caveat": holders::caveat(&device.walk),
+        "holders": holders::rows(device).into_iter().map(holder).collect::<Vec<_>>(),
+        "isAtPeak": device.modules.as_ref().map(|tree| tree.is_at_peak),
+        "columns": modules::COLUMNS,
+        "modules": modules.map(|(bytes, label)| json!([bytes.columns(), label])).collect::<Vec<_>>(),
+    })
 }

@@ -3,7 +3,7 @@
 mod screen;
 mod state;
 
-pub use self::screen::draw;
+pub use self::screen::{ScreenHeaps, draw, draw_with};
 pub use self::state::{Action, ScreenData, State};
 #[doc(hidden)]
 pub use crate::compat::view::top::*;

@@ -10,16 +10,17 @@ use ratatui::widgets::{
 };
 
 use super::state::{Page, ProcessRow, ScreenData, State};
-use crate::analysis::{NodeDevice, Point, Severity, Summary};
+use crate::analysis::{Heaps, NodeDevice, Point, Severity};
 use crate::model::total;
 use crate::view::format::{self, bytes, duration, location, plain, size};
+use crate::view::holders::{occasion, rows as holder_rows, write_rows};
 
 const SPARK_WIDTH: usize = 12;
 const COLORS: [Color; 3] = [Color::Green, Color::Yellow, Color::Blue];
 const KEYS: &str = "⏎ sites  t trace  s save  p plot  d diagnose  o sort  / filter  ? help  q quit";
 const HELP: &str = "
   Up, Down   Select a process, or scroll
-  Enter      Show the call sites that hold its memory
+  Enter      Show the variables and call sites that hold its memory
   t          Start or stop tracing it at level tensor, which needs root
   s          Save the recording so far, in the current directory
   p          Save the dashboard
@@ -33,7 +34,20 @@ const HELP: &str = "
   Allocated is live tensors (green), reserved the framework's pool (yellow),
   and used all that the device charges (blue). A dash is unknown.";
 
+/// The heap walks of [`ScreenData`]'s two summaries.
+#[derive(Clone, Copy)]
+pub struct ScreenHeaps<'a> {
+    pub main: &'a Heaps,
+    pub traced: &'a Heaps,
+}
+
 pub fn draw(frame: &mut Frame, state: &State, data: &ScreenData) {
+    let none = &Heaps::default();
+    draw_with(frame, state, data, ScreenHeaps { main: none, traced: none });
+}
+
+/// Like [`draw`], and names the variables that hold the memory.
+pub fn draw_with(frame: &mut Frame, state: &State, data: &ScreenData, heaps: ScreenHeaps) {
     let [head, body, foot] =
         Layout::vertical([Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)])
             .areas(frame.area());
@@ -46,19 +60,23 @@ pub fn draw(frame: &mut Frame, state: &State, data: &ScreenData) {
         (Page::Findings, _) => {
             let summaries = data
                 .traced
-                .map(|it| it.1)
-                .filter(|it| !it.findings.is_empty())
+                .map(|it| (it.1, heaps.traced))
+                .filter(|it| !it.0.findings.is_empty())
                 .into_iter()
-                .chain([data.summary]);
+                .chain([(data.summary, heaps.main)]);
             frame.render_widget(
-                page(summaries.map(|it| crate::view::findings(it).to_string() + "\n").collect()),
+                page(
+                    summaries
+                        .map(|it| crate::view::findings_with(it.0, it.1).to_string() + "\n")
+                        .collect(),
+                ),
                 body,
             );
         }
         (Page::Sites, Some(row)) => {
-            frame.render_widget(sites(row, data).scroll((state.scroll, 0)), body)
+            frame.render_widget(sites(row, data, heaps).scroll((state.scroll, 0)), body)
         }
-        _ => overview(frame, body, state, data, &rows),
+        _ => overview(frame, body, state, data, &rows, notices(data, heaps)),
     }
     let footer = match &state.message {
         _ if state.is_editing_filter => format!("Filter: {}_", plain(&state.filter)).into(),
@@ -95,7 +113,14 @@ fn titled(title: String) -> Block<'static> {
         .title(format!(" {title} ").bold().not_dim())
 }
 
-fn overview(frame: &mut Frame, area: Rect, state: &State, data: &ScreenData, rows: &[ProcessRow]) {
+fn overview(
+    frame: &mut Frame,
+    area: Rect,
+    state: &State,
+    data: &ScreenData,
+    rows: &[ProcessRow],
+    notices: Vec<Line>,
+) {
     let devices: Vec<_> = data
         .summary
         .recordings
@@ -103,7 +128,6 @@ fn overview(frame: &mut Frame, area: Rect, state: &State, data: &ScreenData, row
         .enumerate()
         .flat_map(|(index, it)| it.devices.iter().map(move |device| (index, device)))
         .collect();
-    let notices = notices(data);
     let heights = [
         Constraint::Length((devices.len() as u16).min(area.height * 2 / 5)),
         Constraint::Length((rows.len().max(1) as u16).saturating_add(2).min(area.height * 2 / 5)),
@@ -249,10 +273,12 @@ fn timeline(frame: &mut Frame, area: Rect, (process, device): ProcessRow) {
     frame.render_widget(chart, area);
 }
 
-fn notices(data: &ScreenData) -> Vec<Line<'static>> {
-    let summaries: Vec<&Summary> =
-        data.traced.map(|it| it.1).into_iter().chain([data.summary]).collect();
-    let findings = summaries.iter().flat_map(|summary| &summary.findings).map(|finding| {
+fn notices(data: &ScreenData, heaps: ScreenHeaps) -> Vec<Line<'static>> {
+    let summaries =
+        data.traced.map(|it| (it.1, heaps.traced)).into_iter().chain([(data.summary, heaps.main)]);
+    let findings = summaries
+        .flat_map(|(summary, heaps)| summary.findings.iter().map(|it| (it, heaps.held_by(it))));
+    let findings = findings.map(|(finding, held_by)| {
         let color = match finding.severity {
             Severity::Critical => Color::Red,
             Severity::Warning => Color::Yellow,
@@ -261,7 +287,9 @@ fn notices(data: &ScreenData) -> Vec<Line<'static>> {
         let site = finding.site.as_ref().map(|site| location(site) + ": ").unwrap_or_default();
         Line::from(vec![
             format!(" {} ", finding.kind.name()).fg(color),
-            format!("{} {site}{}", finding.pid, plain(&finding.summary)).into(),
+            format!("{} ", finding.pid).into(),
+            held_by.map(|path| format!("held by {}, ", plain(path))).unwrap_or_default().bold(),
+            format!("{site}{}", plain(&finding.summary)).into(),
         ])
     });
     let alerts = data.summary.recordings.iter().flat_map(|recording| recording.alerts.iter().rev());
@@ -275,7 +303,11 @@ fn notices(data: &ScreenData) -> Vec<Line<'static>> {
     if lines.is_empty() { vec![" None so far.".dim().into()] } else { lines }
 }
 
-fn sites((process, device): ProcessRow, data: &ScreenData) -> Paragraph<'static> {
+fn sites(
+    (process, device): ProcessRow,
+    data: &ScreenData,
+    heaps: ScreenHeaps,
+) -> Paragraph<'static> {
     let traced = data
         .traced
         .and_then(|(_, summary)| summary.processes.iter().find(|it| it.pid == process.pid));
@@ -314,6 +346,23 @@ fn sites((process, device): ProcessRow, data: &ScreenData) -> Paragraph<'static>
             }
             .into(),
         ];
+    }
+    let holders = heaps
+        .main
+        .device(process, device.device)
+        .or_else(|| heaps.traced.device(traced?, device.device));
+    if let Some(holders) = holders {
+        let mut text = String::new();
+        let _ = write_rows(&mut text, &holder_rows(holders), 0);
+        let heading =
+            Line::from(format!(" Variables that hold it{}", occasion(&holders.walk))).dim();
+        lines.splice(
+            ..0,
+            [heading].into_iter().chain(text.lines().chain([""]).map(|it| it.to_owned().into())),
+        );
+    } else if let Some(failure) = heaps.main.failure(process) {
+        lines
+            .insert(0, Line::from(format!(" No variables are named: {}.", failure.reason())).dim());
     }
     Paragraph::new(lines).block(titled(format!(
         "Sites of {} on {}: {}",

@@ -104,6 +104,11 @@ impl State {
         None
     }
 
+    /// The process whose holders and sites are on the screen.
+    pub fn opened_pid(&self) -> Option<u32> {
+        self.selected.filter(|_| self.page == Page::Sites).map(|(pid, _)| pid)
+    }
+
     fn toggle_page(&mut self, page: Page) {
         (self.page, self.scroll) = (if self.page == page { Page::Overview } else { page }, 0);
     }

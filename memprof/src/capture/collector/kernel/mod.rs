@@ -20,7 +20,7 @@ use aya::programs::UProbe;
 use aya::programs::uprobe::{UProbeAttachPoint, UProbeScope};
 use aya::util::KernelVersion;
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
-use memprof_common::{Cookie, Interpreter, Settings, python};
+use memprof_common::{Cookie, Interpreter, Settings, TracedInterpreter, python};
 
 pub use self::activity::AttachActivity;
 pub use self::links::{Link, LinkCloser};
@@ -42,7 +42,7 @@ pub struct Programs {
     /// `None` where each probe needs a perf event of its own.
     multi: Option<multi::MultiPrograms>,
     /// Each process's interpreter by PID, or why this kernel cannot give Python stacks.
-    interpreters: Result<HashMap<MapData, u32, [u64; 7]>, String>,
+    interpreters: Result<HashMap<MapData, u32, [u64; 8]>, String>,
     last_seed: u64,
 }
 
@@ -156,7 +156,11 @@ impl Programs {
         };
         let interpreters = self.interpreters.as_mut().map_err(|reason| reason.clone())?;
         interpreters
-            .insert(pid, bytemuck::cast::<_, [u64; 7]>(interpreter), 0)
+            .insert(
+                pid,
+                bytemuck::cast::<_, [u64; 8]>(TracedInterpreter { interpreter, module_call: 0 }),
+                0,
+            )
             .map_err(|error| error.to_string())
     }
 

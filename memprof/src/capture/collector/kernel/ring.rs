@@ -10,7 +10,7 @@ use aya::Ebpf;
 use aya::maps::{Array, MapData, RingBuf};
 use aya_log::EbpfLogger;
 use memprof_common::{
-    Header, Hit, Loss, Name, NativePage, PythonCode, PythonLineTable, PythonStack, Return,
+    Header, Hit, Loss, ModuleStack, Name, NativePage, PythonCode, PythonLineTable, Return,
 };
 
 use crate::model::LossReason;
@@ -20,7 +20,7 @@ pub enum Record {
     Hit(Hit),
     Return(Return),
     Name(Box<Name>),
-    PythonStack(Box<PythonStack>),
+    PythonStack(Box<ModuleStack>),
     PythonCode(Box<PythonCode>),
     PythonLineTable { header: Header, code: u64, bytes: Vec<u8> },
     NativePage(Box<NativePage>),
@@ -52,7 +52,7 @@ impl Record {
         match self {
             Self::Hit(hit) | Self::Return(Return { entry: hit, .. }) => &hit.header,
             Self::Name(name) => &name.header,
-            Self::PythonStack(stack) => &stack.header,
+            Self::PythonStack(record) => &record.stack.header,
             Self::PythonCode(code) => &code.header,
             Self::PythonLineTable { header, .. } => header,
             Self::NativePage(page) => &page.header,
@@ -166,7 +166,7 @@ mod tests {
         assert!(matches!(parse(bytes_of(&Hit::zeroed())), Some(Record::Hit(_))));
         assert!(matches!(parse(bytes_of(&Return::zeroed())), Some(Record::Return(_))));
         assert!(matches!(parse(bytes_of(&Name::zeroed())), Some(Record::Name(_))));
-        assert!(matches!(parse(bytes_of(&PythonStack::zeroed())), Some(Record::PythonStack(_))));
+        assert!(matches!(parse(bytes_of(&ModuleStack::zeroed())), Some(Record::PythonStack(_))));
         assert!(matches!(parse(bytes_of(&PythonCode::zeroed())), Some(Record::PythonCode(_))));
         assert!(matches!(parse(bytes_of(&NativePage::zeroed())), Some(Record::NativePage(_))));
         assert!(parse(bytes_of(&Header::zeroed())).is_none());

@@ -60,6 +60,7 @@ function finding(it) {
     el("h2", {}, el("span", {}, it.severity), name[0].toUpperCase() + name.slice(1), " ", el("small", {}, who)),
     el("p", {}, it.summary),
     code.length && el("code", {}, code.join("\n")),
+    it.held_by && el("p", { className: "held-by" }, el("b", {}, it.post_mortem ? "Most is held by: " : "Held by: "), el("var", {}, it.held_by)),
     el("p", {}, el("b", {}, "Fix: "), it.advice),
   );
 }
@@ -118,6 +119,25 @@ function segmentMap(track, cache) {
   return rows.length && section("Segments and free blocks", note, el("div", { className: "map" }, rows));
 }
 
+function holders(heap) {
+  const largest = Math.max(...heap.holders.map(([bytes]) => bytes));
+  const row = ([bytes, path, contents, note]) => el("tr", {},
+    el("td", { className: "size" }, size(bytes)),
+    el("td", { className: "share" }, bar([[path, bytes, contents ? color(0) : "var(--muted)"]], (100 * bytes) / largest)),
+    el("td", {}, el(contents ? "code" : "span", {}, path), note && el("div", { className: "muted" }, note)),
+    el("td", { className: "muted" }, contents),
+  );
+  const table = el("table", { id: "holders" }, heap.holders.map(row));
+  return heap.holders.length && section("Variables that hold the memory", heap.occasion, table, heap.caveat && el("p", { className: "muted" }, heap.caveat));
+}
+
+function modules(heap) {
+  const line = (tag, sizes, label) => el("tr", {}, el(tag, { className: "tree" }, label), sizes.map((text) => el(tag, { className: "size" }, text)));
+  const rows = heap.modules.map(([sizes, label]) => line("td", sizes.map((bytes) => bytes && size(bytes)), label));
+  const table = el("table", { id: "modules" }, line("th", heap.columns.slice(0, -1), heap.columns.at(-1)), rows);
+  return rows.length && section("By module", heap.isAtPeak ? "at the peak" : heap.occasion, el("div", { className: "scroll" }, table));
+}
+
 function comparisonSection(track) {
   const options = ["memory_allocated", "peak_memory", "execution_time"].map((value) => el("option", { value }, value.replace("_", " ")));
   const metric = Object.assign(el("select", { ariaLabel: "Metric" }, options), { value: DATA.metric });
@@ -134,7 +154,10 @@ function details() {
   }
   const flameSection = (id, title, boxes) => boxes.length && section(title, "click a box to zoom", chart(id, () => flame(boxes)));
   const pair = (...sections) => sections.some((it) => it) && el("div", { className: "pair" }, sections);
+  const heap = DATA.heaps[selected];
   return [
+    heap && holders(heap),
+    heap && modules(heap),
     track.layers.length && section("Memory by call site", "at the peak of each interval", chart("layers", () => layers(track))),
     pair(flameSection("peak", "At the peak", track.flame_at_peak), flameSection("end", "Still held at the end", track.flame_at_end)),
     pair(breakdown(track, device), segmentMap(track, device.cache)),

@@ -1,0 +1,266 @@
+//! The variables that hold one device's memory, by a process's heap walks.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::device_view::DeviceView;
+use super::module_tree::{ModuleTree, module_tree};
+use super::units::seconds;
+use crate::ledger::AllocationSite;
+use crate::model::{
+    Device, DeviceHeap, Frame, HeapHolder, HeapPath, HeapWalk, KeptBy, Keys, Nanos, Role,
+    WalkReason, total,
+};
+
+/// A walk that starts this long after an OOM no longer describes it.
+const OOM_WINDOW: Nanos = 10_000_000_000;
+/// An OOM that was only counted is stamped a little after the poll that saw it.
+const OOM_SLACK: Nanos = 100_000_000;
+const MAX_OOM_HOLDERS: usize = 8;
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct HolderSummary {
+    pub path: String,
+    pub bytes: u64,
+    pub tensors: u64,
+    pub dtype: Option<String>,
+    pub shape: Option<Vec<u64>>,
+    pub kept_by: Option<KeptBy>,
+    pub graph_bytes: u64,
+    pub view_bytes: Option<u64>,
+    pub model: Option<String>,
+    pub owner: Option<String>,
+    pub freed_bytes: Option<u64>,
+    pub also_held_by: Vec<String>,
+}
+
+/// When a device's holders were read, and how much they explain.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct WalkSummary {
+    pub seconds: f64,
+    pub reason: WalkReason,
+    pub objects: u64,
+    pub is_cut: bool,
+    pub was_busy: bool,
+    pub explained_bytes: u64,
+    /// The part of `explained_bytes` whose holders are too small to be listed.
+    pub omitted_bytes: u64,
+    /// Null if the pool's block table is unknown, as it is for the host.
+    pub unexplained_bytes: Option<u64>,
+    /// The holder that has gained the most between two walks.
+    pub growing: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TensorSummary {
+    pub name: String,
+    pub bytes: u64,
+    pub dtype: Option<String>,
+    pub shape: Option<Vec<u64>>,
+    pub role: Option<Role>,
+    /// Null unless the allocation was traced.
+    pub site: Option<Frame>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ShapeSummary {
+    pub dtype: Option<String>,
+    pub shape: Vec<u64>,
+    pub blocks: u64,
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SiteHolders {
+    pub held_by: Option<String>,
+    pub shapes: Vec<ShapeSummary>,
+}
+
+/// The places of a site's frame and of its user's frame.
+type SiteKey = [Option<(Option<String>, Option<u32>, Option<String>)>; 2];
+
+#[derive(Clone, Debug)]
+pub struct DeviceHolders {
+    /// By the last walk, largest first.
+    pub held_by: Vec<HolderSummary>,
+    pub walk: WalkSummary,
+    pub tensors: Vec<TensorSummary>,
+    pub modules: Option<ModuleTree>,
+    sites: BTreeMap<SiteKey, SiteHolders>,
+    /// The time of each OOM, and the largest holders then.
+    ooms: Vec<(f64, Vec<HolderSummary>)>,
+}
+
+impl DeviceHolders {
+    /// `None` if no walk has covered the device.
+    pub(super) fn of(view: &DeviceView, keys: Keys) -> Option<Self> {
+        let (history, device) = (&view.process.heap, view.device());
+        let walks: Vec<_> =
+            history.walks.iter().filter_map(|it| Some((it, it.device(device)?))).collect();
+        let walk = history.walks.last().filter(|_| device == Device::Cpu || !walks.is_empty())?;
+        let none = DeviceHeap::empty(device);
+        let heap = walk.device(device).unwrap_or(&none);
+        let frame = |id: Option<_>| view.ledger.stacks.frame(id?);
+        let key = |site: &AllocationSite| site_key(frame(site.frame), frame(site.user_frame));
+
+        let tensors = heap.tensors.iter().map(|tensor| TensorSummary {
+            name: tensor.name.as_ref().map(|name| keys.text(name)).unwrap_or_default(),
+            bytes: tensor.bytes,
+            dtype: tensor.dtype.clone(),
+            shape: tensor.shape.clone(),
+            role: tensor.role,
+            site: history
+                .tensor_sites
+                .get(&(device, tensor.address))
+                .and_then(|it| frame(it.frame))
+                .cloned(),
+        });
+        let sites =
+            history.sites.iter().filter(|((on, site), _)| *on == device && site.frame.is_some());
+        let sites = sites.map(|((_, site), seen)| {
+            let shapes = seen.shapes.iter().cloned().map(|(dtype, shape, blocks)| ShapeSummary {
+                dtype,
+                shape,
+                blocks,
+            });
+            (
+                key(site),
+                SiteHolders {
+                    held_by: seen.holder.as_ref().map(|it| keys.text(it)),
+                    shapes: shapes.collect(),
+                },
+            )
+        });
+        let ooms =
+            view.process.incidents.kept.iter().map(|oom| oom.request.time).filter_map(|time| {
+                let mut largest = by_model(&summarize(at_oom(&walks, time)?, keys));
+                largest.truncate(MAX_OOM_HOLDERS);
+                Some((seconds(time), largest))
+            });
+        Some(Self {
+            held_by: summarize(heap, keys),
+            walk: WalkSummary {
+                seconds: seconds(walk.started),
+                reason: walk.reason,
+                objects: walk.objects,
+                is_cut: walk.is_cut,
+                was_busy: walk.was_busy,
+                explained_bytes: heap.explained(),
+                omitted_bytes: heap.omitted,
+                unexplained_bytes: heap.allocated.map(|all| all.saturating_sub(heap.explained())),
+                growing: growing(&walks).map(|path| keys.text(path)),
+            },
+            tensors: tensors.collect(),
+            modules: module_tree(view, &walks, keys),
+            sites: sites.collect(),
+            ooms: ooms.collect(),
+        })
+    }
+
+    /// Keeps only the largest holders.
+    pub(super) fn make_brief(&mut self, max_holders: usize) {
+        let rest = self.held_by.split_off(max_holders.min(self.held_by.len()));
+        self.walk.omitted_bytes =
+            total(rest.iter().map(|it| it.bytes).chain([self.walk.omitted_bytes]));
+        self.held_by.shrink_to_fit();
+        (self.tensors, self.modules) = Default::default();
+        self.sites.values_mut().for_each(|site| site.shapes = Vec::new());
+    }
+
+    pub fn site(&self, frame: Option<&Frame>, user_frame: Option<&Frame>) -> Option<&SiteHolders> {
+        self.sites.get(&site_key(frame, user_frame))
+    }
+
+    /// The largest holders at the OOM of this time, with each model as one.
+    pub fn at_oom(&self, seconds: f64) -> Option<&[HolderSummary]> {
+        self.ooms.iter().find(|it| it.0 == seconds).map(|it| &it.1[..])
+    }
+}
+
+/// The holders, with those of each model merged into one, largest first.
+pub fn by_model(holders: &[HolderSummary]) -> Vec<HolderSummary> {
+    let mut merged: Vec<HolderSummary> = Vec::new();
+    for holder in holders {
+        let Some(model) =
+            merged.iter_mut().find(|it| it.model.is_some() && it.model == holder.model)
+        else {
+            let path = holder.model.as_ref().unwrap_or(&holder.path).clone();
+            merged.push(HolderSummary { path, ..holder.clone() });
+            continue;
+        };
+        model.bytes = model.bytes.saturating_add(holder.bytes);
+        model.tensors = model.tensors.saturating_add(holder.tensors);
+        model.dtype.take_if(|it| Some(&*it) != holder.dtype.as_ref());
+        model.shape.take_if(|it| Some(&*it) != holder.shape.as_ref());
+    }
+    merged.sort_by_key(|holder| std::cmp::Reverse(holder.bytes));
+    merged
+}
+
+fn summarize(heap: &DeviceHeap, keys: Keys) -> Vec<HolderSummary> {
+    let text = |path: &HeapPath| keys.text(path);
+    let summarize = |holder: &HeapHolder| HolderSummary {
+        path: text(&holder.path),
+        bytes: holder.bytes,
+        tensors: holder.tensors,
+        dtype: holder.dtype.clone(),
+        shape: holder.shape.clone(),
+        kept_by: holder.kept_by,
+        graph_bytes: holder.graph_bytes,
+        view_bytes: holder.view_bytes,
+        model: holder.model.as_ref().map(text),
+        owner: holder.owner.as_ref().map(text),
+        freed_bytes: holder.freed_bytes,
+        also_held_by: holder.also_held_by.iter().map(text).collect(),
+    };
+    heap.holders.iter().map(summarize).collect()
+}
+
+fn site_key(frame: Option<&Frame>, user_frame: Option<&Frame>) -> SiteKey {
+    [frame, user_frame].map(|it| {
+        it.map(|it| (it.file.clone().or(it.library.clone()), it.line, it.function.clone()))
+    })
+}
+
+/// The walk that explains the most of an OOM. One at the job's end counts, as a traceback keeps
+/// the frames that failed.
+fn at_oom<'a>(walks: &[(&HeapWalk, &'a DeviceHeap)], time: Nanos) -> Option<&'a DeviceHeap> {
+    let window = time.saturating_sub(OOM_SLACK)..time.saturating_add(OOM_WINDOW);
+    let is_close = |walk: &HeapWalk| {
+        matches!(walk.reason, WalkReason::OutOfMemory | WalkReason::End)
+            && window.contains(&walk.started)
+    };
+    let close = walks.iter().rev().filter(|(walk, _)| is_close(walk));
+    close.max_by_key(|(walk, heap)| (heap.explained() >> 20, !walk.is_cut)).map(|it| it.1)
+}
+
+/// The holder with the largest gain from the first walk to a later one. Gradients come and go.
+fn growing<'a>(walks: &[(&HeapWalk, &'a DeviceHeap)]) -> Option<&'a HeapPath> {
+    let sizes = |heap: &'a DeviceHeap| {
+        let mut sizes: BTreeMap<&HeapPath, u64> = BTreeMap::new();
+        for holder in heap
+            .holders
+            .iter()
+            .filter(|it| it.model.is_none() || !it.path.as_str().ends_with(".grad"))
+        {
+            let size = sizes.entry(holder.group()).or_default();
+            *size = size.saturating_add(holder.bytes);
+        }
+        sizes
+    };
+    // A walk from before the growth was seen may precede the model, and so is the last resort.
+    let first = walks.iter().position(|(walk, _)| walk.reason == WalkReason::Growth);
+    let first = first.filter(|first| first + 1 < walks.len()).unwrap_or(0);
+    let before = sizes(walks.get(first)?.1);
+    let later = walks[first + 1..].iter().filter(|(walk, _)| walk.is_cut == walks[first].0.is_cut);
+    // A holder that the first walk lacks is as likely a step's own tensor, or a variable renamed.
+    let gains = later
+        .flat_map(|(_, heap)| sizes(heap))
+        .filter_map(|(path, bytes)| Some((bytes.checked_sub(*before.get(path)?)?, path)));
+    gains.filter(|&(gain, _)| gain > 0).max().map(|(_, path)| path)
+}

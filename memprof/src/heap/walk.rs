@@ -1,0 +1,111 @@
+//! One walk, from the roots to the holders of each device.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::crawl::{self, Crawl};
+use super::inventory::Inventory;
+use super::naming::{Namer, Tree};
+use super::objects::Objects;
+use super::pages::Pages;
+use super::python::{Interpreter, Python};
+use super::retention::Retention;
+use super::torch::{Autograd, Classes, Tensors};
+use super::{blocks, holders, modules, roles};
+use crate::allocator::MemoryReader;
+use crate::model::{BlockState, BlockTable, Device, DeviceHeap, HeapWalk, WalkFailure, total};
+
+/// The share of the time that the first reading may take. The rest is for what it has found.
+const CRAWL_SHARE: f64 = 0.6;
+
+/// A walk that reaches either limit gives what it has, and is marked as cut.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub time: Duration,
+    /// Each object takes about 100 bytes of memprof's memory while the walk lasts.
+    pub objects: usize,
+}
+
+/// `tables` has the block table of each GPU, from just before, where one could be read.
+pub fn walk(
+    memory: &dyn MemoryReader,
+    interpreter: &Interpreter,
+    tables: &BTreeMap<Device, BlockTable>,
+    limits: Limits,
+) -> Result<HeapWalk, WalkFailure> {
+    let start = Instant::now();
+    let deadline = start + limits.time;
+    let pages = &Pages::new(memory, start + limits.time.mul_f64(CRAWL_SHARE));
+    let (python, classes) = (&Python::new(pages, interpreter), &Classes::new(pages));
+    let failure = |otherwise| if pages.is_late() { WalkFailure::TimedOut } else { otherwise };
+    let modules = python.modules().ok_or_else(|| failure(WalkFailure::UnknownLayout))?;
+    python.lookup(modules, "torch").ok_or_else(|| failure(WalkFailure::NoTorch))?;
+    let tensors = &Tensors::new(classes, python);
+    let objects = &Objects { python, classes, tensors, autograd: Autograd::new(tensors), modules };
+
+    let Crawl { graph, objects: count, is_cut, has_tensors } =
+        crawl::crawl(objects, limits.objects);
+    if has_tensors && !tensors.has_layout() {
+        return Err(failure(WalkFailure::UnknownLayout));
+    }
+    log::debug!(
+        "heap: {count} objects, of which {} lead to tensors, in {:?}",
+        graph.nodes.len(),
+        start.elapsed()
+    );
+    pages.restart(deadline);
+    let (mut graph, was_busy) = crawl::recheck(objects, graph);
+    let blocks = blocks::held_blocks(&mut graph, tensors, tables);
+    let (namer, retention) = (&Namer::new(&graph, objects), Retention::new(&graph));
+    let mut tree = Tree::new(namer);
+    // In a walk that is cut, any object may have holders that were not read.
+    if !is_cut {
+        if !was_busy {
+            tree.add_native_holders();
+        }
+        tree.add_cycles(retention.is_live());
+    }
+    let (roles, (modules, groups)) = (roles::storage_roles(&tree), modules::module_groups(&tree));
+
+    let mut by_device: BTreeMap<_, Vec<_>> =
+        tables.keys().map(|&device| (device, Vec::new())).collect();
+    blocks.iter().for_each(|block| by_device.entry(block.device).or_default().push(block));
+    let mut devices = Vec::new();
+    for (device, all) in by_device {
+        let mut placed = holders::place(&tree, &all);
+        let mut holders = holders::holders(&tree, &mut placed);
+        let inventory = Inventory { tree: &tree, roles: &roles, groups: &groups };
+        let ((tensors, has_all_roles), by_module) =
+            (inventory.tensors(&placed), inventory.by_module(&placed));
+        let retention = Some(&retention).filter(|_| !is_cut);
+        holders::add_owners(
+            &mut tree,
+            retention,
+            (&placed, &all),
+            &mut holders,
+            deadline - limits.time / 10,
+        );
+        devices.push(DeviceHeap {
+            device,
+            allocated: tables.get(&device).map(|table| table.bytes_in(BlockState::ActiveAllocated)),
+            omitted: total(placed.iter().filter(|it| it.holder.is_none()).map(|it| it.block.bytes)),
+            holders,
+            tensors,
+            has_all_roles: has_all_roles && !is_cut,
+            by_module,
+        });
+    }
+    // Names that were read after the deadline would be wrong.
+    if pages.is_late() {
+        return Err(WalkFailure::TimedOut);
+    }
+    log::debug!("heap: named in {:?}", start.elapsed());
+    Ok(HeapWalk {
+        objects: count as u64,
+        is_cut,
+        was_busy,
+        devices,
+        modules,
+        ..HeapWalk::default()
+    })
+}

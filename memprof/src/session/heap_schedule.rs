@@ -1,0 +1,188 @@
+//! Decides when a live trace walks a heap. The collector adds the walks at an OOM and at an exit.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use super::config::HeapPolicy;
+use crate::analysis;
+use crate::capture::{Target, WalkRequest, WalkScope};
+use crate::ledger::{Ledger, Process};
+use crate::model::{Device, Level, Library, Nanos, ProcessId, WalkReason};
+
+const SECOND: Nanos = 1_000_000_000;
+/// A process that is first seen within this time was there when the trace attached.
+const ATTACH_WINDOW: Nanos = 2 * SECOND;
+/// After this many passes or its first optimizer step, a job's model and state exist.
+const MIN_LOOP_PASSES: u32 = 3;
+/// A peak that has grown by half since may have another model in it.
+const MIN_LOOP_WALK_GAP: Nanos = 30 * SECOND;
+/// The second walk of growth waits this long, and then for more growth.
+const MIN_GROWTH_WALK_GAP: Nanos = SECOND;
+const TRACE_COOLDOWN: Duration = Duration::from_secs(600);
+const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// The time between searches for growth, in a trace and in an agent.
+const GROWTH_CHECK_INTERVALS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(4)];
+/// Those searches take at most this small a share of the time.
+const GROWTH_CHECK_BACKOFF: u32 = 200;
+
+pub struct HeapSchedule {
+    policy: HeapPolicy,
+    target: Target,
+    processes: BTreeMap<ProcessId, Walked>,
+    requested: Vec<ProcessId>,
+    next_check: Instant,
+    next_growth_check: Instant,
+}
+
+#[derive(Default)]
+struct Walked {
+    at_start: bool,
+    /// The time of the last walk of the loop, and the peak then.
+    in_loop: Option<(Nanos, u64)>,
+    /// When growth was last investigated, and its bytes then if the second walk is yet to come.
+    growth: Option<(Nanos, Option<u64>)>,
+    ooms: u64,
+    last_oom: Option<Nanos>,
+}
+
+impl HeapSchedule {
+    pub fn new(policy: HeapPolicy, target: Target) -> Self {
+        let (now, processes) = (Instant::now(), BTreeMap::new());
+        Self {
+            policy,
+            target,
+            processes,
+            requested: Vec::new(),
+            next_check: now,
+            next_growth_check: now,
+        }
+    }
+
+    /// `None` if there are no walks.
+    pub fn scope(&self) -> Option<WalkScope> {
+        match self.policy {
+            HeapPolicy::Never => None,
+            HeapPolicy::Agent { .. } => Some(WalkScope::Modest),
+            HeapPolicy::Trace | HeapPolicy::OnDemand => Some(WalkScope::Whole),
+        }
+    }
+
+    /// Makes a walk of `process` due.
+    pub fn request(&mut self, process: ProcessId) {
+        self.requested.push(process);
+    }
+
+    pub fn due(&mut self, ledger: &Ledger, now: Instant) -> Vec<WalkRequest> {
+        let Some(scope) = self.scope().filter(|_| now >= self.next_check) else {
+            return Vec::new();
+        };
+        self.next_check = now + MIN_CHECK_INTERVAL;
+        self.processes.retain(|&id, _| ledger.process(id).is_some_and(|it| it.exited.is_none()));
+        let checks_growth = now >= self.next_growth_check;
+        let (mut due, start) = (
+            Vec::from_iter(self.requested.drain(..).map(|it| (it, WalkReason::Request))),
+            Instant::now(),
+        );
+        for process in self.candidates(ledger) {
+            due.extend(
+                self.reason(ledger, process, checks_growth).map(|reason| (process.id, reason)),
+            );
+        }
+        if checks_growth {
+            let interval = GROWTH_CHECK_INTERVALS[usize::from(scope == WalkScope::Modest)];
+            self.next_growth_check = now + interval.max(start.elapsed() * GROWTH_CHECK_BACKOFF);
+        }
+        due.into_iter().map(|(process, reason)| WalkRequest { process, reason, scope }).collect()
+    }
+
+    /// The walks at the end of a trace whose processes go on.
+    pub fn at_the_end(&self, ledger: &Ledger) -> Vec<WalkRequest> {
+        let processes = self
+            .candidates(ledger)
+            .into_iter()
+            .filter(|_| self.policy == HeapPolicy::Trace && !self.is_launched());
+        processes
+            .map(|it| WalkRequest {
+                process: it.id,
+                reason: WalkReason::End,
+                scope: WalkScope::Whole,
+            })
+            .collect()
+    }
+
+    fn is_launched(&self) -> bool {
+        matches!(self.target, Target::Command { .. })
+    }
+
+    /// The running processes that may have tensors of their own, which leaves out data loaders.
+    fn candidates<'a>(&self, ledger: &'a Ledger) -> Vec<&'a Process> {
+        let is_candidate = |process: &&Process| {
+            let is_on_gpu = process.framework == Some(Library::Torch)
+                && (!process.usage.gpus.is_empty()
+                    || process.accounts().keys().any(|&it| it != Device::Cpu));
+            process.end().is_none()
+                && (is_on_gpu
+                    || process.training.passes > 0
+                    || self.target.roots().contains(&process.id))
+        };
+        ledger.processes().iter().filter(is_candidate).collect()
+    }
+
+    fn reason(
+        &mut self,
+        ledger: &Ledger,
+        process: &Process,
+        checks_growth: bool,
+    ) -> Option<WalkReason> {
+        let (now, is_trace, is_launched) =
+            (ledger.duration, self.policy == HeapPolicy::Trace, self.is_launched());
+        let cooldown = if let HeapPolicy::Agent { cooldown } = self.policy {
+            cooldown
+        } else {
+            TRACE_COOLDOWN
+        };
+        let walked = self.processes.entry(process.id).or_default();
+        let since = |time: Nanos| now.saturating_sub(time);
+
+        let has_new_oom =
+            std::mem::replace(&mut walked.ooms, process.incidents.count) < walked.ooms;
+        if has_new_oom
+            && ledger.level() == Level::Counters
+            && walked.last_oom.is_none_or(|it| since(it) >= MIN_LOOP_WALK_GAP)
+        {
+            walked.last_oom = Some(now);
+            return Some(WalkReason::OutOfMemory);
+        }
+        let is_attached = is_trace && !is_launched && process.first_seen <= ATTACH_WINDOW;
+        if is_attached && !std::mem::replace(&mut walked.at_start, true) {
+            return Some(WalkReason::Start);
+        }
+        let peak = process
+            .accounts()
+            .values()
+            .filter_map(|it| it.pool.allocated.bytes.peak())
+            .max()
+            .unwrap_or(0);
+        let is_in_loop = process.training.step >= 2 || process.training.passes >= MIN_LOOP_PASSES;
+        let is_new = |(time, before): (Nanos, u64)| {
+            since(time) >= MIN_LOOP_WALK_GAP && peak / 3 > before / 2
+        };
+        if is_trace && is_in_loop && walked.in_loop.is_none_or(is_new) {
+            walked.in_loop = Some((now, peak));
+            return Some(WalkReason::Loop);
+        }
+        let is_rested =
+            walked.growth.is_none_or(|(time, _)| u128::from(since(time)) >= cooldown.as_nanos());
+        let first = walked.growth.and_then(|(time, bytes)| Some((time, bytes?)));
+        let bytes = (checks_growth && (is_rested || first.is_some()))
+            .then(|| analysis::growth_bytes(ledger, process))??;
+        walked.growth = match first {
+            Some((time, before)) if since(time) >= MIN_GROWTH_WALK_GAP && bytes > before => {
+                Some((time, None))
+            }
+            None => Some((now, Some(bytes))),
+            Some(_) => return None,
+        };
+        Some(WalkReason::Growth)
+    }
+}
