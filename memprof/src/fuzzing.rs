@@ -1,11 +1,16 @@
 //! Feeds any bytes to one of the parsers: for `cargo xtask fuzz`, and to replay `fuzz/corpus`.
 
+mod sample_heap;
+
 use std::path::Path;
 use std::time::Instant;
 
+pub(crate) use self::sample_heap::SampleHeap;
+#[cfg(test)]
+pub(crate) use self::sample_heap::walk;
 use crate::allocator::MemoryReader;
 use crate::allocator::torch::CachingAllocator;
-use crate::analysis::{self, Detail, PlotData, Summary};
+use crate::analysis::{self, Detail, PlotData, Report};
 use crate::binary::x86_64;
 use crate::cpython::line_table;
 use crate::ledger::Ledger;
@@ -21,6 +26,7 @@ pub fn parse(input: &[u8]) {
         [b'i', rest @ ..] => legacy_file(rest),
         [b'l', a, b, rest @ ..] => line_tables(rest, u16::from_le_bytes([*a, *b]).into()),
         [b'a', rest @ ..] => allocator(rest),
+        [b'h', rest @ ..] => damaged_heap(rest),
         [b'p', rest @ ..] => probe_points(rest),
         _ => {}
     }
@@ -29,9 +35,10 @@ pub fn parse(input: &[u8]) {
 fn report(events: &[Event]) {
     let ledger = Ledger::from_iter(events);
     let detail = Detail { blocks: true, timeline_points: Some(7), ..Detail::default() };
-    let mut summary = Summary::of(None, &ledger, detail);
+    let mut summary = Report::of(None, &ledger, detail);
+    summary.lists_tensors = true;
     summary.optimization = Some(analysis::optimize(&summary));
-    std::hint::black_box((view::report(&summary).to_string(), PlotData::of(None, &ledger)));
+    std::hint::black_box((view::full_report(&summary).to_string(), PlotData::of(None, &ledger)));
 }
 
 /// Facts as lines of JSON, a zero, and a chunk before its compression.
@@ -69,6 +76,26 @@ fn damaged_recording(changes: &[u8]) {
     }
 }
 
+/// Changes to a job's heap: each is a word's index, how to make its new value, and another index.
+fn damaged_heap(changes: &[u8]) {
+    let mut heap = SampleHeap::job();
+    let count = heap.words.len();
+    for &[a, b, how, c, d] in changes.as_chunks().0 {
+        let [target, source] = [[a, b], [c, d]].map(|it| usize::from(u16::from_le_bytes(it)));
+        let other = heap.words[source % count];
+        heap.words[target % count] = match how % 4 {
+            0 => other,
+            1 => Heap::BASE + 8 * (source % count) as u64,
+            2 => (source as u64).rotate_left((how / 4).into()),
+            _ => !other,
+        };
+    }
+    for device in heap.walk(10_000).map(|walk| walk.devices).unwrap_or_default() {
+        assert_eq!(device.explained(), device.tensors.iter().map(|it| it.bytes).sum::<u64>());
+        assert!(device.holders.iter().all(|it| it.graph_bytes <= it.bytes));
+    }
+}
+
 fn legacy_file(bytes: &[u8]) {
     let hosts = import::from_bytes(Path::new("/nonexistent/file"), bytes);
     hosts.unwrap_or_default().iter().take(3).for_each(|events| report(events));
@@ -84,6 +111,7 @@ fn probe_points(code: &[u8]) {
     let points = x86_64::exits(code).returns.into_iter().chain([x86_64::entry_probe_offset(code)]);
     points.for_each(|point| assert!(point == 0 || point < code.len() as u64));
     std::hint::black_box((x86_64::wrapped_functions(code), x86_64::returned_field_offset(code)));
+    std::hint::black_box(x86_64::deleted_size(code));
 }
 
 /// Memory that starts at [`Heap::BASE`].

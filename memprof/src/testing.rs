@@ -12,6 +12,7 @@
 //! let summary = trace.summary();
 //! ```
 
+pub mod heap;
 mod pool;
 pub mod scenarios;
 
@@ -108,6 +109,10 @@ impl Trace {
     /// For a test that needs another hostname, start time or the like.
     pub fn session(&mut self) -> &mut SessionInfo {
         &mut self.session
+    }
+
+    pub fn now(&self) -> Nanos {
+        self.now
     }
 
     pub fn advance(&mut self, duration: Nanos) -> &mut Self {

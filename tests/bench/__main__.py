@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support.lab import Lab
 
-from . import fleet, growth, step_time, throughput
+from . import fleet, growth, heap, step_time, throughput
 
 BENCHMARKS = {
     "step": step_time.steps,
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "eight": throughput.eight_processes,
     "agent": fleet.agent,
     "recordings": fleet.many_recordings,
+    "heap": heap.walks,
     "growth": growth.tenfold,
 }
 

@@ -163,6 +163,16 @@ mod tests {
     }
 
     #[test]
+    fn a_destructors_size_is_that_of_its_last_delete() {
+        let size = |bytes: u8| [0xbe, bytes, 0, 0, 0];
+        let (call, pop) = (&[0xe8, 0, 0, 0, 0][..], &[0x41, 0x5e][..]);
+        let member = [PUSH_R14, &size(8), call].concat();
+        assert_eq!(deleted_size(&[&member, &size(96)[..], pop, JUMP_RAX].concat()), Some(96));
+        assert_eq!(deleted_size(&[&member, &size(96)[..], call, pop, RET].concat()), Some(96));
+        assert_eq!(deleted_size(&[&member, CLEAR_ESI, pop, JUMP_RAX].concat()), None);
+    }
+
+    #[test]
     fn a_probe_moves_to_the_first_emulated_instruction() {
         assert_eq!(entry_probe_offset(&[PUSH_R14, RET].concat()), 0);
         assert_eq!(entry_probe_offset(&[LOAD_RAX, PUSH_R14, RET].concat()), 7);

@@ -49,7 +49,7 @@ pub(crate) use self::symbolizer::serve_symbols;
 pub use self::target::Target;
 #[doc(hidden)]
 pub use crate::compat::capture::*;
-use crate::host::Gpus;
+use crate::host::{Gpus, process};
 use crate::model::words::duration;
 use crate::model::{Event, Extension, Fact, Gap, Nanos, ProcessId};
 
@@ -150,7 +150,8 @@ impl Capture {
     pub async fn next(&mut self) -> Option<Vec<Event>> {
         let is_flowing = self.is_flowing();
         let mut queued = if is_flowing { Vec::new() } else { self.merger.take_all() };
-        let walks = self.walker.poll().into_iter();
+        // A process that has gone must not come back by a late event.
+        let walks = self.walker.poll().into_iter().filter(|&(id, _)| process::is_running(id));
         queued.extend(walks.map(|(process, fact)| Event { process, ..self.merger.stamp(fact) }));
         if !queued.is_empty() {
             return Some(queued);

@@ -14,6 +14,7 @@ use super::reference::{Kind, Label, Reference, References};
 
 /// A container with more items waits for the others, so that it cannot use up the walk.
 const MAX_EARLY_ITEMS: u64 = 1 << 16;
+const MAX_INSPECTED_ITEMS: u64 = 8;
 /// The limit on edges, for each object of the limit on those.
 const EDGES_PER_OBJECT: usize = 4;
 /// The modules that are read before the libraries: the script, and the last exception's home.
@@ -45,12 +46,15 @@ struct Crawler<'a> {
     ids: FxHashMap<u64, u32>,
     queues: [VecDeque<u32>; 3],
     references: References,
+    /// A buffer for each level that [`Self::leads_nowhere`] may look down.
+    inspected: [References; 3],
     max_objects: usize,
 }
 
 pub fn crawl(objects: &Objects, max_objects: usize) -> Crawl {
-    let (nodes, edges, ids, queues, references) = Default::default();
-    let mut crawler = Crawler { objects, nodes, edges, ids, queues, references, max_objects };
+    let (nodes, edges, ids, queues, references, inspected) = Default::default();
+    let mut crawler =
+        Crawler { objects, nodes, edges, ids, queues, references, inspected, max_objects };
     crawler.add_roots();
     crawler.drain();
     // What no root reaches is garbage, or is held from C.
@@ -96,10 +100,8 @@ impl Crawler<'_> {
             let Label::Module(name) = label else { continue };
             let is_first = FIRST_MODULES.iter().any(|first| python.is_text(name, first));
             let priority = if is_first { Priority::User } else { Priority::Library };
-            if let Some(node) = self.node(kind, address, priority) {
-                self.edges.push(Edge::new(ROOT, node, label));
-                modules.insert(address, ONLY_FROM_ROOT);
-            }
+            self.follow(ROOT, Reference { label, kind, address }, priority);
+            modules.insert(address, ONLY_FROM_ROOT);
         }
         let objects = python.dict_items(self.objects.modules).into_iter().map(|(_, module)| module);
         modules.extend(objects.chain([self.objects.modules]).map(|it| (it, ONLY_FROM_ROOT)));
@@ -138,6 +140,9 @@ impl Crawler<'_> {
                 .filter(|&it| id != ONLY_FROM_ROOT && self.nodes[it].kind == kind);
         }
         let node = self.objects.identify(kind, address).filter(|_| !self.is_cut())?;
+        if self.leads_nowhere(&node, 0) {
+            return None;
+        }
         let priority = match node.shape() {
             Some(Shape::List | Shape::Tuple | Shape::Dict | Shape::Set | Shape::Deque)
                 if self.objects.python.len(address) > MAX_EARLY_ITEMS =>
@@ -152,6 +157,30 @@ impl Crawler<'_> {
         self.ids.insert(address, id as u32);
         self.queues[priority as usize].push_back(id as u32);
         Some(id)
+    }
+
+    /// Most objects are functions and small tuples that refer only to strings, numbers and code.
+    /// Leaving those out halves the graph.
+    fn leads_nowhere(&mut self, node: &Node, depth: usize) -> bool {
+        let is_small = match node.shape() {
+            Some(Shape::Function | Shape::BuiltinFunction | Shape::Weakref | Shape::Cell) => true,
+            Some(Shape::Tuple | Shape::Dict | Shape::List | Shape::Set) => {
+                self.objects.python.len(node.address) <= MAX_INSPECTED_ITEMS
+            }
+            _ => false,
+        };
+        let Some(buffer) = self.inspected.get_mut(depth).filter(|_| is_small) else { return false };
+        let mut references = std::mem::take(buffer);
+        self.objects.references(node, &mut references);
+        let leads_nowhere = references.list.iter().all(|it| match self.ids.get(&it.address) {
+            Some(&id) => id == ONLY_FROM_ROOT,
+            None => self
+                .objects
+                .identify(it.kind, it.address)
+                .is_none_or(|it| self.leads_nowhere(&it, depth + 1)),
+        });
+        self.inspected[depth] = references;
+        leads_nowhere
     }
 }
 

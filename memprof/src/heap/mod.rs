@@ -24,3 +24,6 @@ mod walk;
 
 pub use self::python::Interpreter;
 pub use self::walk::{Limits, walk};
+
+#[cfg(test)]
+mod tests;

@@ -21,6 +21,9 @@ impl Objects<'_> {
             Kind::Root => (None, None),
             Kind::Python => {
                 let class = self.python.type_of(address).filter(|class| !class.is_leaf())?;
+                if class.shape == Shape::Type && !self.python.is_heap_type(address) {
+                    return None;
+                }
                 // References to these come from places that are not read.
                 let is_provable = !matches!(class.shape, Shape::Type | Shape::LruLink);
                 (Some(class), self.python.reference_count(address).filter(|_| is_provable))

@@ -14,7 +14,7 @@ pub struct HeapWalk {
     pub reason: WalkReason,
     /// The walk names only blocks that were live from this time to its end.
     pub started: Nanos,
-    /// How many objects that can refer to others were read.
+    /// How many objects were kept as possible holders.
     pub objects: u64,
     /// The walk stopped at one of its limits, so it may have missed holders.
     pub is_cut: bool,

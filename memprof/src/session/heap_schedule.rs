@@ -186,3 +186,46 @@ impl HeapSchedule {
         Some(WalkReason::Growth)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{GIB, MIB, Trace};
+
+    /// The reason and the second of each walk of a job that leaks for a minute.
+    fn walks(policy: HeapPolicy, target: impl Fn(ProcessId) -> Target) -> Vec<(WalkReason, u64)> {
+        let mut trace = Trace::new(Level::Counters, 1, 8 * GIB);
+        let id = trace.spawn(100, "python serve.py").load_torch().process_id();
+        let (mut schedule, start, mut walks) =
+            (HeapSchedule::new(policy, target(id)), Instant::now(), Vec::new());
+        for second in 0..60 {
+            trace.alloc(20 * MIB);
+            let ledger = trace.sample().ledger();
+            // The checks back off by how long they take, which must not matter here.
+            let due = schedule.due(&ledger, start + Duration::from_secs(3600 * (second + 1)));
+            walks.extend(due.into_iter().map(|it| (it.reason, second)));
+            trace.advance(SECOND);
+        }
+        walks.extend(schedule.at_the_end(&trace.ledger()).into_iter().map(|it| (it.reason, 60)));
+        walks
+    }
+
+    #[test]
+    fn a_trace_walks_at_both_ends_and_twice_for_growth() {
+        use WalkReason::{End, Growth, Start};
+        let attached = |id| Target::Processes { roots: vec![id], children: true };
+        let reasons =
+            |walks: Vec<(WalkReason, u64)>| walks.into_iter().map(|it| it.0).collect::<Vec<_>>();
+        assert_eq!(reasons(walks(HeapPolicy::Trace, attached)), [Start, Growth, Growth, End]);
+        let launched = |process| Target::Command { process, hold: true };
+        assert_eq!(reasons(walks(HeapPolicy::Trace, launched)), [Growth, Growth]);
+        assert_eq!(walks(HeapPolicy::Never, attached), []);
+    }
+
+    #[test]
+    fn an_agent_looks_into_growth_once_in_each_cooldown() {
+        let policy = HeapPolicy::Agent { cooldown: Duration::from_secs(30) };
+        let seconds: Vec<_> = walks(policy, |_| Target::Node).into_iter().map(|it| it.1).collect();
+        assert_eq!(seconds.iter().map(|it| it - seconds[0]).collect::<Vec<_>>(), [0, 1, 30, 31]);
+    }
+}

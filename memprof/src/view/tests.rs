@@ -7,15 +7,16 @@ use insta::assert_snapshot;
 use proptest::prelude::*;
 
 use super::{
-    TIMELINE_COLUMNS, comparison, dump, findings, info, leak_verdict, peak_and_average, report,
-    status_text,
+    TIMELINE_COLUMNS, comparison, dump, findings, full_report, info, leak_verdict,
+    peak_and_average, report, status_text,
 };
-use crate::analysis::{Detail, NodeInfo, Summary, ThreadSummary, compare, optimize};
+use crate::analysis::{Detail, NodeInfo, Report, Summary, ThreadSummary, compare, optimize};
 use crate::ledger::Ledger;
 use crate::model::{
-    CounterSource, Device, Fact, Frame, Gap, GpuMemory, HostInfo, HostMemory, Level, LossReason,
-    NodeReadings, arbitrary,
+    CounterSource, Device, Fact, Frame, Gap, GpuMemory, HeapHolder, HostInfo, HostMemory, KeptBy,
+    Level, LossReason, NodeReadings, Role, WalkReason, arbitrary,
 };
+use crate::testing::heap::Walk;
 use crate::testing::scenarios::{leaking_job, out_of_memory_job};
 use crate::testing::{GIB, MIB, NCCL, SECOND, Trace};
 
@@ -284,4 +285,39 @@ proptest! {
         let summary = Summary::of(Some(Path::new("x")), &Ledger::from_iter(&events), detail);
         prop_assert!(report(&summary).to_string().starts_with("x\n"));
     }
+}
+
+#[test]
+fn report_names_holders_modules_and_tensors() {
+    let mut trace = Trace::new(Level::Tensor, 1, 8 * GIB);
+    trace.spawn(100, "python train.py").load_torch();
+    let mut block = |line, size| (trace.at(&[("train.py", line, "main")]).alloc(size), size);
+    let [head, layers, view, user] =
+        [(1, GIB), (1, 2 * GIB), (2, 512 * MIB), (3, 64 * MIB)].map(|it| block(it.0, it.1));
+    let losses = [block(4, 256 * MIB), block(4, 256 * MIB)];
+    let of_model = |it: &mut HeapHolder| {
+        (it.model, it.owner) = (Some("model".into()), Some("model".into()));
+        (it.freed_bytes, it.also_held_by) = (Some(0), vec!["optimizer".into()]);
+    };
+    let mut walk = Walk::new(&trace, WalkReason::End)
+        .holder("model.head", &[head])
+        .with(of_model)
+        .role(Role::Parameter)
+        .module("model", "Net", 1)
+        .holder("model.layers[*].weight", &[layers])
+        .with(of_model)
+        .role(Role::Parameter)
+        .module(".layers[*]", "Block", 8)
+        .holder("best", &[view])
+        .with(|it| (it.kept_by, it.view_bytes) = (Some(KeptBy::View), Some(4)))
+        .holder("losses[*]", &losses)
+        .with(|it| (it.kept_by, it.graph_bytes) = (Some(KeptBy::Graph), 500 * MIB))
+        .holder("users['\u{1b}[2J']", &[user]);
+    (walk.0.was_busy, walk.0.devices[0].allocated) = (true, Some(4200 * MIB));
+    walk.add_to(&mut trace);
+
+    let mut report = Report::of(None, &trace.close().ledger(), Detail::default());
+    report.lists_tensors = true;
+    let text = full_report(&report).to_string();
+    assert_snapshot!(text[text.find("  Variables").unwrap()..text.find("\nWhole node").unwrap()]);
 }

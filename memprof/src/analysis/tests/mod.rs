@@ -7,6 +7,7 @@ mod capacity;
 mod compare;
 mod device_totals;
 mod devices;
+mod holders;
 mod jobs;
 mod node;
 mod optimize;

@@ -7,7 +7,7 @@ use memprof_common::python::Layout;
 use rustc_hash::FxHashMap;
 
 use super::offsets::{OB_SIZE, OB_TYPE, Offsets};
-use super::types::{Shape, Type};
+use super::types::{self, Shape, Type};
 use crate::heap::pages::Pages;
 
 /// A larger reference count is that of an immortal object, from 3.12.
@@ -68,6 +68,10 @@ impl<'a> Python<'a> {
 
     pub fn shape_of(&self, object: u64) -> Option<Shape> {
         Some(self.type_of(object)?.shape)
+    }
+
+    pub fn is_heap_type(&self, class: u64) -> bool {
+        types::is_heap_type(self.pages, class)
     }
 
     /// `None` for an immortal object.

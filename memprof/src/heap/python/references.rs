@@ -3,7 +3,7 @@
 use super::containers::{ARRAY_BASE, Attributes, MAX_ITEMS};
 use super::offsets::OB_TYPE;
 use super::reader::Python;
-use super::types::{self, Shape, TP_BASE, Type};
+use super::types::{Shape, TP_BASE, Type};
 use crate::heap::reference::{Label, References};
 
 /// The second field of each of these structs: `PyCFunctionObject.m_self`, `PyWeakReference`'s
@@ -21,9 +21,6 @@ const MAX_CONTEXT_NODE_ITEMS: u64 = 64;
 impl Python<'_> {
     pub fn references(&self, object: u64, class: &Type, out: &mut References) {
         let word = |offset| self.pages.word(object, offset);
-        if class.shape == Shape::Type && !types::is_heap_type(self.pages, object) {
-            return;
-        }
         match self.attributes(object, class) {
             Attributes::Dict(dict) => out.python(Label::Attributes, dict),
             Attributes::Inline(items) => {
@@ -69,12 +66,7 @@ impl Python<'_> {
                 out.python(Label::Hidden, word(LRU_RESULT));
             }
             Shape::ContextNode => self.context_references(object, out),
-            Shape::LruCache
-            | Shape::ThreadLocal
-            | Shape::Tensor
-            | Shape::FunctionContext
-            | Shape::Other => self.unnamed_references(object, class, out),
-            _ => {}
+            _ => self.unnamed_references(object, class, out),
         }
     }
 

@@ -93,7 +93,7 @@ pub struct Type {
     pub dict_offset: i64,
     /// The name's address and the offset of each slot that holds an object.
     pub members: Vec<(u64, u64)>,
-    /// The offsets of the other words, which may hold anything.
+    /// The offsets of the other words, for a shape whose layout is not known.
     pub unnamed: Vec<u64>,
 }
 
@@ -139,7 +139,17 @@ impl Type {
             ![dict_offset as u64, field(TP_WEAKLISTOFFSET)].contains(offset)
                 && members.binary_search_by_key(offset, |it| it.1).is_err()
         };
-        let unnamed = (16..basic_size.min(MAX_SCANNED_BYTES)).step_by(8).filter(is_unnamed);
+        let is_scanned = matches!(
+            shape,
+            Shape::LruCache
+                | Shape::ThreadLocal
+                | Shape::Tensor
+                | Shape::FunctionContext
+                | Shape::Other
+        );
+        let unnamed = (16..if is_scanned { basic_size.min(MAX_SCANNED_BYTES) } else { 0 })
+            .step_by(8)
+            .filter(is_unnamed);
         Some(Self {
             name: name_of(address).rsplit('.').next().unwrap_or_default().into(),
             shape,
