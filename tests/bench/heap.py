@@ -77,4 +77,9 @@ def walks(lab):
         plain.append(step_seconds())
         ratios.append(taken / statistics.fmean(plain[-2:]))
     heading("The transformer's step while its heap is walked without a break")
-    row("times the plain step", spread(ratios), "1.01, within the noise", interval(ratios)[0] <= 1.01)
+    row(
+        "times the plain step",
+        spread(ratios),
+        "1.01, within the noise",
+        interval(ratios)[0] <= 1.01,
+    )

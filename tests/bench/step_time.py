@@ -37,7 +37,7 @@ def nothing(lab, job, workload):
 def traced_at(level):
     @contextmanager
     def traced(lab, job, workload):
-        tracker = lab.track("--pid", job.pid, "--level", level, "--quiet")
+        tracker = lab.track("--pid", job.pid, "--level", level, "--quiet", "--no-heap")
         with lab.waiting_for_detach([] if level == "counters" else [tracker]):
             yield
             assert tracker.finish(signal.SIGINT) == 0

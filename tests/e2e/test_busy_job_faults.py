@@ -50,8 +50,10 @@ def stop_churn(job, then_allocate=0):
 
 def test_200_attaches_and_detaches(lab, job):
     rng = random.Random(2)
-    for _ in range(200):
-        tracker = lab.track("--pid", job.pid, "--quiet", "--ring-size", "4MiB")
+    for turn in range(200):
+        # A heap walk takes longer than all the rest.
+        walks = [] if turn % 20 == 0 else ["--no-heap"]
+        tracker = lab.track("--pid", job.pid, "--quiet", "--ring-size", "4MiB", *walks)
         time.sleep(rng.uniform(0, 0.02))
         assert tracker.finish(rng.choice([signal.SIGINT, signal.SIGTERM])) == 0, tracker.errors
         device = lab.analyze().device()

@@ -125,7 +125,7 @@ def test_releasable_bytes_equal_what_empty_cache_then_frees(lab, settings):
 def test_dumps_of_a_busy_job_are_consistent_or_unknown(lab, source, settings, count):
     job = lab.start_paused(*lab.torch(source), env={"PYTORCH_CUDA_ALLOC_CONF": settings})
     job.resume()
-    devices = [lab.dump("--pid", job.pid, "--blocks").device() for _ in range(count)]
+    devices = [lab.dump("--pid", job.pid, "--blocks", "--no-heap").device() for _ in range(count)]
 
     known = [device for device in devices if "blocks" in device]
     for device in known:

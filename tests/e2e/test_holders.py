@@ -13,18 +13,12 @@ from support.lab import wait_until
 CYCLE = "a reference cycle that awaits gc: Tree.trunk → Tree.branches[*]"
 # How to delete each owner that is not just a variable or an attribute.
 STATEMENTS = {
-    "logger.losses[*]": "logger.losses.clear()",
     "adam.state[*]['exp_avg']": "for it in adam.state.values(): del it['exp_avg']",
     "adam.state[*]['exp_avg_sq']": "for it in adam.state.values(): del it['exp_avg_sq']",
     "adam.state[*]['step']": "for it in adam.state.values(): del it['step']",
-    "stale_optimizer.param_groups[0]['params'][*]": "stale_optimizer.param_groups.clear()",
-    "mask → lru_cache[*]": "mask.cache_clear()",
+    "mask → lru_cache": "mask.cache_clear()",
     "positions → lru_cache[77]": "positions.cache_clear()",
-    "with_defaults.__defaults__[0]": "del with_defaults.__defaults__",
-    "bound.args[0]": "bound.__setstate__((print, (), bound.keywords, None))",
-    "unique[*]": "unique.clear()",
-    "pair[1]": "global pair; del pair",
-    "by_tensor.keys()[*]": "by_tensor.clear()",
+    "bound.args": "bound.__setstate__((print, (), bound.keywords, None))",
     "objects[2]": "objects[2] = None",
     "<context> → variable": "variable.set(None)",
     "serve → held[0]": "held.clear()",
@@ -181,6 +175,40 @@ def test_unusual_holders_get_short_true_paths(lab):
         "<listcomp> → <temporary>[*]": 3,
     }
     assert "\x1b" not in lab.memprof("dump", "--pid", job.pid, "--tensors").stdout
+
+
+def test_records_chunks_tasks_and_shared_models_get_the_names_that_their_user_would(lab):
+    job = lab.start_paused(
+        *lab.torch("""
+        import asyncio, torch
+        from transformers.modeling_outputs import CausalLMOutput
+        replies = [CausalLMOutput(logits=torch_bytes(MIB)) for _ in range(2)]
+        chunks = list(torch_bytes(4 * MIB).chunk(4))
+        model = torch.nn.Linear(512, 512, bias=False, device="cuda")
+        model.weight.main_grad = torch_bytes(MIB)
+        first, second = (model(torch.zeros(512, device="cuda")).sum() for _ in range(2))
+
+        async def handle():
+            cache = torch_bytes(MIB)
+            await asyncio.sleep(1000)
+
+        async def serve():
+            for _ in range(3):
+                asyncio.create_task(handle())
+            await asyncio.sleep(0)
+            pause()
+
+        asyncio.run(serve())
+        """)
+    )
+    device = lab.dump("--pid", job.pid).device()
+    columns = ["tensors", "owner", "freed_bytes", "also_held_by"]
+    holders = {it["path"]: [it[column] for column in columns] for it in device["held_by"]}
+    assert holders["replies[*].logits"] == [2, "replies", 2 * MIB, []]
+    assert holders["chunks[*]"] == [4, "chunks", 4 * MIB, []]
+    assert holders["model.weight"] == [1, "model", 0, ["first", "second"]]
+    assert holders["<task> → handle → cache"][0] == 3
+    assert device["by_module"]["modules"][0]["parameters_bytes"] == MIB
 
 
 def test_a_walk_of_a_damaged_heap_ends_with_an_answer_or_a_reason(lab):

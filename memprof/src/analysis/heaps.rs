@@ -92,7 +92,7 @@ impl Heaps {
             Kind::OutOfMemory => Some(&self.at_oom(finding)?.first()?.path),
             Kind::LeakSuspected | Kind::DelayedRelease => of_site(),
             Kind::HighMemoryGrowth | Kind::HostMemoryGrowth if finding.site.is_none() => {
-                holders.walk.growing.as_deref()
+                holders.last.walk.growing.as_deref()
             }
             _ => None,
         }

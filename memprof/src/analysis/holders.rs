@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::device_view::DeviceView;
 use super::module_tree::{ModuleTree, module_tree};
 use super::units::seconds;
-use crate::ledger::AllocationSite;
+use crate::ledger::{AllocationSite, OomEvent};
 use crate::model::{
     Device, DeviceHeap, Frame, HeapHolder, HeapPath, HeapWalk, KeptBy, Keys, Nanos, Role,
     WalkReason, total,
@@ -84,11 +84,21 @@ pub struct SiteHolders {
 /// The places of a site's frame and of its user's frame.
 type SiteKey = [Option<(Option<String>, Option<u32>, Option<String>)>; 2];
 
+/// One walk's holders of a device, largest first.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Holdings {
+    pub held_by: Vec<HolderSummary>,
+    #[serde(flatten)]
+    pub walk: WalkSummary,
+}
+
 #[derive(Clone, Debug)]
 pub struct DeviceHolders {
-    /// By the last walk, largest first.
-    pub held_by: Vec<HolderSummary>,
-    pub walk: WalkSummary,
+    pub last: Holdings,
+    /// The walk that explained the most, if the job had freed nearly all of that by its end.
+    pub fullest: Option<Holdings>,
+    /// The largest tensors of [`Self::shown`].
     pub tensors: Vec<TensorSummary>,
     pub modules: Option<ModuleTree>,
     sites: BTreeMap<SiteKey, SiteHolders>,
@@ -108,7 +118,12 @@ impl DeviceHolders {
         let frame = |id: Option<_>| view.ledger.stacks.frame(id?);
         let key = |site: &AllocationSite| site_key(frame(site.frame), frame(site.user_frame));
 
-        let tensors = heap.tensors.iter().map(|tensor| TensorSummary {
+        let fullest = walks.iter().copied().max_by_key(|(_, heap)| heap.explained());
+        let fullest = fullest.filter(|it| {
+            walk.reason == WalkReason::End && heap.explained() < it.1.explained() / 10
+        });
+        let (shown_walk, shown) = fullest.unwrap_or((walk, heap));
+        let tensors = shown.tensors.iter().map(|tensor| TensorSummary {
             name: tensor.name.as_ref().map(|name| keys.text(name)).unwrap_or_default(),
             bytes: tensor.bytes,
             dtype: tensor.dtype.clone(),
@@ -116,7 +131,7 @@ impl DeviceHolders {
             role: tensor.role,
             site: history
                 .tensor_sites
-                .get(&(device, tensor.address))
+                .get(&(shown_walk.started, device, tensor.address))
                 .and_then(|it| frame(it.frame))
                 .cloned(),
         });
@@ -136,13 +151,13 @@ impl DeviceHolders {
                 },
             )
         });
-        let ooms =
-            view.process.incidents.kept.iter().map(|oom| oom.request.time).filter_map(|time| {
-                let mut largest = by_model(&summarize(at_oom(&walks, time)?, keys));
-                largest.truncate(MAX_OOM_HOLDERS);
-                Some((seconds(time), largest))
-            });
-        Some(Self {
+        let kept = &view.process.incidents.kept;
+        let ooms = kept.iter().enumerate().filter_map(|(index, oom)| {
+            let mut largest = by_model(&summarize(at_oom(&walks, oom, kept.get(index + 1))?, keys));
+            largest.truncate(MAX_OOM_HOLDERS);
+            Some((seconds(oom.request.time), largest))
+        });
+        let holdings = |walk: &HeapWalk, heap: &DeviceHeap| Holdings {
             held_by: summarize(heap, keys),
             walk: WalkSummary {
                 seconds: seconds(walk.started),
@@ -155,6 +170,10 @@ impl DeviceHolders {
                 unexplained_bytes: heap.allocated.map(|all| all.saturating_sub(heap.explained())),
                 growing: growing(&walks).map(|path| keys.text(path)),
             },
+        };
+        Some(Self {
+            last: holdings(walk, heap),
+            fullest: fullest.map(|(walk, heap)| holdings(walk, heap)),
             tensors: tensors.collect(),
             modules: module_tree(view, &walks, keys),
             sites: sites.collect(),
@@ -162,13 +181,18 @@ impl DeviceHolders {
         })
     }
 
+    /// What a report shows.
+    pub fn shown(&self) -> &Holdings {
+        self.fullest.as_ref().unwrap_or(&self.last)
+    }
+
     /// Keeps only the largest holders.
     pub(super) fn make_brief(&mut self, max_holders: usize) {
-        let rest = self.held_by.split_off(max_holders.min(self.held_by.len()));
-        self.walk.omitted_bytes =
-            total(rest.iter().map(|it| it.bytes).chain([self.walk.omitted_bytes]));
-        self.held_by.shrink_to_fit();
-        (self.tensors, self.modules) = Default::default();
+        let Holdings { held_by, walk } = &mut self.last;
+        let rest = held_by.split_off(max_holders.min(held_by.len()));
+        walk.omitted_bytes = total(rest.iter().map(|it| it.bytes).chain([walk.omitted_bytes]));
+        held_by.shrink_to_fit();
+        (self.fullest, self.tensors, self.modules) = Default::default();
         self.sites.values_mut().for_each(|site| site.shapes = Vec::new());
     }
 
@@ -227,16 +251,29 @@ fn site_key(frame: Option<&Frame>, user_frame: Option<&Frame>) -> SiteKey {
     })
 }
 
-/// The walk that explains the most of an OOM. One at the job's end counts, as a traceback keeps
-/// the frames that failed.
-fn at_oom<'a>(walks: &[(&HeapWalk, &'a DeviceHeap)], time: Nanos) -> Option<&'a DeviceHeap> {
-    let window = time.saturating_sub(OOM_SLACK)..time.saturating_add(OOM_WINDOW);
-    let is_close = |walk: &HeapWalk| {
+/// An OOM's own walk, if that saw the job at rest. Otherwise the one that explains the most before
+/// the `next` OOM. A walk at the job's end counts, as a traceback keeps the frames that failed.
+fn at_oom<'a>(
+    walks: &[(&HeapWalk, &'a DeviceHeap)],
+    oom: &OomEvent,
+    next: Option<&OomEvent>,
+) -> Option<&'a DeviceHeap> {
+    let (time, end) = (oom.request.time, next.map_or(Nanos::MAX, |it| it.request.time));
+    let window = time.saturating_sub(OOM_SLACK)..time.saturating_add(OOM_WINDOW).min(end);
+    let held = oom.at_the_peak().map_or(oom.allocated, |it| it.allocated);
+    let close = walks.iter().filter(|(walk, heap)| {
         matches!(walk.reason, WalkReason::OutOfMemory | WalkReason::End)
             && window.contains(&walk.started)
-    };
-    let close = walks.iter().rev().filter(|(walk, _)| is_close(walk));
-    close.max_by_key(|(walk, heap)| (heap.explained() >> 20, !walk.is_cut)).map(|it| it.1)
+            && held.is_none_or(|held| heap.explained() <= held.saturating_add(held / 20))
+    });
+    let own = close
+        .clone()
+        .find(|(it, _)| it.reason == WalkReason::OutOfMemory && !it.is_cut && !it.was_busy);
+    let is_whole =
+        |(_, heap): &&(_, &DeviceHeap)| held.is_none_or(|held| heap.explained() >= held / 2);
+    own.filter(is_whole)
+        .or(close.rev().max_by_key(|(walk, heap)| (heap.explained() >> 20, !walk.is_cut)))
+        .map(|it| it.1)
 }
 
 /// The holder with the largest gain from the first walk to a later one. Gradients come and go.

@@ -56,7 +56,7 @@ pub use findings::{Cause, Finding, Kind, PostMortem, Severity};
 pub use heaps::Heaps;
 pub(crate) use holders::by_model;
 pub use holders::{
-    DeviceHolders, HolderSummary, ShapeSummary, SiteHolders, TensorSummary, WalkSummary,
+    DeviceHolders, HolderSummary, Holdings, ShapeSummary, SiteHolders, TensorSummary, WalkSummary,
 };
 pub use jobs::JobSummary;
 pub use module_tree::{ModuleBytes, ModuleSummary, ModuleTree};

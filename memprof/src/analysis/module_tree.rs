@@ -1,13 +1,19 @@
 //! A device's memory as a tree of `nn.Module`s, split by role.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::device_view::DeviceView;
-use crate::model::{DeviceHeap, HeapPath, HeapWalk, Keys, RoleBytes, total};
+use crate::ledger::RoleTally;
+use crate::model::{DeviceHeap, HeapPath, HeapWalk, Keys, Role, RoleBytes, total};
 
 /// A walk makes no deeper tree, so only a forged file reaches this.
 const MAX_DEPTH: usize = 32;
+/// PyTorch's `kMinBlockSize` and `kSmallSize`: a block is rounded up, and a large one keeps a small rest.
+const BLOCK_ALIGNMENT: u64 = 512;
+const MAX_UNSPLIT_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -82,9 +88,9 @@ pub(super) fn module_tree(
     let is_at_peak = pool.allocated.is_used();
     // Each has a walk, and the bytes of each of its groups and then of no module.
     let (walk, mut bytes) = if is_at_peak {
-        let tally = pool.tensors.tally_at_peak(&view.process.training).by_module;
-        let all = walks.iter().map(|&(walk, heap)| (walk, at_peak(walk, heap, &tally)));
-        all.min_by_key(|(walk, bytes)| (bytes[walk.modules.len()].total(), !walk.was_busy))?
+        let tally = pool.tensors.tally_at_peak(&view.process.training);
+        let all = walks.iter().rev().map(|&(walk, heap)| (walk, at_peak(walk, heap, &tally)));
+        all.min_by_key(|(walk, bytes)| (bytes[walk.modules.len()].total(), walk.was_busy))?
     } else {
         walks.last().map(|&(walk, heap)| (walk, as_walked(walk, heap)))?
     };
@@ -133,28 +139,54 @@ fn as_walked(walk: &HeapWalk, heap: &DeviceHeap) -> Vec<RoleBytes> {
     bytes
 }
 
-/// `tally` has the bytes at the peak by the module's address.
-fn at_peak(
-    walk: &HeapWalk,
-    heap: &DeviceHeap,
-    tally: &FxHashMap<u64, RoleBytes>,
-) -> Vec<RoleBytes> {
+fn at_peak(walk: &HeapWalk, heap: &DeviceHeap, tally: &RoleTally) -> Vec<RoleBytes> {
     let groups = walk.modules.iter().enumerate();
     let groups: FxHashMap<_, _> =
         groups.flat_map(|(index, it)| it.addresses.iter().map(move |&at| (at, index))).collect();
     let (outside, mut bytes) =
         (walk.modules.len(), vec![RoleBytes::default(); walk.modules.len() + 1]);
-    for (address, sum) in tally {
+    for (address, sum) in &tally.by_module {
         bytes[groups.get(address).copied().unwrap_or(outside)].add_all(sum);
     }
-    // The backward pass calls no module, and the peak's gradients are seldom those that a walk saw.
-    // But if there are enough for every trained parameter, each has one of its own size.
-    let walked = as_walked(walk, heap);
-    let missing: Vec<_> =
-        (0..outside).map(|it| walked[it].trainable.saturating_sub(bytes[it].gradients)).collect();
-    if let Some(rest) = bytes[outside].gradients.checked_sub(total(missing.iter().copied())) {
-        bytes.iter_mut().zip(missing).for_each(|(sum, more)| sum.gradients += more);
-        bytes[outside].gradients = rest;
+    if bytes[..outside].iter().all(|it| it.gradients == 0) {
+        for (group, size) in match_gradients(&heap.trained, &tally.gradient_sizes) {
+            bytes[outside].gradients = bytes[outside].gradients.saturating_sub(size);
+            bytes[outside.min(group as usize)].add(Role::Gradient, size);
+        }
     }
     bytes
+}
+
+/// The backward pass calls no module, and the peak's gradients are seldom those that a walk saw. But
+/// each has its parameter's size. That settles a size if one group has it, or if all that do have theirs.
+fn match_gradients(
+    trained: &[(u64, Option<u32>, u64)],
+    sizes: &FxHashMap<u64, u64>,
+) -> Vec<(u32, u64)> {
+    let mut by_size: BTreeMap<u64, (Vec<_>, BTreeMap<u64, u64>)> = BTreeMap::new();
+    trained
+        .iter()
+        .for_each(|&(size, group, count)| by_size.entry(size).or_default().0.push((group, count)));
+    for (&block, &count) in sizes {
+        let slack = if block > MAX_UNSPLIT_BYTES { MAX_UNSPLIT_BYTES } else { BLOCK_ALIGNMENT - 1 };
+        if let Some((_, (_, blocks))) =
+            by_size.range_mut(block.saturating_sub(slack)..=block).next_back()
+        {
+            blocks.insert(block, count);
+        }
+    }
+    let mut matched = Vec::new();
+    for (groups, blocks) in by_size.into_values() {
+        if groups.len() > 1 && total(blocks.values().copied()) < total(groups.iter().map(|it| it.1))
+        {
+            continue;
+        }
+        let mut blocks =
+            blocks.into_iter().flat_map(|(size, count)| std::iter::repeat_n(size, count as usize));
+        for (group, count) in groups {
+            let bytes = total(blocks.by_ref().take(count as usize));
+            matched.extend(group.map(|group| (group, bytes)));
+        }
+    }
+    matched
 }

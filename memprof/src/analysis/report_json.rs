@@ -6,7 +6,7 @@ use super::attribution::{FunctionSummary, RangeSummary, SiteSummary};
 use super::calls::CallSummary;
 use super::devices::DeviceSummary;
 use super::heaps::FindingJson;
-use super::holders::{HolderSummary, ShapeSummary, TensorSummary, WalkSummary};
+use super::holders::{HolderSummary, Holdings, ShapeSummary, TensorSummary, WalkSummary};
 use super::jobs::JobSummary;
 use super::module_tree::ModuleTree;
 use super::optimization::Optimization;
@@ -61,6 +61,7 @@ struct DeviceJson<'a> {
     summary: &'a DeviceSummary,
     held_by: Option<&'a [HolderSummary]>,
     heap: Option<&'a WalkSummary>,
+    fullest_heap: Option<&'a Holdings>,
     by_module: Option<&'a ModuleTree>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tensors: Option<Option<&'a [TensorSummary]>>,
@@ -116,8 +117,9 @@ fn process_json<'a>(report: &'a Report, process: &'a ProcessSummary) -> ProcessJ
         let holders = report.heaps.device(process, summary.device);
         DeviceJson {
             summary,
-            held_by: holders.map(|it| &it.held_by[..]),
-            heap: holders.map(|it| &it.walk),
+            held_by: holders.map(|it| &it.last.held_by[..]),
+            heap: holders.map(|it| &it.last.walk),
+            fullest_heap: holders.and_then(|it| it.fullest.as_ref()),
             by_module: holders.and_then(|it| it.modules.as_ref()),
             tensors: report.lists_tensors.then(|| holders.map(|it| &it.tensors[..])),
         }

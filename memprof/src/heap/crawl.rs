@@ -184,6 +184,16 @@ impl Crawler<'_> {
     }
 }
 
+/// The addresses of the objects that have an unknown holder, and that no root reaches.
+pub fn natively_held(graph: &Graph) -> FxHashSet<u64> {
+    let is_reached = graph.descendants([ROOT], |_, _| true);
+    let nodes = graph.nodes.iter().zip(is_reached);
+    nodes
+        .filter(|(node, is_reached)| node.has_unknown_holder && !is_reached)
+        .map(|it| it.0.address)
+        .collect()
+}
+
 /// Reads each node again. Returns the graph of what has stayed, and whether anything has not.
 pub fn recheck(objects: &Objects, graph: Graph) -> (Graph, bool) {
     let (mut nodes, mut edges, mut has_changed) = (graph.nodes.clone(), Vec::new(), false);

@@ -48,14 +48,29 @@ impl Inventory<'_> {
             let (known, block) = (self.role(placed), placed.block);
             let is_saved = placed.place.kept_by == Some(KeptBy::Graph);
             let otherwise = if is_saved { Role::Activation } else { Role::Other };
-            let sum =
-                sums.entry(known.and_then(|it| self.groups.get(&it.module?).copied())).or_default();
+            let sum = sums.entry(known.and_then(|it| self.group(it))).or_default();
             sum.add(known.map_or(otherwise, |it| it.role), block.bytes);
-            if known.is_some_and(|it| it.is_trainable) {
-                sum.trainable = sum.trainable.saturating_add(block.storage_bytes);
-            }
         }
         sums.into_iter().collect()
+    }
+
+    /// Each size of a trained parameter in each group of modules, with how many there are.
+    pub fn trained(&self, blocks: &[PlacedBlock]) -> Vec<(u64, Option<u32>, u64)> {
+        let mut counts: BTreeMap<_, u64> = BTreeMap::new();
+        for (role, placed) in
+            blocks.iter().filter_map(|it| Some((self.role(it).filter(|it| it.is_trainable)?, it)))
+        {
+            *counts.entry((placed.block.storage_bytes, self.group(role))).or_default() += 1;
+        }
+        counts
+            .into_iter()
+            .take(MAX_TENSORS)
+            .map(|((size, group), count)| (size, group, count))
+            .collect()
+    }
+
+    fn group(&self, role: StorageRole) -> Option<u32> {
+        self.groups.get(&role.module?).copied()
     }
 
     fn role(&self, placed: &PlacedBlock) -> Option<StorageRole> {

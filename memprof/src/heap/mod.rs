@@ -14,6 +14,7 @@ mod modules;
 mod naming;
 pub mod notebook;
 mod objects;
+mod owners;
 mod pages;
 mod python;
 mod reference;

@@ -40,9 +40,9 @@ pub fn storage_roles(tree: &Tree) -> FxHashMap<NodeId, StorageRole> {
         groups.flat_map(|group| targets(namer.value(group, "params"))).collect();
     let module_of = |node: NodeId| tree.places[node].as_ref().and_then(|place| place.module);
 
-    let mut roles = FxHashMap::default();
+    let (mut roles, mut seen) = (FxHashMap::default(), FxHashSet::default());
     let mut add = |node, role, module, is_trainable| {
-        for storage in storages_under(namer, node) {
+        for storage in storages_under(namer, node, &mut seen) {
             roles.entry(storage).or_insert(StorageRole { role, module, is_trainable });
         }
     };
@@ -72,11 +72,21 @@ pub fn storage_roles(tree: &Tree) -> FxHashMap<NodeId, StorageRole> {
     roles
 }
 
-/// The storages of the tensors in `start`, apart from their gradients and graphs.
-fn storages_under(namer: &Namer, start: NodeId) -> Vec<NodeId> {
-    let graph = namer.graph;
+/// The storages of the tensors in `start`, apart from their gradients and graphs. What is in
+/// `seen` is left out, and what is visited is added to it.
+fn storages_under(namer: &Namer, start: NodeId, seen: &mut FxHashSet<NodeId>) -> Vec<NodeId> {
+    let (graph, tensors) = (namer.graph, namer.objects.tensors);
+    // A subclass that has no data of its own wraps the tensors in its attributes.
+    let has_data = |node: NodeId| {
+        let tensor = tensors.wrapped(graph.nodes[node].address, Kind::Tensor);
+        tensor.and_then(|it| tensors.storage_info(tensors.storage(it)?)).is_some()
+    };
     let is_content = |edge: &Edge| match (edge.label, graph.nodes[edge.to()].shape()) {
-        (Label::Hidden | Label::Wrapper | Label::Attributes, _) => true,
+        (Label::Hidden, _) => true,
+        _ if graph.nodes[edge.from()].shape() == Some(Shape::Tensor) && has_data(edge.from()) => {
+            false
+        }
+        (Label::Attributes, _) => true,
         (
             Label::Attribute(_) | Label::Member(_) | Label::Value(_) | Label::Index(_),
             Some(shape),
@@ -85,10 +95,12 @@ fn storages_under(namer: &Namer, start: NodeId) -> Vec<NodeId> {
         }
         _ => false,
     };
-    let (mut seen, mut level) = (FxHashSet::from_iter([start]), vec![start]);
+    let (mut storages, mut level) = (Vec::new(), vec![start]);
     for _ in 0..MAX_NESTING {
+        level.retain(|&node| seen.insert(node));
+        storages.extend(level.iter().filter(|&&id| graph.nodes[id].kind == Kind::Storage));
         let edges = level.iter().flat_map(|&node| graph.outgoing(node)).map(|it| it.1);
-        level = edges.filter(is_content).map(Edge::to).filter(|&it| seen.insert(it)).collect();
+        level = edges.filter(is_content).map(Edge::to).collect();
     }
-    seen.into_iter().filter(|&id| graph.nodes[id].kind == Kind::Storage).collect()
+    storages
 }

@@ -48,6 +48,7 @@ fn a_few_names_stay_apart_and_data_is_folded() {
     assert_eq!(paths(&["step1", "step2"]), ["table[*]"]);
     assert_eq!(paths(&["a b", "c d"]), ["table[*]"]);
     assert_eq!(paths(&["a", "b", "c", "d", "e", "f", "g", "h", "i"]), ["table[*]"]);
+    assert_eq!(paths_of_keys(&[&("x".repeat(200) + " y")], Keys::Folded), ["table[*]"]);
     assert_eq!(paths(&["a b"]), ["table['a b']"]);
     assert_eq!(paths_of_keys(&["name", "a b"], Keys::Folded), ["table['name']", "table[*]"]);
 }
@@ -57,7 +58,8 @@ fn a_reference_that_was_not_found_keeps_its_object_alive() {
     let mut heap = SampleHeap::new();
     let [shared, hidden] = [800, 400].map(|bytes| heap.tensor(&[bytes / 4], bytes));
     let list = heap.list(&[hidden]);
-    (heap.own(shared), heap.own(list));
+    heap.own(shared);
+    heap.own(list);
     heap.finish(&[("shared", shared)]);
     let walk = heap.walk(ALL).unwrap();
     assert_eq!(sizes(&walk), [("shared", 800), ("<list held by native code>[0]", 400)]);
@@ -65,6 +67,23 @@ fn a_reference_that_was_not_found_keeps_its_object_alive() {
     assert_eq!(
         (shared.freed_bytes, &shared.also_held_by[..]),
         (Some(0), &["<native code>".into()][..])
+    );
+}
+
+#[test]
+fn every_variable_that_must_also_go_is_named() {
+    let mut heap = SampleHeap::new();
+    let items = [1, 2].map(|_| heap.tensor(&[100], 400));
+    let log = heap.list(&items);
+    let holder = heap.instance("Box", &[("log", log)]);
+    let [first, second] = [1, 2].map(|_| heap.instance("Owner", &[("box", holder)]));
+    heap.finish(&[("log", log), ("alias", log), ("first", first), ("second", second)]);
+    let walk = heap.walk(ALL).unwrap();
+    let [log] = holders(&walk) else { panic!() };
+    assert_eq!((log.owner.clone(), log.freed_bytes), (Some("log".into()), Some(0)));
+    assert_eq!(
+        log.also_held_by.iter().map(|it| it.as_str()).collect::<Vec<_>>(),
+        ["first", "second", "alias"]
     );
 }
 

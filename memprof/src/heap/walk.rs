@@ -7,6 +7,7 @@ use super::crawl::{self, Crawl};
 use super::inventory::Inventory;
 use super::naming::{Namer, Tree};
 use super::objects::Objects;
+use super::owners::Owners;
 use super::pages::Pages;
 use super::python::{Interpreter, Python};
 use super::retention::Retention;
@@ -15,10 +16,14 @@ use super::{blocks, holders, modules, roles};
 use crate::allocator::MemoryReader;
 use crate::model::{BlockState, BlockTable, Device, DeviceHeap, HeapWalk, WalkFailure, total};
 
-/// The share of the time that the first reading may take. The rest is for what it has found.
-const CRAWL_SHARE: f64 = 0.6;
+/// The whole walk may take this many times as long as its first reading, and deletions are worked
+/// out only within this many times.
+const TOTAL_FACTOR: u32 = 3;
+const DELETIONS_FACTOR: u32 = 2;
+/// Blocks that no root reaches are worth a second reading if they are this share of all.
+const MIN_UNREACHED_SHARE: u64 = 1000;
 
-/// A walk that reaches either limit gives what it has, and is marked as cut.
+/// A first reading that reaches either limit gives what it has, and the walk is marked as cut.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub time: Duration,
@@ -34,8 +39,7 @@ pub fn walk(
     limits: Limits,
 ) -> Result<HeapWalk, WalkFailure> {
     let start = Instant::now();
-    let deadline = start + limits.time;
-    let pages = &Pages::new(memory, start + limits.time.mul_f64(CRAWL_SHARE));
+    let pages = &Pages::new(memory, start + limits.time);
     let (python, classes) = (&Python::new(pages, interpreter), &Classes::new(pages));
     let failure = |otherwise| if pages.is_late() { WalkFailure::TimedOut } else { otherwise };
     let modules = python.modules().ok_or_else(|| failure(WalkFailure::UnknownLayout))?;
@@ -53,17 +57,35 @@ pub fn walk(
         graph.nodes.len(),
         start.elapsed()
     );
-    pages.restart(deadline);
-    let (mut graph, was_busy) = crawl::recheck(objects, graph);
+    pages.restart(start + limits.time * TOTAL_FACTOR);
+    let (mut graph, mut was_busy) = crawl::recheck(objects, graph);
     let blocks = blocks::held_blocks(&mut graph, tensors, tables);
     let (namer, retention) = (&Namer::new(&graph, objects), Retention::new(&graph));
     let mut tree = Tree::new(namer);
     // In a walk that is cut, any object may have holders that were not read.
     if !is_cut {
-        if !was_busy {
-            tree.add_native_holders();
+        let bytes = |test: &dyn Fn(usize) -> bool| {
+            total(
+                blocks
+                    .iter()
+                    .filter(|it| it.storages.iter().all(|&id| test(id)))
+                    .map(|it| it.bytes),
+            )
+        };
+        let unreached = bytes(&|id| tree.places[id].is_none() && retention.is_live[id]);
+        // An object that is newer than the reading of its holder also seems to have none.
+        if !was_busy
+            && unreached > bytes(&|_| true) / MIN_UNREACHED_SHARE
+            && start.elapsed() < limits.time
+        {
+            let first = crawl::natively_held(&graph);
+            let second = crawl::crawl(objects, limits.objects);
+            was_busy = second.is_cut || !first.is_subset(&crawl::natively_held(&second.graph));
+            if !was_busy {
+                tree.add_native_holders(&first);
+            }
         }
-        tree.add_cycles(retention.is_live());
+        tree.add_cycles(&retention.is_live);
     }
     let (roles, (modules, groups)) = (roles::storage_roles(&tree), modules::module_groups(&tree));
 
@@ -77,14 +99,11 @@ pub fn walk(
         let inventory = Inventory { tree: &tree, roles: &roles, groups: &groups };
         let ((tensors, has_all_roles), by_module) =
             (inventory.tensors(&placed), inventory.by_module(&placed));
+        let trained = inventory.trained(&placed);
         let retention = Some(&retention).filter(|_| !is_cut);
-        holders::add_owners(
-            &mut tree,
-            retention,
-            (&placed, &all),
-            &mut holders,
-            deadline - limits.time / 10,
-        );
+        let owners =
+            Owners { retention, blocks: &all, deadline: start + limits.time * DELETIONS_FACTOR };
+        owners.add_to(&mut holders, &placed, &mut tree);
         devices.push(DeviceHeap {
             device,
             allocated: tables.get(&device).map(|table| table.bytes_in(BlockState::ActiveAllocated)),
@@ -93,6 +112,7 @@ pub fn walk(
             tensors,
             has_all_roles: has_all_roles && !is_cut,
             by_module,
+            trained,
         });
     }
     // Names that were read after the deadline would be wrong.

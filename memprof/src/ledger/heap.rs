@@ -23,8 +23,8 @@ pub struct HeapHistory {
     /// When the last attempt began or, if it failed, ended.
     pub last_attempt: Option<Nanos>,
     pub sites: FxHashMap<(Device, AllocationSite), SiteHeap>,
-    /// The sites of the last walk's named tensors, by address.
-    pub tensor_sites: FxHashMap<(Device, u64), AllocationSite>,
+    /// The sites of the walks' named tensors, by the walk's start and the tensor's address.
+    pub tensor_sites: FxHashMap<(Nanos, Device, u64), AllocationSite>,
 }
 
 /// A site's blocks, in the walk that saw the most bytes of them.
@@ -55,7 +55,6 @@ impl HeapHistory {
         blocks: impl Fn(Device) -> Option<&'a Attribution>,
     ) {
         (self.failure, self.last_attempt) = (None, self.last_attempt.max(Some(walk.started)));
-        self.tensor_sites.clear();
         for heap in &mut walk.devices {
             blocks(heap.device).into_iter().for_each(|it| self.add_sites(heap, it, walk.started));
             heap.tensors.retain(|tensor| tensor.name.is_some());
@@ -68,6 +67,7 @@ impl HeapHistory {
                 .remove(1 + self.walks[1..MAX_WALKS - 1].iter().position(is_spare).unwrap_or(0));
         }
         self.walks.push(walk);
+        self.tensor_sites.retain(|key, _| self.walks.iter().any(|walk| walk.started == key.0));
     }
 
     fn add_sites(&mut self, heap: &DeviceHeap, blocks: &Attribution, started: Nanos) {
@@ -76,7 +76,7 @@ impl HeapHistory {
             let Some(site) = blocks.site_of_walked(tensor, started) else { continue };
             by_site.entry(site).or_default().push(tensor);
             if tensor.name.is_some() {
-                self.tensor_sites.insert((heap.device, tensor.address), site.clone());
+                self.tensor_sites.insert((started, heap.device, tensor.address), site.clone());
             }
         }
         for (site, tensors) in by_site {

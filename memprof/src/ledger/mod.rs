@@ -42,6 +42,7 @@ use rustc_hash::FxHashMap;
 pub use self::account::{Account, Accounts};
 pub use self::allocation_counter::AllocationCounter;
 pub use self::attribution::Attribution;
+pub(crate) use self::attribution::RoleTally;
 pub use self::attribution_stats::{AttributionKey, AttributionStats};
 pub use self::calls::{CallErrors, Calls};
 use self::gaps::Gaps;

@@ -71,6 +71,8 @@ pub struct DeviceHeap {
     pub has_all_roles: bool,
     /// The bytes by role, for each index into [`HeapWalk::modules`] and for no module.
     pub by_module: Vec<(Option<u32>, RoleBytes)>,
+    /// The parameters that are being trained: a size, an index into the modules, and a count.
+    pub trained: Vec<(u64, Option<u32>, u64)>,
 }
 
 /// The blocks whose paths differ only in their indices.
@@ -160,8 +162,6 @@ pub struct RoleBytes {
     pub optimizer_state: u64,
     pub activations: u64,
     pub other: u64,
-    /// The size of the gradients when every parameter that is being trained has one.
-    pub trainable: u64,
 }
 
 /// A Python expression from a root, such as `trainer.history[*]`.
@@ -246,8 +246,9 @@ impl HeapWalk {
 
 impl DeviceHeap {
     pub(crate) fn empty(device: Device) -> Self {
-        let (allocated, holders, omitted, tensors, has_all_roles, by_module) = Default::default();
-        Self { device, allocated, holders, omitted, tensors, has_all_roles, by_module }
+        let (allocated, holders, omitted, tensors, has_all_roles, by_module, trained) =
+            Default::default();
+        Self { device, allocated, holders, omitted, tensors, has_all_roles, by_module, trained }
     }
 
     pub fn explained(&self) -> u64 {
@@ -280,7 +281,6 @@ impl RoleBytes {
         self.add(Role::OptimizerState, more.optimizer_state);
         self.add(Role::Activation, more.activations);
         self.add(Role::Other, more.other);
-        self.trainable = self.trainable.saturating_add(more.trainable);
     }
 
     pub fn total(&self) -> u64 {

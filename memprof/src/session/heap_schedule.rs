@@ -15,7 +15,8 @@ const ATTACH_WINDOW: Nanos = 2 * SECOND;
 /// After this many passes or its first optimizer step, a job's model and state exist.
 const MIN_LOOP_PASSES: u32 = 3;
 /// A peak that has grown by half since may have another model in it.
-const MIN_LOOP_WALK_GAP: Nanos = 30 * SECOND;
+const MIN_LOOP_WALK_GAP: Nanos = 10 * SECOND;
+const MIN_OOM_WALK_GAP: Nanos = 60 * SECOND;
 /// The second walk of growth waits this long, and then for more growth.
 const MIN_GROWTH_WALK_GAP: Nanos = SECOND;
 const TRACE_COOLDOWN: Duration = Duration::from_secs(600);
@@ -37,6 +38,7 @@ pub struct HeapSchedule {
 #[derive(Default)]
 struct Walked {
     at_start: bool,
+    first_allocated: Option<Nanos>,
     /// The time of the last walk of the loop, and the peak then.
     in_loop: Option<(Nanos, u64)>,
     /// When growth was last investigated, and its bytes then if the second walk is yet to come.
@@ -148,7 +150,7 @@ impl HeapSchedule {
             std::mem::replace(&mut walked.ooms, process.incidents.count) < walked.ooms;
         if has_new_oom
             && ledger.level() == Level::Counters
-            && walked.last_oom.is_none_or(|it| since(it) >= MIN_LOOP_WALK_GAP)
+            && walked.last_oom.is_none_or(|it| since(it) >= MIN_OOM_WALK_GAP)
         {
             walked.last_oom = Some(now);
             return Some(WalkReason::OutOfMemory);
@@ -163,7 +165,17 @@ impl HeapSchedule {
             .filter_map(|it| it.pool.allocated.bytes.peak())
             .max()
             .unwrap_or(0);
-        let is_in_loop = process.training.step >= 2 || process.training.passes >= MIN_LOOP_PASSES;
+        // Only level `tensor` sees a loop, so below it a launched job is given a moment to reach one.
+        let is_in_loop = match ledger.level() {
+            Level::Tensor => {
+                process.training.step >= 2 || process.training.passes >= MIN_LOOP_PASSES
+            }
+            _ => {
+                is_launched
+                    && peak > 0
+                    && since(*walked.first_allocated.get_or_insert(now)) >= SECOND
+            }
+        };
         let is_new = |(time, before): (Nanos, u64)| {
             since(time) >= MIN_LOOP_WALK_GAP && peak / 3 > before / 2
         };
@@ -212,13 +224,13 @@ mod tests {
 
     #[test]
     fn a_trace_walks_at_both_ends_and_twice_for_growth() {
-        use WalkReason::{End, Growth, Start};
+        use WalkReason::{End, Growth, Loop, Start};
         let attached = |id| Target::Processes { roots: vec![id], children: true };
         let reasons =
             |walks: Vec<(WalkReason, u64)>| walks.into_iter().map(|it| it.0).collect::<Vec<_>>();
         assert_eq!(reasons(walks(HeapPolicy::Trace, attached)), [Start, Growth, Growth, End]);
         let launched = |process| Target::Command { process, hold: true };
-        assert_eq!(reasons(walks(HeapPolicy::Trace, launched)), [Growth, Growth]);
+        assert_eq!(reasons(walks(HeapPolicy::Trace, launched))[..3], [Loop, Growth, Growth]);
         assert_eq!(walks(HeapPolicy::Never, attached), []);
     }
 

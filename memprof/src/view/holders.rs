@@ -5,7 +5,7 @@ use std::fmt::{self, Formatter};
 use super::format::{self, UNKNOWN, count, counted, duration, location, plain, size, wrapped};
 use super::modules::write_modules;
 use crate::analysis::{
-    DeviceHolders, DeviceName, Heaps, HolderSummary, ProcessSummary, ShapeSummary, TensorSummary,
+    DeviceName, Heaps, HolderSummary, Holdings, ProcessSummary, ShapeSummary, TensorSummary,
     WalkSummary, by_model,
 };
 use crate::model::{KeptBy, WalkFailure, WalkReason, total};
@@ -37,18 +37,17 @@ pub(super) fn write_heaps(
         .devices
         .iter()
         .filter_map(|it| Some((it.device, heaps.device(process, it.device)?)));
-    let largest = devices.clone().map(|(_, it)| it.walk.explained_bytes).max().unwrap_or(0);
+    let largest = devices.clone().map(|(_, it)| it.shown().walk.explained_bytes).max().unwrap_or(0);
     for (device, holders) in devices {
-        let bytes = holders.walk.explained_bytes;
+        let (shown @ Holdings { walk, .. }, bytes) =
+            (holders.shown(), holders.shown().walk.explained_bytes);
         if device == DeviceName::Cpu && bytes < (largest / 4).min(MIN_HOST_BYTES) {
             continue;
         }
-        if bytes > 0 || holders.walk.unexplained_bytes > Some(0) {
-            writeln!(out, "\n  Variables that hold {device}{}", occasion(&holders.walk))?;
-            write_rows(out, &rows(holders), 0)?;
-            caveat(&holders.walk)
-                .iter()
-                .try_for_each(|text| write!(out, "{}", wrapped(text, 2)))?;
+        if bytes > 0 || walk.unexplained_bytes > Some(0) {
+            writeln!(out, "\n  Variables that hold {device}{}", occasion(walk))?;
+            write_rows(out, &rows(shown), 0)?;
+            caveat(walk).iter().try_for_each(|text| write!(out, "{}", wrapped(text, 2)))?;
         }
         holders.modules.iter().try_for_each(|tree| write_modules(out, device, tree))?;
         if lists_tensors && !holders.tensors.is_empty() {
@@ -92,7 +91,7 @@ pub(super) fn caveat(walk: &WalkSummary) -> Option<&'static str> {
 }
 
 /// The largest holders, and then the rest and what is unexplained.
-pub(super) fn rows(holders: &DeviceHolders) -> Vec<HolderRow> {
+pub(super) fn rows(holders: &Holdings) -> Vec<HolderRow> {
     let (walk, mut all) = (&holders.walk, by_model(&holders.held_by));
     let is_large = |it: &&HolderSummary| it.bytes >= walk.explained_bytes / MIN_SHARE;
     let rest = all.split_off(all.iter().take(MAX_HOLDERS).filter(is_large).count());
@@ -169,12 +168,15 @@ fn contents(holder: &HolderSummary) -> String {
 
 fn deletion(holder: &HolderSummary) -> Option<String> {
     let (owner, freed) = holder.owner.as_ref().zip(holder.freed_bytes)?;
-    let is_own_path = *owner == holder.path;
-    let text = format!(
-        "Deleting {} frees {}",
-        if is_own_path { "it" } else { owner },
-        if freed == 0 { "nothing".into() } else { size(freed) }
-    );
+    let is_own_path =
+        holder.path.strip_prefix(owner).is_some_and(|rest| rest.replace("[*]", "").is_empty());
+    let amount = match holder.bytes.checked_sub(freed) {
+        _ if freed == 0 => "nothing".into(),
+        Some(rest @ 1..) if rest < freed => format!("all but {}", size(rest)),
+        _ => size(freed),
+    };
+    let text =
+        format!("Deleting {} frees {amount}", if *owner == holder.path { "it" } else { owner });
     match &holder.also_held_by[..] {
         [] if is_own_path && size(freed) == size(holder.bytes) => None,
         [] => Some(text + "."),

@@ -80,6 +80,53 @@ fn an_oom_gets_the_holders_of_its_own_walk() {
 }
 
 #[test]
+fn an_oom_does_not_get_what_was_allocated_after_it() {
+    let mut trace = torch_job(Level::Tensor);
+    let small = trace.alloc(GIB);
+    let large = trace.oom(100 * GIB).advance(SECOND).alloc(6 * GIB);
+    Walk::new(&trace, WalkReason::End)
+        .holder("large", &[(large, 6 * GIB)])
+        .holder("small", &[(small, GIB)])
+        .add_to(&mut trace);
+    assert_eq!(json_of(&trace.events())["findings"][0]["held_by"], Value::Null);
+}
+
+#[test]
+fn a_job_that_has_freed_everything_keeps_its_fullest_walk() {
+    let mut trace = torch_job(Level::Tensor);
+    let block = trace.alloc(GIB);
+    Walk::new(&trace, WalkReason::Loop).holder("main → model", &[(block, GIB)]).add_to(&mut trace);
+    Walk::new(trace.advance(SECOND).free(block), WalkReason::End).add_to(&mut trace);
+    let device = gpu(&trace);
+    assert_eq!(
+        [&device["held_by"], &device["fullest_heap"]["held_by"][0]["path"]],
+        [&json!([]), &json!("main → model")]
+    );
+}
+
+#[test]
+fn gradients_go_to_the_modules_that_their_sizes_settle() {
+    let mut trace = torch_job(Level::Tensor);
+    let weights = trace.alloc(GIB);
+    let mut walk = Walk::new(&trace, WalkReason::Loop)
+        .holder("model", &[(weights, GIB)])
+        .role(Role::Parameter)
+        .module("model", "Net", 1)
+        .module(".layers[*]", "Layer", 3);
+    walk.0.devices[0].trained =
+        vec![(8 * MIB, Some(0), 1), (8 * MIB, Some(1), 3), (64 * MIB, Some(1), 3)];
+    walk.add_to(&mut trace);
+    trace
+        .at(&[("a.py", 1, "f")])
+        .backward(|trace| _ = [8, 8, 64, 64].map(|size| trace.alloc(size * MIB)));
+    let tree = gpu(&trace)["by_module"].take();
+    assert_eq!(
+        [&tree["modules"][1]["gradients_bytes"], &tree["outside"]["gradients_bytes"]],
+        [128 * MIB, 16 * MIB]
+    );
+}
+
+#[test]
 fn roles_from_the_heap_replace_inferred_ones_also_once_the_blocks_are_freed() {
     let mut trace = torch_job(Level::Tensor);
     let [weights, state, _bucket] =

@@ -10,7 +10,7 @@ use crate::host::ProcessMemory;
 use crate::model::{Event, Extension, Fact, HeapWalk, PoolReadError, ProcessId, WalkFailure};
 
 const TABLE_TIMEOUT: Duration = Duration::from_millis(200);
-const DUMP_LIMITS: Limits = Limits { time: Duration::from_secs(20), objects: 8_000_000 };
+const DUMP_LIMITS: Limits = Limits { time: Duration::from_secs(10), objects: 8_000_000 };
 /// Each walk takes tens of megabytes.
 const MAX_PARALLEL_WALKS: usize = 4;
 
@@ -22,7 +22,7 @@ pub fn read_heap(id: ProcessId, limits: Limits) -> Result<HeapWalk, WalkFailure>
     finder.update(Instant::now());
     let (runtime, memory) = (finder.python, &finder.memory);
     let walk = runtime.ok_or(WalkFailure::NoPython).and_then(|runtime| {
-        let tables = finder.block_tables(Instant::now() + TABLE_TIMEOUT.min(limits.time / 8));
+        let tables = finder.block_tables(Instant::now() + TABLE_TIMEOUT);
         heap::walk(memory, &interpreter(runtime, memory), &tables, limits)
     });
     // Teardown empties the modules. A walk that is cut has read the user's variables first.

@@ -12,9 +12,9 @@ use crate::heap::Limits;
 use crate::host::process;
 use crate::model::{Fact, HeapWalk, ProcessId, WalkFailure, WalkReason};
 
-const WALK_TIMEOUT: Duration = Duration::from_secs(3);
+const READING_TIMEOUT: Duration = Duration::from_secs(2);
 /// A walk that takes this long is stuck in a read, and is abandoned.
-const HANG_TIMEOUT: Duration = Duration::from_secs(6);
+const HANG_TIMEOUT: Duration = Duration::from_secs(8);
 const MAX_QUEUED_WALKS: usize = 256;
 /// A job's ranks may all wait at once for their last walks.
 const MAX_PARALLEL_WALKS: usize = 4;
@@ -55,10 +55,10 @@ impl WalkScope {
     fn limits(self) -> Limits {
         let objects = match self {
             Self::Quick => 30_000,
-            Self::Modest => 600_000,
+            Self::Modest => 250_000,
             Self::Whole => 4_000_000,
         };
-        Limits { time: WALK_TIMEOUT, objects }
+        Limits { time: READING_TIMEOUT, objects }
     }
 }
 
@@ -108,7 +108,9 @@ impl HeapWalker {
         }
         self.hung.retain(|walk| !walk.thread.is_finished());
         while let Some((request, is_awaited)) = self.queue.pop_front_if(|(request, is_awaited)| {
-            let is_urgent = *is_awaited || request.scope == WalkScope::Quick;
+            let is_urgent = *is_awaited
+                || request.scope == WalkScope::Quick
+                || request.reason == WalkReason::End;
             self.running.len() < if is_urgent { MAX_PARALLEL_WALKS } else { 1 }
         }) {
             let process = request.process;

@@ -5,6 +5,6 @@ mod paths;
 mod steps;
 mod tree;
 
-pub use self::paths::{FoldedPath, PathId};
+pub use self::paths::FoldedPath;
 pub use self::steps::Namer;
 pub use self::tree::{Owner, Place, Tree};

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use crate::heap::graph::EdgeId;
 use crate::model::HeapPath;
 
 pub type PathId = usize;
@@ -29,6 +30,8 @@ struct Entry {
     /// Paths have the same number if all their parts have the same patterns.
     pattern: usize,
     part: Part,
+    /// The edge that added the part, unless the path begins at no root.
+    edge: Option<EdgeId>,
 }
 
 pub struct Paths {
@@ -58,12 +61,13 @@ impl From<PathId> for FoldedPath {
 
 impl Paths {
     pub fn new() -> Self {
-        let empty = Entry { parent: EMPTY, depth: 0, pattern: 0, part: Part::default() };
+        let empty =
+            Entry { parent: EMPTY, depth: 0, pattern: 0, part: Part::default(), edge: None };
         Self { entries: vec![empty], patterns: FxHashMap::default() }
     }
 
     /// A linked list's paths all get the same three parts: `.next.next…`.
-    pub fn extend(&mut self, parent: PathId, mut part: Part) -> PathId {
+    pub fn extend(&mut self, parent: PathId, mut part: Part, edge: Option<EdgeId>) -> PathId {
         let is_cut = self.entries[parent].part.text == ELLIPSIS;
         let earlier = || self.chain(parent).skip(is_cut.into()).take(2);
         let is_repeat = part.text.starts_with('.')
@@ -77,7 +81,7 @@ impl Paths {
         let key = (self.pattern(parent), part.pattern.take().unwrap_or_else(|| part.text.clone()));
         let new_pattern = self.patterns.len() + 1;
         let pattern = *self.patterns.entry(key).or_insert(new_pattern);
-        self.entries.push(Entry { parent, depth: self.depth(parent) + 1, pattern, part });
+        self.entries.push(Entry { parent, depth: self.depth(parent) + 1, pattern, part, edge });
         self.entries.len() - 1
     }
 
@@ -104,6 +108,22 @@ impl Paths {
         for (a, b) in self.chain(folded.first).zip(self.chain(path)).take_while(|(a, b)| a != b) {
             folded.varying |= u32::from(self.last_text(a) != self.last_text(b)) << self.depth(a);
         }
+    }
+
+    /// The paths must have one pattern.
+    pub fn fold_all(&self, mut paths: impl Iterator<Item = PathId>) -> Option<FoldedPath> {
+        let mut folded = paths.next()?.into();
+        paths.for_each(|path| self.fold(&mut folded, path));
+        Some(folded)
+    }
+
+    pub fn ends_in_any_index(&self, path: FoldedPath) -> bool {
+        path.varying >> self.depth(path.first) & 1 == 1
+            || self.last_text(path.first).ends_with(ANY_INDEX)
+    }
+
+    pub fn last_edge(&self, path: PathId) -> Option<EdgeId> {
+        self.entries[path].edge
     }
 
     /// The shortest beginning of `path` that is none of `other`'s, or else all of it.

@@ -126,6 +126,10 @@ impl<'a> Namer<'a> {
     /// `scope` is that of the edge's source.
     pub fn step(&self, edge: Edge, scope: &Scope) -> Step {
         let mut step = self.plain_step(edge, scope);
+        // A dict that has its items as attributes too, as a model's output does, goes by those.
+        let is_subclass =
+            self.graph.nodes[edge.from()].class.as_ref().is_some_and(|it| it.is_heap_type);
+        step.cost += u32::from(is_subclass && matches!(edge.label, Label::Value(_)));
         if self.members.contains(&edge.to()) && !step.is_member && edge.label != Label::Wrapper {
             step.cost += ALIAS_OF_MEMBER;
         }
@@ -175,6 +179,15 @@ impl<'a> Namer<'a> {
             Label::Value(key) => self.keyed_step(edge, key, scope),
             Label::Member(name) => attribute_step(&python.pages.name(name)),
             Label::Field(name) => attribute_step(name),
+            // The fields of a named tuple are not alike.
+            Label::Index(index)
+                if self.graph.nodes[edge.from()]
+                    .class
+                    .as_ref()
+                    .is_some_and(|it| it.is_heap_type && it.shape == Shape::Tuple) =>
+            {
+                shown(ATTRIBUTE, format!("[{index}]"))
+            }
             Label::Index(index) => Step {
                 cost: ATTRIBUTE,
                 part: Some(index_part(index.into(), false)),
@@ -313,7 +326,9 @@ fn index_part(index: i64, is_data: bool) -> Part {
 }
 
 fn is_identifier(text: &str) -> bool {
-    text.starts_with(|c: char| !c.is_numeric())
+    // A longer one has been cut, and its end is unknown.
+    text.chars().count() < MAX_NAME_CHARS
+        && text.starts_with(|c: char| !c.is_numeric())
         && text.chars().all(|c| c.is_alphanumeric() || c == '_')
 }
 

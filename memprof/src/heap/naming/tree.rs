@@ -3,13 +3,17 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use rustc_hash::FxHashSet;
+
 use super::cycles;
-use super::paths::{ARROW, EMPTY, PathId, Paths};
+use super::paths::{ARROW, EMPTY, FoldedPath, PathId, Paths};
 use super::steps::{Namer, Scope, Step};
 use crate::heap::graph::{Edge, EdgeId, NodeId, ROOT};
 use crate::heap::python::Shape;
 use crate::heap::reference::{Kind, Label};
 use crate::model::KeptBy;
+
+const MAX_TWIN_CANDIDATES: usize = 16;
 
 /// How a node is reached.
 #[derive(Clone, Debug, Default)]
@@ -56,12 +60,12 @@ impl<'a> Tree<'a> {
         tree
     }
 
-    /// Names what only native code holds. A job that moves its references would get false ones.
-    pub fn add_native_holders(&mut self) {
+    /// Names what only native code holds, of the nodes at these addresses.
+    pub fn add_native_holders(&mut self, addresses: &FxHashSet<u64>) {
         let graph = self.namer.graph;
-        let held = graph
-            .ids()
-            .filter(|&id| self.places[id].is_none() && graph.nodes[id].has_unknown_holder);
+        let held = graph.ids().filter(|&id| {
+            self.places[id].is_none() && addresses.contains(&graph.nodes[id].address)
+        });
         let seeds = held.collect::<Vec<_>>().into_iter().map(|node| {
             let name = format!("<{} held by native code>", self.namer.type_name(node));
             (node, self.seed(name, KeptBy::NativeCode))
@@ -87,7 +91,7 @@ impl<'a> Tree<'a> {
     }
 
     fn seed(&mut self, name: String, kept_by: KeptBy) -> Place {
-        let path = self.paths.extend(EMPTY, name.into());
+        let path = self.paths.extend(EMPTY, name.into(), None);
         Place { path, kept_by: Some(kept_by), is_past_owner: true, ..Place::default() }
     }
 
@@ -166,25 +170,57 @@ impl<'a> Tree<'a> {
         }
         place.is_past_owner |=
             is_indirect && place.owner.is_some() || matches!(edge.label, Label::Temporary { .. });
-        place.path = self.paths.extend(place.path, part);
+        // The event loop's own path to a task says nothing.
+        if edge.label == Label::Unnamed
+            && part.text.ends_with("coroutine")
+            && self.namer.type_name(edge.from()).contains("Task")
+        {
+            (place.path, part.text, place.owner, place.is_past_owner) =
+                (EMPTY, "<task>".into(), None, true);
+        }
+        place.path = self.paths.extend(place.path, part, Some(id));
         // A tensor subclass keeps its data in an attribute.
-        let is_inner_tensor =
-            graph.nodes[edge.to()].shape() == Some(Shape::Tensor) && self.is_in_tensor(edge.from());
+        let is_inner_tensor = [edge.to(), self.object_of(edge.from())]
+            .iter()
+            .all(|&it| graph.nodes[it].shape() == Some(Shape::Tensor));
         if !is_member && !is_inner_tensor {
             (place.model, place.module) = (None, None);
         }
-        if place.model.is_none() && !place.is_past_owner {
+        if place.model.is_none() && !place.is_past_owner && self.can_delete(edge) {
             place.owner = Some(Owner { path: place.path, edge: id });
         }
         place.tensor = None;
         Some(place)
     }
 
-    /// Whether `node` is a Python tensor, or its `__dict__`.
-    fn is_in_tensor(&self, node: NodeId) -> bool {
+    /// What to delete to drop `place`, as well as `owner`: the first name in which the two differ.
+    pub fn rival_of(&self, owner: FoldedPath, place: &Place) -> Option<Owner> {
+        let own = place.owner?;
+        let path = self.paths.first_difference(own.path, owner);
+        let shorter = self.paths.last_edge(path).filter(|_| path != own.path);
+        Some(shorter.map_or(own, |edge| Owner { path, edge }))
+    }
+
+    /// A tuple's item cannot be deleted, nor a field that a dict has as an item too.
+    fn can_delete(&self, edge: Edge) -> bool {
+        let (graph, object) = (self.namer.graph, self.object_of(edge.from()));
+        let is_item =
+            |(_, it): (EdgeId, Edge)| it.from() == object && matches!(it.label, Label::Value(_));
+        match graph.nodes[object].shape() {
+            Some(Shape::Tuple) => self.places[object].as_ref().is_some_and(|it| it.owner.is_none()),
+            Some(Shape::Dict)
+                if object != edge.from() || matches!(edge.label, Label::Attribute(_)) =>
+            {
+                !graph.incoming(edge.to()).take(MAX_TWIN_CANDIDATES).any(is_item)
+            }
+            _ => true,
+        }
+    }
+
+    /// The object whose `__dict__` a node is, or else the node.
+    fn object_of(&self, node: NodeId) -> NodeId {
         let edge = self.places[node].as_ref().and_then(|place| place.edge);
-        let object = edge.filter(|edge| edge.label == Label::Attributes).map_or(node, Edge::from);
-        self.namer.graph.nodes[object].shape() == Some(Shape::Tensor)
+        edge.filter(|edge| edge.label == Label::Attributes).map_or(node, Edge::from)
     }
 }
 

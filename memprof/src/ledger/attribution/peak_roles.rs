@@ -16,6 +16,8 @@ pub struct RoleTally {
     pub roles: Roles,
     /// By the module's address.
     pub by_module: FxHashMap<u64, RoleBytes>,
+    /// How many gradients of each size belong to no module.
+    pub gradient_sizes: FxHashMap<u64, u64>,
     /// The bytes that count as parameters only for having been made in setup, as a first batch is.
     doubtful_parameters: u64,
 }
@@ -43,6 +45,9 @@ impl RoleTally {
     /// A role of `None` is that of a block from before the trace.
     fn add(&mut self, bytes: u64, (role, module): (Option<Role>, u64)) {
         self.roles.add(role, bytes);
+        if (role, module) == (Some(Role::Gradient), NO_MODULE) {
+            *self.gradient_sizes.entry(bytes).or_default() += 1;
+        }
         self.by_module.entry(module).or_default().add(role.unwrap_or(Role::Other), bytes);
     }
 }
@@ -51,6 +56,7 @@ impl PeakRoles {
     pub fn on_new_peak(&mut self) {
         (self.freed.roles, self.freed.doubtful_parameters) = Default::default();
         self.freed.by_module.clear();
+        self.freed.gradient_sizes.clear();
     }
 
     pub fn on_free(

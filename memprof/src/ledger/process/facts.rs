@@ -98,7 +98,10 @@ impl Process {
                 Some(Extension::Exit(status)) => self.exit_status = Some(status),
                 Some(Extension::AllocatorUnreadable(cause)) => self.read_failure = Some(cause),
                 Some(Extension::HeapUnreadable(failure)) => self.heap.fail(event.time, failure),
-                Some(Extension::Heap(walk)) => {
+                Some(Extension::Heap(mut walk)) => {
+                    // A forked child has a copy of its parent's tensors, and none of their memory.
+                    walk.devices
+                        .retain(|it| it.device == Device::Cpu || self.fork_filter.is_none());
                     walk.devices.iter().for_each(|it| {
                         self.memory.pool(it.device).tensors.apply_roles(it, walk.started)
                     });

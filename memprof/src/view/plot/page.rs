@@ -73,9 +73,9 @@ fn heap_tables(device: &DeviceHolders) -> Value {
     let holder = |it: holders::HolderRow| json!([it.bytes, it.path, it.contents, it.note]);
     let modules = device.modules.iter().flat_map(modules::rows);
     json!({
-        "occasion": holders::occasion(&device.walk).trim_start_matches(", "),
-        "caveat": holders::caveat(&device.walk),
-        "holders": holders::rows(device).into_iter().map(holder).collect::<Vec<_>>(),
+        "occasion": holders::occasion(&device.shown().walk).trim_start_matches(", "),
+        "caveat": holders::caveat(&device.shown().walk),
+        "holders": holders::rows(device.shown()).into_iter().map(holder).collect::<Vec<_>>(),
         "isAtPeak": device.modules.as_ref().map(|tree| tree.is_at_peak),
         "columns": modules::COLUMNS,
         "modules": modules.map(|(bytes, label)| json!([bytes.columns(), label])).collect::<Vec<_>>(),

@@ -351,7 +351,7 @@ fn sites(
         .main
         .device(process, device.device)
         .or_else(|| heaps.traced.device(traced?, device.device));
-    if let Some(holders) = holders {
+    if let Some(holders) = holders.map(|it| it.shown()) {
         let mut text = String::new();
         let _ = write_rows(&mut text, &holder_rows(holders), 0);
         let heading =
