@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import time
+from pathlib import Path
 
 from support import JOBS, TORCH
 from support.agent import Agent
-from support.lab import wait_until
+from support.lab import status_field, wait_until
 
 from .table import heading, row
 from .throughput import MB, timed
@@ -24,6 +25,18 @@ STEADY_JOBS = """
     while True:
         step()
         time.sleep(0.5)
+    """
+
+LEAKING_JOB = """
+    import time, language_model
+    model, optimizer = language_model.build("plain")
+    language_model.step(model, optimizer)
+    report()
+    input()
+    kept = []
+    while True:
+        kept.append(torch_bytes(10 * MIB))
+        time.sleep(0.1)
     """
 
 
@@ -44,6 +57,20 @@ def resource_usage(lab, agent):
     return agent.value("agent_resident_memory_bytes"), descriptors, entries
 
 
+def memory_of_walks(lab, agent):
+    """How far the collector's memory rises until the agent has named the leak's holder."""
+    job = lab.start(*lab.torch(LEAKING_JOB))
+    job.result()
+    collector = lab.collector_of(agent.process)
+    Path(f"/proc/{collector}/clear_refs").write_text("5")
+    before = int(status_field(collector, "VmRSS"))
+    job.resume()
+    line = agent.process.read_until(f"Process {job.pid} is growing", agent.process.stderr)
+    assert "held by kept[*]" in line, line
+    job.kill()
+    return (int(status_field(collector, "VmHWM")) - before) * 1024
+
+
 def agent(lab):
     lab.env["GPUSIM_CAPACITY_MIB"] = 80 << 10
     agent = Agent(lab)
@@ -61,6 +88,10 @@ def agent(lab):
     heading("The agent, on 16 steady PyTorch jobs")
     row("share of a core", f"{share:.2%}", "1%", share < 0.01)
     row("memory", f"{began[0] / MB:.0f} MB", "100", began[0] < 100 * MB)
+
+    heading("While it walks the heap of a leaking transformers job")
+    peak = began[0] + memory_of_walks(lab, agent)
+    row("peak memory", f"{peak / MB:.0f} MB", "100", peak < 100 * MB)
 
     brief = f"for i in $(seq 10000); do {lab.compile('churn.c')} 2; done"
     lab.call("sh", "-c", brief)

@@ -211,6 +211,7 @@ def test_records_chunks_tasks_and_shared_models_get_the_names_that_their_user_wo
     assert device["by_module"]["modules"][0]["parameters_bytes"] == MIB
 
 
+@pytest.mark.full
 def test_a_walk_of_a_damaged_heap_ends_with_an_answer_or_a_reason(lab):
     """Each round overwrites more words of a stopped job, with numbers and with its own pointers."""
     job = lab.start(*TORCH, JOBS / "holders.py", "cuda")

@@ -4,8 +4,10 @@
 //! readings do not have is dropped, so a job that keeps running gets no path that was never true.
 
 use std::collections::VecDeque;
+use std::hash::BuildHasher as _;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use hashbrown::HashTable;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::graph::{Edge, Graph, Node, NodeId, ROOT};
 use super::objects::Objects;
@@ -19,8 +21,8 @@ const MAX_INSPECTED_ITEMS: u64 = 8;
 const EDGES_PER_OBJECT: usize = 4;
 /// The modules that are read before the libraries: the script, and the last exception's home.
 const FIRST_MODULES: [&str; 2] = ["__main__", "sys"];
-/// In place of a node, for a module or its dict. With edges to those, all would hold all.
-const ONLY_FROM_ROOT: u32 = u32::MAX;
+/// Room for this many objects is reserved, since growing a vector can hold two copies of it.
+const EXPECTED_OBJECTS: usize = 400_000;
 
 pub struct Crawl {
     /// What leads to a storage or to an `nn.Module`.
@@ -43,7 +45,10 @@ struct Crawler<'a> {
     objects: &'a Objects<'a>,
     nodes: Vec<Node>,
     edges: Vec<Edge>,
-    ids: FxHashMap<u64, u32>,
+    /// The nodes by address. A map that repeated the addresses would take three times the memory.
+    ids: HashTable<u32>,
+    /// The modules and their dicts. With edges to those from anywhere but the root, all would hold all.
+    modules: FxHashSet<u64>,
     queues: [VecDeque<u32>; 3],
     references: References,
     /// A buffer for each level that [`Self::leads_nowhere`] may look down.
@@ -52,9 +57,13 @@ struct Crawler<'a> {
 }
 
 pub fn crawl(objects: &Objects, max_objects: usize) -> Crawl {
-    let (nodes, edges, ids, queues, references, inspected) = Default::default();
+    let (modules, queues, references, inspected) = Default::default();
+    let expected = max_objects.min(EXPECTED_OBJECTS);
+    let (nodes, edges) =
+        (Vec::with_capacity(expected), Vec::with_capacity(expected * EDGES_PER_OBJECT));
+    let ids = HashTable::with_capacity(expected);
     let mut crawler =
-        Crawler { objects, nodes, edges, ids, queues, references, inspected, max_objects };
+        Crawler { objects, nodes, edges, ids, modules, queues, references, inspected, max_objects };
     crawler.add_roots();
     crawler.drain();
     // What no root reaches is garbage, or is held from C.
@@ -62,8 +71,15 @@ pub fn crawl(objects: &Objects, max_objects: usize) -> Crawl {
         if crawler.is_cut() {
             break;
         }
-        crawler.node(Kind::Python, address, Priority::Library);
-        crawler.drain();
+        // These are most of the heap, and a cycle that has one has a cell or a dict too.
+        let shape = objects.python.shape_of(address);
+        if !matches!(
+            shape,
+            Some(Shape::Function | Shape::BuiltinFunction | Shape::Weakref | Shape::Tuple)
+        ) {
+            crawler.node(Kind::Python, address, Priority::Library);
+            crawler.drain();
+        }
     }
     let is_cut = crawler.is_cut() || crawler.references.is_cut;
     let Crawler { mut nodes, edges, ids, .. } = crawler;
@@ -72,7 +88,7 @@ pub fn crawl(objects: &Objects, max_objects: usize) -> Crawl {
     let mut found = vec![0_u32; nodes.len()];
     edges.iter().filter(|it| it.label.is_counted()).for_each(|edge| found[edge.to()] += 1);
     for (node, found) in nodes.iter_mut().zip(found) {
-        node.has_unknown_holder = node.reference_count.is_some_and(|count| count > found);
+        node.has_unknown_holder = node.reference_count.is_some_and(|count| count.get() > found);
     }
     let is_wanted = |node: &Node| node.kind == Kind::Storage || node.is_nn_module();
     let has_tensors = !is_cut && nodes.iter().any(|node| node.shape() == Some(Shape::Tensor));
@@ -95,17 +111,16 @@ impl Crawler<'_> {
         let (python, mut roots) = (self.objects.python, References::default());
         self.nodes.extend(self.objects.identify(Kind::Root, 0));
         self.objects.references(&self.nodes[ROOT], &mut roots);
-        let mut modules = FxHashMap::default();
-        for &Reference { label, kind, address } in &roots.list {
-            let Label::Module(name) = label else { continue };
+        let mut modules = vec![self.objects.modules];
+        for &reference in &roots.list {
+            let Label::Module(name) = reference.label else { continue };
             let is_first = FIRST_MODULES.iter().any(|first| python.is_text(name, first));
-            let priority = if is_first { Priority::User } else { Priority::Library };
-            self.follow(ROOT, Reference { label, kind, address }, priority);
-            modules.insert(address, ONLY_FROM_ROOT);
+            self.follow(ROOT, reference, if is_first { Priority::User } else { Priority::Library });
+            modules.push(reference.address);
         }
-        let objects = python.dict_items(self.objects.modules).into_iter().map(|(_, module)| module);
-        modules.extend(objects.chain([self.objects.modules]).map(|it| (it, ONLY_FROM_ROOT)));
-        self.ids.extend(modules);
+        modules
+            .extend(python.dict_items(self.objects.modules).into_iter().map(|(_, module)| module));
+        self.modules = modules.into_iter().collect();
         roots.list.into_iter().for_each(|it| self.follow(ROOT, it, Priority::User));
     }
 
@@ -133,11 +148,18 @@ impl Crawler<'_> {
         }
     }
 
+    fn find(&self, address: u64) -> Option<NodeId> {
+        let is_it = |&id: &u32| self.nodes[id as usize].address == address;
+        self.ids.find(FxBuildHasher.hash_one(address), is_it).map(|&id| id as NodeId)
+    }
+
     /// The node for an object, which is queued if it is new.
     fn node(&mut self, kind: Kind, address: u64, priority: Priority) -> Option<NodeId> {
-        if let Some(&id) = self.ids.get(&address) {
-            return Some(id as NodeId)
-                .filter(|&it| id != ONLY_FROM_ROOT && self.nodes[it].kind == kind);
+        if self.modules.contains(&address) {
+            return None;
+        }
+        if let Some(id) = self.find(address) {
+            return Some(id).filter(|&id| self.nodes[id].kind == kind);
         }
         let node = self.objects.identify(kind, address).filter(|_| !self.is_cut())?;
         if self.leads_nowhere(&node, 0) {
@@ -154,7 +176,8 @@ impl Crawler<'_> {
         };
         let id = self.nodes.len();
         self.nodes.push(node);
-        self.ids.insert(address, id as u32);
+        let hash_of = |&id: &u32| FxBuildHasher.hash_one(self.nodes[id as usize].address);
+        self.ids.insert_unique(hash_of(&(id as u32)), id as u32, hash_of);
         self.queues[priority as usize].push_back(id as u32);
         Some(id)
     }
@@ -172,13 +195,15 @@ impl Crawler<'_> {
         let Some(buffer) = self.inspected.get_mut(depth).filter(|_| is_small) else { return false };
         let mut references = std::mem::take(buffer);
         self.objects.references(node, &mut references);
-        let leads_nowhere = references.list.iter().all(|it| match self.ids.get(&it.address) {
-            Some(&id) => id == ONLY_FROM_ROOT,
-            None => self
-                .objects
-                .identify(it.kind, it.address)
-                .is_none_or(|it| self.leads_nowhere(&it, depth + 1)),
-        });
+        let leads_nowhere =
+            references.list.iter().all(|it| match self.modules.contains(&it.address) {
+                true => true,
+                false if self.find(it.address).is_some() => false,
+                false => self
+                    .objects
+                    .identify(it.kind, it.address)
+                    .is_none_or(|it| self.leads_nowhere(&it, depth + 1)),
+            });
         self.inspected[depth] = references;
         leads_nowhere
     }

@@ -1,5 +1,6 @@
 //! The objects that a walk has found, and the references between them.
 
+use std::num::NonZeroU32;
 use std::rc::Rc;
 
 use super::python::{Shape, Type};
@@ -17,7 +18,7 @@ pub struct Node {
     /// The type of a Python object.
     pub class: Option<Rc<Type>>,
     /// `None` if the edges cannot be checked against it.
-    pub reference_count: Option<u32>,
+    pub reference_count: Option<NonZeroU32>,
     /// Something that the walk did not find refers to the object.
     pub has_unknown_holder: bool,
 }

@@ -1,5 +1,7 @@
 //! One way to recognize an object and list its references, whether it is Python's or C++'s.
 
+use std::num::NonZeroU32;
+
 use super::graph::Node;
 use super::python::{Python, Shape};
 use super::reference::{Kind, References};
@@ -30,7 +32,7 @@ impl Objects<'_> {
             }
             _ if self.classes.kind_of(address) != Some(kind) => return None,
             Kind::Tensor | Kind::Storage => {
-                (None, Some(Some(self.tensors.reference_count(address)).filter(|&it| it > 0)?))
+                (None, Some(NonZeroU32::new(self.tensors.reference_count(address))?))
             }
             Kind::AutogradNode | Kind::Native => (None, None),
         };

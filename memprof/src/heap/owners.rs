@@ -79,7 +79,7 @@ impl Owners<'_> {
     ) -> Vec<HeapPath> {
         let mut others: BTreeMap<usize, FoldedPath> = BTreeMap::new();
         let ((mut entering, mut has_unknown), mut deleted) =
-            (first.remaining_holders(blocks), first.edges.clone());
+            (first.remaining_holders(tree, blocks), first.edges.clone());
         for _ in 0..MAX_ROUNDS {
             let count = deleted.len();
             for id in entering.drain(..).take_while(|_| Instant::now() < self.deadline) {
@@ -98,7 +98,7 @@ impl Owners<'_> {
             }
             let Some(retention) = self.retention.filter(|_| deleted.len() > count) else { break };
             let next = retention.delete(deleted);
-            let (remaining, is_unknown) = next.remaining_holders(blocks);
+            let (remaining, is_unknown) = next.remaining_holders(tree, blocks);
             (entering, has_unknown, deleted) = (remaining, has_unknown || is_unknown, next.edges);
         }
         let is_whole = entering.is_empty()

@@ -7,8 +7,8 @@ use crate::allocator::{MemoryReader, is_pointer};
 
 const PAGE_BYTES: u64 = 4096;
 const PAGE_WORDS: usize = 512;
-/// The cache has 2 to this power of pages: 8 MiB.
-const SLOT_BITS: u32 = 11;
+/// The cache has 2 to this power of pages: 2 MiB. One of 64 MiB saves only a tenth of the time.
+const SLOT_BITS: u32 = 9;
 /// The clock is read once in this many words.
 const WORDS_PER_CLOCK_READ: u32 = 1 << 12;
 const MAX_NAME_BYTES: u64 = 128;

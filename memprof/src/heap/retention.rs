@@ -4,8 +4,8 @@ use rustc_hash::FxHashSet;
 
 use super::blocks::HeldBlock;
 use super::graph::{Edge, EdgeId, Graph, NodeId, ROOT};
+use super::naming::Tree;
 use super::python::Shape;
-use super::reference::Label;
 use crate::model::total;
 
 pub struct Retention<'a> {
@@ -51,9 +51,9 @@ impl Deletion<'_> {
         total(freed.map(|block| block.bytes))
     }
 
-    /// The edges that keep any of `blocks` alive by entering what was under the deleted ones, and
+    /// The edges that keep any of `blocks` alive by entering what the deleted ones named, and
     /// whether an unknown holder does.
-    pub fn remaining_holders(&self, blocks: &[&HeldBlock]) -> (Vec<EdgeId>, bool) {
+    pub fn remaining_holders(&self, tree: &Tree, blocks: &[&HeldBlock]) -> (Vec<EdgeId>, bool) {
         let graph = self.before.graph;
         let kept =
             blocks.iter().flat_map(|it| &it.storages).copied().filter(|&it| self.is_live[it]);
@@ -64,8 +64,13 @@ impl Deletion<'_> {
             edge.label.is_counted() && self.is_live[edge.from()] && !self.edges.contains(&id)
         };
         let under = self.edges.iter().map(|&id| graph.edges[id].to());
-        let is_under = graph
-            .descendants(under, |_, edge| edge.label.is_counted() && edge.label != Label::Class);
+        let is_on_path = |_, edge: Edge| {
+            tree.places[edge.to()]
+                .as_ref()
+                .and_then(|it| it.edge)
+                .is_some_and(|it| it.from() == edge.from())
+        };
+        let is_under = graph.descendants(under, is_on_path);
         let is_shared =
             graph.ancestors(kept, |id, edge| remains(id, edge) && is_under[edge.from()]);
         let shared = || graph.ids().filter(|&id| is_shared[id]);

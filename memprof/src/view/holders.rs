@@ -11,6 +11,7 @@ use crate::analysis::{
 use crate::model::{KeptBy, WalkFailure, WalkReason, total};
 
 const MAX_HOLDERS: usize = 12;
+const MAX_OTHER_HOLDERS: usize = 4;
 const MAX_TENSORS: usize = 30;
 const MAX_PATH_COLUMNS: usize = 44;
 /// A holder of less than this share of the device is not worth a row.
@@ -180,6 +181,10 @@ fn deletion(holder: &HolderSummary) -> Option<String> {
     match &holder.also_held_by[..] {
         [] if is_own_path && size(freed) == size(holder.bytes) => None,
         [] => Some(text + "."),
+        others if others.len() > MAX_OTHER_HOLDERS => Some(format!(
+            "{text}. Also held by {}, and more.",
+            others[..MAX_OTHER_HOLDERS].join(", ")
+        )),
         others => Some(format!("{text}. Also held by {}.", others.join(", "))),
     }
 }

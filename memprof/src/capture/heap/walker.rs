@@ -55,7 +55,7 @@ impl WalkScope {
     fn limits(self) -> Limits {
         let objects = match self {
             Self::Quick => 30_000,
-            Self::Modest => 250_000,
+            Self::Modest => 300_000,
             Self::Whole => 4_000_000,
         };
         Limits { time: READING_TIMEOUT, objects }
@@ -132,6 +132,9 @@ impl HeapWalker {
         &self,
         WalkRequest { process, reason, scope }: WalkRequest,
     ) -> Option<JoinHandle<Fact>> {
+        if scope == WalkScope::Modest {
+            process::pin_mmap_threshold();
+        }
         let started = self.clock.now();
         let walk = move || {
             as_fact(read_heap(process, scope.limits()).map(|walk| HeapWalk {

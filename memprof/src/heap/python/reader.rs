@@ -1,6 +1,7 @@
 //! Recognizes Python objects, and reads strings and integers.
 
 use std::cell::RefCell;
+use std::num::NonZeroU32;
 use std::rc::Rc;
 
 use memprof_common::python::Layout;
@@ -75,8 +76,9 @@ impl<'a> Python<'a> {
     }
 
     /// `None` for an immortal object.
-    pub fn reference_count(&self, object: u64) -> Option<u32> {
-        Some(self.pages.word(object, 0) as u32).filter(|&count| count < MIN_IMMORTAL_COUNT)
+    pub fn reference_count(&self, object: u64) -> Option<NonZeroU32> {
+        NonZeroU32::new(self.pages.word(object, 0) as u32)
+            .filter(|count| count.get() < MIN_IMMORTAL_COUNT)
     }
 
     /// Up to `max_chars` characters of a `str`.

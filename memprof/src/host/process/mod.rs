@@ -141,6 +141,16 @@ pub fn trim_own_heap() {
     };
 }
 
+/// Keeps each large allocation in a mapping of its own, which a free returns to the kernel. glibc
+/// would otherwise raise that threshold, and leave the memory in a thread's arena that no trim reaches.
+pub(crate) fn pin_mmap_threshold() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call only changes a setting.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+    }
+}
+
 /// False in a container with a PID namespace of its own, where other processes are invisible.
 pub fn is_in_root_pid_namespace() -> bool {
     fs::read_link("/proc/self/ns/pid")
