@@ -108,7 +108,10 @@ def test_every_dump_of_a_running_job_names_the_containers_that_grow(lab):
     shapes = {"outputs[*]": [1, 64], "by_step[*]": [2, 64], "queue[*]": [3, 64]}
     counts = dict.fromkeys(shapes, 0)
     for _ in range(100):
-        holders = held_by(lab, job)
+        dump = lab.dump("--pid", job.pid)
+        holders = {it["path"]: it for it in dump.device()["held_by"]}
+        # On the host there are only Adam's step counts, and a step's own scalars.
+        assert 8 <= dump.device("cpu")["heap"]["explained_bytes"] < 1000
         assert {path: holders.get(path, {}).get("shape") for path in shapes} == shapes, holders
         assert all(holders[path]["tensors"] > count for path, count in counts.items())
         counts = {path: holders[path]["tensors"] for path in shapes}

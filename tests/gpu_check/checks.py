@@ -117,7 +117,9 @@ def dumped(harness, name, settings=""):
     require(
         blocks and sum(it["size"] for it in blocks) == report["reserved_bytes"], "no whole table"
     )
-    return f"{detail}; {len(blocks)} blocks"
+    held = sum(it["bytes"] for it in gpu_of(process)["held_by"] or [])
+    require(held > 0, f"no holders: {process['heap_error']}")
+    return f"{detail}; {len(blocks)} blocks; {held / report['allocated_bytes']:.1%} has a holder"
 
 
 def counted_once(harness):

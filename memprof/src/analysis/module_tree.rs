@@ -11,7 +11,7 @@ use crate::model::{DeviceHeap, HeapPath, HeapWalk, Keys, Role, RoleBytes, total}
 
 /// A walk makes no deeper tree, so only a forged file reaches this.
 const MAX_DEPTH: usize = 32;
-/// PyTorch's `kMinBlockSize` and `kSmallSize`: a block is rounded up, and a large one keeps a small rest.
+/// PyTorch's `kMinBlockSize` and `kSmallSize`: how much larger than asked a block can be.
 const BLOCK_ALIGNMENT: u64 = 512;
 const MAX_UNSPLIT_BYTES: u64 = 1 << 20;
 
@@ -158,7 +158,8 @@ fn at_peak(walk: &HeapWalk, heap: &DeviceHeap, tally: &RoleTally) -> Vec<RoleByt
 }
 
 /// The backward pass calls no module, and the peak's gradients are seldom those that a walk saw. But
-/// each has its parameter's size. That settles a size if one group has it, or if all that do have theirs.
+/// each has its parameter's size. That settles a size if only one group has it, or if every
+/// parameter of that size has a gradient.
 fn match_gradients(
     trained: &[(u64, Option<u32>, u64)],
     sizes: &FxHashMap<u64, u64>,

@@ -3,9 +3,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use rustc_hash::FxHashMap;
+
 use super::graph::{Graph, NodeId};
+use super::objects::Objects;
 use super::reference::Kind;
-use super::torch::{StorageInfo, Tensors};
+use super::torch::StorageInfo;
 use crate::model::{BlockState, BlockTable, Device};
 
 pub struct HeldBlock {
@@ -17,16 +20,22 @@ pub struct HeldBlock {
     pub storages: Vec<NodeId>,
 }
 
-/// On a device with no table, a storage is a block unless it lies in another.
+/// On a device with no table, a storage is a block unless it lies in another. One that differs from
+/// `first_seen`, or has been freed, is left out.
 pub fn held_blocks(
     graph: &mut Graph,
-    tensors: &Tensors,
+    objects: &Objects,
+    first_seen: &FxHashMap<u64, StorageInfo>,
     tables: &BTreeMap<Device, BlockTable>,
 ) -> Vec<HeldBlock> {
     let storages = graph.ids().filter(|&id| graph.nodes[id].kind == Kind::Storage);
-    let mut storages: Vec<_> = storages
-        .filter_map(|id| Some((tensors.storage_info(graph.nodes[id].address)?, id)))
-        .collect();
+    let unchanged = |id: NodeId| {
+        let address = graph.nodes[id].address;
+        let now =
+            objects.identify(Kind::Storage, address).and(objects.tensors.storage_info(address))?;
+        first_seen.get(&address).is_none_or(|&before| before == now).then_some((now, id))
+    };
+    let mut storages: Vec<_> = storages.filter_map(unchanged).collect();
     storages.sort_unstable_by_key(|(it, _)| (it.device, it.address, Reverse(it.bytes)));
     let live = tables.iter().flat_map(|(&device, table)| {
         let live = table.blocks().filter(|(.., block)| block.state == BlockState::ActiveAllocated);
@@ -54,8 +63,12 @@ pub fn held_blocks(
         else {
             continue;
         };
-        match blocks.last_mut().filter(|it| it.device == device && address - it.address < it.bytes)
-        {
+        // Memory that an allocator gave to this storage is part of no other.
+        let is_in = |it: &&mut HeldBlock| {
+            it.device == device
+                && address - it.address < if storage.owns_data { 1 } else { it.bytes }
+        };
+        match blocks.last_mut().filter(is_in) {
             Some(block) => block.storages.push(id),
             None => {
                 blocks.push(HeldBlock { device, address, bytes, storage_bytes, storages: vec![id] })

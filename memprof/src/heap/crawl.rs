@@ -7,12 +7,13 @@ use std::collections::VecDeque;
 use std::hash::BuildHasher as _;
 
 use hashbrown::HashTable;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::graph::{Edge, Graph, Node, NodeId, ROOT};
 use super::objects::Objects;
 use super::python::Shape;
 use super::reference::{Kind, Label, Reference, References};
+use super::torch::StorageInfo;
 
 /// A container with more items waits for the others, so that it cannot use up the walk.
 const MAX_EARLY_ITEMS: u64 = 1 << 16;
@@ -31,6 +32,8 @@ pub struct Crawl {
     pub is_cut: bool,
     /// Whether there was a Python tensor, whatever could be read of it.
     pub has_tensors: bool,
+    /// Each storage as it was read, by its address.
+    pub storages: FxHashMap<u64, StorageInfo>,
 }
 
 /// The order in which objects are read. A walk that is cut then has the user's own variables.
@@ -50,6 +53,7 @@ struct Crawler<'a> {
     /// The modules and their dicts. With edges to those from anywhere but the root, all would hold all.
     modules: FxHashSet<u64>,
     queues: [VecDeque<u32>; 3],
+    storages: FxHashMap<u64, StorageInfo>,
     references: References,
     /// A buffer for each level that [`Self::leads_nowhere`] may look down.
     inspected: [References; 3],
@@ -57,13 +61,23 @@ struct Crawler<'a> {
 }
 
 pub fn crawl(objects: &Objects, max_objects: usize) -> Crawl {
-    let (modules, queues, references, inspected) = Default::default();
+    let (modules, queues, storages, references, inspected) = Default::default();
     let expected = max_objects.min(EXPECTED_OBJECTS);
     let (nodes, edges) =
         (Vec::with_capacity(expected), Vec::with_capacity(expected * EDGES_PER_OBJECT));
     let ids = HashTable::with_capacity(expected);
-    let mut crawler =
-        Crawler { objects, nodes, edges, ids, modules, queues, references, inspected, max_objects };
+    let mut crawler = Crawler {
+        objects,
+        nodes,
+        edges,
+        ids,
+        modules,
+        queues,
+        storages,
+        references,
+        inspected,
+        max_objects,
+    };
     crawler.add_roots();
     crawler.drain();
     // What no root reaches is garbage, or is held from C.
@@ -82,7 +96,7 @@ pub fn crawl(objects: &Objects, max_objects: usize) -> Crawl {
         }
     }
     let is_cut = crawler.is_cut() || crawler.references.is_cut;
-    let Crawler { mut nodes, edges, ids, .. } = crawler;
+    let Crawler { mut nodes, edges, ids, storages, .. } = crawler;
     drop(ids);
 
     let mut found = vec![0_u32; nodes.len()];
@@ -96,6 +110,7 @@ pub fn crawl(objects: &Objects, max_objects: usize) -> Crawl {
         objects: nodes.len(),
         is_cut,
         has_tensors,
+        storages,
         graph: Graph::leading_to(nodes, edges, is_wanted),
     }
 }
@@ -174,6 +189,10 @@ impl Crawler<'_> {
             Some(Shape::Type) => Priority::Library,
             _ => priority,
         };
+        if kind == Kind::Storage {
+            self.storages
+                .extend(self.objects.tensors.storage_info(address).map(|it| (address, it)));
+        }
         let id = self.nodes.len();
         self.nodes.push(node);
         let hash_of = |&id: &u32| FxBuildHasher.hash_one(self.nodes[id as usize].address);

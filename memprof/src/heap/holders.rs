@@ -9,9 +9,7 @@ use super::graph::NodeId;
 use super::naming::{Place, Tree};
 use super::reference::{Kind, Label};
 use super::torch::TensorInfo;
-use crate::model::{HeapHolder, KeptBy, total};
-
-const MAX_HOLDERS: usize = 1000;
+use crate::model::{DeviceHeap, HeapHolder, KeptBy, total};
 
 /// A block, with the storage by which it has its best path.
 pub struct PlacedBlock<'a> {
@@ -60,7 +58,7 @@ pub fn holders(tree: &Tree, blocks: &mut [PlacedBlock]) -> Vec<HeapHolder> {
     groups.sort_by_cached_key(|(pattern, it)| {
         (Reverse(total(it.iter().map(|it| it.block.bytes))), *pattern)
     });
-    groups.truncate(MAX_HOLDERS);
+    groups.truncate(DeviceHeap::MAX_HOLDERS);
     let mut holders = Vec::new();
     for (index, (_, mut group)) in (0..).zip(groups) {
         group.iter_mut().for_each(|block| block.holder = Some(index));

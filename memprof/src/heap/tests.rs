@@ -132,6 +132,19 @@ fn a_tensor_that_moves_during_the_walk_gets_no_path() {
 }
 
 #[test]
+fn a_storage_that_changes_during_the_walk_has_no_block() {
+    let mut before = SampleHeap::new();
+    let [changes, stays] = [800, 400].map(|bytes| before.tensor(&[bytes / 4], bytes));
+    before.finish(&[("changes", changes), ("stays", stays)]);
+    let mut after = before.clone();
+    let storage = [16, 16].iter().fold(changes, |object, offset| *after.at(object + offset));
+    *after.at(storage + 48) = 1 << 30;
+    let walk =
+        fuzzing::walk(&Changing { before, after, reads_of_first_page: 0.into() }, ALL).unwrap();
+    assert_eq!(sizes(&walk), [("stays", 400)]);
+}
+
+#[test]
 fn memory_with_no_interpreter_is_an_unknown_layout() {
     assert_eq!(SampleHeap::new().walk(ALL), Err(WalkFailure::UnknownLayout));
 }

@@ -47,7 +47,7 @@ pub fn walk(
     let tensors = &Tensors::new(classes, python);
     let objects = &Objects { python, classes, tensors, autograd: Autograd::new(tensors), modules };
 
-    let Crawl { graph, objects: count, is_cut, has_tensors } =
+    let Crawl { graph, objects: count, is_cut, has_tensors, storages } =
         crawl::crawl(objects, limits.objects);
     if has_tensors && !tensors.has_layout() {
         return Err(failure(WalkFailure::UnknownLayout));
@@ -59,7 +59,7 @@ pub fn walk(
     );
     pages.restart(start + limits.time * TOTAL_FACTOR);
     let (mut graph, mut was_busy) = crawl::recheck(objects, graph);
-    let blocks = blocks::held_blocks(&mut graph, tensors, tables);
+    let blocks = blocks::held_blocks(&mut graph, objects, &storages, tables);
     let (namer, retention) = (&Namer::new(&graph, objects), Retention::new(&graph));
     let mut tree = Tree::new(namer);
     // In a walk that is cut, any object may have holders that were not read.

@@ -57,6 +57,7 @@ impl HeapHistory {
         (self.failure, self.last_attempt) = (None, self.last_attempt.max(Some(walk.started)));
         for heap in &mut walk.devices {
             blocks(heap.device).into_iter().for_each(|it| self.add_sites(heap, it, walk.started));
+            heap.holders.truncate(DeviceHeap::MAX_HOLDERS);
             heap.tensors.retain(|tensor| tensor.name.is_some());
             heap.tensors.shrink_to_fit();
         }

@@ -245,6 +245,8 @@ impl HeapWalk {
 }
 
 impl DeviceHeap {
+    pub(crate) const MAX_HOLDERS: usize = 1000;
+
     pub(crate) fn empty(device: Device) -> Self {
         let (allocated, holders, omitted, tensors, has_all_roles, by_module, trained) =
             Default::default();

@@ -2,8 +2,8 @@
 //! sends events to memprof over a socket. It exits when that socket closes.
 //!
 //! All code that loads eBPF or uses ptrace is in this directory. The collector also calls the
-//! readers that it shares with the unprivileged side: `capture::{heap, pools, stacks, visibility}` and the
-//! modules below `capture`.
+//! readers that it shares with the unprivileged side: `capture::{heap, pools, stacks, visibility}`
+//! and the modules below `capture`.
 //!
 //! Every read of a job has a timeout, and the ring buffer is drained while one waits.
 //!

@@ -103,7 +103,7 @@ impl PeakRoles {
         blocks: &mut LiveBlocks,
         groups: &[BlockGroup],
     ) {
-        // With all parameters and state known, what else was made in setup or by the optimizer is neither.
+        // All parameters and state are known, so the rest of setup and the optimizer is neither.
         if heap.has_all_roles && heap.tensors.iter().any(|it| it.role == Some(Role::Parameter)) {
             self.freed.dismiss_doubtful_parameters();
             let other = self.label((Role::Other, NO_MODULE));
