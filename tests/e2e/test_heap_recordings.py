@@ -56,7 +56,7 @@ def sizes(tree, ending):
 def test_the_module_tree_has_the_exact_parameters_and_optimizer_state(lab, mode):
     run = lab.start_run(*TORCH, JOBS / "language_model.py", mode)
     job = run.result()
-    wait_for_walk(lab, lambda device: device["by_module"])
+    wait_for_walk(lab, lambda device: device["by_module"] and not device["heap"]["is_cut"])
     dumped = lab.dump("--pid", job["pid"]).device()["by_module"]
     run.resume()
     assert run.finish() == 0

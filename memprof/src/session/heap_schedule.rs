@@ -94,7 +94,16 @@ impl HeapSchedule {
             let interval = GROWTH_CHECK_INTERVALS[usize::from(scope == WalkScope::Modest)];
             self.next_growth_check = now + interval.max(start.elapsed() * GROWTH_CHECK_BACKOFF);
         }
-        due.into_iter().map(|(process, reason)| WalkRequest { process, reason, scope }).collect()
+        let requests = |(process, reason)| {
+            let whole = WalkRequest { process, reason, scope };
+            // A short job may drop its model before a whole walk ends.
+            let has_quick = reason == WalkReason::Loop && ledger.level() == Level::Tensor;
+            has_quick
+                .then_some(WalkRequest { scope: WalkScope::Quick, ..whole })
+                .into_iter()
+                .chain([whole])
+        };
+        due.into_iter().flat_map(requests).collect()
     }
 
     /// The walks at the end of a trace whose processes go on.
@@ -232,6 +241,20 @@ mod tests {
         let launched = |process| Target::Command { process, hold: true };
         assert_eq!(reasons(walks(HeapPolicy::Trace, launched))[..3], [Loop, Growth, Growth]);
         assert_eq!(walks(HeapPolicy::Never, attached), []);
+    }
+
+    #[test]
+    fn a_quick_walk_precedes_the_whole_one_of_a_traced_loop() {
+        let mut trace = Trace::new(Level::Tensor, 1, 8 * GIB);
+        let process = trace.spawn(100, "python train.py").load_torch().process_id();
+        trace.alloc(20 * MIB);
+        for _ in 0..3 {
+            trace.backward(|_| ()).optimizer_step(|_| ());
+        }
+        let due = HeapSchedule::new(HeapPolicy::Trace, Target::Command { process, hold: true })
+            .due(&trace.ledger(), Instant::now());
+        let scopes: Vec<_> = due.into_iter().map(|it| it.scope).collect();
+        assert_eq!(scopes, [WalkScope::Quick, WalkScope::Whole]);
     }
 
     #[test]

@@ -29,7 +29,7 @@ pub struct WalkRequest {
 /// How many objects a walk may read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum WalkScope {
-    /// The user's own variables, in the moment that a dying job has left.
+    /// The user's own variables, in the moment that a dying or brief job has left.
     Quick,
     /// What a node agent has the memory for.
     Modest,
