@@ -81,6 +81,17 @@ def test_each_kind_of_holder_is_named_and_deleting_it_frees_what_was_said(lab, b
     assert model["freed_bytes"] + others == own
 
 
+@pytest.mark.parametrize("build", ["3.11", *CPU_TORCHES])
+def test_a_stale_pointer_in_uninitialized_memory_holds_nothing(lab, build):
+    lab.call("cc", "-O2", "-shared", "-fPIC", "-o", "stale.so", JOBS / "stale_pointers.c")
+    env = {"LD_PRELOAD": lab.dir / "stale.so", "PYTHONMALLOC": "malloc", "GLOO_SOCKET_IFNAME": "lo"}
+    job = lab.start_paused(*BUILDS[build][0], JOBS / "stale_pointers.py", env=env)
+    holders = held_by(lab, job, "cpu")
+    for decoy in ["tensor", "wrapper", "node", "neighbor"]:
+        holder = holders[decoy]
+        assert (holder["freed_bytes"], holder["also_held_by"]) == (4096, []), decoy
+
+
 def test_every_dump_of_a_running_job_names_the_containers_that_grow(lab):
     job = lab.start_paused(
         *lab.torch("""

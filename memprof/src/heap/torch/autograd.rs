@@ -1,7 +1,8 @@
 //! What tensors, autograd nodes and hooks own (`torch/csrc/autograd/variable.h` and `function.h`).
 //!
-//! A weak pointer looks like a strong one, and the rest of a malloc chunk holds stale ones. So
-//! nodes are followed only by their edges, and only a derived class's own fields are scanned.
+//! A weak pointer looks like a strong one, and padding, unions and empty `std::optional`s hold
+//! stale ones. So nodes are followed only by their edges, and a node owns a tensor only through a
+//! `SavedVariable`.
 
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
@@ -22,6 +23,8 @@ const VIEW_BASE: Range<u64> = 104..168;
 /// Where a node may have `next_edges_`, and how far past it the hooks are.
 const NEXT_EDGES: Range<u64> = 64..136;
 const NODE_HOOKS: Range<u64> = 24..176;
+/// A `SavedVariable` has its flags at one of these offsets, by version. Its hooks are next.
+const SAVED_FLAGS: [u64; 3] = [40, 48, 56];
 const MAX_VECTOR_BYTES: u64 = 1 << 20;
 /// The search for an `AccumulateGrad` looks at this many nodes in all.
 const MAX_SEARCHED_NODES: u32 = 1 << 16;
@@ -59,7 +62,7 @@ impl<'a> Autograd<'a> {
             Shape::Storage => self.tensors.wrapper_references(object, Kind::Storage, out),
             Shape::FunctionContext => {
                 let fields = 16..class.unnamed.last().map_or(0, |last| last + 8);
-                self.scan(object, fields.clone(), Label::Graph, out);
+                self.saved_references(object, fields.clone(), out);
                 let nodes = fields
                     .step_by(8)
                     .filter_map(|at| self.classes.field(object, at, Kind::AutogradNode));
@@ -85,11 +88,27 @@ impl<'a> Autograd<'a> {
             }
             // These have no vtable. The first is a `SavedVariable`, which begins with its tensor.
             "SavedTensor" => self.scan(value, 0..8, Label::Graph, out),
-            "Reducer" => self.scan(value, 0..REDUCER_BUCKETS_END, Label::Hidden, out),
+            "Reducer" => self.reducer_references(value, out),
             "Future" | "ScriptModule" => {
                 self.scan(value, 0..PYBIND_WRAPPER_WORDS * 8, Label::Hidden, out)
             }
             _ => {}
+        }
+    }
+
+    /// DDP's reducer owns a vector of parameters, and one of buckets.
+    fn reducer_references(&self, reducer: u64, out: &mut References) {
+        let tensor = |address| self.classes.field(address, 0, Kind::Tensor);
+        let storage = |address| self.tensors.storage(tensor(address)?);
+        // A `Bucket` begins with its gradients, and a vector of views of them.
+        let is_bucket = |address: u64| {
+            self.vector(address + 8).is_some_and(|views| storage(views.start) == storage(address))
+        };
+        for items in (0..REDUCER_BUCKETS_END).step_by(8).filter_map(|at| self.vector(reducer + at))
+        {
+            let are_tensors = items.clone().step_by(8).all(|it| tensor(it).is_some());
+            let owned = items.step_by(8).filter(|&it| are_tensors || is_bucket(it));
+            owned.filter_map(tensor).for_each(|it| out.add(Label::Hidden, Kind::Tensor, it));
         }
     }
 
@@ -131,11 +150,14 @@ impl<'a> Autograd<'a> {
         else {
             return;
         };
-        self.scan(node, fields.clone(), Label::Graph, out);
-        if class.is("CopySlices") {
-            let mut inner =
-                fields.step_by(8).filter_map(|at| self.classes.field(node, at, Kind::AutogradNode));
-            out.add(Label::Graph, Kind::AutogradNode, inner.next().unwrap_or(0));
+        self.saved_references(node, fields.clone(), out);
+        if class.is("AccumulateGrad") {
+            self.scan(node, fields.start..fields.start + 8, Label::Graph, out);
+        } else if class.is("CopySlices") {
+            // The node that it wraps is its last field.
+            let last = fields.end.saturating_sub(8 * self.pointer_words(node));
+            let inner = self.classes.field(node, last, Kind::AutogradNode);
+            out.add(Label::Graph, Kind::AutogradNode, inner.unwrap_or(0));
         } else if class.is("PyNode") {
             // The `ctx` is in `Node::pyobj_slot_`, or is the first field of `PyNode`.
             let mut words =
@@ -160,19 +182,60 @@ impl<'a> Autograd<'a> {
 
     /// Adds the tensors and native objects in these fields, and in the vectors among them.
     fn scan(&self, object: u64, fields: Range<u64>, label: Label, out: &mut References) {
-        let mut add = |target| {
+        self.for_each_word(object, fields, |address| {
+            let target = self.word(address, 0);
             if let Some(kind @ (Kind::Tensor | Kind::Native)) = self.classes.kind_of(target) {
                 out.add(label, kind, target);
             }
-        };
+        });
+    }
+
+    /// Adds what the `SavedVariable`s in these fields own, and those in the vectors among them.
+    fn saved_references(&self, object: u64, fields: Range<u64>, out: &mut References) {
+        self.for_each_word(object, fields, |address| {
+            if let Some((kind, target)) = self.saved_variable(address) {
+                out.add(Label::Graph, kind, target);
+            }
+        });
+    }
+
+    /// The tensor or the hooks of the `SavedVariable` at `address` (`saved_variable.h`).
+    fn saved_variable(&self, address: u64) -> Option<(Kind, u64)> {
+        let [data, tangent, tangent_counts] = [0, 8, 16].map(|offset| self.word(address, offset));
+        let class = self.classes.of(data).filter(|it| it.is("TensorImpl"))?;
+        // `fw_grad_` is null, or comes from `make_shared`.
+        if (tangent, tangent_counts) != (0, 0) && tangent != tangent_counts.wrapping_add(16) {
+            return None;
+        }
+        SAVED_FLAGS.into_iter().find_map(|offset| {
+            let [0, 0..=1, is_original @ 0..=1, 0..=1, is_output @ 0..=1, ..] =
+                self.word(address, offset).to_le_bytes()
+            else {
+                return None;
+            };
+            let hooks = self.word(address, offset + 8);
+            match class.kind {
+                Some(kind) => (hooks == 0 && is_original | is_output == 1).then_some((kind, data)),
+                // Hooks leave the undefined tensor in place of the one that they pack.
+                None => self
+                    .classes
+                    .of(hooks)?
+                    .is("SavedVariableHooks")
+                    .then_some((Kind::Native, hooks)),
+            }
+        })
+    }
+
+    /// Visits the address of each word in these fields, and in the vectors among them.
+    fn for_each_word(&self, object: u64, fields: Range<u64>, mut visit: impl FnMut(u64)) {
         let mut offsets = fields.clone().step_by(8);
         while let Some(offset) = offsets.next() {
             match self.vector(object + offset).filter(|_| offset + 24 <= fields.end) {
                 Some(items) => {
-                    items.into_iter().for_each(&mut add);
+                    items.step_by(8).for_each(&mut visit);
                     offsets.nth(1);
                 }
-                None => add(self.word(object, offset)),
+                None => visit(object + offset),
             }
         }
     }
@@ -180,36 +243,42 @@ impl<'a> Autograd<'a> {
     /// Adds the hooks in the vectors at these offsets.
     fn hook_references(&self, object: u64, offsets: Range<u64>, out: &mut References) {
         for hooks in offsets.step_by(8).filter_map(|offset| self.vector(object + offset)) {
-            let hooks =
-                hooks.into_iter().take_while(|&it| self.classes.kind_of(it) == Some(Kind::Native));
+            let hooks = hooks.step_by(8).map_while(|it| self.classes.field(it, 0, Kind::Native));
             hooks.for_each(|hook| out.add(Label::Graph, Kind::Native, hook));
         }
     }
 
-    /// The words in the `std::vector` at `address`, unless it is empty or is something else.
-    fn vector(&self, address: u64) -> Option<Vec<u64>> {
+    /// Where the `std::vector` at `address` has its items, unless it is empty or is something else.
+    fn vector(&self, address: u64) -> Option<Range<u64>> {
         let [begin, end, capacity] = [0, 8, 16].map(|offset| self.word(address, offset));
         let is_vector = [begin, end, capacity].into_iter().all(is_pointer)
             && begin < end
             && end <= capacity
             && capacity - begin <= MAX_VECTOR_BYTES;
         // Three pointers to objects can lie in that order too.
-        (is_vector && self.classes.kind_of(begin).is_none())
-            .then(|| self.classes.pages.words(begin, (end - begin) / 8))
+        let is_object =
+            || self.classes.of(begin).is_some() || self.tensors.python.type_of(begin).is_some();
+        (is_vector && !is_object()).then_some(begin..end)
     }
 
     fn is_intrusive(&self, node: u64) -> bool {
         self.classes.of(node).is_some_and(|class| class.is("intrusive_ptr_target"))
     }
 
+    /// The size of a strong pointer to a node, which is intrusive or shared.
+    fn pointer_words(&self, node: u64) -> u64 {
+        if self.is_intrusive(node) { 1 } else { 2 }
+    }
+
     /// The nodes that `node`'s edges lead to.
     fn next_nodes(&self, node: u64) -> Vec<u64> {
-        // An `Edge` is an intrusive or a shared pointer, and a number.
-        let edge_words = if self.is_intrusive(node) { 2 } else { 3 };
+        // An `Edge` is a pointer and a number.
+        let edge_bytes = 8 * (self.pointer_words(node) + 1);
         let at = |offset| {
-            let words = self.vector(node + offset).filter(|it| it.len() % edge_words == 0)?;
-            let nodes: Vec<_> =
-                words.into_iter().step_by(edge_words).filter(|&it| it != 0).collect();
+            let edges =
+                self.vector(node + offset).filter(|it| (it.end - it.start) % edge_bytes == 0)?;
+            let nodes = edges.step_by(edge_bytes as usize).map(|edge| self.word(edge, 0));
+            let nodes: Vec<_> = nodes.filter(|&it| it != 0).collect();
             let is_node = |&it: &u64| self.classes.kind_of(it) == Some(Kind::AutogradNode);
             (!nodes.is_empty() && nodes.iter().all(is_node)).then_some(nodes)
         };
