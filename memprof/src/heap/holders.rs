@@ -1,6 +1,7 @@
 //! Groups one device's blocks by their paths, and says what each group is.
 
 use std::cmp::Reverse;
+use std::ops::Deref;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -48,16 +49,22 @@ pub fn place<'a>(tree: &Tree, blocks: &[&'a HeldBlock]) -> Vec<PlacedBlock<'a>> 
     placed
 }
 
-/// The largest holders, largest first. Sets each block's `holder`.
-pub fn holders(tree: &Tree, blocks: &mut [PlacedBlock]) -> Vec<HeapHolder> {
-    let mut by_pattern: FxHashMap<usize, Vec<&mut PlacedBlock>> = FxHashMap::default();
-    for block in blocks {
-        by_pattern.entry(tree.paths.pattern(block.place.path)).or_default().push(block);
-    }
+/// Groups blocks by the pattern that comes with each, largest group first.
+pub fn group<'a, Block: Deref<Target = PlacedBlock<'a>>>(
+    blocks: impl Iterator<Item = (usize, Block)>,
+) -> Vec<(usize, Vec<Block>)> {
+    let mut by_pattern: FxHashMap<usize, Vec<Block>> = FxHashMap::default();
+    blocks.for_each(|(pattern, block)| by_pattern.entry(pattern).or_default().push(block));
     let mut groups: Vec<_> = by_pattern.into_iter().collect();
     groups.sort_by_cached_key(|(pattern, it)| {
         (Reverse(total(it.iter().map(|it| it.block.bytes))), *pattern)
     });
+    groups
+}
+
+/// The largest holders, largest first. Sets each block's `holder`.
+pub fn holders(tree: &Tree, blocks: &mut [PlacedBlock]) -> Vec<HeapHolder> {
+    let mut groups = group(blocks.iter_mut().map(|it| (tree.paths.pattern(it.place.path), it)));
     groups.truncate(DeviceHeap::MAX_HOLDERS);
     let mut holders = Vec::new();
     for (index, (_, mut group)) in (0..).zip(groups) {

@@ -1,16 +1,15 @@
 //! What a program would delete to drop each holder, what that frees, and what else must go.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::blocks::HeldBlock;
-use super::holders::PlacedBlock;
+use super::holders::{PlacedBlock, group};
 use super::naming::{FoldedPath, Owner, Tree};
 use super::retention::{Deletion, Retention};
-use crate::model::{HeapHolder, HeapPath, total};
+use crate::model::{HeapHolder, HeapPath};
 
 /// Each deletion takes a few passes over the graph, so only the largest owners get one.
 const MAX_DELETIONS: usize = 64;
@@ -33,14 +32,8 @@ pub struct Owners<'a> {
 
 impl Owners<'_> {
     pub fn add_to(&self, holders: &mut [HeapHolder], placed: &[PlacedBlock], tree: &mut Tree) {
-        let mut by_pattern: FxHashMap<usize, Vec<&PlacedBlock>> = FxHashMap::default();
-        for (block, owner) in placed.iter().filter_map(|it| Some((it, it.place.owner?))) {
-            by_pattern.entry(tree.paths.pattern(owner.path)).or_default().push(block);
-        }
-        let mut groups: Vec<_> = by_pattern.into_iter().collect();
-        groups.sort_by_cached_key(|(pattern, it)| {
-            (Reverse(total(it.iter().map(|it| it.block.bytes))), *pattern)
-        });
+        let owned = placed.iter().filter_map(|it| Some((it.place.owner?, it)));
+        let groups = group(owned.map(|(owner, it)| (tree.paths.pattern(owner.path), it)));
         for (rank, (pattern, group)) in groups.into_iter().enumerate() {
             let owners = group.iter().flat_map(|it| it.places()).filter_map(|place| place.owner);
             let owners = owners.filter(|it| tree.paths.pattern(it.path) == pattern).collect();

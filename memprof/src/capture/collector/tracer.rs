@@ -217,9 +217,7 @@ impl Tracer {
     /// A data loader's worker is not walked, since it would then be slow to exit.
     fn walk_heaps(&mut self, time: Nanos) {
         for (id, reason) in self.walk_triggers.drain(..) {
-            let has_no_gpu_job = !self.scope.whole_node
-                && !self.processes.values().any(|it| it.image.has_gpu_pool());
-            let Some(traced) = self.processes.get_mut(&id.pid()).filter(|it| it.image.has_torch())
+            let Some(traced) = self.processes.get(&id.pid()).filter(|it| it.image.has_torch())
             else {
                 continue;
             };
@@ -227,12 +225,12 @@ impl Tracer {
                 WalkReason::End if self.scope.whole_node => false,
                 WalkReason::End => {
                     traced.image.has_gpu_pool()
-                        || has_no_gpu_job
                         || self.target.roots().contains(&id)
+                        || !self.processes.values().any(|it| it.image.has_gpu_pool())
                 }
                 _ => true,
             };
-            if is_wanted {
+            if is_wanted && let Some(traced) = self.processes.get_mut(&id.pid()) {
                 self.heaps.trigger(id, reason, &mut traced.walks);
             }
         }

@@ -55,6 +55,9 @@ impl Catalog {
 
     /// The id of a stack that was taken in a call of the `nn.Module` at address `module`.
     pub fn module_stack(&mut self, stack: Stack, module: u64) -> StackId {
+        if module == 0 {
+            return self.stack(stack);
+        }
         let (plain, key) = (self.stack(stack.clone()), (stack, module));
         let known = &self.stacks.ids;
         if plain == 0 || known.len() >= MAX_STACKS_FOR_MODULES && !known.contains_key(&key) {

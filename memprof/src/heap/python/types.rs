@@ -120,14 +120,14 @@ impl Type {
         let by_name = bases
             .iter()
             .zip(&names)
-            .find_map(|(&base, name)| shape_of(name, pages.word(base, TP_FLAGS) & HEAPTYPE == 0));
+            .find_map(|(&base, name)| shape_of(name, !is_heap_type(pages, base)));
         let otherwise = if flags & HAVE_GC == 0 { Shape::Opaque } else { Shape::Other };
         let shape = by_flag.or(by_name).unwrap_or(otherwise);
         let (basic_size, dict_offset) = (field(TP_BASICSIZE), field(TP_DICTOFFSET) as i64);
 
         // Such a type's own members are among what is read by its shape.
         let is_decoded = |&&base: &&u64| {
-            let is_class = pages.word(base, TP_FLAGS) & HEAPTYPE != 0 && shape != Shape::Tuple;
+            let is_class = is_heap_type(pages, base) && shape != Shape::Tuple;
             !is_class && !matches!(shape, Shape::Other | Shape::Exception | Shape::Dict)
         };
         let bases_with_members = bases.iter().filter(|base| !is_decoded(base));

@@ -35,12 +35,18 @@ const CPU: u8 = 0;
 const GPUS: [u8; 2] = [1, 6];
 
 /// Names and item sizes, in the order of `c10::ScalarType`.
-const DTYPES: &str = "uint8:1 int8:1 int16:2 int32:4 int64:8 float16:2 float32:4 float64:8 \
-    complex32:4 complex64:8 complex128:16 bool:1 qint8:1 quint8:1 qint32:4 bfloat16:2 quint4x2:1 \
-    quint2x4:1 bits1x8:1 bits2x4:1 bits4x2:1 bits8:1 bits16:2 float8_e5m2:1 float8_e4m3fn:1 \
-    float8_e5m2fnuz:1 float8_e4m3fnuz:1 uint16:2 uint32:4 uint64:8 uint1:1 uint2:1 uint3:1 uint4:1 \
-    uint5:1 uint6:1 uint7:1 int1:1 int2:1 int3:1 int4:1 int5:1 int6:1 int7:1 float8_e8m0fnu:1 \
-    float4_e2m1fn_x2:1";
+#[rustfmt::skip]
+const DTYPES: &[(&str, u64)] = &[
+    ("uint8", 1), ("int8", 1), ("int16", 2), ("int32", 4), ("int64", 8), ("float16", 2),
+    ("float32", 4), ("float64", 8), ("complex32", 4), ("complex64", 8), ("complex128", 16),
+    ("bool", 1), ("qint8", 1), ("quint8", 1), ("qint32", 4), ("bfloat16", 2), ("quint4x2", 1),
+    ("quint2x4", 1), ("bits1x8", 1), ("bits2x4", 1), ("bits4x2", 1), ("bits8", 1), ("bits16", 2),
+    ("float8_e5m2", 1), ("float8_e4m3fn", 1), ("float8_e5m2fnuz", 1), ("float8_e4m3fnuz", 1),
+    ("uint16", 2), ("uint32", 4), ("uint64", 8), ("uint1", 1), ("uint2", 1), ("uint3", 1),
+    ("uint4", 1), ("uint5", 1), ("uint6", 1), ("uint7", 1), ("int1", 1), ("int2", 1), ("int3", 1),
+    ("int4", 1), ("int5", 1), ("int6", 1), ("int7", 1), ("float8_e8m0fnu", 1),
+    ("float4_e2m1fn_x2", 1),
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorInfo {
@@ -169,9 +175,7 @@ impl<'a> Tensors<'a> {
         let offset = self.sizes_offset(tensor)?;
         let shape = self.shape_at(tensor, offset)?;
         let number = self.word(tensor, offset + DTYPE) as u16;
-        let (dtype, item_size) =
-            DTYPES.split(' ').nth(number.into()).and_then(|it| it.split_once(':')).unzip();
-        let item_size = item_size.and_then(|size| size.parse::<u64>().ok());
+        let (dtype, item_size) = DTYPES.get(usize::from(number)).copied().unzip();
         let bytes = item_size.map(|size| size.saturating_mul(self.word(tensor, offset + NUMEL)));
         Some(TensorInfo { dtype, shape, bytes })
     }
