@@ -92,6 +92,16 @@ def test_a_stale_pointer_in_uninitialized_memory_holds_nothing(lab, build):
         assert (holder["freed_bytes"], holder["also_held_by"]) == (4096, []), decoy
 
 
+def test_a_torchscript_module_holds_its_weights(lab):
+    source = """
+        import torch
+        scripted = torch.jit.script(torch.nn.Linear(512, 512, bias=False))
+        pause()
+        """
+    job = lab.start_paused(*lab.python(source, CPU_TORCHES["3.14"]))
+    assert held_by(lab, job, "cpu")["scripted._c"]["bytes"] == MIB
+
+
 def test_every_dump_of_a_running_job_names_the_containers_that_grow(lab):
     job = lab.start_paused(
         *lab.torch("""

@@ -6,6 +6,7 @@
 
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
+use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
 
@@ -25,6 +26,8 @@ const NEXT_EDGES: Range<u64> = 64..136;
 const NODE_HOOKS: Range<u64> = 24..176;
 /// A `SavedVariable` has its flags at one of these offsets, by version. Its hooks are next.
 const SAVED_FLAGS: [u64; 3] = [40, 48, 56];
+/// What `sizeof(SavedVariable)` may be.
+const SAVED_BYTES: Range<u64> = 72..144;
 const MAX_VECTOR_BYTES: u64 = 1 << 20;
 /// The search for an `AccumulateGrad` looks at this many nodes in all.
 const MAX_SEARCHED_NODES: u32 = 1 << 16;
@@ -173,6 +176,11 @@ impl<'a> Autograd<'a> {
 
     pub fn native_references(&self, object: u64, class: &Class, out: &mut References) {
         let fields = 8..class.size.unwrap_or(0);
+        if class.name() == "Object" {
+            // A TorchScript object ends in the vector of its attributes.
+            let slots = self.vector(object + fields.end.saturating_sub(24));
+            return self.scan(0, slots.unwrap_or_default(), Label::Hidden, out);
+        }
         self.scan(object, fields.clone(), Label::Hidden, out);
         if class.name().contains("Py") {
             let words = fields.step_by(8).map(|offset| self.word(object, offset));
@@ -180,33 +188,46 @@ impl<'a> Autograd<'a> {
         }
     }
 
-    /// Adds the tensors and native objects in these fields, and in the vectors among them.
+    /// Adds the tensors and native objects that these fields point to.
     fn scan(&self, object: u64, fields: Range<u64>, label: Label, out: &mut References) {
-        self.for_each_word(object, fields, |address| {
-            let target = self.word(address, 0);
+        for target in fields.step_by(8).map(|offset| self.word(object, offset)) {
             if let Some(kind @ (Kind::Tensor | Kind::Native)) = self.classes.kind_of(target) {
                 out.add(label, kind, target);
             }
-        });
+        }
     }
 
     /// Adds what the `SavedVariable`s in these fields own, and those in the vectors among them.
     fn saved_references(&self, object: u64, fields: Range<u64>, out: &mut References) {
-        self.for_each_word(object, fields, |address| {
-            if let Some((kind, target)) = self.saved_variable(address) {
-                out.add(Label::Graph, kind, target);
-            }
-        });
+        let end = object + fields.end;
+        let addresses = fields.step_by(8).map(|offset| object + offset);
+        let vectors = addresses.clone().filter(|it| it + 24 <= end);
+        let items = vectors.filter_map(|it| self.saved_variables(it)).flatten();
+        for (kind, target) in addresses.chain(items).filter_map(|it| self.saved_variable(it)) {
+            out.add(Label::Graph, kind, target);
+        }
     }
 
-    /// The tensor or the hooks of the `SavedVariable` at `address` (`saved_variable.h`).
-    fn saved_variable(&self, address: u64) -> Option<(Kind, u64)> {
+    /// The addresses of the items in the vector at `address`, if each is a `SavedVariable`.
+    fn saved_variables(&self, address: u64) -> Option<impl Iterator<Item = u64>> {
+        let items = self.vector(address)?;
+        let sizes = SAVED_BYTES.step_by(8).filter(|size| (items.end - items.start) % size == 0);
+        sizes
+            .map(|size| items.clone().step_by(size as usize))
+            .find(|starts| starts.clone().all(|it| self.saved_data(it).is_some()))
+    }
+
+    /// The class of `data_`, if a `SavedVariable` may begin at `address` (`saved_variable.h`).
+    fn saved_data(&self, address: u64) -> Option<Rc<Class>> {
         let [data, tangent, tangent_counts] = [0, 8, 16].map(|offset| self.word(address, offset));
-        let class = self.classes.of(data).filter(|it| it.is("TensorImpl"))?;
         // `fw_grad_` is null, or comes from `make_shared`.
-        if (tangent, tangent_counts) != (0, 0) && tangent != tangent_counts.wrapping_add(16) {
-            return None;
-        }
+        ((tangent, tangent_counts) == (0, 0) || tangent == tangent_counts.wrapping_add(16))
+            .then(|| self.classes.of(data).filter(|it| it.is("TensorImpl")))?
+    }
+
+    /// The tensor or the hooks of the `SavedVariable` at `address`.
+    fn saved_variable(&self, address: u64) -> Option<(Kind, u64)> {
+        let (class, data) = (self.saved_data(address)?, self.word(address, 0));
         SAVED_FLAGS.into_iter().find_map(|offset| {
             let [0, 0..=1, is_original @ 0..=1, 0..=1, is_output @ 0..=1, ..] =
                 self.word(address, offset).to_le_bytes()
@@ -226,20 +247,6 @@ impl<'a> Autograd<'a> {
         })
     }
 
-    /// Visits the address of each word in these fields, and in the vectors among them.
-    fn for_each_word(&self, object: u64, fields: Range<u64>, mut visit: impl FnMut(u64)) {
-        let mut offsets = fields.clone().step_by(8);
-        while let Some(offset) = offsets.next() {
-            match self.vector(object + offset).filter(|_| offset + 24 <= fields.end) {
-                Some(items) => {
-                    items.step_by(8).for_each(&mut visit);
-                    offsets.nth(1);
-                }
-                None => visit(object + offset),
-            }
-        }
-    }
-
     /// Adds the hooks in the vectors at these offsets.
     fn hook_references(&self, object: u64, offsets: Range<u64>, out: &mut References) {
         for hooks in offsets.step_by(8).filter_map(|offset| self.vector(object + offset)) {
@@ -248,17 +255,15 @@ impl<'a> Autograd<'a> {
         }
     }
 
-    /// Where the `std::vector` at `address` has its items, unless it is empty or is something else.
+    /// Where a `std::vector` at `address` would have its items. Any three pointers can lie in that
+    /// order, so the caller must know of a vector there, or check the items.
     fn vector(&self, address: u64) -> Option<Range<u64>> {
         let [begin, end, capacity] = [0, 8, 16].map(|offset| self.word(address, offset));
         let is_vector = [begin, end, capacity].into_iter().all(is_pointer)
             && begin < end
             && end <= capacity
             && capacity - begin <= MAX_VECTOR_BYTES;
-        // Three pointers to objects can lie in that order too.
-        let is_object =
-            || self.classes.of(begin).is_some() || self.tensors.python.type_of(begin).is_some();
-        (is_vector && !is_object()).then_some(begin..end)
+        is_vector.then_some(begin..end)
     }
 
     fn is_intrusive(&self, node: u64) -> bool {
