@@ -85,21 +85,19 @@ def test_an_agent_forgets_the_stacks_of_jobs_that_have_exited(lab):
         for name, count in [("short_lived", 300), ("long_lived", 1)]
     }
 
-    def newest_file_names(name):
-        return f"{name}_0".encode() in agent.recordings()[-1].read_bytes()
+    def in_newest_file():
+        content = agent.recordings()[-1].read_bytes()
+        return {name for name in jobs if f"{name}_0".encode() in content}
 
     for name, job in jobs.items():
         wait_until(lambda job=job: agent.series("process_used_bytes", pid=job.pid)[0], "the job")
         job.resume()
         job.wait_for_pause()
-        wait_until(lambda name=name: newest_file_names(name), "the job's stacks")
+        wait_until(lambda name=name: name in in_newest_file(), "the job's stacks")
     jobs["short_lived"].finish()
 
-    wait_until(
-        lambda: newest_file_names("long_lived") and not newest_file_names("short_lived"),
-        "a file without them",
-    )
+    wait_until(lambda: in_newest_file() == {"long_lived"}, "a file without them")
     assert agent.process.finish(signal.SIGTERM) == 0
-    assert not newest_file_names("short_lived")
+    assert "short_lived" not in in_newest_file()
     (site,) = lab.analyze(agent.recordings()[-1]).process(jobs["long_lived"].pid)["sites"]
     assert "long_lived_0" in [frame["function"] for frame in site["stack"]]
