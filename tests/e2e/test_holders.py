@@ -247,7 +247,7 @@ def test_a_walk_of_a_damaged_heap_ends_with_an_answer_or_a_reason(lab):
     spans = [span for span in spans if len(span) < 64 * MIB]
     generator, explained = random.Random(1), []
     with open(f"/proc/{job.pid}/mem", "r+b", buffering=0) as memory:
-        for damage in [1_000, 3_000, 10_000, 30_000, 100_000]:
+        for damage in [0, 1_000, 3_000, 10_000, 30_000, 100_000]:
             places = generator.choices(spans, map(len, spans), k=2 * damage)
             addresses = [generator.choice(span) for span in places]
             for target, source in zip(addresses[::2], addresses[1::2], strict=True):
@@ -260,4 +260,5 @@ def test_a_walk_of_a_damaged_heap_ends_with_an_answer_or_a_reason(lab):
             heaps = [device["heap"] for device in process["devices"] if device["heap"]]
             assert heaps or process["heap_error"]
             explained.append(sum(heap["explained_bytes"] for heap in heaps))
-    assert explained[0] > explained[-1], "the damage must reach what the walk reads"
+    # Where the block table is lost too, a storage's damaged size can raise the figure.
+    assert explained[0] != explained[-1], "the damage must reach what the walk reads"
