@@ -95,6 +95,11 @@ def from_wheel(directory: Path, package: str, python: str, patterns: list[str]) 
     provide(directory, f"{package} {patterns}", make)
 
 
+def without_dependencies(directory: Path, packages: list[str]) -> None:
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", *packages]
+    provide(directory, str(packages), lambda directory: run(*pip, "--target", directory))
+
+
 def debian_kernel(directory: Path, series: str) -> None:
     def make(directory: Path) -> None:
         pattern = rf"^linux-image-{re.escape(series)}\.[0-9.deb+-]*-cloud-amd64$"
@@ -132,9 +137,9 @@ def for_tests(cache: Path, full: bool) -> None:
         )
     for series in KERNEL_SERIES:
         debian_kernel(cache / "kernels" / series, series)
-    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", *LEGACY_PACKAGES]
-    legacy_dir = cache / "libraries/gpu-memory-profiler"
-    provide(legacy_dir, str(LEGACY_PACKAGES), lambda directory: run(*pip, "--target", directory))
+    without_dependencies(cache / "libraries/gpu-memory-profiler", LEGACY_PACKAGES)
+    # peft and transformers import this wherever they find it, so it stays out of their environment.
+    without_dependencies(cache / "libraries/bitsandbytes", ["bitsandbytes==0.51.0"])
     for version in JAX_PLUGIN_VERSIONS if full else []:
         directory = cache / "libraries" / f"jax-{version}"
         from_wheel(directory, f"jax-cuda12-pjrt=={version}", "3.12", ["xla_cuda_plugin.so"])

@@ -44,7 +44,8 @@ impl Cookie {
         self.has(Flags::PYTHON_STACK) && arguments[1] as i64 >= 0
     }
 
-    /// An offset for [`Flags::NAMED_OBJECT`], or an [`ExtraRead`] for [`Flags::EXTRA_READ`].
+    /// An offset for [`Flags::NAMED_OBJECT`], an [`ExtraRead`] for [`Flags::EXTRA_READ`], or a
+    /// [`StringType`] for [`Flags::STRING_ARGUMENT`].
     pub const fn parameter(self) -> u16 {
         (self.0 >> PARAMETER_SHIFT) as u16
     }
@@ -81,10 +82,28 @@ impl Flags {
     /// The first argument is a code object that is being freed. Drop it from the cache, and
     /// send nothing.
     pub const CODE_FREED: Self = Self(1 << 11);
+    /// If the hit reports an allocation on a GPU, store its
+    /// [`BlockRequest`](crate::block::BlockRequest) in the arguments.
+    pub const BLOCK_REQUEST: Self = Self(1 << 12);
+    /// Send the second argument as a [`StringArgument`](crate::StringArgument).
+    pub const STRING_ARGUMENT: Self = Self(1 << 13);
 
     pub const fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
+}
+
+/// The C++ type of a string argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u16)]
+#[non_exhaustive]
+pub enum StringType {
+    /// `const char *`, which may be null.
+    Pointer,
+    /// `const std::string &`, in either ABI of libstdc++.
+    String,
+    /// `const std::optional<std::string> &`, in the C++11 ABI.
+    Optional,
 }
 
 /// A word in the caller's memory, at `offset` bytes from where argument `argument` points.

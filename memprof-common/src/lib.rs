@@ -3,14 +3,16 @@
 
 #![no_std]
 
+pub mod block;
 mod compat;
 mod cookie;
 pub mod python;
 mod record;
 
-pub use cookie::{Cookie, ExtraRead, Flags};
+pub use cookie::{Cookie, ExtraRead, Flags, StringType};
 pub use record::{
     Header, Hit, ModuleStack, Name, NativePage, PythonCode, PythonLineTable, PythonStack, Return,
+    StringArgument,
 };
 
 /// `SIGCHLD` (`asm/signal.h`, x86-64), which stops a thread so that `memprof run` can attach probes.

@@ -116,6 +116,18 @@ pub struct Layout {
     pub wide_text: u8,
 }
 
+impl Layout {
+    /// The offset of a frame's `localsplus`: its variables, and then its value stack.
+    #[inline(always)]
+    pub fn frame_slots(&self) -> u64 {
+        match self.minor_version {
+            9 => F_LOCALSPLUS_3_9,
+            10 => F_LOCALSPLUS_3_10,
+            _ => self.frame_size.into(),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 #[repr(C)]
 pub struct Frame {
@@ -227,12 +239,7 @@ pub fn walk(
 /// The first argument of the function that runs in `frame`, or 0.
 #[inline(always)]
 pub fn first_argument(memory: &impl Memory, layout: &Layout, frame: u64) -> u64 {
-    let locals = match layout.minor_version {
-        9 => F_LOCALSPLUS_3_9,
-        10 => F_LOCALSPLUS_3_10,
-        _ => layout.frame_size.into(),
-    };
-    word(memory, frame.wrapping_add(locals), &mut 0) & !PY_TAG_BITS
+    word(memory, frame.wrapping_add(layout.frame_slots()), &mut 0) & !PY_TAG_BITS
 }
 
 /// Like [`walk`], and calls `on_frame` with the address of each frame and of its code.
@@ -375,7 +382,8 @@ impl Code {
 
 impl Text {
     /// Whether this names the method of `torch.nn.Module` that every module's call goes through.
-    #[inline(always)]
+    // Inlined, its branches cost Linux 6.1's verifier a fifth of the instructions that it allows.
+    #[inline(never)]
     pub fn is_module_call(&self) -> bool {
         const NAME: &[u8; 18] = b"_wrapped_call_impl";
         let word =
@@ -383,6 +391,8 @@ impl Text {
         self.size as usize == NAME.len()
             && word(&self.bytes, 0) == word(NAME, 0)
             && word(&self.bytes, 8) == word(NAME, 8)
+            && self.bytes[16] == NAME[16]
+            && self.bytes[17] == NAME[17]
     }
 
     #[inline(always)]

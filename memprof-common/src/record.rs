@@ -62,6 +62,25 @@ pub struct Name {
     pub behind_third_word: [u8; 32],
 }
 
+/// A string argument that may be too long for a [`Name`].
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct StringArgument {
+    pub header: Header,
+    pub return_address: u64,
+    /// The bytes that were copied, with the final zero; negative if the string could not be read.
+    pub size: i64,
+    pub bytes: [u8; 2048],
+}
+
+impl StringArgument {
+    /// `None` if the string could not be read whole.
+    pub fn text(&self) -> Option<&[u8]> {
+        let size = usize::try_from(self.size).ok().filter(|&size| size < self.bytes.len())?;
+        Some(&self.bytes[..size.saturating_sub(1)])
+    }
+}
+
 /// A stack not sent before. It comes after its frames' code, and before the first hit that has it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -116,7 +135,8 @@ impl NativePage {
 const _: () = assert!(
     size_of::<Hit>() < size_of::<Return>()
         && size_of::<Return>() < size_of::<Name>()
-        && size_of::<Name>() < size_of::<PythonStack>()
+        && size_of::<Name>() < size_of::<StringArgument>()
+        && size_of::<StringArgument>() < size_of::<PythonStack>()
         && size_of::<PythonStack>() < size_of::<NativePage>()
         && size_of::<NativePage>() < size_of::<PythonCode>()
         && size_of::<PythonCode>() < size_of::<PythonLineTable>()

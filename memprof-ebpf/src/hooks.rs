@@ -1,13 +1,18 @@
 //! Entry-only probes. A return probe would break the unwinding of a C++ exception.
 
-use aya_ebpf::helpers::generated::bpf_send_signal_thread;
+use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
+use aya_ebpf::helpers::generated::{bpf_probe_read_user_str, bpf_send_signal_thread};
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user_str_bytes};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::LruHashMap;
-use memprof_common::{Flags, HOLD_SIGNAL, Header, Hit, Name};
+use memprof_common::block::is_gpu_allocation;
+use memprof_common::{Flags, HOLD_SIGNAL, Header, Hit, Loss, Name, StringArgument, StringType};
 
 use crate::x86_64::Registers;
-use crate::{native, python, ring, user};
+use crate::{block, native, python, ring, user};
+
+/// `std::optional<std::string>::_M_engaged`, which follows the string (libstdc++'s `<optional>`).
+const OPTIONAL_STRING_ENGAGED: u64 = 32;
 
 /// The records already sent, by attachment and process, then by an object's or a probe's address.
 #[map]
@@ -41,6 +46,12 @@ pub fn hit(registers: Registers) {
     }
     if cookie.has(Flags::TEXT_ARGUMENT) {
         send_name(&hit.header, hit.arguments[1]);
+    }
+    if cookie.has(Flags::STRING_ARGUMENT) {
+        send_string(registers, &hit.header, hit.arguments[1]);
+    }
+    if cookie.has(Flags::BLOCK_REQUEST) && is_gpu_allocation(&hit.arguments) {
+        block::add_request(registers, owner(), &mut hit.arguments);
     }
     if cookie.wants_python_stack(&hit.arguments) {
         hit.python_stack = python::stack(&hit.header);
@@ -80,4 +91,29 @@ fn send_name(header: &Header, object: u64) -> bool {
         let _ = bpf_probe_read_user_str_bytes(inline[2] as *const u8, &mut name.behind_third_word);
     }
     ring::send(&name, header.cookie)
+}
+
+/// The probe is on the function's first byte, so the return address is on top of the stack.
+#[inline(never)]
+fn send_string(registers: Registers, header: &Header, argument: u64) {
+    let is = |kind: StringType| header.cookie.parameter() == kind as u16;
+    let is_none =
+        is(StringType::Optional) && user::read::<u8>(argument + OPTIONAL_STRING_ENGAGED) == Some(0);
+    let Some(mut entry) = ring::RING.reserve::<StringArgument>(0) else {
+        return ring::count(Loss::RingFull);
+    };
+    // SAFETY: the record is ours until it is submitted, and its reader stops at `size`.
+    let record = unsafe { entry.assume_init_mut() };
+    record.header = *header;
+    record.return_address = user::read(registers.stack_pointer()).unwrap_or(0);
+    record.size = if is_none || argument == 0 {
+        0
+    } else {
+        let text =
+            if is(StringType::Pointer) { argument } else { user::read(argument).unwrap_or(0) };
+        let (into, size) = (record.bytes.as_mut_ptr().cast(), record.bytes.len() as u32);
+        // SAFETY: `into` has the size given, and the helper checks the address.
+        unsafe { bpf_probe_read_user_str(into, size, text as *const _) }
+    };
+    entry.submit(BPF_RB_NO_WAKEUP.into());
 }

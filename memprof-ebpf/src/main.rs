@@ -9,6 +9,7 @@
 #![feature(core_intrinsics)]
 #![expect(internal_features, reason = "the BPF target has an atomic add but no `fetch_add`")]
 
+mod block;
 mod calls;
 mod hooks;
 mod native;

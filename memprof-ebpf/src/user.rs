@@ -1,5 +1,7 @@
 //! Reads the traced process's memory. A page that is not resident is a fault, never a wait.
 
+use core::mem::MaybeUninit;
+
 use aya_ebpf::helpers::{bpf_probe_read_user, generated};
 use memprof_common::python::Memory;
 
@@ -24,4 +26,15 @@ impl Memory for UserMemory {
 pub fn read<T>(address: u64) -> Option<T> {
     // SAFETY: the helper checks the address, and any bytes make an integer.
     unsafe { bpf_probe_read_user(address as *const T) }.ok()
+}
+
+/// A fault leaves zeros. Clearing `into` first would be a loop for the verifier to follow.
+#[inline(always)]
+pub fn read_words<const N: usize>(address: u64, into: &mut MaybeUninit<[u64; N]>) -> &[u64; N] {
+    let size = size_of_val(into) as u32;
+    // SAFETY: the helper checks the address, and writes all of `into` even if that fails.
+    unsafe {
+        generated::bpf_probe_read_user(into.as_mut_ptr().cast(), size, address as *const _);
+        into.assume_init_ref()
+    }
 }

@@ -6,6 +6,8 @@ use memprof_common::Cookie;
 
 /// `call` pushes the return address, so at a function's entry it lies below the stack arguments.
 const RETURN_ADDRESS_BYTES: u64 = 8;
+/// The length of [`Registers::candidates`].
+pub const CANDIDATE_REGISTERS: usize = 8;
 
 /// The registers of the thread that hit a probe (`struct pt_regs`, `asm/ptrace.h`).
 #[derive(Clone, Copy)]
@@ -29,6 +31,12 @@ impl Registers {
     pub fn arguments(self) -> [u64; 6] {
         let saved = self.saved();
         [saved.rdi, saved.rsi, saved.rdx, saved.rcx, saved.r8, saved.r9]
+    }
+
+    /// The registers in which a caller may have left a pointer that it has just used.
+    pub fn candidates(self) -> [u64; CANDIDATE_REGISTERS] {
+        let saved = self.saved();
+        [saved.rax, saved.rbx, saved.rbp, saved.r12, saved.r13, saved.r14, saved.r15, saved.r9]
     }
 
     /// A C `int` result.

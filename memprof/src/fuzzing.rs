@@ -10,9 +10,11 @@ pub(crate) use self::sample_heap::SampleHeap;
 pub(crate) use self::sample_heap::walk;
 use crate::allocator::MemoryReader;
 use crate::allocator::torch::CachingAllocator;
-use crate::analysis::{self, Detail, PlotData, Report};
+use crate::analysis::whatif::{Run, Scenario, what_if};
+use crate::analysis::{Detail, PlotData, Report};
 use crate::binary::x86_64;
 use crate::cpython::line_table;
+use crate::export::Sink;
 use crate::ledger::Ledger;
 use crate::model::{BlockState, Device, Event, Fact, Gap};
 use crate::recording::{chunk, recover};
@@ -32,12 +34,22 @@ pub fn parse(input: &[u8]) {
     }
 }
 
-fn report(events: &[Event]) {
+pub(crate) fn report(events: &[Event]) {
     let ledger = Ledger::from_iter(events);
     let detail = Detail { blocks: true, timeline_points: Some(7), ..Detail::default() };
     let mut summary = Report::of(None, &ledger, detail);
     summary.lists_tensors = true;
-    summary.optimization = Some(analysis::optimize(&summary));
+    let play = |sink: &mut Sink| {
+        events.iter().for_each(sink);
+        Ok(())
+    };
+    summary.replay(&ledger, &play, true).expect("events in memory can be played");
+    summary.optimize();
+    let run = Run { path: Path::new("fuzz"), ledger: &ledger, play: &play, batch: None };
+    for run in [run, Run { batch: Some(2), ..run }] {
+        let answer = what_if(&[run], &Scenario::default(), &|_, _| {});
+        std::hint::black_box(answer.map(|it| view::what_if(&it).to_string()).ok());
+    }
     std::hint::black_box((view::full_report(&summary).to_string(), PlotData::of(None, &ledger)));
 }
 

@@ -22,9 +22,10 @@ use self::pool::CachingPool;
 use crate::analysis::{Detail, Summary};
 use crate::ledger::Ledger;
 use crate::model::{
-    Device, DriverChange, Event, EventKind, Fact, Frame, FunctionId, Gpu, GpuIndex, GpuProcess,
-    GpuSnapshot, IN_COLLECTION, Identity, Level, Library, Mark, MemoryKind, Nanos, OUT_OF_MEMORY,
-    Polled, PoolTotals, ProcessId, Sample, SessionInfo, Stack, StackId, TableReason, Vendor, title,
+    Device, DriverChange, Event, EventKind, Extension, Fact, Frame, FunctionId, Gpu, GpuIndex,
+    GpuProcess, GpuSnapshot, IN_COLLECTION, Identity, Level, Library, Mark, MemoryKind, Nanos,
+    OUT_OF_MEMORY, Polled, PoolTotals, ProcessId, Request, Sample, SessionInfo, Stack, StackId,
+    TableReason, Vendor, title,
 };
 
 pub const MIB: u64 = 1 << 20;
@@ -41,6 +42,8 @@ pub const NCCL: &str = "/usr/lib/libnccl.so.2";
 pub const TORCH_POOL: &str = "/venv/site-packages/torch/lib/libc10_cuda.so";
 
 const CALL_LATENCY: Nanos = 50_000;
+/// Stacks inside a module have the ids above this.
+const MODULE_STACKS: StackId = 1 << 20;
 
 pub struct Trace {
     session: SessionInfo,
@@ -52,6 +55,7 @@ pub struct Trace {
     next_address: u64,
     frames: Vec<Frame>,
     stacks: Vec<Stack>,
+    module_calls: Vec<(StackId, u64)>,
     functions: Vec<String>,
     ranges: Vec<String>,
 }
@@ -62,6 +66,7 @@ struct ProcessState {
     device: Device,
     stream: u64,
     frames: Vec<Frame>,
+    module_stack: Option<StackId>,
     in_backward: bool,
     /// Has an entry for each device that the process has used.
     pools: BTreeMap<Device, CachingPool>,
@@ -101,6 +106,7 @@ impl Trace {
             next_address: 0x7f00_0000_0000,
             frames: Vec::new(),
             stacks: Vec::new(),
+            module_calls: Vec::new(),
             functions: Vec::new(),
             ranges: Vec::new(),
         }
@@ -186,6 +192,23 @@ impl Trace {
         self.event(Fact::Allocator { framework, obstacle: None, may_be_copy: false })
     }
 
+    /// Says that the selected process's requests and allocator settings are recorded.
+    pub fn with_requests(&mut self, conf: &str) -> &mut Self {
+        let settings = Extension::AllocatorSettings { conf: conf.into(), at_run_time: false };
+        let request = Request::encode(Some(Request::implied_by(MIB)), self.state().device);
+        self.event(Fact::from(settings)).event(request)
+    }
+
+    /// Puts the current stack inside a call of the `nn.Module` at this address.
+    pub fn in_module(&mut self, module: u64) -> &mut Self {
+        let plain = self.stack(None);
+        let id = MODULE_STACKS + intern(&mut self.module_calls, (plain, module)).0;
+        let stack = self.stacks[plain as usize - 1].clone();
+        self.node_event(Fact::Stack { id, stack });
+        self.state().module_stack = Some(id);
+        self.node_event(Fact::from(Extension::ModuleCall { stack: id, plain, module }))
+    }
+
     pub fn on(&mut self, device: Device) -> &mut Self {
         self.state().device = device;
         self
@@ -205,6 +228,7 @@ impl Trace {
             ..Frame::default()
         };
         self.state().frames = frames.iter().map(frame).collect();
+        self.state().module_stack = None;
         self
     }
 
@@ -425,6 +449,7 @@ impl Trace {
             device: Device::Gpu(0),
             stream: 0,
             frames: Vec::new(),
+            module_stack: None,
             in_backward: false,
             pools: BTreeMap::new(),
             driver_allocations: BTreeMap::new(),
@@ -497,6 +522,9 @@ impl Trace {
     }
 
     fn stack(&mut self, caller: Option<&str>) -> StackId {
+        if let Some(id) = self.state().module_stack.filter(|_| caller.is_none()) {
+            return id;
+        }
         let native = caller.map(|path| Frame { library: Some(path.into()), ..Frame::default() });
         let mut frames = Vec::new();
         for frame in native.into_iter().chain(self.state().frames.clone()) {

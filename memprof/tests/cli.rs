@@ -148,3 +148,27 @@ fn format_1_still_opens() {
     assert_eq!(summary["findings"][1]["site"]["function"], "evaluate");
     assert_eq!(summary["processes"][0]["rank"], 0);
 }
+
+#[test]
+fn whatif_replays_format_1_as_an_estimate_on_a_card_as_people_write_it() {
+    let workspace = Workspace(tempfile::tempdir().unwrap());
+    fs::write(workspace.path("old"), include_bytes!("format-1.memprof")).unwrap();
+    for card in ["8GiB", "8GB", "8g", "8192MiB"] {
+        let json = workspace.succeeds(&format!("whatif old --capacity {card} --format json"));
+        let answer: serde_json::Value = serde_json::from_str(&json).unwrap();
+        assert_eq!(answer["capacity_bytes"], 8_u64 << 30, "{card}");
+        assert_eq!(answer["exact"], false);
+        assert_eq!(answer["peak_reserved_bytes"], 2_206_203_904_u64);
+    }
+    let pasted = "whatif old --alloc-conf PYTORCH_ALLOC_CONF='max_split_size_mb:64'";
+    assert!(workspace.succeeds(pasted).contains("  max_split_size_mb:64\n"));
+}
+
+#[test]
+fn whatif_names_what_is_wrong_with_its_input() {
+    let workspace = Workspace::new();
+    workspace.fails("whatif a.memprof", "recorded at level counters", "--level tensor");
+    workspace.fails("whatif a.memprof --capacity 24", "invalid value '24'", "such as 24GiB");
+    workspace.fails("whatif a.memprof --alloc-conf split:1", "`split` is not", "max_split_size_mb");
+    workspace.fails("whatif a.memprof a.memprof --batch 4", "one size for each", "--batch 4,7");
+}

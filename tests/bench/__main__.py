@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support.lab import Lab
 
-from . import fleet, growth, heap, step_time, throughput
+from . import fleet, growth, heap, replay, step_time, throughput
 
 BENCHMARKS = {
     "step": step_time.steps,
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "recordings": fleet.many_recordings,
     "heap": heap.walks,
     "growth": growth.tenfold,
+    "replay": replay.whatif,
 }
 
 if not set(sys.argv[1:]) <= set(BENCHMARKS):

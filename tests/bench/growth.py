@@ -15,6 +15,7 @@ COMMANDS = {
     "analyze": "analyze {0}",
     "analyze, JSON": "analyze {0} --format json",
     "analyze --optimize": "analyze {0} --optimize",
+    "whatif --capacity": "whatif {0} --capacity 80GiB",
     "compare": "compare {0} {0}",
     "plot, HTML": "plot {0} -o x.html",
     "plot, PNG": "plot {0} -o x.png",

@@ -4,7 +4,17 @@ import re
 
 from support import GPU_CHECK, TORCH, TORCH_PYTHON
 
-SIMULATED = ["malloc", "native", "expandable", "async", "dump", "dump-expandable", "ledger", "oom"]
+SIMULATED = [
+    "malloc",
+    "native",
+    "expandable",
+    "async",
+    "dump",
+    "dump-expandable",
+    "ledger",
+    "oom",
+    "whatif",
+]
 
 
 def outcomes(finished):

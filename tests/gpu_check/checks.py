@@ -156,6 +156,17 @@ def out_of_memory(harness):
     return "live_tensors, at its line; " + compare(report, process)
 
 
+def replayed(harness):
+    """Replays a trace under expandable segments, and compares that with a run under them."""
+    harness.trace("training")
+    answer = harness.json("whatif", harness.recording, "--alloc-conf", EXPANDABLE)
+    require(answer["exact"], answer["inexact_because"])
+    report = harness.read_report(harness.job("training", EXPANDABLE))
+    peaks = ["peak_allocated_bytes", "peak_reserved_bytes"]
+    predicted, real = ([figures[it] for it in peaks] for figures in (answer, report))
+    return require(predicted == real, f"the predicted peaks are {predicted}, and the real {real}")
+
+
 def overhead(harness, max_ratio=1.05):
     harness.need_probes()
     job, ratios = harness.job("timed"), []
@@ -193,5 +204,6 @@ ALL = {
     "dump-graphs": partial(dumped, name="graphs"),
     "ledger": ledger,
     "oom": out_of_memory,
+    "whatif": replayed,
     "overhead": overhead,
 }

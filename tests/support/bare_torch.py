@@ -8,7 +8,7 @@ from . import CACHE, JOBS
 BACKEND = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
 
 
-def prepare(lab, version):
+def prepare(lab, version, more_methods=()):
     library = CACHE / f"libraries/torch-{version}/libc10_cuda.so"
     needed = re.findall(r" (cuda\w+)@(\S+)", lab.call("nm", "-Du", library).stdout)
     name = needed[0][1]
@@ -25,7 +25,7 @@ def prepare(lab, version):
 
     methods = {
         method: address(rf"\w+NativeCachingAllocator{len(method)}{method}E\w+") - address(BACKEND)
-        for method in ["init", "raw_alloc", "raw_delete"]
+        for method in ["init", "raw_alloc", "raw_delete", *more_methods]
     }
     setup = {"runtime": str(lab.dir / name), "library": str(library), "backend": BACKEND}
     lab.env["BARE_TORCH"] = json.dumps(setup | {"at": methods})

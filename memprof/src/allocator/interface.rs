@@ -68,6 +68,11 @@ pub trait HookDecoder: Debug {
     /// `hook` is an index into [`Allocator::hooks`].
     fn decode(&mut self, hook: usize, hit: &Hit) -> Option<EventKind>;
 
+    /// The event that must directly precede `decoded`, which is what `hit` was decoded to.
+    fn request(&mut self, _hit: &Hit, _decoded: &EventKind) -> Option<EventKind> {
+        None
+    }
+
     fn on_thread_exit(&mut self, thread: u32);
 
     /// An object's name arrives once, before its first hit.
@@ -111,6 +116,11 @@ pub trait PoolReader: Send {
 
     /// The totals of each pool found so far. `None` if they kept changing as they were read.
     fn totals(&self, memory: &ProcessMemory) -> Option<Vec<Totals>>;
+
+    /// The most that each pool may reserve, for those on which the job has set a limit.
+    fn limits(&self, _memory: &ProcessMemory) -> Vec<(Device, u64)> {
+        Vec::new()
+    }
 
     /// Whether the job has used this pool. Some allocators make one for every device up front.
     fn is_used(&self, _totals: &Totals) -> bool {

@@ -34,6 +34,7 @@ mod report_json;
 mod summary;
 mod training;
 mod units;
+pub mod whatif;
 
 pub use alerts::{AlertSummary, Alerts};
 pub use attribution::{AllocationStats, FunctionSummary, RangeSummary, SiteSummary, live_blocks};
@@ -52,7 +53,7 @@ pub use devices::{DeviceSummary, Distribution, Point, summarize_devices};
 pub(crate) use findings::growth_bytes;
 #[cfg(test)]
 pub(crate) use findings::memory_kind_by_name;
-pub use findings::{Cause, Finding, Kind, PostMortem, Severity};
+pub use findings::{Cause, Finding, Kind, PostMortem, Remedy, Severity};
 pub use heaps::Heaps;
 pub(crate) use holders::by_model;
 pub use holders::{

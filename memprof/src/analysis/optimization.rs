@@ -22,10 +22,11 @@ pub struct Scores {
     pub overall: Option<f64>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Recommendation {
+    /// How much lower the peak is: of reserved for an allocator's setting, and else of allocated.
     pub saves_bytes: u64,
-    /// False if the saving is estimated from inferred roles and a typical ratio.
+    /// False if the saving is an estimate.
     pub is_measured: bool,
     pub pid: u32,
     pub device: DeviceName,

@@ -1,99 +1,86 @@
 //! Scores out of 10, and what would save the most. `docs/findings.md` gives the formulas.
 
+use std::cmp::Reverse;
+
 use super::devices::DeviceSummary;
 use super::findings::{Finding, Kind, Severity};
 use super::optimization::{Optimization, Recommendation, Scores};
 use super::process_summary::ProcessSummary;
 use super::summary::Summary;
-use crate::ledger::Phase;
-use crate::model::total;
+use super::whatif::JobAdvice;
 use crate::model::words::size;
+use crate::model::{Frame, total};
 
 /// An estimated saving is recommended only if it exceeds the peak divided by this.
 const MIN_SAVING_DIVISOR: u64 = 10;
 
+/// Without a replay, the recommendations are only the findings' fixes. See [`Report::optimize`].
+///
+/// [`Report::optimize`]: super::Report::optimize
 pub fn optimize(summary: &Summary) -> Optimization {
-    let fixes =
-        summary.findings.iter().filter(|it| it.wasted_bytes > 0 && it.kind != Kind::OutOfMemory);
+    optimize_with(summary, &[])
+}
+
+/// `replayed` has the advice for each job that was replayed, with its recording's index.
+pub(super) fn optimize_with(summary: &Summary, replayed: &[(usize, JobAdvice)]) -> Optimization {
+    let is_replayed = |recording, pid, device| {
+        replayed.iter().any(|(index, it)| (*index, it.pid, it.device) == (recording, pid, device))
+    };
+    // What these findings say is wasted need not be part of the peak.
+    let is_about_the_pool = |kind| {
+        use Kind::{DelayedRelease, FragmentationDetected, LeakSuspected, StrandedCache};
+        matches!(kind, LeakSuspected | DelayedRelease | FragmentationDetected | StrandedCache)
+    };
+    let is_superseded = |it: &Finding| {
+        is_about_the_pool(it.kind)
+            && is_replayed(it.recording, it.pid, it.device)
+            && it.site.as_ref().is_none_or(Frame::is_python)
+    };
+    let fixes = summary
+        .findings
+        .iter()
+        .filter(|it| it.wasted_bytes > 0 && it.kind != Kind::OutOfMemory && !is_superseded(it));
     let fix = |it: &Finding| Recommendation {
         saves_bytes: it.wasted_bytes,
-        is_measured: true,
+        is_measured: !is_about_the_pool(it.kind) && !it.kind.is_growth(),
         pid: it.pid,
         device: it.device,
         site: it.site.clone(),
         action: it.advice.clone(),
     };
     let largest = summary.main_devices().max_by_key(|(_, device)| device.peak());
-    let leaked = total(
-        summary
-            .findings
-            .iter()
-            .filter(|it| it.kind == Kind::LeakSuspected)
-            .map(|it| it.wasted_bytes),
-    );
-    let estimates = largest.map(|(process, device)| estimated_savings(process, device, leaked));
-    let mut recommendations: Vec<_> =
-        fixes.map(fix).chain(estimates.into_iter().flatten()).collect();
-    recommendations.sort_by_key(|it| std::cmp::Reverse(it.saves_bytes));
+    let largest = largest.filter(|(it, device)| !is_replayed(it.recording, it.pid, device.device));
+    let mut recommendations: Vec<_> = fixes.map(fix).collect();
+    recommendations
+        .extend(largest.and_then(|(process, device)| expandable_estimate(process, device)));
+    // The ranks of one job get the same advice, which is listed for the one that saves most.
+    let mut advice: Vec<_> = replayed.iter().flat_map(|it| &it.1.recommendations).collect();
+    advice.sort_by_key(|it| {
+        (&it.action, it.site.as_ref().map(Frame::location), Reverse(it.saves_bytes))
+    });
+    advice.dedup_by_key(|it| (&it.action, &it.site));
+    recommendations.extend(advice.into_iter().cloned());
+    recommendations.sort_by_key(|it| Reverse(it.saves_bytes));
     Optimization { scores: score(summary), recommendations }
 }
 
-/// The standard ways to save memory, sized by the inferred roles at the peak.
-fn estimated_savings(
-    process: &ProcessSummary,
-    device: &DeviceSummary,
-    leaked: u64,
-) -> Vec<Recommendation> {
-    let training = process.training.iter().find(|training| training.device == device.device);
-    let mut roles = training.map(|training| training.inferred_peak_bytes).unwrap_or_default();
-    // Leaked memory has a recommendation of its own.
-    roles.activations = roles.activations.saturating_sub(leaked);
-    let has_backward =
-        training.is_some_and(|it| it.phases.iter().any(|it| it.phase == Phase::Backward));
-    let (peak, pool) = (device.peak().unwrap_or(0), device.peak_reserved_bytes.unwrap_or(0));
-    let is_not_expandable = device.cache.is_some_and(|cache| !cache.is_expandable);
-    let for_activations = if has_backward {
-        "Halve the batch and accumulate gradients, or use activation checkpointing"
-    } else {
-        "Halve the batch or the sequence, and check that it runs under torch.inference_mode()"
-    };
-    let savings = [
-        (
-            roles.activations / 2,
-            format!("{for_activations}: activations take {}.", size(roles.activations)),
-        ),
-        (
-            roles.optimizer_state / 4 * 3,
-            format!(
-                "Use an 8-bit optimizer, or shard its state: it takes {}.",
-                size(roles.optimizer_state)
-            ),
-        ),
-        (
-            roles.parameters / 2,
-            format!(
-                "If the parameters are float32, keep them in bfloat16: they take {}.",
-                size(roles.parameters)
-            ),
-        ),
-        (
-            if is_not_expandable { pool.saturating_sub(peak) } else { 0 },
-            format!(
-                "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True: the pool reserved {} for a peak of {}.",
-                size(pool),
-                size(peak)
-            ),
-        ),
-    ];
-    let recommend = |(saves_bytes, action)| Recommendation {
+/// For a pool with no tensor events. Expandable segments leave little between the two peaks.
+fn expandable_estimate(process: &ProcessSummary, device: &DeviceSummary) -> Option<Recommendation> {
+    let (peak, pool) = (device.peak()?, device.peak_reserved_bytes?);
+    let saves_bytes = pool.saturating_sub(peak);
+    let is_worthwhile = !device.cache?.is_expandable && saves_bytes > peak / MIN_SAVING_DIVISOR;
+    is_worthwhile.then(|| Recommendation {
         saves_bytes,
         is_measured: false,
         pid: process.pid,
         device: device.device,
         site: None,
-        action,
-    };
-    savings.into_iter().filter(|it| it.0 > peak / MIN_SAVING_DIVISOR).map(recommend).collect()
+        action: format!(
+            "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True: the pool reserved {} for a peak of {}.",
+            size(pool),
+            size(peak)
+        ),
+    })
 }
 
 fn score(summary: &Summary) -> Scores {
@@ -111,7 +98,7 @@ fn score(summary: &Summary) -> Scores {
     let is_pattern = |kind| {
         matches!(kind, Kind::FragmentationDetected | Kind::StrandedCache | Kind::DelayedRelease)
     };
-    let retries = devices().filter_map(|it| it.retries).sum::<u64>().min(5) as f64;
+    let retries = total(devices().filter_map(|it| it.retries)).min(5) as f64;
     let has_history = summary.recordings.iter().any(|it| it.has_history) && peak > 0.0;
     let has_oom = of(|kind| kind == Kind::OutOfMemory).next().is_some();
     let max_growth_score = if of(Kind::is_growth).any(Finding::is_risk) { 3.0 } else { 10.0 };

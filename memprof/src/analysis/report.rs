@@ -7,10 +7,14 @@ use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
 
+use anyhow::Result;
+
 use super::detail::Detail;
 use super::heaps::{Heaps, ProcessKey, key};
+use super::optimize::optimize_with;
 use super::process_summary::ProcessSummary;
 use super::summary::Summary;
+use super::whatif::{self, JobAdvice, Play};
 use crate::ledger::Ledger;
 use crate::model::{ExitStatus, Keys};
 
@@ -19,6 +23,8 @@ use crate::model::{ExitStatus, Keys};
 pub struct Report {
     summary: Summary,
     exits: BTreeMap<ProcessKey, ExitStatus>,
+    /// The advice for each job that was replayed, with its recording's index.
+    advice: Vec<(usize, JobAdvice)>,
     pub heaps: Heaps,
     /// Whether the text and the JSON list the largest tensors.
     pub lists_tensors: bool,
@@ -40,6 +46,21 @@ impl Report {
         let added = self.summary.processes[first..].iter().zip(ledger.processes());
         self.exits
             .extend(added.filter_map(|(it, process)| Some((key(it), process.exit_status()?))));
+    }
+
+    /// Replays the recording that was added last, to give each fatal OOM a fix that gets past it.
+    /// With `recommends`, it also replays what [`Self::optimize`] needs.
+    pub fn replay(&mut self, ledger: &Ledger, play: &Play, recommends: bool) -> Result<()> {
+        let recording = self.recordings.len().saturating_sub(1);
+        let findings = self.summary.findings.iter_mut().filter(|it| it.recording == recording);
+        let advice = whatif::advise(ledger, play, &mut findings.collect::<Vec<_>>(), recommends)?;
+        self.advice.extend(advice.into_iter().map(|it| (recording, it)));
+        Ok(())
+    }
+
+    /// Adds the scores and the recommendations.
+    pub fn optimize(&mut self) {
+        self.summary.optimization = Some(optimize_with(&self.summary, &self.advice));
     }
 
     /// How a process ended, if it did and that is known.

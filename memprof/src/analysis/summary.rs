@@ -15,7 +15,7 @@ use super::process_summary::{ProcessSummary, summarize_process};
 use super::recording_summary::{RecordingSummary, summarize_recording};
 use crate::ledger::Ledger;
 
-const SCHEMA_VERSION: u32 = 1;
+pub(super) const SCHEMA_VERSION: u32 = 1;
 
 #[derive(Debug, Serialize)]
 pub struct Summary {

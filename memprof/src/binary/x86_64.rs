@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic,
-    OpAccess, Register,
+    OpAccess, OpKind, Register,
 };
 
 #[doc(hidden)]
@@ -147,6 +147,32 @@ pub fn returned_field_offset(code: &[u8]) -> Option<u64> {
     })
 }
 
+/// The offsets of a field, and of the `bool` that says whether it is set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct OptionalField {
+    pub value: u64,
+    pub flag: u64,
+}
+
+/// The field in which a setter stores a `double` as an integer, and then marks it as set.
+pub(crate) fn truncated_double_field(code: &[u8]) -> Option<OptionalField> {
+    let all: Vec<_> = instructions(code, 0).collect();
+    all.array_windows().find_map(|[convert, store, mark]| {
+        let is_store =
+            |it: &Instruction, code| it.code() == code && it.op0_kind() == OpKind::Memory;
+        (convert.mnemonic() == Mnemonic::Cvttsd2si
+            && is_store(store, Code::Mov_rm64_r64)
+            && store.op1_register() == convert.op0_register()
+            && is_store(mark, Code::Mov_rm8_imm8)
+            && mark.immediate8() == 1
+            && mark.memory_base() == store.memory_base())
+        .then(|| OptionalField {
+            value: store.memory_displacement64(),
+            flag: mark.memory_displacement64(),
+        })
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -215,6 +241,18 @@ mod tests {
         assert!(
             wrapped_functions(&[&LOAD_RAX.repeat(9), &jump_if_zero(100)[..]].concat()).is_empty()
         );
+    }
+
+    #[test]
+    fn a_setter_gives_the_offsets_of_its_field_and_its_flag() {
+        let convert_to_rax = &[0xf2, 0x48, 0x0f, 0x2c, 0xc0][..];
+        let store_rax = &[0x48, 0x89, 0x83, 0x28, 0x05, 0, 0][..];
+        let store_rdx = &[0x48, 0x89, 0x93, 0x28, 0x05, 0, 0][..];
+        let mark = &[0xc6, 0x83, 0x60, 0x05, 0, 0, 1][..];
+        let field =
+            |store| truncated_double_field(&[PUSH_R14, convert_to_rax, store, mark].concat());
+        assert_eq!(field(store_rax), Some(OptionalField { value: 0x528, flag: 0x560 }));
+        assert_eq!(field(store_rdx), None);
     }
 
     #[test]

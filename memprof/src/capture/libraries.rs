@@ -31,7 +31,7 @@ mod tests {
             ("/usr/lib/libcuda.so.595.45.04", Some(CudaDriver)),
             ("/v/torch/lib/libcudart-9335f6a2.so.12", Some(CudaRuntime)),
             ("/v/torch/lib/libc10.so", Some(Torch)),
-            ("/v/torch/lib/libc10_cuda.so", None),
+            ("/v/torch/lib/libc10_cuda.so", Some(Torch)),
             ("/v/tensorflow/libtensorflow_framework.so.2", Some(Xla)),
             ("/v/libcudadebugger.so.1", None),
             ("/usr/bin/python3.11", Some(Python)),

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::options::{BudgetOptions, Format, ReportOptions, ThresholdOptions};
-use crate::analysis::{self, Detail};
+use crate::analysis::Detail;
 use crate::files::{input, output, plots};
 use crate::view;
 
@@ -19,7 +19,7 @@ pub struct Arguments {
     files: Vec<PathBuf>,
     #[command(flatten)]
     result: ReportOptions,
-    /// Add efficiency scores, and recommendations with their estimated savings
+    /// Add efficiency scores, and recommendations with the savings that a replay shows
     #[arg(long)]
     optimize: bool,
     /// End the report with a verdict on memory leaks
@@ -69,10 +69,10 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         thresholds: arguments.thresholds.if_given()?,
         is_brief: false,
     };
-    let mut summary = input::summary(&arguments.files, detail)?;
+    let optimizes = arguments.optimize || arguments.report.is_some();
+    let read = if optimizes { input::optimized_summary } else { input::summary };
+    let mut summary = read(&arguments.files, detail)?;
     summary.lists_tensors = arguments.tensors;
-    summary.optimization =
-        (arguments.optimize || arguments.report.is_some()).then(|| analysis::optimize(&summary));
     let verdict = format!("\n{}\n", view::leak_verdict(&summary));
     if let Some(path) = &arguments.report {
         let text = Format::of(path)

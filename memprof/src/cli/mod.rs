@@ -14,6 +14,7 @@ mod run;
 mod serve;
 mod top;
 mod track;
+mod whatif;
 
 use std::io::Write as _;
 use std::process::ExitCode;
@@ -58,6 +59,8 @@ enum Command {
     Dump(dump::Arguments),
     /// Report the memory usage, leaks and OOMs in a recording, and what to change
     Analyze(analyze::Arguments),
+    /// Replay a recording to see whether the job fits another GPU, other allocator settings or a larger batch
+    Whatif(whatif::Arguments),
     /// Compare two recordings by peak memory and by source line
     Compare(compare::Arguments),
     /// Trace briefly and write a diagnostic bundle. Exits with 2 if it finds a memory risk
@@ -151,6 +154,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Manual { directory } => Ok(clap_mangen::generate_to(Cli::command(), directory)?),
         Command::Plot(arguments) => plot::run(&arguments),
         Command::Export(arguments) => export::run(&arguments),
+        Command::Whatif(arguments) => whatif::run(&arguments),
         Command::Top(arguments) => top::run(arguments),
         Command::Dump(arguments) => dump::run(&arguments),
         Command::Analyze(arguments) => return analyze::run(&arguments),

@@ -1,5 +1,6 @@
 //! The Parquet export: one row per event. `docs/formats.md` lists the columns.
 
+use std::borrow::Cow;
 use std::io::Write;
 use std::sync::Arc;
 
@@ -15,11 +16,12 @@ use super::source::Source;
 use crate::analysis::DeviceName;
 use crate::ledger::Ledger;
 use crate::model::{
-    Device, DriverChange, Event, EventKind, Fact, Mark, MemoryKind, Polled, PoolTotals, Sample,
+    Device, DriverChange, Event, EventKind, Extension, Fact, Mark, MemoryKind, Polled, PoolTotals,
+    Request, RequestReader, Sample,
 };
 
 const ROWS_PER_GROUP: usize = 1 << 17;
-const INT_COLUMNS: [&str; 15] = [
+const INT_COLUMNS: [&str; 17] = [
     "timestamp_ns",
     "time_ns",
     "pid",
@@ -35,6 +37,8 @@ const INT_COLUMNS: [&str; 15] = [
     "latency_ns",
     "line",
     "driver_bytes",
+    "requested_size",
+    "stream",
 ];
 const STRING_COLUMNS: [&str; 7] =
     ["hostname", "job", "event", "device", "name", "file", "function"];
@@ -47,7 +51,7 @@ struct EventRow<'a> {
     event: &'static str,
     device: Option<Device>,
     gpu: Option<u16>,
-    name: Option<&'a str>,
+    name: Option<Cow<'a, str>>,
     address: Option<u64>,
     size: Option<u64>,
     allocated: Option<u64>,
@@ -92,7 +96,9 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
     let (ledger, names) = (source.ledger, source.device_names());
     let session = ledger.session.as_ref();
     let (mut group, mut so_far) = (RowGroup::default(), Ledger::default());
+    let mut requests = RequestReader::default();
     source.try_play(|event| {
+        let request = requests.read(event);
         let freed = so_far.process(event.process).and_then(|it| it.target_of(&event.kind));
         so_far.apply(event);
         let Some(mut row) = event_row(source, event).filter(|_| options.includes(event.process))
@@ -135,6 +141,8 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
             row.call.map(|it| it.1),
             site.and_then(|it| it.line).map(u64::from),
             driver_bytes,
+            request.map(|it| it.size),
+            request.map(|it| it.stream),
         ];
         let device = device.map(|device| device.to_string());
         let strings = [
@@ -142,7 +150,7 @@ pub fn write(source: &Source, options: &Options, out: impl Write + Send) -> Resu
             identity.and_then(|it| it.job.as_deref()),
             Some(row.event),
             device.as_deref(),
-            row.name,
+            row.name.as_deref(),
             site.and_then(|it| it.file.as_deref().or(it.library.as_deref())),
             site.and_then(|it| it.function.as_deref()),
         ];
@@ -166,7 +174,11 @@ fn event_row<'a>(source: &Source<'a>, event: &'a Event) -> Option<EventRow<'a>> 
         size,
         ..EventRow::default()
     };
-    let named = |event, name| EventRow { event, name, ..EventRow::default() };
+    let named = |event, name: Option<&'a str>| EventRow {
+        event,
+        name: name.map(Cow::from),
+        ..EventRow::default()
+    };
     let with_totals = |row, totals: Option<PoolTotals>| EventRow {
         allocated: totals.map(|it| it.allocated),
         reserved: totals.map(|it| it.reserved),
@@ -203,8 +215,9 @@ fn event_row<'a>(source: &Source<'a>, event: &'a Event) -> Option<EventRow<'a>> 
             ContextOpened { device } => row("context_open", Some(device), None, None),
             ContextClosed { device, .. } => row("context_close", Some(device), None, None),
         },
+        ref kind if Request::is_encoded_in(kind) => return None,
         EventKind::Call { function, device, size, status, latency } => EventRow {
-            name: source.ledger.functions.get(&function).map(String::as_str),
+            name: source.ledger.functions.get(&function).map(Cow::from),
             call: Some((status, latency)),
             ..row("call", Some(device), None, Some(size))
         },
@@ -235,11 +248,29 @@ fn event_row<'a>(source: &Source<'a>, event: &'a Event) -> Option<EventRow<'a>> 
                 EventRow { gpu: alert.gpu, ..row("alert", None, None, Some(alert.bytes)) }
             }
             Fact::Region(region) => EventRow {
-                name: Some(&region.name),
+                name: Some(Cow::from(&region.name)),
                 ..row("region", Some(region.device), None, Some(region.peak))
             },
-            _ => return None,
+            fact => return extension_row(Extension::of(fact)?),
         },
+    })
+}
+
+fn extension_row(extension: Extension) -> Option<EventRow<'static>> {
+    let row = |event| EventRow { event, ..EventRow::default() };
+    let named = |event, name: String| EventRow { name: Some(name.into()), ..row(event) };
+    Some(match extension {
+        Extension::TorchVersion(version) => named("torch_version", version),
+        Extension::AllocatorSettings { conf, at_run_time } => {
+            named(if at_run_time { "set_allocator_settings" } else { "allocator_settings" }, conf)
+        }
+        Extension::MemoryLimit { device, bytes } => EventRow {
+            device: Some(device),
+            size: Some(bytes).filter(|&bytes| bytes != Extension::NO_LIMIT),
+            ..row("memory_limit")
+        },
+        Extension::EmptyCache => row("empty_cache"),
+        _ => return None,
     })
 }
 

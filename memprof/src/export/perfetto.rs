@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::options::Options;
 use super::source::Source;
 use crate::analysis::{AlertSummary, Replay, SampleRow};
-use crate::model::{EventKind, Fact, Mark, Nanos, ProcessId, title};
+use crate::model::{EventKind, Extension, Fact, Mark, Nanos, ProcessId, title};
 
 const DEFAULT_INTERVAL_NS: Nanos = 1_000_000;
 // Values of `TrackEvent.Type` in Perfetto's track_event.proto.
@@ -123,6 +123,9 @@ pub fn write(source: &Source, options: &Options, out: impl Write) -> Result<()> 
                     INSTANT,
                     Some(AlertSummary::of(ledger, event.time, alert).message),
                 ),
+                Some(fact) if Extension::of(fact) == Some(Extension::EmptyCache) => {
+                    ("allocator".into(), INSTANT, Some("empty_cache".into()))
+                }
                 _ => return Ok(()),
             },
         };

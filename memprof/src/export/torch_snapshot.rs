@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Write};
 
 use anyhow::{Context as _, Result};
+use rustc_hash::FxHashMap;
 
 use super::options::Options;
 use super::pickle::Pickler;
@@ -11,7 +12,8 @@ use super::source::Source;
 use crate::ledger::{Account, Ledger, Pool, Process};
 use crate::model::words::{count, counted};
 use crate::model::{
-    Block, BlockState, BlockTable, Device, Event, EventKind, FrameId, Segment, StackId, total,
+    Block, BlockState, BlockTable, Device, Event, EventKind, FrameId, Request, RequestReader,
+    Segment, StackId, total,
 };
 
 /// Only the latest events are kept, since the viewer draws every one.
@@ -23,6 +25,17 @@ struct Writer<'a, W> {
     ledger: &'a Ledger,
     /// The size and stream of each segment that is not on the default stream, by address.
     streams: BTreeMap<u64, (u64, u64)>,
+    live_requests: LiveRequests,
+}
+
+/// The known requests of the live blocks, by address.
+type LiveRequests = FxHashMap<u64, Request>;
+
+struct HistoryEntry {
+    ordinal: u8,
+    event: Event,
+    /// The request of the block that the event allocates or frees.
+    request: Option<Request>,
 }
 
 /// Exports the process with the highest peak, preferring one on a GPU.
@@ -41,27 +54,33 @@ pub fn write(source: &Source, options: &Options, out: impl Write) -> Result<()> 
         "no recorded process has a framework's pool, which this format needs. Try --format pprof",
     )?;
 
-    let history = history(source, process)?;
-    let mut writer = Writer { pickler: Pickler::new(out)?, ledger, streams: BTreeMap::new() };
+    let (history, live_requests) = history(source, process)?;
+    let mut writer =
+        Writer { pickler: Pickler::new(out)?, ledger, streams: BTreeMap::new(), live_requests };
     writer.pickler.begin_dict()?.name("segments")?.begin_list()?;
     for (device, account) in pools(process) {
         writer.write_pool(process, device, &account.pool)?;
     }
     writer.pickler.end_list()?.name("device_traces")?.begin_list()?;
     for device in 0..=pools(process).map(|it| ordinal(it.0)).max().unwrap_or(0) {
-        writer.write_history(history.iter().filter(|it| it.0 == device).map(|it| &it.1))?;
+        writer.write_history(history.iter().filter(|it| it.ordinal == device))?;
     }
     let mut pickler = writer.pickler;
-    pickler.end_list()?.name("allocator_settings")?.begin_dict()?.end_dict()?;
-    pickler.name("external_annotations")?.begin_list()?.end_list()?.end_dict()?;
+    pickler.end_list()?.name("allocator_settings")?.begin_dict()?;
+    if let Some(conf) = process.allocator_config.last_conf() {
+        pickler.name("PYTORCH_CUDA_ALLOC_CONF")?.string(conf)?;
+    }
+    pickler.end_dict()?.name("external_annotations")?.begin_list()?.end_list()?.end_dict()?;
     Ok(pickler.finish()?)
 }
 
-/// The latest events of the process's pools, each with its device's ordinal.
-fn history(source: &Source, process: &Process) -> Result<VecDeque<(u8, Event)>> {
+/// The latest events of the process's pools, and the requests that are live after them.
+fn history(source: &Source, process: &Process) -> Result<(VecDeque<HistoryEntry>, LiveRequests)> {
     let devices: Vec<_> = pools(process).map(|it| it.0).collect();
     let (mut recent, mut dropped) = (VecDeque::new(), 0);
+    let (mut requests, mut live) = (RequestReader::default(), LiveRequests::default());
     (source.play)(&mut |event| {
+        let request = requests.read(event);
         if let EventKind::Alloc { device, .. }
         | EventKind::Free { device, .. }
         | EventKind::OutOfMemory { device, .. } = event.kind
@@ -73,7 +92,23 @@ fn history(source: &Source, process: &Process) -> Result<VecDeque<(u8, Event)>> 
                 recent.pop_front();
                 dropped += 1;
             }
-            recent.push_back((ordinal(device), event.clone()));
+            let request = match (&event.kind, request) {
+                (&EventKind::Alloc { address, .. }, Some(request)) => {
+                    live.insert(address, request);
+                    Some(request)
+                }
+                (EventKind::Alloc { address, .. }, None) => {
+                    live.remove(address);
+                    None
+                }
+                (EventKind::Free { address, .. }, _) => live.remove(address),
+                _ => None,
+            };
+            recent.push_back(HistoryEntry {
+                ordinal: ordinal(device),
+                event: event.clone(),
+                request,
+            });
         }
     })?;
     if dropped > 0 {
@@ -83,7 +118,7 @@ fn history(source: &Source, process: &Process) -> Result<VecDeque<(u8, Event)>> 
             counted(dropped, "earlier one", "earlier ones")
         );
     }
-    Ok(recent)
+    Ok((recent, live))
 }
 
 /// The process's GPU pools or, if it has none, its host pool.
@@ -162,30 +197,39 @@ impl<W: Write> Writer<'_, W> {
         segment: &Segment,
         write_frames: impl Fn(&mut Self, u64) -> io::Result<()>,
     ) -> io::Result<()> {
-        if segment.stream != 0 {
-            self.streams.insert(segment.address, (segment.size(), segment.stream));
+        let (mut stream, mut blocks) = (segment.stream, Vec::new());
+        for (address, mut block) in segment.placed_blocks() {
+            let request = self.live_requests.get(&address).filter(|it| it.size <= block.size);
+            if let Some(request) = request {
+                (block.requested, stream) = (request.size, request.stream);
+            } else if pool.allocated.is_used() {
+                // The history has the whole block, and the viewer pairs the two by size.
+                block.requested = block.size;
+            }
+            blocks.push((address, block));
         }
-        // The trace knows only whole blocks, and the viewer pairs the two by size.
-        let requested = |it: &Block| if pool.allocated.is_used() { it.size } else { it.requested };
-        let active = || segment.blocks.iter().filter(|it| it.state != BlockState::Inactive);
+        if stream != 0 {
+            self.streams.insert(segment.address, (segment.size(), stream));
+        }
+        let active = || blocks.iter().map(|it| &it.1).filter(|it| it.state != BlockState::Inactive);
         let pickler = self.pickler.begin_dict()?.integer_fields(&[
             ("device", ordinal(device).into()),
             ("address", segment.address),
             ("total_size", segment.size()),
             ("allocated_size", segment.bytes_in(BlockState::ActiveAllocated)),
             ("active_size", total(active().map(|it| it.size))),
-            ("requested_size", total(active().map(requested))),
-            ("stream", segment.stream),
+            ("requested_size", total(active().map(|it| it.requested))),
+            ("stream", stream),
         ])?;
         pickler.name("segment_type")?.name(if segment.is_small { "small" } else { "large" })?;
         pickler.name("segment_pool_id")?.pair(segment.private_pool.unwrap_or_default())?;
         pickler.name("is_expandable")?.boolean(segment.reservation.is_some())?;
         pickler.name("frames")?.begin_list()?.end_list()?.name("blocks")?.begin_list()?;
-        for (address, block) in segment.placed_blocks() {
+        for (address, block) in blocks {
             let pickler = self.pickler.begin_dict()?.integer_fields(&[
                 ("address", address),
                 ("size", block.size),
-                ("requested_size", requested(&block)),
+                ("requested_size", block.requested),
             ])?;
             pickler.name("state")?.name(block.state.into())?.name("frames")?;
             write_frames(self, address)?;
@@ -194,21 +238,24 @@ impl<W: Write> Writer<'_, W> {
         self.pickler.end_list()?.end_dict().map(drop)
     }
 
-    fn write_history<'e>(&mut self, events: impl Iterator<Item = &'e Event>) -> io::Result<()> {
+    fn write_history<'e>(
+        &mut self,
+        entries: impl Iterator<Item = &'e HistoryEntry>,
+    ) -> io::Result<()> {
         let mut sizes = BTreeMap::new();
         self.pickler.begin_list()?;
-        for event in events {
-            match event.kind {
+        for entry in entries {
+            match entry.event.kind {
                 EventKind::Alloc { address, size, .. } => {
                     sizes.insert(address, size);
-                    self.write_action(event, "alloc", address, size)?;
+                    self.write_action(entry, "alloc", address, size)?;
                 }
                 EventKind::Free { address, size, .. } => {
                     let size = sizes.remove(&address).unwrap_or(size);
-                    self.write_action(event, "free_requested", address, size)?;
-                    self.write_action(event, "free_completed", address, size)?;
+                    self.write_action(entry, "free_requested", address, size)?;
+                    self.write_action(entry, "free_completed", address, size)?;
                 }
-                EventKind::OutOfMemory { size, .. } => self.write_action(event, "oom", 0, size)?,
+                EventKind::OutOfMemory { size, .. } => self.write_action(entry, "oom", 0, size)?,
                 _ => {}
             }
         }
@@ -217,7 +264,7 @@ impl<W: Write> Writer<'_, W> {
 
     fn write_action(
         &mut self,
-        event: &Event,
+        HistoryEntry { event, request, .. }: &HistoryEntry,
         action: &'static str,
         address: u64,
         size: u64,
@@ -225,10 +272,13 @@ impl<W: Write> Writer<'_, W> {
         let started = self.ledger.session.as_ref().map_or(0, |it| it.started);
         let segment = self.streams.range(..=address).next_back();
         let segment = segment.filter(|&(start, &(length, _))| address - start < length);
+        let stream = segment.map_or(0, |(_, &(_, stream))| stream);
+        // PyTorch's own history has the requested size, and not the block's.
+        let Request { size, stream } = request.unwrap_or(Request { size, stream });
         self.pickler.begin_dict()?.name("action")?.name(action)?.integer_fields(&[
             ("addr", address),
             ("size", size),
-            ("stream", segment.map_or(0, |(_, &(_, stream))| stream)),
+            ("stream", stream),
             ("time_us", started.saturating_add(event.time) / 1000),
             ("device_free", 0),
         ])?;

@@ -41,7 +41,7 @@ impl Trace {
             "events",
         );
         let (mut count, mut damage) = (0, None);
-        let outcome = recording::recover(&self.path, |event| {
+        let outcome = recording::recover_with_requests(&self.path, |event| {
             sink(event);
             if let Some(Fact::Note { text }) = event.as_fact()
                 && event.process == ProcessId::NODE
@@ -137,35 +137,62 @@ fn find_traces(path: &Path, depth: usize, found: &mut Vec<Trace>) -> Result<()> 
 }
 
 /// Builds one ledger at a time, and tells `take` whether to keep only a brief summary of it.
-fn each_ledger(paths: &[PathBuf], mut take: impl FnMut(&Path, &Ledger, bool)) -> Result<()> {
+fn each_ledger(
+    paths: &[PathBuf],
+    mut take: impl FnMut(&Trace, &Ledger, bool) -> Result<()>,
+) -> Result<()> {
     let traces = traces(paths)?;
     let bar = progress_bar(Some(traces.len() as u64).filter(|&count| count > 10), "files");
     let is_brief = traces.len() > MAX_DETAILED_TRACES;
     for trace in bar.wrap_iter(traces.into_iter()) {
-        take(&trace.path, &trace.ledger()?, is_brief);
+        take(&trace, &trace.ledger()?, is_brief)?;
     }
     bar.finish_and_clear();
     Ok(())
 }
 
 pub fn summary(paths: &[PathBuf], detail: Detail) -> Result<Report> {
+    report(paths, detail, false)
+}
+
+/// A summary with its scores and recommendations.
+pub fn optimized_summary(paths: &[PathBuf], detail: Detail) -> Result<Report> {
+    let mut summary = report(paths, detail, true)?;
+    summary.optimize();
+    Ok(summary)
+}
+
+fn report(paths: &[PathBuf], detail: Detail, recommends: bool) -> Result<Report> {
     let mut summary = Report::default();
-    each_ledger(paths, |path, ledger, is_brief| {
-        summary.add(Some(path), ledger, Detail { is_brief, ..detail })
+    each_ledger(paths, |trace, ledger, is_brief| {
+        summary.add(Some(&trace.path), ledger, Detail { is_brief, ..detail });
+        let recommends = recommends && summary.recordings.len() <= MAX_DETAILED_TRACES;
+        summary.replay(ledger, &|sink| trace.play(sink), recommends)
     })?;
     summary.finish();
     Ok(summary)
 }
 
+/// Adds the replays of a recording that was just written. Without them the report still stands.
+pub fn replay_into(report: &mut Report, path: &Path, ledger: &Ledger, recommends: bool) {
+    let trace = Trace { path: path.into(), imported: None, has_warned: false.into() };
+    if let Err(error) = report.replay(ledger, &|sink| trace.play(sink), recommends) {
+        log::warn!("the report has no replay: {error:#}");
+    }
+}
+
 pub fn plot_data(paths: &[PathBuf]) -> Result<Plots> {
     let mut data = Plots::default();
-    each_ledger(paths, |path, ledger, is_brief| data.add(Some(path), ledger, is_brief))?;
+    each_ledger(paths, |trace, ledger, is_brief| {
+        data.add(Some(&trace.path), ledger, is_brief);
+        Ok(())
+    })?;
     data.finish();
     Ok(data)
 }
 
 /// The bar shows only on a terminal.
-fn progress_bar(length: Option<u64>, unit: &str) -> ProgressBar {
+pub fn progress_bar(length: Option<u64>, unit: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(&format!(
         "{{wide_bar}} {{human_pos}} of {{human_len}} {unit}, {{eta}} left"
     ));

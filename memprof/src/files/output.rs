@@ -159,7 +159,7 @@ pub fn write_recording(path: &Path, events: &[Event]) -> Result<()> {
 pub fn copy_recording(from: &Path, to: &Path) -> Result<()> {
     let mut writer = create_recording(to)?;
     let (mut batch, mut outcome, mut last) = (Vec::new(), Ok(()), 0);
-    recording::read(from, |event| {
+    recording::recover_with_requests(from, |event| {
         last = event.time.max(last);
         batch.extend((event.as_fact() != Some(&Fact::Closed)).then(|| event.clone()));
         if batch.len() == COPY_BATCH_EVENTS && outcome.is_ok() {

@@ -3,6 +3,7 @@
 mod account;
 mod allocation_counter;
 mod allocations;
+mod allocator_config;
 mod attribution;
 mod attribution_stats;
 mod calls;
@@ -67,7 +68,7 @@ pub use self::usage::Usage;
 pub use crate::compat::ledger::*;
 use crate::model::{
     Alert, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, Level, LossReason, Nanos,
-    ProcessId, SessionInfo, Thresholds,
+    ProcessId, Request, SessionInfo, Thresholds,
 };
 
 const MAX_ALERTS: usize = 1000;
@@ -162,6 +163,9 @@ impl Ledger {
     }
 
     pub fn apply(&mut self, event: &Event) {
+        if Request::is_encoded_in(&event.kind) {
+            return;
+        }
         self.events += 1;
         self.duration = self.duration.max(event.time);
         if event.process == ProcessId::NODE {

@@ -42,11 +42,11 @@ pub struct KnownStack {
     /// The user's and the packages' functions on the stack, once each.
     pub(super) functions: Vec<FrameId>,
     /// For a stack inside a `torch.nn.Module` call, the frame that made the outermost such call.
-    pub(super) module_call: Option<FrameId>,
+    pub(crate) module_call: Option<FrameId>,
     /// The stack builds, moves or loads a model.
     pub is_loading: bool,
     /// The address of the innermost `nn.Module` being called, and the id of these frames in any.
-    pub(super) module: Option<(u64, StackId)>,
+    pub(crate) module: Option<(u64, StackId)>,
 }
 
 /// The code that an allocation is attributed to.

@@ -95,8 +95,12 @@ struct OpenRange {
 
 impl Training {
     /// A job that is attached to late is past its setup.
-    pub(super) fn skip_setup(&mut self) {
+    pub(crate) fn skip_setup(&mut self) {
         self.step = self.step.max(1);
+    }
+
+    pub(crate) fn has_backward(&self) -> bool {
+        self.backward_thread != 0
     }
 
     fn end_setup(&mut self) {
@@ -104,7 +108,7 @@ impl Training {
         self.skip_setup();
     }
 
-    pub(super) fn mark(&mut self, mark: Mark, event: &Event, sequence: Sequence, stacks: &Stacks) {
+    pub(crate) fn mark(&mut self, mark: Mark, event: &Event, sequence: Sequence, stacks: &Stacks) {
         match mark {
             Mark::RangeEntered(name) => self.enter(name, event, stacks.range_name(name)),
             Mark::RangeLeft => self.leave(event, sequence),
@@ -118,7 +122,7 @@ impl Training {
     }
 
     /// The phase and the ranges of an allocation.
-    pub(super) fn classify(
+    pub(crate) fn classify(
         &mut self,
         thread: u32,
         id: StackId,

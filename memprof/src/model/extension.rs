@@ -7,6 +7,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::device::Device;
 use super::fact::Fact;
 use super::heap::{HeapWalk, WalkFailure};
 use super::resumed::ResumedProcess;
@@ -43,6 +44,22 @@ pub enum Extension {
         plain: StackId,
         module: u64,
     },
+    /// PyTorch's version, as in `torch.__version__`.
+    TorchVersion(String),
+    /// PyTorch's allocator has parsed `conf`, which has the syntax of `PYTORCH_ALLOC_CONF`.
+    AllocatorSettings {
+        conf: String,
+        /// The job made the change by a call, and not through its environment.
+        at_run_time: bool,
+    },
+    /// The most that PyTorch's pool may reserve: the memory fraction times the device's total.
+    /// [`Self::NO_LIMIT`] says that an earlier limit has been lifted.
+    MemoryLimit {
+        device: Device,
+        bytes: u64,
+    },
+    /// The job called `torch.cuda.empty_cache()`, which acts on all its devices.
+    EmptyCache,
 }
 
 /// Why a process's allocator could not be read, where [`super::PoolReadError`] has no variant.
@@ -109,9 +126,18 @@ impl From<Extension> for Fact {
 }
 
 impl Extension {
+    /// Newer versions of PyTorch take a memory fraction of 1 to mean that there is none.
+    pub const NO_LIMIT: u64 = u64::MAX;
+
     /// The extension that `fact` carries, if any.
     pub fn of(fact: &Fact) -> Option<Self> {
         let Fact::Note { text } = fact else { return None };
         serde_json::from_str(text.strip_prefix(MARKER)?).ok()
     }
+}
+
+/// The major and the minor number of an [`Extension::TorchVersion`].
+pub(crate) fn torch_release(version: &str) -> Option<(u32, u32)> {
+    let mut numbers = version.split('.').map(|number| number.parse().ok());
+    numbers.next()?.zip(numbers.next()?)
 }

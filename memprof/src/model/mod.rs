@@ -14,6 +14,7 @@ mod node;
 mod numbering;
 mod pool;
 mod process;
+mod request;
 mod resumed;
 mod stack;
 mod units;
@@ -26,6 +27,7 @@ pub use device::{Device, Gpu, GpuIndex, GpuProcess, GpuSnapshot, Vendor};
 pub use event::{
     DriverChange, Event, EventKind, Mark, MemoryKind, OUT_OF_MEMORY, PoolTotals, Sample,
 };
+pub(crate) use extension::torch_release;
 pub use extension::{ExitStatus, Extension, ReadFailure};
 pub use fact::{Ending, Fact, FunctionId, Level, Library, LossReason, Region, SessionInfo};
 pub use gap::Gap;
@@ -41,6 +43,7 @@ pub use pool::{
     Block, BlockState, BlockTable, Counts, PeakStat, Polled, PoolReadError, Segment, TableReason,
 };
 pub use process::{ProcessId, title};
+pub use request::{Request, RequestReader};
 pub use resumed::{ResumedDevice, ResumedProcess};
 pub use stack::{
     BEFORE_TRACING, Frame, FrameId, IN_COLLECTION, Origin, Owner, RangeId, Stack, StackId,

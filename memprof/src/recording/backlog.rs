@@ -1,6 +1,6 @@
 //! Holds events for a disk that is full or does not answer, in bounded memory.
 
-use crate::model::{Block, Event, Fact, LossReason, Nanos, ProcessId};
+use crate::model::{Block, Event, Fact, LossReason, Nanos, ProcessId, Request};
 
 /// The most that may wait for the disk, in units of [`weight`].
 pub const MAX_WEIGHT: usize = 1 << 20;
@@ -39,6 +39,7 @@ impl Backlog {
                     self.weight += weight(&event);
                     self.facts.push(event);
                 }
+                _ if Request::is_encoded_in(&event.kind) => {}
                 _ => dropped += 1,
             }
         }

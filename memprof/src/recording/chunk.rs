@@ -3,6 +3,7 @@
 //! A training step repeats the one before, and so do its columns; zstd finds that.
 
 use std::io::{self, Read as _, Write as _};
+use std::num::NonZeroU64;
 
 use super::fields::{self, FIELD_COUNTS, MAX_FIELDS, TAGS};
 use crate::model::{Event, ProcessId};
@@ -113,14 +114,31 @@ struct ColumnReader<'a> {
 impl ColumnReader<'_> {
     #[inline]
     fn next(&mut self) -> Option<u64> {
-        let mut zigzag = 0;
+        let zigzag = self.short_varint().or_else(|| self.varint())?;
+        self.previous = self.previous.wrapping_add(zigzag >> 1 ^ (zigzag & 1).wrapping_neg());
+        Some(self.previous)
+    }
+
+    /// Reads up to 8 bytes with no branch on their number, which the CPU cannot predict.
+    #[inline]
+    fn short_varint(&mut self) -> Option<u64> {
+        let word = u64::from_le_bytes(*self.bytes.first_chunk()?);
+        let last_bytes = !word & 0x8080_8080_8080_8080;
+        self.bytes =
+            self.bytes.get(NonZeroU64::new(last_bytes)?.trailing_zeros() as usize / 8 + 1..)?;
+        let groups = word & (last_bytes ^ (last_bytes - 1));
+        let pairs = (groups & 0x007f_007f_007f_007f) | ((groups & 0x7f00_7f00_7f00_7f00) >> 1);
+        let quads = (pairs & 0x0000_3fff_0000_3fff) | ((pairs & 0x3fff_0000_3fff_0000) >> 2);
+        Some((quads & 0x0fff_ffff) | ((quads & 0x0fff_ffff_0000_0000) >> 4))
+    }
+
+    fn varint(&mut self) -> Option<u64> {
+        let mut value = 0;
         for shift in (0..u64::BITS).step_by(7) {
             let byte = *self.bytes.split_off_first()?;
-            zigzag |= u64::from(byte & 0x7f) << shift;
+            value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
-                self.previous =
-                    self.previous.wrapping_add(zigzag >> 1 ^ (zigzag & 1).wrapping_neg());
-                return Some(self.previous);
+                return Some(value);
             }
         }
         None

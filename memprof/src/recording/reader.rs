@@ -10,18 +10,18 @@ use super::damage::{Damage, unreadable};
 use super::header::is_recording;
 use super::replay::{Mode, replay};
 use super::source::Source;
-use crate::model::Event;
+use crate::model::{Event, Request};
 
 const BATCH_EVENTS: usize = 2048;
 const MAX_QUEUED_BATCHES: usize = 48;
 
 /// Gives each event to `sink`, in order, in bounded memory. It leaves out
-/// [extensions](crate::model::Extension).
+/// [extensions](crate::model::Extension) and [requests](Request).
 ///
 /// A recording that was never closed ends with its last whole write. Damage ends the events, and is
 /// an error; [`recover`] reads past it.
 pub fn read(path: &Path, sink: impl FnMut(&Event)) -> Result<()> {
-    let damage = play(path, Mode::Strict, sink)?;
+    let damage = play(path, Mode::Strict, without_requests(sink))?;
     damage.description().map_or(Ok(()), |cause| Err(unreadable(path, cause)))
 }
 
@@ -31,12 +31,27 @@ pub fn read(path: &Path, sink: impl FnMut(&Event)) -> Result<()> {
 /// where a known number of events is missing, and one note of
 /// [`Gap::Damage`](crate::model::Gap::Damage) comes after all other events. It is an error if
 /// nothing can be read, or not the first event, without which the others would be misread.
-pub fn recover(path: &Path, mut sink: impl FnMut(&Event)) -> Result<()> {
+pub fn recover(path: &Path, sink: impl FnMut(&Event)) -> Result<()> {
+    recover_with_requests(path, without_requests(sink))
+}
+
+/// Like [`recover`], but includes the events that carry requests, which are for a
+/// [`RequestReader`](crate::model::RequestReader). A ledger ignores them.
+pub fn recover_with_requests(path: &Path, mut sink: impl FnMut(&Event)) -> Result<()> {
     play(path, Mode::Recover, &mut sink)?.note().iter().for_each(sink);
     Ok(())
 }
 
-/// The number of events in a recording, which is an estimate if it was never closed.
+fn without_requests(mut sink: impl FnMut(&Event)) -> impl FnMut(&Event) {
+    move |event| {
+        if !Request::is_encoded_in(&event.kind) {
+            sink(event);
+        }
+    }
+}
+
+/// The number of events that [`recover_with_requests`] gives, which is an estimate if the recording
+/// was never closed.
 pub fn event_count(path: &Path) -> Option<u64> {
     let source = Source::open(Some(path).filter(|path| is_recording(path))?).ok()?;
     let state = source.state?;

@@ -15,7 +15,7 @@ use super::selection::{TargetQuery, TargetSelection};
 use super::{frameworks, node};
 use crate::analysis::{self, Detail, DeviceName, DeviceTotals, Kind, PlotData, Report};
 use crate::export::legacy;
-use crate::files::output;
+use crate::files::{input, output};
 use crate::ledger::Ledger;
 use crate::model::{Event, Level};
 use crate::{capture, view};
@@ -87,7 +87,8 @@ pub fn run(config: &DiagnoseConfig) -> Result<Diagnosis> {
     let detail = Detail { timeline_points: Some(TIMELINE_POINTS), ..Detail::default() };
     let mut summary = Report::of(Some(bundle::RECORDING.as_ref()), &ledger, detail);
     summary.findings.retain(|finding| device.is_none_or(|device| finding.device == device));
-    summary.optimization = Some(analysis::optimize(&summary));
+    input::replay_into(&mut summary, &bundle.path(bundle::RECORDING), &ledger, true);
+    summary.optimize();
     let has_gpu =
         node.devices.iter().any(|it| it.device != DeviceName::Cpu && it.used_bytes.is_some());
     let has_process = summary

@@ -15,7 +15,7 @@ use crate::analysis::{self, Detail, Kind, OomCounter, Plots, Summary};
 use crate::export::legacy;
 use crate::files::output;
 use crate::ledger::{Ledger, Process};
-use crate::model::{Event, Fact, Keys, Library, ProcessId, title};
+use crate::model::{Event, Fact, Keys, Library, ProcessId, Request, title};
 use crate::view;
 
 const BUNDLE_PREFIX: &str = "oom_dump_";
@@ -36,6 +36,8 @@ pub struct FlightRecorder {
     /// The state before the first of `recent`.
     earlier: Ledger,
     recent: VecDeque<Event>,
+    /// How many of `recent` carry requests, which do not count towards the limit.
+    requests: usize,
     /// How many processes the ledger had forgotten at the last tick.
     forgotten: usize,
     ooms: OomCounter,
@@ -69,6 +71,7 @@ impl FlightRecorder {
             awaits_walks,
             earlier: Ledger::default(),
             recent: VecDeque::new(),
+            requests: 0,
             forgotten: 0,
             ooms: OomCounter::default(),
             pending: BTreeMap::new(),
@@ -82,9 +85,13 @@ impl FlightRecorder {
     /// `ledger` has just applied `event`.
     pub fn on_event(&mut self, event: &Event, ledger: &Ledger) {
         self.recent.push_back(event.clone().redacted());
+        self.requests += request_count(event);
         let extra = if self.pending.is_empty() { 0 } else { EXTRA_EVENTS_WHILE_PENDING };
-        while self.recent.len() > self.config.max_events + extra {
-            self.recent.pop_front().inspect(|old| self.earlier.apply(old));
+        while self.recent.len() - self.requests > self.config.max_events + extra
+            && let Some(old) = self.recent.pop_front()
+        {
+            self.requests -= request_count(&old);
+            self.earlier.apply(&old);
         }
         if let Some(process) = ledger.process(event.process)
             && self.ooms.take_new(process) > 0
@@ -101,6 +108,7 @@ impl FlightRecorder {
         if std::mem::replace(&mut self.forgotten, ledger.forgotten) < ledger.forgotten {
             self.recent
                 .retain(|it| it.process == ProcessId::NODE || ledger.process(it.process).is_some());
+            self.requests = self.recent.iter().map(request_count).sum();
         }
         self.ooms.prune(ledger);
         self.earlier.retain_processes(|it| it.exited.is_none() && ledger.process(it.id).is_some());
@@ -191,6 +199,10 @@ impl FlightRecorder {
             write().map_err(warn).ok()
         }));
     }
+}
+
+fn request_count(event: &Event) -> usize {
+    Request::is_encoded_in(&event.kind).into()
 }
 
 /// Whether a running PyTorch job's last OOM has had no whole walk yet.

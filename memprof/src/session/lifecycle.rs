@@ -14,6 +14,7 @@ use super::pipeline::EventPipeline;
 use super::signals::{self, Signals};
 use crate::analysis::{Detail, Report};
 use crate::capture::{self, Capture, Clock, Collector, Request, Target};
+use crate::files::input;
 use crate::host::Gpus;
 use crate::ledger::Ledger;
 use crate::model::{Event, Fact, Level, ProcessId};
@@ -196,7 +197,11 @@ impl Session {
 impl StoppedSession {
     pub fn report(&self) -> Report {
         let detail = Detail { timeline_points: Some(view::TIMELINE_COLUMNS), ..Detail::default() };
-        Report::of(self.path.as_deref(), &self.ledger, detail)
+        let mut report = Report::of(self.path.as_deref(), &self.ledger, detail);
+        self.path
+            .iter()
+            .for_each(|path| input::replay_into(&mut report, path, &self.ledger, false));
+        report
     }
 
     /// Waits for the probes to detach, so call it once the results are out.

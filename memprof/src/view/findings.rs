@@ -10,6 +10,7 @@ use crate::model::{Frame, Origin};
 const MAX_FINDINGS: usize = 20;
 const MAX_FRAMES: usize = 6;
 const MAX_OOM_HOLDERS: usize = 4;
+const MAX_OTHER_REMEDIES: usize = 4;
 
 /// The findings, the recordings' caveats, and the scores and recommendations if they were computed.
 pub fn findings(summary: &Summary) -> impl Display {
@@ -104,10 +105,19 @@ pub(super) fn write_finding(
         (None, Some(path)) => writeln!(out, "    Held by {}", plain(path))?,
         (None, None) => {}
     }
-    write!(out, "{}", wrapped(&format!("Fix: {}", finding.advice), 4))
+    write!(out, "{}", wrapped(&format!("Fix: {}", finding.advice), 4))?;
+    let mut others = finding.remedies();
+    others.retain(|it| !finding.advice.starts_with(&it.action));
+    if !others.is_empty() {
+        writeln!(out, "    Other changes that get past it in a replay, cheapest first:")?;
+    }
+    others.iter().take(MAX_OTHER_REMEDIES).try_for_each(|it| {
+        let estimate = if it.is_estimate { " (An estimate.)" } else { "" };
+        write!(out, "      -{}", &wrapped(&format!("{}{estimate}", it.action), 8)[7..])
+    })
 }
 
-fn write_frame(out: &mut Formatter, prefix: &str, frame: &Frame) -> fmt::Result {
+pub(super) fn write_frame(out: &mut Formatter, prefix: &str, frame: &Frame) -> fmt::Result {
     writeln!(out, "    {prefix}{}", location(frame))?;
     frame
         .source
@@ -199,13 +209,11 @@ fn write_optimization(out: &mut Formatter, optimization: &Optimization) -> fmt::
         if optimization.recommendations.is_empty() { ": none" } else { "" }
     )?;
     for (number, it) in (1..).zip(optimization.recommendations.iter().take(MAX_FINDINGS)) {
-        let (about, site) = (
-            if it.is_measured { "" } else { "about " },
-            it.site.as_ref().map(|site| format!(", at {}", location(site))),
-        );
+        let (about, label) = if it.is_measured { ("", "") } else { ("about ", " (an estimate)") };
+        let site = it.site.as_ref().map(|site| format!(", at {}", location(site)));
         writeln!(
             out,
-            "  {number}. Saves {about}{} on {}{}",
+            "  {number}. Saves {about}{} on {}{label}{}",
             size(it.saves_bytes),
             it.device,
             site.unwrap_or_default()

@@ -18,6 +18,7 @@ mod status_line;
 pub mod top;
 mod totals;
 mod training;
+mod whatif;
 
 pub use compare::comparison;
 pub use dump::{dump, full_dump};
@@ -28,6 +29,7 @@ pub use report::{full_report, report};
 pub use status::status_text;
 pub use status_line::StatusLine;
 pub use totals::peak_and_average;
+pub use whatif::what_if;
 
 #[doc(hidden)]
 pub use crate::compat::view::*;

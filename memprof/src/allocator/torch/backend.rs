@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::limit::LimitLayout;
 use super::pools::Pools;
 use super::stats::{self, Stats};
 use super::table;
@@ -65,6 +66,17 @@ impl CachingAllocator {
             all.push(totals(ordinal, stats));
         }
         Ok(all)
+    }
+
+    /// The limit of each device that has one.
+    pub(super) fn limits(
+        &self,
+        memory: &impl MemoryReader,
+        layout: LimitLayout,
+    ) -> Vec<(Device, u64)> {
+        let read =
+            |&(ordinal, address)| Some((Device::Gpu(ordinal), layout.read(memory, address)?));
+        self.devices.iter().filter_map(read).collect()
     }
 
     /// A device's blocks, and the totals that they add up to. It tries until `deadline`.

@@ -1,11 +1,12 @@
 //! The functions through which PyTorch's allocators report to its profiler. They are called
 //! whether or not the profiler runs.
 
+use memprof_common::block::BlockRequest;
 use memprof_common::{Flags, Hit};
 use rustc_hash::FxHashMap;
 
 use crate::allocator::{AllocatorHook, HookDecoder};
-use crate::model::{Device, EventKind, PoolTotals};
+use crate::model::{Device, EventKind, PoolTotals, Request};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TorchFunction {
@@ -24,7 +25,7 @@ pub enum TorchFunction {
 
 #[rustfmt::skip]
 pub static HOOKS: [(TorchFunction, AllocatorHook); 5] = [
-    (TorchFunction::ReportUsage, AllocatorHook::per_block("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", Flags::PYTHON_STACK)),
+    (TorchFunction::ReportUsage, AllocatorHook::per_block("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", Flags::PYTHON_STACK.with(Flags::BLOCK_REQUEST))),
     (TorchFunction::ReportOom, held(AllocatorHook::oom("_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE"))),
     (TorchFunction::HostAlloc, AllocatorHook::per_block("_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", Flags::PYTHON_STACK)),
     (TorchFunction::HostFree, AllocatorHook::per_block("_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", Flags::NONE)),
@@ -41,6 +42,8 @@ pub struct TorchDecoder {
     /// The host block that each thread allocated last. While PyTorch's profiler runs, that block
     /// is reported a second time.
     last_host_blocks: FxHashMap<u32, u64>,
+    /// A request has been sent, which tells a reader that the implied ones are known too.
+    has_sent_request: bool,
 }
 
 impl HookDecoder for TorchDecoder {
@@ -94,6 +97,15 @@ impl HookDecoder for TorchDecoder {
                 Some(EventKind::OutOfMemory { device: cpu, size, totals: None })
             }
         }
+    }
+
+    fn request(&mut self, hit: &Hit, decoded: &EventKind) -> Option<EventKind> {
+        let &EventKind::Alloc { device, size, totals: Some(_), .. } = decoded else { return None };
+        let request = BlockRequest::load(&hit.arguments)
+            .map(|BlockRequest { size, stream }| Request { size, stream });
+        let is_first = !std::mem::replace(&mut self.has_sent_request, true);
+        (is_first || request != Some(Request::implied_by(size)))
+            .then(|| Request::encode(request, device))
     }
 
     fn on_thread_exit(&mut self, thread: u32) {

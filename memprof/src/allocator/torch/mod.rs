@@ -5,6 +5,7 @@ mod block;
 mod chase;
 mod containers;
 mod hooks;
+mod limit;
 mod pools;
 mod reader;
 mod stats;
@@ -24,7 +25,7 @@ impl interface::Allocator for PyTorch {
     }
 
     fn hooked_libraries(&self) -> &'static [&'static str] {
-        &["libc10"]
+        &["libc10", "libc10_cuda", "libc10_hip"]
     }
 
     fn hooks(&self) -> Vec<&'static AllocatorHook> {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize as _, Serialize};
 use serde_json::Value;
 
-use super::post_mortem::{Cause, PostMortem};
+use super::post_mortem::{Cause, PostMortem, Remedy};
 use crate::analysis::device_name::DeviceName;
 use crate::analysis::device_view::DeviceView;
 use crate::ledger::{AllocationSite, Ledger};
@@ -159,6 +159,16 @@ impl Finding {
         Self { cause: Some(cause), post_mortem: Some(post_mortem), ..self }
     }
 
+    pub(in crate::analysis) fn set_replay(&mut self, over_by_bytes: u64, remedies: &[Remedy]) {
+        self.evidence.insert("over_by_bytes", over_by_bytes.into());
+        self.evidence.insert("changes", serde_json::to_value(remedies).unwrap_or_default());
+    }
+
+    /// The changes under which a replay gets past an OOM, cheapest first.
+    pub fn remedies(&self) -> Vec<Remedy> {
+        self.evidence.get("changes").and_then(|it| Vec::deserialize(it).ok()).unwrap_or_default()
+    }
+
     /// The time of an OOM, and 0 for any other kind.
     pub fn seconds(&self) -> f64 {
         self.post_mortem.as_ref().map_or(0.0, |post_mortem| post_mortem.seconds)
@@ -170,7 +180,7 @@ impl Finding {
 }
 
 /// A native frame with no source file gets its library as its file.
-pub(super) fn frame(ledger: &Ledger, id: Option<FrameId>) -> Option<Frame> {
+pub(in crate::analysis) fn frame(ledger: &Ledger, id: Option<FrameId>) -> Option<Frame> {
     let frame = ledger.stacks.frame(id?)?.clone();
     Some(Frame { file: frame.file.or(frame.library.clone()), ..frame })
 }

@@ -17,10 +17,11 @@ mod ranks;
 
 use std::cmp::Reverse;
 
+pub(super) use self::finding::frame;
 pub use self::finding::{Finding, Kind, Severity};
 #[cfg(test)]
 pub(crate) use self::gpu_api::memory_kind_by_name;
-pub use self::post_mortem::{Cause, PostMortem};
+pub use self::post_mortem::{Cause, PostMortem, Remedy};
 pub(super) use self::pressure::peak_in_use;
 pub(super) use self::ranks::imbalances;
 use super::device_name::DeviceName;

@@ -1,6 +1,6 @@
 //! What an OOM finding reports: its cause, and who held what.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::analysis::breakdown::ProcessShare;
 use crate::model::Frame;
@@ -41,6 +41,17 @@ pub struct PostMortem {
     pub sites: Vec<MemoryConsumer>,
     pub libraries: Vec<MemoryConsumer>,
     pub other_processes: Vec<ProcessShare>,
+}
+
+/// A change under which a replay gets past the OOM.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Remedy {
+    pub kind: String,
+    pub action: String,
+    /// How much lower the peak is: of reserved for a setting, and else of allocated.
+    pub saves_bytes: u64,
+    pub is_estimate: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

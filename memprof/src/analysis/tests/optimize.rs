@@ -49,18 +49,8 @@ fn no_data_gives_no_score() {
 }
 
 #[test]
-fn savings_are_estimated_from_roles_largest_first_if_over_a_tenth_of_the_peak() {
-    assert_eq!(
-        savings(&training_job(2 * GIB)),
-        [
-            (1536, "Use an 8-bit optimizer".into()),
-            (1024, "Halve the batch and accumulate gradients".into())
-        ]
-    );
-    assert_eq!(
-        savings(&training_job(512 * MIB)),
-        [(1536, "Use an 8-bit optimizer".into()), (512, "If the parameters are float32".into())]
-    );
+fn without_a_replay_no_rule_of_thumb_is_offered() {
+    assert_eq!(savings(&training_job(2 * GIB)), []);
 }
 
 #[test]
@@ -76,12 +66,14 @@ fn expandable_segments_are_recommended_only_if_the_block_table_shows_that_they_a
 }
 
 #[test]
-fn a_leak_is_a_measured_saving_at_its_site() {
+fn without_a_replay_a_leak_is_an_estimated_saving_at_its_site() {
     let summary = leaking_job().summary();
     let recommendations = optimize(&summary).recommendations;
-    let measured = recommendations.iter().filter(|it| it.is_measured);
+    let estimated = recommendations.iter().filter(|it| !it.is_measured);
     assert_eq!(
-        measured.map(|it| (it.saves_bytes, it.site.as_ref().unwrap().line)).collect::<Vec<_>>(),
+        estimated
+            .filter_map(|it| Some((it.saves_bytes, it.site.as_ref()?.line)))
+            .collect::<Vec<_>>(),
         [(summary.findings[0].wasted_bytes, Some(31))]
     );
 }

@@ -12,7 +12,7 @@
 //!   never maps them, and leaves their DWARF to `capture::symbolizer`;
 //! - as root, the names in its `/dev` or `/dev/dri`, to see which GPUs it was given;
 //! - as the process's own user and inside its root, the source files that its stacks name, for
-//!   the text of a line.
+//!   the text of a line, and PyTorch's `version.py`.
 
 mod attachments;
 mod connect;
@@ -24,6 +24,7 @@ mod probes;
 mod process_info;
 mod ptrace_hold;
 mod stacks;
+mod torch_settings;
 mod traced_process;
 mod tracer;
 

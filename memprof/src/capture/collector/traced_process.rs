@@ -13,6 +13,8 @@ use super::kernel::Record;
 use super::probes::{Action, Hook, Probe};
 use super::process_info::PendingProcessInfo;
 use super::stacks::{SharedStacks, StackTracker};
+use super::torch_settings::{ProbeTiming, TorchSettings};
+use crate::allocator::torch;
 use crate::capture::clock::monotonic;
 use crate::capture::libraries::library_at;
 use crate::capture::pools::{PoolMonitor, PriorActivity};
@@ -61,6 +63,9 @@ pub struct ProcessImage {
     pub files: FxHashMap<FileVersion, String>,
     libraries: BTreeSet<Library>,
     has_read_visibility: bool,
+    torch_settings: TorchSettings,
+    /// PyTorch's memory limits have been read since the job last set one.
+    has_read_limits: bool,
     /// The first attachment seen at each address. Containers of one image show one inode as
     /// several files, and each of those then reports every hit.
     attachments: FxHashMap<u64, u32>,
@@ -73,6 +78,8 @@ impl ProcessImage {
         Self {
             stacks: StackTracker::new(id),
             pools: None,
+            torch_settings: TorchSettings::default(),
+            has_read_limits: false,
             decoder,
             scanned,
             files,
@@ -94,6 +101,40 @@ impl ProcessImage {
     /// Whether a framework's pool on a GPU has been read.
     pub fn has_gpu_pool(&self) -> bool {
         self.pools.as_ref().is_some_and(PoolMonitor::has_gpu_pool)
+    }
+
+    /// What must precede the events that one of PyTorch's records was `decoded` to: the version,
+    /// the settings and the limits, where they are new.
+    fn torch_facts(
+        &mut self,
+        pid: u32,
+        record: &Record,
+        action: Action,
+        decoded: &[Event],
+    ) -> Vec<EventKind> {
+        let uses_pool = matches!(
+            decoded.last().map(|event| &event.kind),
+            Some(
+                EventKind::Alloc { totals: Some(_), .. }
+                    | EventKind::OutOfMemory { totals: Some(_), .. }
+            )
+        );
+        let sets_limit = action == Action::Hook(Hook::SetMemoryFraction);
+        let settings = match record {
+            Record::String(argument) => {
+                self.torch_settings.on_parse(argument, pid, self.stacks.files())
+            }
+            _ if uses_pool && !self.torch_settings.has_started() => {
+                self.torch_settings.start(pid, self.stacks.files())
+            }
+            _ => Vec::new(),
+        };
+        let mut facts: Vec<_> = settings.into_iter().map(|it| Fact::from(it).into()).collect();
+        if uses_pool && !std::mem::replace(&mut self.has_read_limits, true) {
+            facts.extend(self.pools.iter_mut().flat_map(PoolMonitor::poll_limits));
+        }
+        self.has_read_limits &= !sets_limit;
+        facts
     }
 }
 
@@ -154,6 +195,9 @@ impl TracedProcess {
                 }
                 let cost = match library {
                     Library::Python => "Allocations have no Python stacks",
+                    _ if torch::is_in_library(&mapping.path) => {
+                        "Calls of empty_cache() are not traced"
+                    }
                     Library::TorchOperators => "Ranges and backward passes are not traced",
                     Library::Loader => {
                         "The first allocations of a library that is loaded later may be missing"
@@ -178,6 +222,8 @@ impl TracedProcess {
             .iter()
             .filter(|mapping| mapping.is_code)
             .for_each(|code| self.image.stacks.map_code(code.clone()));
+        let is_torch = |it: &&Mapping| library_at(&it.path) == Some(Library::Torch);
+        self.image.torch_settings.set_libraries(mappings.iter().filter(is_torch));
         host::keep_first_of_each_file(&mut mappings);
         let mut libraries: Vec<_> = mappings
             .iter()
@@ -236,7 +282,18 @@ impl TracedProcess {
         let late = late || has_run_on && !was_attached;
         log::debug!("process {pid}: {} probes on {path}", plan.points.len());
 
+        if plan.has_settings_parser() {
+            image.torch_settings.on_parser_probed(match (late, scope.hold) {
+                (true, _) => ProbeTiming::Late,
+                (false, true) => ProbeTiming::Held,
+                (false, false) => ProbeTiming::Prompt,
+            });
+        }
         let mut facts = Vec::new();
+        // No allocation is reported from this file, so libc10 stands for it.
+        if torch::is_in_library(path) {
+            return Ok(facts);
+        }
         if !plan.skipped.is_empty() {
             let names = plan.skipped.join(", ");
             facts.push(note(format!("Not traced in {path}: {names}. They need return probes, which are unsafe or turned off here.")));
@@ -275,6 +332,15 @@ impl TracedProcess {
         }
         for text in self.image.stacks.take_notes() {
             self.info.emit(time, note(text), events);
+        }
+    }
+
+    /// Reports PyTorch's settings if a pool has been found, and no allocation has led to them.
+    pub fn emit_torch_settings(&mut self, time: Nanos, events: &mut Vec<Event>) {
+        let image = &mut self.image;
+        if !image.torch_settings.has_started() && image.has_gpu_pool() {
+            let facts = image.torch_settings.start(self.id.pid(), image.stacks.files());
+            events.extend(facts.into_iter().map(|it| Event::fact(time, self.id, it.into())));
         }
     }
 
@@ -318,6 +384,15 @@ impl TracedProcess {
                 kind,
             });
         });
+        if probe.library == Library::Torch {
+            let facts = image.torch_facts(process.pid(), record, probe.action, &events[start..]);
+            if !facts.is_empty() {
+                events.splice(
+                    start..start,
+                    facts.into_iter().map(|it| Event::new(time, process, it)),
+                );
+            }
+        }
         if !image.has_read_visibility && shows_driver_started(probe, &events[start..]) {
             image.has_read_visibility = true;
             let is_amd = probe.library == Library::Hip

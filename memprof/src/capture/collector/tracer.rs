@@ -144,6 +144,8 @@ impl Tracer {
         }
         for traced in self.processes.values_mut() {
             traced.info.read_command(time, &mut self.events);
+            // This precedes the poll, which may find a pool whose settings are still in the ring.
+            traced.emit_torch_settings(time, &mut self.events);
         }
         self.poll_pools(time);
         self.walk_heaps(time);

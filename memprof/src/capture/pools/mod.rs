@@ -53,6 +53,8 @@ pub struct PoolMonitor {
     /// The last round of tables: when it ended, why, and the totals of each.
     last_tables: Option<(Instant, TableReason)>,
     totals_at_last_table: BTreeMap<Device, Totals>,
+    /// The pools' memory limits, as last reported.
+    limits: BTreeMap<Device, u64>,
 }
 
 impl PoolMonitor {
@@ -86,6 +88,7 @@ impl PoolMonitor {
             started: Instant::now(),
             last_tables: None,
             totals_at_last_table: BTreeMap::new(),
+            limits: BTreeMap::new(),
         }
     }
 
@@ -136,6 +139,20 @@ impl PoolMonitor {
 
     /// Returns what has changed. The caller timestamps it all just before the call.
     pub fn poll(&mut self) -> Vec<EventKind> {
+        self.with_timeout(Self::poll_here)
+    }
+
+    /// Returns the changes to the pools' memory limits, and reads nothing else.
+    pub fn poll_limits(&mut self) -> Vec<EventKind> {
+        self.with_timeout(|monitor| {
+            let mut events = Vec::new();
+            monitor.finder.iter_mut().for_each(|finder| finder.update(Instant::now()));
+            monitor.report_limits(&mut events);
+            events
+        })
+    }
+
+    fn with_timeout(&mut self, read: fn(&mut Self) -> Vec<EventKind>) -> Vec<EventKind> {
         let Self { id, level, status, .. } = *self;
         let timed_out = Obstacle::from(ReadFailure::TimedOut);
         if self.finder.as_ref().is_err_and(|&it| it == timed_out)
@@ -147,13 +164,13 @@ impl PoolMonitor {
         let stand_in =
             Self { status, ..Self::with_finder(id, level, PriorActivity::Traced, Err(timed_out)) };
         let mut monitor = std::mem::replace(self, stand_in);
-        let poll = move || (monitor.poll_here(), monitor);
+        let poll = move || (read(&mut monitor), monitor);
         match job_timeout::call(id.pid(), JobResource::Process, poll) {
             Ok((events, monitor)) => {
                 *self = monitor;
                 events
             }
-            Err(TimedOut) => self.poll_here(),
+            Err(TimedOut) => read(self),
         }
     }
 
@@ -194,6 +211,9 @@ impl PoolMonitor {
             self.report_status(Some(framework), error, &mut events);
         } else {
             self.may_be_copy = false;
+        }
+        if !self.may_be_copy {
+            self.report_limits(&mut events);
         }
         if let Some(readings) = readings {
             self.record(readings, purpose, &mut events);
@@ -293,6 +313,17 @@ impl PoolMonitor {
         }
     }
 
+    fn report_limits(&mut self, events: &mut Vec<EventKind>) {
+        let Ok(finder) = &self.finder else { return };
+        let limits: BTreeMap<_, _> =
+            finder.readers().flat_map(|reader| reader.limits(&finder.memory)).collect();
+        // The memory of a process that has gone reads as zeros, which would lift every limit.
+        if limits != self.limits && finder.memory.is_current() {
+            events.extend(limit_changes(&self.limits, &limits).map(|it| Fact::from(it).into()));
+            self.limits = limits;
+        }
+    }
+
     fn report_status(
         &mut self,
         framework: Option<Library>,
@@ -307,6 +338,15 @@ impl PoolMonitor {
             events.extend(cause.map(|it| Fact::from(Extension::AllocatorUnreadable(it)).into()));
         }
     }
+}
+
+fn limit_changes<'a>(
+    old: &'a BTreeMap<Device, u64>,
+    new: &'a BTreeMap<Device, u64>,
+) -> impl Iterator<Item = Extension> {
+    let lifted = old.keys().filter(|it| !new.contains_key(it)).map(|it| (it, &Extension::NO_LIMIT));
+    let changed = new.iter().filter(|&(device, bytes)| old.get(device) != Some(bytes));
+    lifted.chain(changed).map(|(&device, &bytes)| Extension::MemoryLimit { device, bytes })
 }
 
 struct PoolReading {

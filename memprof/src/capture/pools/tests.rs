@@ -83,3 +83,12 @@ fn two_pools_on_a_device_add_up_but_their_peaks_do_not() {
     sum.add(totals(60, 60, None, 1));
     assert_eq!(sum.totals, totals(90, 90, None, 8));
 }
+
+#[test]
+fn only_limits_that_are_new_changed_or_lifted_are_reported() {
+    let limits = |pairs: [(u8, u64); 3]| pairs.map(|(gpu, bytes)| (Device::Gpu(gpu), bytes)).into();
+    let (old, new) = (limits([(0, 10), (1, 10), (2, 10)]), limits([(1, 10), (2, 20), (3, 0)]));
+    let expected = [(0, Extension::NO_LIMIT), (2, 20), (3, 0)]
+        .map(|(gpu, bytes)| Extension::MemoryLimit { device: Device::Gpu(gpu), bytes });
+    assert_eq!(Vec::from_iter(limit_changes(&old, &new)), expected);
+}

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
-use crate::analysis::{self, Detail};
+use crate::analysis::Detail;
 use crate::cli::diagnose;
 use crate::cli::options::{Format, PipelineOptions, ReportOptions, parse};
 use crate::export::legacy;
@@ -161,8 +161,8 @@ impl Cli {
 fn analyze(file: PathBuf, report: &ReportOptions, plot_dir: Option<&Path>) -> Result<()> {
     let (files, timeline_points) =
         ([file], (report.format() == Format::Txt).then_some(view::TIMELINE_COLUMNS));
-    let mut summary = input::summary(&files, Detail { timeline_points, ..Detail::default() })?;
-    summary.optimization = Some(analysis::optimize(&summary));
+    let summary =
+        input::optimized_summary(&files, Detail { timeline_points, ..Detail::default() })?;
     report.write(&summary, view::full_report(&summary))?;
     plot_dir.map_or(Ok(()), |directory| plots::write_all(&input::plot_data(&files)?, directory))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-use crate::analysis::{self, Detail};
+use crate::analysis::Detail;
 use crate::cli::diagnose;
 use crate::cli::options::{self, parse};
 use crate::export::legacy;
@@ -139,11 +139,10 @@ impl Sampling {
 impl Analysis {
     fn run(&self) -> Result<()> {
         let files = std::slice::from_ref(&self.input);
-        let mut summary = input::summary(
+        let mut summary = input::optimized_summary(
             files,
             Detail { timeline_points: Some(view::TIMELINE_COLUMNS), ..Detail::default() },
         )?;
-        summary.optimization = Some(analysis::optimize(&summary));
         let (basics, verdict) =
             (view::peak_and_average(&summary), format!("\n{}\n", view::leak_verdict(&summary)));
         if let Some(path) = &self.report {

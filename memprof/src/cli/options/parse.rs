@@ -8,9 +8,12 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use nix::sys::signal::Signal;
 use strum::VariantArray as _;
 
-use crate::analysis::{Increase, Kind, Severity, Trigger};
+use crate::analysis::{Increase, Kind, Severity, Trigger, whatif};
 use crate::model::Level;
 
+/// A smaller number is surely one of MiB or GiB, without its unit.
+const MIN_CAPACITY: u64 = 1 << 20;
+const MAX_CAPACITY: u64 = 1 << 50;
 const MIN_INTERVAL: Duration = Duration::from_millis(10);
 /// A longer time could overflow an `Instant`.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -36,6 +39,23 @@ pub fn size(text: &str) -> Result<u64, &'static str> {
     text.parse::<ByteSize>()
         .map(|size| size.as_u64())
         .map_err(|_| "give a size, such as 500MiB or 10GiB")
+}
+
+/// A GPU's size. Vendors say GB for GiB, and nvidia-smi prints MiB.
+pub fn capacity(text: &str) -> Result<u64, &'static str> {
+    let binary = text.trim().to_lowercase().replace("ib", "").replace('b', "") + "ib";
+    let bytes = size(&binary)
+        .or_else(|_| size(text))
+        .ok()
+        .filter(|it| (MIN_CAPACITY..=MAX_CAPACITY).contains(it));
+    bytes.ok_or("give the whole card's size with its unit, such as 24GiB or 81559MiB")
+}
+
+pub fn alloc_conf(text: &str) -> Result<String, String> {
+    // People paste the whole assignment from a shell.
+    let conf =
+        text.split_once("ALLOC_CONF=").map_or(text, |it| it.1).trim_matches(['"', '\'', ' ']);
+    whatif::check_alloc_conf(conf).map(|()| conf.into()).map_err(|error| error.to_string())
 }
 
 pub fn level() -> impl TypedValueParser<Value = Level> {

@@ -9,7 +9,7 @@ mod torch_snapshot;
 use anyhow::Result;
 
 use super::{Format, Options, Sink, Source, Table};
-use crate::model::Level;
+use crate::model::{Device, Extension, Fact, Level, Request};
 use crate::testing::{GIB, MIB, MILLISECOND, SECOND, Trace};
 
 /// The start of every [`Trace`], in seconds since 1970.
@@ -37,6 +37,27 @@ fn two_processes() -> Trace {
     trace.advance(950 * MILLISECOND).select(200).at(&[("eval.py", 3, "main")]).alloc(2 * MIB);
     trace.sample_gpus();
     trace.advance(SECOND).select(100).at(&[("train.py", 30, "main")]).oom(16 * GIB).close();
+    trace
+}
+
+/// Three blocks of 1,024 bytes: one for 1,000 bytes on stream 7, one whose request is unknown, and
+/// one whose request is implied. Then one for 600 bytes comes and goes, and the job changes its setup.
+fn job_with_requests() -> Trace {
+    let (mut trace, device) = (Trace::new(Level::Tensor, 1, GIB), Device::Gpu(0));
+    let request = |size, stream| Request::encode(Some(Request { size, stream }), device);
+    let settings = |conf: &str, at_run_time| {
+        Fact::from(Extension::AllocatorSettings { conf: conf.into(), at_run_time })
+    };
+    trace.spawn(1, "python").load_torch().reserve(2 * MIB);
+    trace.event(Fact::from(Extension::TorchVersion("2.6.0".into()))).event(settings("", false));
+    trace.event(request(1000, 7)).alloc(1024);
+    trace.event(Request::encode(None, device)).alloc(1024);
+    trace.alloc(1024);
+    trace.event(request(600, 9)).temporary(1024);
+    trace.event(Fact::from(Extension::EmptyCache)).event(settings("max_split_size_mb:64", true));
+    for bytes in [GIB / 2, Extension::NO_LIMIT] {
+        trace.event(Fact::from(Extension::MemoryLimit { device, bytes }));
+    }
     trace
 }
 

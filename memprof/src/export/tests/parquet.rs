@@ -5,7 +5,7 @@ use ::parquet::record::Field;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::model::{Device, DriverChange, EventKind};
+use crate::model::{DriverChange, EventKind};
 use crate::testing::NCCL;
 
 /// Each row as an object, without its nulls.
@@ -81,5 +81,28 @@ fn released_columns_keep_their_positions() {
         names[..21].join(" "),
         "timestamp_ns time_ns pid rank thread after_end address size allocated_bytes reserved_bytes \
          used_bytes status latency_ns line hostname job event device name file function"
+    );
+}
+
+#[test]
+fn requests_are_columns_and_the_allocators_setup_is_rows() {
+    let rows = rows(&job_with_requests(), &ALL);
+    let columns = ["event", "name", "size", "requested_size", "stream"];
+    let rows = rows.iter().skip_while(|row| row["event"] != "torch_version");
+    assert_eq!(
+        rows.map(|row| json!(columns.map(|name| &row[name]))).collect::<Value>(),
+        json!([
+            ["torch_version", "2.6.0", null, null, null],
+            ["allocator_settings", "", null, null, null],
+            ["alloc", null, 1024, 1000, 7],
+            ["alloc", null, 1024, null, null],
+            ["alloc", null, 1024, 1024, 0],
+            ["alloc", null, 1024, 600, 9],
+            ["free", null, 1024, null, null],
+            ["empty_cache", null, null, null, null],
+            ["set_allocator_settings", "max_split_size_mb:64", null, null, null],
+            ["memory_limit", null, GIB / 2, null, null],
+            ["memory_limit", null, null, null, null],
+        ])
     );
 }

@@ -2,7 +2,6 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::ledger::Attribution;
-use crate::model::Device;
 use crate::testing::NCCL;
 
 fn snapshot(trace: &Trace, options: &Options) -> Value {
@@ -124,4 +123,22 @@ fn a_process_without_a_pool_is_pointed_to_pprof() {
     trace.spawn(1, "app").load_cuda().driver_alloc(NCCL, MIB);
     let error = export(&trace, Format::TorchSnapshot, &ALL).unwrap_err();
     assert!(error.to_string().contains("--format pprof"), "{error}");
+}
+
+#[test]
+fn blocks_and_their_history_have_the_requests_that_are_known() {
+    let snapshot = snapshot(&job_with_requests(), &ALL);
+    let history = snapshot["device_traces"][0].as_array().unwrap();
+    let segments = snapshot["segments"].as_array().unwrap();
+    let blocks = segments.iter().flat_map(|segment| segment["blocks"].as_array().unwrap());
+    let live = blocks.filter(|block| block["state"] == "active_allocated");
+
+    let sizes: Value = history.iter().map(|it| it["size"].clone()).collect();
+    assert_eq!(sizes, json!([1000, 1024, 1024, 600, 600, 600]));
+    assert_eq!([0, 2, 3, 5].map(|index| &history[index]["stream"]), [7, 0, 9, 9]);
+    assert_eq!(Vec::from_iter(live.map(|it| &it["requested_size"])), [1000, 1024, 1024]);
+    assert_eq!(
+        snapshot["allocator_settings"],
+        json!({ "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64" })
+    );
 }

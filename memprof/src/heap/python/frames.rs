@@ -115,7 +115,7 @@ impl Python<'_> {
         let word = |offset| self.pages.word(frame, offset);
         let code = word(self.interpreter.layout.frame_code.into()) & !TAG_BITS;
         let Some(count) = self.slot_count(code) else { return };
-        let slots = frame.wrapping_add(self.offsets.frame_slots);
+        let slots = frame.wrapping_add(self.interpreter.layout.frame_slots());
         let stack_size = self.pages.byte(code, self.offsets.code_stack_size).into();
         let top = self.stack_top(frame, count).filter(|&top| top <= count + stack_size);
         let end = top.map_or(count + MAX_STACK_SLOTS.min(stack_size), |top| top.max(count));
@@ -143,8 +143,9 @@ impl Python<'_> {
     /// keeps it in a register.
     fn stack_top(&self, frame: u64, count: u64) -> Option<u64> {
         let word = |offset| self.pages.word(frame, offset);
-        let by_pointer =
-            |top: u64| Some(top.checked_sub(frame.wrapping_add(self.offsets.frame_slots))? / 8);
+        let by_pointer = |top: u64| {
+            Some(top.checked_sub(frame.wrapping_add(self.interpreter.layout.frame_slots()))? / 8)
+        };
         let as_count = |word: u64| u64::try_from(word as i32).ok();
         match self.version() {
             ..=10 if self.is_running(frame) => None,

@@ -23,10 +23,9 @@ pub struct Offsets {
     pub handled: &'static [u64],
     /// `_PyErr_StackItem.previous_item`.
     pub handled_previous: u64,
-    /// A frame's `f_globals`, `f_locals` and `localsplus`. `python::Layout` names the structs.
+    /// A frame's `f_globals` and `f_locals`. `python::Layout` names the structs.
     pub frame_globals: u64,
     pub frame_locals_dict: u64,
-    pub frame_slots: u64,
     /// `_PyInterpreterFrame.f_func`, later `.f_funcobj`. From 3.11.
     pub frame_function: u64,
     /// `PyCodeObject.co_stacksize`, an `int` (`cpython/code.h`).
@@ -60,7 +59,7 @@ impl Offsets {
             modules: 856, gc_lists: [640, 664, 688, 720],
             thread_dict: 152, thread_exc_info: 144, thread_context: 240, thread_raised: &[96, 104],
             handled: &[8, 16], handled_previous: 24,
-            frame_globals: 48, frame_locals_dict: 56, frame_slots: 360,
+            frame_globals: 48, frame_locals_dict: 56,
             frame_function: 0,
             code_stack_size: 32, code_names: &[72, 88, 80],
             generator_frame: 0, generator_state: 0, generator_handled: 64,
@@ -68,7 +67,7 @@ impl Offsets {
             exception_traceback: 32, cached_keys: 0, dict_values: 0, tuple_items: 24,
         };
         let v10 = Self {
-            frame_slots: 352, generator_handled: 56,
+            generator_handled: 56,
             function_code: 48, function_globals: 16, function_defaults: 56,
             ..v9
         };
@@ -76,7 +75,7 @@ impl Offsets {
             modules: 888, gc_lists: [672, 696, 720, 752],
             thread_dict: 128, thread_exc_info: 120, thread_context: 224, thread_raised: &[104, 112],
             handled: &[0], handled_previous: 8,
-            frame_globals: 8, frame_locals_dict: 24, frame_slots: 72,
+            frame_globals: 8, frame_locals_dict: 24,
             code_stack_size: 68, code_names: &[96],
             generator_frame: 80, generator_state: 75, generator_handled: 48,
             exception_traceback: 40, cached_keys: 872,
@@ -96,7 +95,7 @@ impl Offsets {
             ..v12
         };
         let v14 = Self {
-            modules: 7688, gc_lists: [7432, 7456, 7480, 7504], frame_slots: 80, tuple_items: 32,
+            modules: 7688, gc_lists: [7432, 7456, 7480, 7504], tuple_items: 32,
             ..v13
         };
         match minor_version {

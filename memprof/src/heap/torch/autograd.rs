@@ -2,7 +2,7 @@
 //!
 //! A weak pointer looks like a strong one, and padding, unions and empty `std::optional`s hold
 //! stale ones. So nodes are followed only by their edges, and a node owns a tensor only through a
-//! `SavedVariable`.
+//! `SavedVariable`, or as the leaf of an `AccumulateGrad`.
 
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;

@@ -39,6 +39,7 @@ impl Process {
             .into_iter()
             .chain(self.read_failure.map(|cause| Extension::AllocatorUnreadable(cause).into()))
             .chain(self.libraries.iter().cloned().map(library))
+            .chain(self.allocator_config.checkpoint().map(Fact::from))
             .chain(self.notes.iter().map(|text| Fact::Note { text: text.clone() }))
             .chain(self.threads.iter().map(thread))
             .chain(self.orphan.map(|idle_since| Fact::Orphan { is_idle: idle_since.is_some() }))

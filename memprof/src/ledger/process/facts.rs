@@ -1,6 +1,7 @@
 //! Applies a process's rare events, the facts.
 
 use super::state::{ProbedLibrary, Process, ThreadStack};
+use crate::ledger::allocator_config::AllocatorConfig;
 use crate::ledger::change_context::ChangeContext;
 use crate::ledger::heap::HeapHistory;
 use crate::ledger::notes::add_note;
@@ -31,6 +32,7 @@ impl Process {
                 (self.framework, self.obstacle, self.fork_filter) = (None, None, None);
                 self.read_failure = None;
                 self.heap = HeapHistory::default();
+                self.allocator_config = AllocatorConfig::default();
                 self.teardown = Teardown::default();
                 self.visibility = None;
                 self.libraries.iter_mut().for_each(|library| library.late = false);
@@ -117,7 +119,7 @@ impl Process {
                         self.teardown = Teardown::Waiting(thread);
                     }
                 }
-                Some(_) => {}
+                Some(other) => self.allocator_config.apply(other),
             },
             // The other facts belong to the node.
             _ => {}

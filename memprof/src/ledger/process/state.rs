@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
 
+use crate::ledger::allocator_config::AllocatorConfig;
 use crate::ledger::fork_filter::ForkFilter;
 use crate::ledger::heap::HeapHistory;
 use crate::ledger::memory::ProcessMemory;
@@ -47,6 +48,7 @@ pub struct Process {
     /// The process has allocated through a framework or on a GPU, and so is past its imports.
     pub is_at_work: bool,
     pub(crate) heap: HeapHistory,
+    pub(crate) allocator_config: AllocatorConfig,
     /// The process was running during a gap or a loss of events.
     pub(in crate::ledger) has_missed_events: bool,
     pub(in crate::ledger) used_stacks: FxHashSet<StackId>,
@@ -97,6 +99,7 @@ impl Process {
             oom_kill: None,
             is_at_work: false,
             heap: HeapHistory::default(),
+            allocator_config: AllocatorConfig::default(),
             has_missed_events: false,
             used_stacks: FxHashSet::default(),
             exit_status: None,
@@ -145,6 +148,11 @@ impl Process {
     /// How often the process has run out of memory, on any device.
     pub fn oom_count(&self) -> u64 {
         self.incidents.count + u64::from(self.oom_kill.is_some() && !self.has_torn_down())
+    }
+
+    /// Whether the process was running during a gap or a loss of events.
+    pub(crate) fn has_missed_events(&self) -> bool {
+        self.has_missed_events
     }
 
     /// Whether the Python interpreter began an orderly teardown.

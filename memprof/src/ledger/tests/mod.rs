@@ -1,5 +1,6 @@
 //! The ledger on hand-made events. [`fold`] is for those that `testing::Trace` cannot make.
 
+mod allocator_config;
 mod checkpoint;
 mod oom_events;
 mod series;

@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::model::{
-    Device, Event, EventKind, ExitStatus, Extension, Fact, Gap, ProcessId, arbitrary,
+    Device, Event, EventKind, ExitStatus, Extension, Fact, Gap, PoolTotals, ProcessId, Request,
+    arbitrary,
 };
 
 fn create() -> (TempDir, PathBuf, Writer) {
@@ -137,4 +138,21 @@ proptest! {
         let decoded = decode(&zstd::encode_all(&columns[..], 1).unwrap());
         prop_assert!(decoded.is_none_or(|decoded| decoded.len() <= columns.len()));
     }
+}
+
+#[test]
+fn requests_are_stored_but_given_only_to_a_reader_that_asks() {
+    let (_dir, path, mut writer) = create();
+    let (device, totals) = (Device::Gpu(0), Some(PoolTotals { allocated: 512, reserved: 512 }));
+    let request = Request::encode(Some(Request { size: 100, stream: 0x5570_1230 }), device);
+    let events = [request, EventKind::Alloc { device, address: 0xa00, size: 512, totals }]
+        .map(|kind| Event::new(1, ProcessId(1), kind));
+    writer.append(&events).unwrap();
+    writer.close().unwrap();
+
+    let mut all = Vec::new();
+    recover_with_requests(&path, |event| all.push(event.clone())).unwrap();
+    assert_eq!(all, events);
+    assert_eq!(events_in(&path).unwrap(), events[1..]);
+    assert_eq!(recovered(&path).unwrap(), events[1..]);
 }

@@ -2,6 +2,7 @@ use std::time::UNIX_EPOCH;
 
 use super::*;
 use crate::files::input;
+use crate::model::{Device, EventKind};
 use crate::testing::GIB;
 use crate::testing::scenarios::{leaking_job, out_of_memory_job};
 
@@ -87,4 +88,19 @@ fn retention_deletes_the_oldest_bundles_past_either_limit() {
 fn retention_keeps_the_new_bundle_whatever_its_size_or_date() {
     assert_eq!(left_after_prune(9, 1, 4), [4]);
     assert_eq!(left_after_prune(2, u64::MAX, 1), [1, 4]);
+}
+
+#[test]
+fn requests_are_buffered_but_do_not_count_towards_the_limit() {
+    let root = tempfile::tempdir().unwrap();
+    let config =
+        FlightRecorderConfig { directory: root.path().into(), max_events: 2, ..<_>::default() };
+    let mut recorder = FlightRecorder::new(config, false).unwrap();
+    let (process, device) = (ProcessId::new(7, 1), Device::Gpu(0));
+    let pair = |address| {
+        [Request::encode(None, device), EventKind::Alloc { device, address, size: 1, totals: None }]
+    };
+    let events = Vec::from_iter((0..5).flat_map(pair).map(|kind| Event::new(1, process, kind)));
+    events.iter().for_each(|event| recorder.on_event(event, &Ledger::default()));
+    assert_eq!(recorder.recent, &events[6..]);
 }

@@ -82,3 +82,23 @@ fn a_host_oom_is_reported_by_only_one_of_its_two_hooks() {
     );
     assert_eq!(call_once(ReportOom, &[1 << 40, 0, 0, 0]), None);
 }
+
+#[test]
+fn after_the_first_request_only_those_that_are_not_implied_are_sent() {
+    let (decoder, device) = (&mut TorchDecoder::default(), Device::Gpu(2));
+    let mut sent = |signed_size: i64, register, size, stream| {
+        let arguments = [0xa0, signed_size as u64, 4096, 8192, register, 0];
+        let mut hit = Hit { arguments, ..Hit::zeroed() };
+        BlockRequest { size, stream }.store(&mut hit.arguments);
+        let decoded = decoder.decode(0, &hit).unwrap();
+        decoder.request(&hit, &decoded)
+    };
+    let known = |size, stream| Some(Request::encode(Some(Request { size, stream }), device));
+    assert_eq!(sent(512, 0, 100, 0), None, "on the host");
+    assert_eq!(sent(-512, CUDA_2, 100, 0), None, "a free");
+    assert_eq!(sent(512, CUDA_2, 512, 0), known(512, 0));
+    assert_eq!(sent(512, CUDA_2, 512, 0), None);
+    assert_eq!(sent(512, CUDA_2, 100, 0), known(100, 0));
+    assert_eq!(sent(512, CUDA_2, 512, 7), known(512, 7));
+    assert_eq!(sent(512, CUDA_2, 0, 0), Some(Request::encode(None, device)));
+}

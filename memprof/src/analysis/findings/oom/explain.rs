@@ -55,7 +55,7 @@ fn explain_cause<'a>(
     cause: Cause,
     bytes: u64,
 ) -> Explanation<'a> {
-    let (held, capacity) = (size(bytes), state.total_bytes.map_or("its memory".into(), size));
+    let (held, capacity) = (size(bytes), state.total_bytes.map_or("device's memory".into(), size));
     match cause {
         Cause::OversizedRequest => Explanation {
             site: None,

@@ -8,7 +8,7 @@ use self::contexts::Contexts;
 use super::kernel::Record;
 use super::probes::{Action, Hook, Probe};
 use crate::allocator::{ALLOCATORS, HookDecoder};
-use crate::model::{EventKind, Fact, Library};
+use crate::model::{EventKind, Extension, Fact, Library};
 
 #[derive(Debug)]
 pub struct Decoder {
@@ -55,7 +55,9 @@ impl Decoder {
             }
             (Record::Hit(hit), Action::Allocator { allocator, index, .. }) => {
                 let decoder = &mut self.allocators[usize::from(allocator)];
-                decoder.decode(index.into(), hit).into_iter().for_each(emit);
+                if let Some(kind) = decoder.decode(index.into(), hit) {
+                    decoder.request(hit, &kind).into_iter().chain([kind]).for_each(emit);
+                }
             }
             (Record::Name(name), Action::Allocator { allocator, .. }) => {
                 self.allocators[usize::from(allocator)].on_name(name);
@@ -65,6 +67,9 @@ impl Decoder {
                 Hook::PushContext => self.contexts.push(header, hit.arguments[0]),
                 Hook::PopContext => self.contexts.pop(header),
                 Hook::Ending(ending) => emit(EventKind::Fact(Box::new(Fact::Ending(ending)))),
+                Hook::EmptyCache { takes_pool } if !takes_pool || hit.arguments[1..3] == [0, 0] => {
+                    emit(Fact::from(Extension::EmptyCache).into())
+                }
                 _ => {}
             },
             _ => {}

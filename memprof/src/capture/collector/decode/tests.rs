@@ -196,3 +196,13 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn emptying_one_private_pool_is_not_a_call_of_empty_cache() {
+    let mut job = Job::default();
+    job.hit(1, "emptyCacheESt4pairIyyE", [0xf0, 0, 3, 0, 0, 0]);
+    assert_eq!(job.events, []);
+    job.hit(1, "emptyCacheESt4pairIyyE", [0xf0, 0, 0, 9, 9, 9]);
+    job.hit(1, "emptyCacheEv", [0xf0, 9, 9, 9, 9, 9]);
+    assert_eq!(job.events, vec![Fact::from(Extension::EmptyCache).into(); 2]);
+}

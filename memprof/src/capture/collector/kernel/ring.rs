@@ -11,6 +11,7 @@ use aya::maps::{Array, MapData, RingBuf};
 use aya_log::EbpfLogger;
 use memprof_common::{
     Header, Hit, Loss, ModuleStack, Name, NativePage, PythonCode, PythonLineTable, Return,
+    StringArgument,
 };
 
 use crate::model::LossReason;
@@ -20,6 +21,7 @@ pub enum Record {
     Hit(Hit),
     Return(Return),
     Name(Box<Name>),
+    String(Box<StringArgument>),
     PythonStack(Box<ModuleStack>),
     PythonCode(Box<PythonCode>),
     PythonLineTable { header: Header, code: u64, bytes: Vec<u8> },
@@ -34,6 +36,7 @@ impl Record {
         None.or_else(|| view(bytes).copied().map(Self::Hit))
             .or_else(|| view(bytes).copied().map(Self::Return))
             .or_else(|| view(bytes).map(|&name| Self::Name(Box::new(name))))
+            .or_else(|| view(bytes).map(|&string| Self::String(Box::new(string))))
             .or_else(|| view(bytes).map(|&stack| Self::PythonStack(Box::new(stack))))
             .or_else(|| view(bytes).map(|&code| Self::PythonCode(Box::new(code))))
             .or_else(|| view(bytes).map(|&page| Self::NativePage(Box::new(page))))
@@ -52,6 +55,7 @@ impl Record {
         match self {
             Self::Hit(hit) | Self::Return(Return { entry: hit, .. }) => &hit.header,
             Self::Name(name) => &name.header,
+            Self::String(string) => &string.header,
             Self::PythonStack(record) => &record.stack.header,
             Self::PythonCode(code) => &code.header,
             Self::PythonLineTable { header, .. } => header,
@@ -166,6 +170,7 @@ mod tests {
         assert!(matches!(parse(bytes_of(&Hit::zeroed())), Some(Record::Hit(_))));
         assert!(matches!(parse(bytes_of(&Return::zeroed())), Some(Record::Return(_))));
         assert!(matches!(parse(bytes_of(&Name::zeroed())), Some(Record::Name(_))));
+        assert!(matches!(parse(bytes_of(&StringArgument::zeroed())), Some(Record::String(_))));
         assert!(matches!(parse(bytes_of(&ModuleStack::zeroed())), Some(Record::PythonStack(_))));
         assert!(matches!(parse(bytes_of(&PythonCode::zeroed())), Some(Record::PythonCode(_))));
         assert!(matches!(parse(bytes_of(&NativePage::zeroed())), Some(Record::NativePage(_))));

@@ -42,6 +42,12 @@ pub struct ProbePlan {
 }
 
 impl ProbePlan {
+    pub fn has_settings_parser(&self) -> bool {
+        self.points.iter().any(|point| {
+            matches!(PROBES[usize::from(point.probe)].action, Action::Hook(Hook::ParseSettings(_)))
+        })
+    }
+
     pub fn new(file: &File, library: Library, policy: ProbePolicy) -> Result<Self> {
         let elf = Elf::read(file)?;
         let rows = || {
@@ -111,6 +117,7 @@ impl Planner<'_> {
                 let (reads, parameter) = call.reads();
                 (reads.with(call.stacks()), parameter)
             }
+            Action::Hook(Hook::ParseSettings(kind)) => (Flags::STRING_ARGUMENT, kind as u16),
             Action::Hook(hook) => (self.hook_flags(hook), 0),
             Action::Allocator { hook, .. } => self.allocator_hook_flags(hook),
         };
@@ -136,6 +143,8 @@ impl Planner<'_> {
                         .map(|point| (Program::Hook, point as i64)),
                 );
             }
+            // The return address is read from the top of the stack.
+            Action::Hook(Hook::ParseSettings(_)) => targets.push((Program::Hook, 0)),
             Action::Hook(_) | Action::Allocator { .. } => {
                 targets.push((Program::Hook, x86_64::entry_probe_offset(&code) as i64));
                 if probe.follows_wrapper {
@@ -178,6 +187,8 @@ impl Planner<'_> {
         match hook {
             Hook::Init => self.hold_flag().with(Flags::WAKE).with(Flags::ONCE),
             Hook::Ending(_) => self.hold_flag().with(Flags::WAKE),
+            // The limit is read from memory, so the last one must be read before this replaces it.
+            Hook::SetMemoryFraction => self.hold_flag().with(Flags::WAKE),
             Hook::LibrariesChanged => self.hold_flag(),
             Hook::RangeEnter | Hook::Region => Flags::TEXT_ARGUMENT,
             Hook::BackwardEnter => Flags::PYTHON_STACK,

@@ -1,6 +1,6 @@
 //! What a probe is attached to, and what its hits mean.
 
-use memprof_common::{ExtraRead, Flags};
+use memprof_common::{ExtraRead, Flags, StringType};
 
 use crate::allocator::AllocatorHook;
 use crate::model::{Ending, Level, Library, MemoryKind};
@@ -104,6 +104,13 @@ pub enum Hook {
     Ending(Ending),
     /// The loader has mapped libraries, and has yet to run their code.
     LibrariesChanged,
+    /// this, settings
+    ParseSettings(StringType),
+    SetMemoryFraction,
+    /// this, and in newer versions the two halves of a pool's id, which are zeros for all pools.
+    EmptyCache {
+        takes_pool: bool,
+    },
 }
 
 impl Action {
@@ -112,9 +119,9 @@ impl Action {
         use Hook::*;
         match self {
             Self::Allocator { hook, .. } => hook.level,
-            Self::Hook(RangeEnter | RangeExit | Region | BackwardEnter | BackwardLeave) => {
-                Level::Tensor
-            }
+            Self::Hook(
+                RangeEnter | RangeExit | Region | BackwardEnter | BackwardLeave | EmptyCache { .. },
+            ) => Level::Tensor,
             _ => Level::Driver,
         }
     }

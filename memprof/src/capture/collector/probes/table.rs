@@ -1,7 +1,9 @@
-//! The probe table: the GPU APIs, Python, the loader and PyTorch's ranges and autograd engine.
+//! The probe table: the GPU APIs, Python, the loader and PyTorch's ranges, settings and autograd.
 //! Each allocator adds its own hooks, from its directory under [`crate::allocator`].
 
 use std::sync::LazyLock;
+
+use memprof_common::StringType;
 
 use super::probe::Call::*;
 use super::probe::Hook::*;
@@ -130,6 +132,15 @@ const COMMON_PROBES: &[Probe] = &[
     hook(TorchOperators, "_ZN5torch8autograd6Engine7executeE*", BackwardEnter),
     hook(TorchOperators, "_ZN5torch8autograd6Engine7executeE*", BackwardLeave),
 
+    // The settings' parser has changed its class and its argument, and moved to libc10.
+    hook(Torch, "_ZN3c10*AllocatorConfig9parseArgsEPKc", ParseSettings(StringType::Pointer)),
+    hook(Torch, "_ZN3c10*AllocatorConfig9parseArgsERKSt8optionalINSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEE", ParseSettings(StringType::Optional)),
+    hook(Torch, "_ZN3c1016CachingAllocator26AcceleratorAllocatorConfig9parseArgsERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE", ParseSettings(StringType::String)),
+    hook(Torch, "_ZN3c10*NativeCachingAllocator17setMemoryFractionEda", SetMemoryFraction),
+    hook(Torch, "_ZN3c10*NativeCachingAllocator17setMemoryFractionEdi", SetMemoryFraction),
+    hook(Torch, "_ZN3c10*NativeCachingAllocator10emptyCacheEv", EmptyCache { takes_pool: false }),
+    hook(Torch, "_ZN3c10*NativeCachingAllocator10emptyCacheESt4pairIyyE", EmptyCache { takes_pool: true }),
+
     hook(Python, cpython::TYPE_SYMBOL, CodeFreed),
     hook(Python, "Py_GetCopyright", Region),
     // Each build inlines some of these into the others.
@@ -151,7 +162,9 @@ mod tests {
     fn each_allocator_has_a_framework_library_of_its_own() {
         for allocator in ALLOCATORS {
             let library = allocator.library();
-            let probes = PROBES.iter().filter(|probe| probe.library == library);
+            let probes = PROBES.iter().filter(|probe| {
+                probe.library == library && matches!(probe.action, Action::Allocator { .. })
+            });
             assert!(library.is_framework(), "{library:?}");
             assert_eq!(probes.count(), allocator.hooks().len(), "{library:?}");
         }

@@ -1,0 +1,66 @@
+//! One change: what the user does, and how it is replayed.
+
+use crate::analysis::whatif::allocator::Settings;
+use crate::analysis::whatif::edits::Edit;
+use crate::model::Frame;
+
+/// The kinds of change, cheapest first: a bug's fix, a setting, one line, speed, and then accuracy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum ChangeKind {
+    DropRetained,
+    Settings,
+    ZeroGradFirst,
+    FreeStale,
+    NoForeach,
+    SmallerBatch,
+    Checkpointing,
+    DropHolder,
+    ShardOptimizer,
+    EightBitOptimizer,
+    Bfloat16,
+}
+
+pub struct Change {
+    pub kind: ChangeKind,
+    pub action: String,
+    pub site: Option<Frame>,
+    pub effect: Effect,
+    /// The edit is a model of the change, and not the change itself.
+    pub is_estimate: bool,
+}
+
+pub enum Effect {
+    Settings(Settings),
+    Edit(Edit),
+}
+
+impl Change {
+    pub(super) fn edit(kind: ChangeKind, edit: Edit, action: impl Into<String>) -> Self {
+        let (action, effect) = (action.into(), Effect::Edit(edit));
+        Self { kind, action, site: None, effect, is_estimate: false }
+    }
+
+    pub(super) fn estimate(kind: ChangeKind, edit: Edit, action: impl Into<String>) -> Self {
+        Self { is_estimate: true, ..Self::edit(kind, edit, action) }
+    }
+
+    pub(super) fn settings((conf, settings): (String, Settings)) -> Self {
+        let action = match &*conf {
+            "" => "Unset PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF.".into(),
+            conf => format!("Set PYTORCH_CUDA_ALLOC_CONF={conf}."),
+        };
+        let (kind, effect) = (ChangeKind::Settings, Effect::Settings(settings));
+        Self { kind, action, site: None, effect, is_estimate: false }
+    }
+
+    /// Whether a user would make only one of the two changes.
+    pub fn is_alternative_to(&self, other: &Self) -> bool {
+        self.kind == other.kind
+            && match self.kind {
+                ChangeKind::Settings | ChangeKind::SmallerBatch => true,
+                ChangeKind::FreeStale if self.site.is_some() => self.site == other.site,
+                _ => false,
+            }
+    }
+}

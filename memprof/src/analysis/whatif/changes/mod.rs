@@ -1,0 +1,28 @@
+//! The changes that could lower a job's peak, leaving out those that it has made already.
+
+mod change;
+mod holders;
+mod training;
+
+pub(super) use self::change::{Change, ChangeKind, Effect};
+use super::survey::Survey;
+use super::tape::Tape;
+use crate::analysis::findings::Finding;
+
+/// A saving is offered from the peak divided by this on.
+pub(super) const MIN_SAVING_DIVISOR: u64 = 100;
+
+/// `findings` are the job's own. The result has the cheapest first, and alternatives side by side.
+pub(super) fn candidates(tape: &Tape, findings: &[&Finding]) -> Vec<Change> {
+    let mut changes = holders::changes(tape, findings);
+    // No setting makes the pool smaller than what is requested of it.
+    let Survey { peak_footprint, peak_requested, fatal, .. } = tape.survey;
+    if fatal.is_some()
+        || peak_footprint.saturating_sub(peak_requested) >= peak_requested / MIN_SAVING_DIVISOR
+    {
+        changes.extend(tape.other_settings().into_iter().map(Change::settings));
+    }
+    changes.extend(training::changes(tape));
+    changes.sort_by_key(|it| it.kind);
+    changes
+}
