@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 
+use rustc_hash::FxHashMap;
+
 use super::sampler::Reading;
-use crate::model::{Event, EventKind, Fact, Nanos, ProcessId};
+use crate::model::{Event, EventKind, Fact, Nanos, ProcessId, Sample};
 
 /// Past this many, readings go ahead of a collector that lags.
 const MAX_WAITING_READINGS: usize = 4096;
@@ -14,6 +16,8 @@ pub struct Merger {
     waiting: VecDeque<Reading>,
     /// The processes that began to tear down since the last merged reading, and when.
     endings: Vec<(ProcessId, Nanos)>,
+    /// When each process last changed its driver memory, if it has since the last merged reading.
+    driver_changes: FxHashMap<ProcessId, Nanos>,
     /// The time up to which events have been merged.
     merged_until: Nanos,
     /// The time of the last reading that did not wait for the collector.
@@ -35,13 +39,13 @@ impl Merger {
         self.merged_until = self.merged_until.max(complete_until);
         // Most batches have no reading, and need no copy.
         if self.waiting.is_empty() {
-            self.endings.extend(probed.iter().filter_map(as_ending));
+            probed.iter().for_each(|event| self.observe(event));
             return probed;
         }
         let mut merged = Vec::with_capacity(probed.len());
         for event in probed {
             self.take_until(event.time, &mut merged);
-            self.endings.extend(as_ending(&event));
+            self.observe(&event);
             merged.push(event);
         }
         self.take_until(complete_until, &mut merged);
@@ -65,17 +69,28 @@ impl Merger {
         Event::fact(self.merged_until, ProcessId::NODE, fact)
     }
 
+    fn observe(&mut self, event: &Event) {
+        match event.kind {
+            EventKind::Driver(_) => _ = self.driver_changes.insert(event.process, event.time),
+            EventKind::Fact(_) => self.endings.extend(as_ending(event)),
+            _ => {}
+        }
+    }
+
     fn take_until(&mut self, time: Nanos, merged: &mut Vec<Event>) {
         while let Some(mut reading) = self.waiting.pop_front_if(|it| it.finished <= time) {
-            // The ledger takes the first sample after an ending as final. A periodic reading that
-            // began earlier may miss the last allocation, and the ending has requested its own.
-            for (process, ending) in self.endings.drain(..) {
-                if reading.is_periodic && reading.started < ending {
-                    reading.events.retain(|event| {
-                        event.process != process || !matches!(event.kind, EventKind::Sample(_))
-                    });
-                }
+            // The ledger takes the first sample after an ending as final. A reading that began
+            // earlier may miss the last allocation, and the ending has requested its own.
+            for (process, _) in self.endings.drain(..).filter(|it| reading.started < it.1) {
+                let has_raced = self.driver_changes.get(&process) >= Some(&reading.started);
+                reading.events.retain(|event| match event.kind {
+                    _ if event.process != process => true,
+                    EventKind::Sample(Sample::Gpu { .. }) if has_raced => false,
+                    EventKind::Sample(_) => !reading.is_periodic,
+                    _ => true,
+                });
             }
+            self.driver_changes.clear();
             let time = reading.finished;
             merged.extend(reading.events.into_iter().map(|event| Event { time, ..event }));
         }
@@ -89,7 +104,7 @@ fn as_ending(event: &Event) -> Option<(ProcessId, Nanos)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::{Ending, Sample};
+    use crate::model::{DriverChange, Ending};
 
     fn job() -> ProcessId {
         ProcessId::new(7, 1)
@@ -155,5 +170,16 @@ mod tests {
         for reading in [periodic(16, 20), Reading { is_periodic: false, ..periodic(10, 20) }] {
             assert_eq!(merger([reading]).merge(vec![ending(15)], 20), [ending(15), sample(20)]);
         }
+    }
+
+    #[test]
+    fn a_requested_reading_that_spans_an_ending_is_dropped_if_the_driver_was_called_during_it() {
+        let is_kept_after_a_call_at = |time| {
+            let change = EventKind::Driver(DriverChange::Released { handle: 1 });
+            let mut merger = merger([Reading { is_periodic: false, ..periodic(10, 20) }]);
+            let probed = vec![Event::new(time, job(), change), ending(15)];
+            merger.merge(probed, 20).contains(&sample(20))
+        };
+        assert_eq!([9, 12].map(is_kept_after_a_call_at), [true, false]);
     }
 }
