@@ -53,6 +53,10 @@ impl TimeSeries {
         self.peak.map(|(value, _)| value)
     }
 
+    pub(super) fn last_set(&self) -> Option<Nanos> {
+        self.current.map(|_| self.area.2)
+    }
+
     pub(super) fn earlier_peak(&self) -> Option<u64> {
         self.earlier_peak
     }

@@ -102,6 +102,11 @@ impl<'a> Job<'a> {
         self.view.used().series().map(|_| self.view.account.unattributed)
     }
 
+    pub fn is_context_in_doubt(&self) -> bool {
+        let DeviceView { ledger, process, .. } = self.view;
+        process.is_unattributed_in_doubt(self.view.device(), ledger.end_of(process))
+    }
+
     /// What a card loses before the pool and the libraries get any.
     pub fn overhead(&self) -> u64 {
         total([self.context().unwrap_or(0), self.driver_reserved()]).min(UNLIMITED)

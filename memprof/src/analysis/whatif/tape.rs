@@ -112,7 +112,7 @@ impl<'a> Tape<'a> {
         self.job.own_card().room.saturating_sub(self.job.used_by_others())
     }
 
-    /// Why replaying the recorded settings does not reproduce the recording. `None` if it does.
+    /// Why a replay may differ from a rerun. `None` if it reproduces the recording.
     pub fn inexact_because(&self) -> Option<String> {
         let (view, survey) = (&self.job.view, &self.survey);
         let has_no_request = survey.unknown_requests > 0 && survey.conf.is_none();
@@ -139,6 +139,9 @@ impl<'a> Tape<'a> {
                 count(survey.check.agreed),
                 count(survey.requests)
             )
+        } else if self.job.is_context_in_doubt() {
+            "the trace ends while the pool was changing, so the size of the context is uncertain"
+                .into()
         } else {
             return None;
         })

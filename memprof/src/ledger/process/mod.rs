@@ -6,6 +6,7 @@ mod events;
 mod facts;
 mod oom;
 mod state;
+mod unattributed;
 
 pub use self::state::{ProbedLibrary, Process, ThreadStack};
 use super::node_context::NodeContext;

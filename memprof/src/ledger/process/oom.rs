@@ -3,10 +3,7 @@
 use super::state::Process;
 use crate::ledger::node_context::NodeContext;
 use crate::ledger::oom_events::{OomKind, OomRequest};
-use crate::ledger::time_series::TimeSeries;
-use crate::model::{
-    Device, DriverChange, Event, EventKind, Gpu, Nanos, OUT_OF_MEMORY, Owner, Sample,
-};
+use crate::model::{Device, DriverChange, Event, EventKind, OUT_OF_MEMORY, Owner, Sample};
 
 impl Process {
     pub(super) fn track_ooms(&mut self, event: &Event, context: NodeContext) {
@@ -65,17 +62,5 @@ impl Process {
         };
         self.memory.pool(request.device);
         self.incidents.record(request, &self.memory, &context.gpu_snapshots.latest);
-    }
-
-    pub(super) fn apply_used(&mut self, time: Nanos, node: &[Gpu]) {
-        for (ordinal, gpu) in self.gpus(node) {
-            let device = Device::Gpu(ordinal);
-            if let Some(used) = self.usage.gpus.get(&gpu).and_then(TimeSeries::current)
-                && let Some(account) = self.memory.accounts.get_mut(&device)
-            {
-                account.apply_used(used);
-                self.incidents.apply_used(time, device, account.unattributed);
-            }
-        }
     }
 }

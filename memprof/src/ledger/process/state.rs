@@ -52,6 +52,8 @@ pub struct Process {
     /// The process was running during a gap or a loss of events.
     pub(in crate::ledger) has_missed_events: bool,
     pub(in crate::ledger) used_stacks: FxHashSet<StackId>,
+    /// For each device, the time of an unconfirmed sample that may have raced with a driver call.
+    pub(super) raced_samples: BTreeMap<Device, Nanos>,
     pub(super) exit_status: Option<ExitStatus>,
     pub(super) read_failure: Option<ReadFailure>,
     pub(super) fork_filter: Option<ForkFilter>,
@@ -102,6 +104,7 @@ impl Process {
             allocator_config: AllocatorConfig::default(),
             has_missed_events: false,
             used_stacks: FxHashSet::default(),
+            raced_samples: BTreeMap::new(),
             exit_status: None,
             read_failure: None,
             fork_filter: None,

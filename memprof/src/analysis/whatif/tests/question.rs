@@ -6,7 +6,8 @@ use super::*;
 use crate::analysis::whatif::search::first_that_fits;
 use crate::analysis::whatif::survey::MAX_CACHED_OPS;
 use crate::model::{
-    Device, EventKind, Extension, Fact, Library, LossReason, PoolTotals, Request, arbitrary,
+    Device, Ending, EventKind, Extension, Fact, Library, LossReason, PoolTotals, Request, Sample,
+    arbitrary,
 };
 use crate::testing::NCCL;
 use crate::view;
@@ -114,6 +115,29 @@ fn each_failed_self_check_names_its_cause() {
         let reason = reason(change);
         assert!(reason.contains(part), "{reason}");
     }
+}
+
+#[test]
+fn a_last_sample_that_raced_with_the_pool_makes_an_estimate() {
+    fn used(used: Option<u64>) -> EventKind {
+        EventKind::Sample(Sample::Gpu { gpu: 0, used })
+    }
+    let is_exact = |then: fn(&mut Trace)| {
+        let mut trace = job();
+        // The counter was read before the pool grew.
+        trace.temporary(100 * MIB).event(used(Some(300 * MIB)));
+        then(&mut trace);
+        let answer = ask(trace.exit(), &Scenario::default());
+        assert_eq!(answer.exact, answer.overhead_bytes == 300 * MIB);
+        assert!(answer.inexact_because.is_none_or(|it| it.contains("size of the context")));
+        answer.exact
+    };
+    assert!(!is_exact(|_| {}));
+    assert!(!is_exact(|it| _ = it.advance(1).event(used(Some(300 * MIB)))));
+    assert!(!is_exact(|it| _ = it.event(used(None)).advance(3_000_000_000)));
+    assert!(is_exact(|it| _ = it.advance(3_000_000_000).sample()));
+    assert!(is_exact(|it| _ = it.sample().advance(1).temporary(200 * MIB).sample()));
+    assert!(is_exact(|it| _ = it.event(Fact::Ending(Ending::Finalizing)).advance(1).sample()));
 }
 
 #[test]
