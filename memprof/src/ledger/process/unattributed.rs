@@ -19,7 +19,9 @@ impl Process {
                 self.incidents.apply_used(time, device, account.unattributed);
 
                 let Some(last_call) = account.driver.bytes.last_set() else { continue };
-                let is_busy = time.saturating_sub(last_call) < SETTLING_NS;
+                // In teardown, a sample gets here only if no driver call has come before it.
+                let is_busy =
+                    time.saturating_sub(last_call) < SETTLING_NS && self.teardown.since().is_none();
                 // Two samples that both fall short of the traced total agree on nothing.
                 let has_changed = account.unattributed != before || before == 0;
                 // Only agreement at another total confirms, since a kill can cut a call short.
@@ -34,7 +36,6 @@ impl Process {
     }
 
     /// Whether the samples end too soon to confirm one that a driver call may have raced with.
-    /// A sample after `end` was taken while the process was held.
     pub(crate) fn is_unattributed_in_doubt(&self, device: Device, end: Nanos) -> bool {
         let is_unanswered = self.usage.gpus.values().any(|used| used.current().is_none());
         let age = self.raced_samples.get(&device).and_then(|&time| end.checked_sub(time));

@@ -138,6 +138,10 @@ fn a_last_sample_that_raced_with_the_pool_makes_an_estimate() {
     assert!(is_exact(|it| _ = it.advance(3_000_000_000).sample()));
     assert!(is_exact(|it| _ = it.sample().advance(1).temporary(200 * MIB).sample()));
     assert!(is_exact(|it| _ = it.event(Fact::Ending(Ending::Finalizing)).advance(1).sample()));
+    assert!(is_exact(|it| {
+        it.advance(1).sample().advance(1).event(Fact::Ending(Ending::Finalizing));
+        it.advance(1).sample();
+    }));
 }
 
 #[test]
