@@ -9,6 +9,8 @@ const SETTLING_NS: Nanos = 2_000_000_000;
 
 impl Process {
     pub(super) fn apply_used(&mut self, time: Nanos, node: &[Gpu]) {
+        // Teardown defers every sample that follows one of its own driver calls.
+        let can_race = !self.has_torn_down();
         for (ordinal, gpu) in self.gpus(node) {
             let device = Device::Gpu(ordinal);
             if let Some(used) = self.usage.gpus.get(&gpu).and_then(TimeSeries::current)
@@ -19,9 +21,7 @@ impl Process {
                 self.incidents.apply_used(time, device, account.unattributed);
 
                 let Some(last_call) = account.driver.bytes.last_set() else { continue };
-                // In teardown, a sample gets here only if no driver call has come before it.
-                let is_busy =
-                    time.saturating_sub(last_call) < SETTLING_NS && self.teardown.since().is_none();
+                let is_busy = can_race && time.saturating_sub(last_call) < SETTLING_NS;
                 // Two samples that both fall short of the traced total agree on nothing.
                 let has_changed = account.unattributed != before || before == 0;
                 // Only agreement at another total confirms, since a kill can cut a call short.
