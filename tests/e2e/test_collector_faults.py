@@ -148,6 +148,7 @@ def test_the_agent_replaces_a_dead_collector(lab):
     assert [(it["function"], it["live_bytes"]) for it in sites] == [("status", 100 * MIB)] * 2
 
 
+@pytest.mark.full
 def test_counters_go_on_and_health_fails_while_the_collector_is_stopped(lab):
     agent = Agent(lab, "--interval", "0.2")
     job = start_under(agent, lab)

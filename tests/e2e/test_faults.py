@@ -105,6 +105,7 @@ def test_a_stopped_memprof_does_not_hold_the_job_for_ever(lab):
     assert "stalled" in memprof.output
 
 
+@pytest.mark.full
 def test_the_job_stays_held_while_other_collectors_slow_the_attach(lab):
     # Without uprobe_multi, each attach waits for a detach of every other collector.
     env = {"MEMPROF_DISABLE": "uprobe_multi"}

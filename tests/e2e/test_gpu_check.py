@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from support import GPU_CHECK, TORCH, TORCH_PYTHON
 
 SIMULATED = [
@@ -21,12 +23,14 @@ def outcomes(finished):
     return dict(re.findall(r"^([a-z-]+) +(passed|FAILED|not run)", finished.stdout, re.M))
 
 
+@pytest.mark.full
 def test_the_checks_pass_and_one_that_cannot_run_says_so(lab):
     finished = lab.call(*TORCH, GPU_CHECK, *SIMULATED, "jax", env={"PYTHONPATH": None})
 
     assert outcomes(finished) == dict.fromkeys(SIMULATED, "passed") | {"jax": "not run"}
 
 
+@pytest.mark.full
 def test_overhead_is_measured_and_a_job_that_dies_is_a_failure(lab):
     """The simulated GPU has no graphs, and the ratio of its host-bound steps means nothing."""
     finished = lab.call(*TORCH, GPU_CHECK, "overhead", "graphs", code=1)

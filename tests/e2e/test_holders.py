@@ -81,7 +81,9 @@ def test_each_kind_of_holder_is_named_and_deleting_it_frees_what_was_said(lab, b
     assert model["freed_bytes"] + others == own
 
 
-@pytest.mark.parametrize("build", ["3.11", *CPU_TORCHES])
+@pytest.mark.parametrize(
+    "build", ["3.11", *[pytest.param(it, marks=pytest.mark.full) for it in CPU_TORCHES]]
+)
 def test_a_stale_pointer_in_uninitialized_memory_holds_nothing(lab, build):
     lab.call("cc", "-O2", "-shared", "-fPIC", "-o", "stale.so", JOBS / "stale_pointers.c")
     env = {"LD_PRELOAD": lab.dir / "stale.so", "PYTHONMALLOC": "malloc", "GLOO_SOCKET_IFNAME": "lo"}
@@ -102,7 +104,9 @@ def test_a_torchscript_module_holds_its_weights(lab):
     assert held_by(lab, job, "cpu")["scripted._c"]["bytes"] == MIB
 
 
-def test_every_dump_of_a_running_job_names_the_containers_that_grow(lab):
+# A faster job has more tensors for each later dump to walk.
+@pytest.mark.parametrize("pause", ["0.04", pytest.param("0.01", marks=pytest.mark.full)])
+def test_every_dump_of_a_running_job_names_the_containers_that_grow(lab, pause):
     job = lab.start_paused(
         *lab.torch("""
         import collections, itertools, os, time, torch
@@ -121,10 +125,11 @@ def test_every_dump_of_a_running_job_names_the_containers_that_grow(lab):
                 queue.append(output.detach()[:3].clone())
                 if step == 20:
                     os.write(1, b"PAUSED\\n")
-                time.sleep(0.01)
+                time.sleep(float(os.environ["PAUSE"]))
 
         train()
-        """)
+        """),
+        env={"PAUSE": pause},
     )
     shapes = {"outputs[*]": [1, 64], "by_step[*]": [2, 64], "queue[*]": [3, 64]}
     counts = dict.fromkeys(shapes, 0)
