@@ -124,8 +124,8 @@ impl Collector {
             CollectorMessage::Events { events, complete_until } => {
                 for event in &events {
                     match event.as_fact() {
-                        Some(Fact::Process { command, .. }) => {
-                            sampler.add_process(event.process, command.clone())
+                        Some(Fact::Process { parent, command }) => {
+                            sampler.add_process(event.process, *parent, command.clone())
                         }
                         Some(
                             Fact::Frame { id, .. }

@@ -13,6 +13,8 @@ const OOM_KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Lifecycle {
+    /// The parent that the collector saw, which may have died before the first sample.
+    pub traced_parent: Option<u32>,
     identity: Option<Identity>,
     cgroup: Option<MemoryCgroup>,
     cgroup_kill_time: Option<Instant>,
@@ -42,6 +44,10 @@ impl Lifecycle {
         if self.cgroup.as_mut().is_some_and(MemoryCgroup::has_new_oom_kill) {
             self.cgroup_kill_time = Some(Instant::now());
         }
+        // Only a plain fork counts: a container runtime clones siblings, which go on to exec.
+        if stat.is_fork && self.traced_parent.is_some_and(|parent| parent != stat.parent) {
+            self.orphan.mark_orphan();
+        }
         let activity = CpuActivity { time: stat.cpu_time, is_on_cpu: stat.is_on_cpu };
         self.orphan.update(stat.parent, || process::is_adopted(stat), activity, Instant::now())
     }
@@ -58,5 +64,28 @@ impl Lifecycle {
         was_killed.then(|| Fact::OomKilled {
             limit: self.cgroup.as_ref().and_then(|cgroup| cgroup.limit),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether a process whose parent is this one is an orphan, once the collector names a parent.
+    fn is_orphan(traced_parent: u32, is_fork: bool) -> bool {
+        let mut stat = process::stat(std::process::id()).unwrap();
+        (stat.parent, stat.is_fork) = (stat.id.pid(), is_fork);
+        let mut lifecycle = Lifecycle::default();
+        assert_eq!(lifecycle.observe(&stat), None);
+        lifecycle.traced_parent = Some(traced_parent);
+        matches!(lifecycle.observe(&stat), Some(Fact::Orphan { .. }))
+    }
+
+    #[test]
+    fn a_fork_whose_parent_died_before_the_first_sample_is_an_orphan() {
+        let own = std::process::id();
+        assert!(is_orphan(own + 1, true));
+        assert!(!is_orphan(own, true));
+        assert!(!is_orphan(own + 1, false));
     }
 }

@@ -46,7 +46,7 @@ pub struct Reading {
 }
 
 enum SamplerCommand {
-    AddProcess(ProcessId, Vec<String>),
+    AddProcess(ProcessId, Option<u32>, Vec<String>),
     SampleSoon,
     ReadPools(bool),
     SampleNow(ProcessId, SampleReason, Sender<()>),
@@ -88,8 +88,8 @@ impl Sampler {
     }
 
     /// Samples a process that the probes found.
-    pub fn add_process(&self, process: ProcessId, command: Vec<String>) {
-        self.send(SamplerCommand::AddProcess(process, command));
+    pub fn add_process(&self, process: ProcessId, parent: Option<u32>, command: Vec<String>) {
+        self.send(SamplerCommand::AddProcess(process, parent, command));
     }
 
     /// Brings the next sample forward, because a driver call has changed memory use.
@@ -151,8 +151,9 @@ impl Poller {
             let mut due = last + interval;
             while let Some(wait) = due.checked_duration_since(Instant::now()) {
                 match commands.recv_timeout(wait) {
-                    Ok(SamplerCommand::AddProcess(process, command)) => {
-                        self.processes.add_process(process, command);
+                    Ok(SamplerCommand::AddProcess(process, parent, command)) => {
+                        self.processes.add_process(process, command).lifecycle.traced_parent =
+                            parent;
                         due = due.min(last + MIN_SAMPLE_INTERVAL);
                     }
                     Ok(SamplerCommand::SampleSoon) => due = due.min(last + MIN_SAMPLE_INTERVAL),

@@ -26,6 +26,11 @@ pub struct OrphanDetector {
 }
 
 impl OrphanDetector {
+    /// The next update reports the process, whatever its parent.
+    pub fn mark_orphan(&mut self) {
+        self.is_orphan = true;
+    }
+
     /// Returns a fact when the process is orphaned, and each time that an orphan starts or stops
     /// working. `was_adopted` decides at the first call, when no earlier parent is known.
     pub fn update(

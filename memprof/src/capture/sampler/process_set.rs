@@ -1,5 +1,6 @@
 //! Keeps the set of sampled processes up to date.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::sampled_process::SampledProcess;
@@ -35,11 +36,13 @@ impl ProcessSet {
     }
 
     /// `command` is the command line that the trace already has for the process, if any.
-    pub fn add_process(&mut self, id: ProcessId, command: Vec<String>) {
-        if self.by_pid.get(&id.pid()).is_none_or(|sampled| sampled.id != id) {
-            let is_traced_from_start = matches!(self.target, Target::Command { .. });
-            self.by_pid.insert(id.pid(), SampledProcess::new(id, command, is_traced_from_start));
+    pub fn add_process(&mut self, id: ProcessId, command: Vec<String>) -> &mut SampledProcess {
+        let is_traced_from_start = matches!(self.target, Target::Command { .. });
+        match self.by_pid.entry(id.pid()) {
+            Entry::Occupied(known) if known.get().id == id => known,
+            entry => entry.insert_entry(SampledProcess::new(id, command, is_traced_from_start)),
         }
+        .into_mut()
     }
 
     pub fn update(&mut self, usage: &UsageByGpu, events: &mut Vec<Event>) {
