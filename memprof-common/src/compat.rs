@@ -7,6 +7,9 @@ impl crate::Cookie {
     pub const MOST_ATTACHMENTS: u32 = Self::MAX_ATTACHMENTS;
 }
 
+#[deprecated = "memprof no longer signals a job"]
+pub const HOLD_SIGNAL: i32 = 17;
+
 pub mod python {
     #[deprecated = "renamed to `MAX_FRAMES`"]
     pub const MOST_FRAMES: usize = crate::python::MAX_FRAMES;

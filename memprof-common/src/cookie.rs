@@ -25,7 +25,13 @@ impl Cookie {
         )
     }
 
-    /// The id of the attachment: one file's probes, in one process or on the whole node.
+    /// A cookie of the preloaded library, with the row of the probe that its hook stands for.
+    pub const fn for_probe(self, probe: u8) -> Self {
+        Self(self.0 & ((1 << ATTACHMENT_SHIFT) - (1 << FLAGS_SHIFT)) | probe as u64)
+    }
+
+    /// The id of the attachment: one file's probes, in one process or on the whole node. It is 0
+    /// for the preloaded library.
     pub const fn attachment(self) -> u32 {
         (self.0 >> ATTACHMENT_SHIFT) as u32
     }
@@ -59,7 +65,7 @@ impl Flags {
     pub const NONE: Self = Self(0);
     /// Wake the collector at once.
     pub const WAKE: Self = Self(1);
-    /// Stop the thread with [`HOLD_SIGNAL`](crate::HOLD_SIGNAL).
+    /// Pause the thread until the collector has caught up. Only the preloaded library can.
     pub const HOLD: Self = Self(1 << 1);
     /// Ignore every hit but a process's first.
     pub const ONCE: Self = Self(1 << 2);
@@ -88,6 +94,10 @@ impl Flags {
     /// Send the second argument as a [`StringArgument`](crate::StringArgument).
     pub const STRING_ARGUMENT: Self = Self(1 << 13);
 
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
     pub const fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
@@ -104,6 +114,11 @@ pub enum StringType {
     String,
     /// `const std::optional<std::string> &`, in the C++11 ABI.
     Optional,
+}
+
+impl StringType {
+    /// `std::optional<std::string>::_M_engaged`, which follows the string (libstdc++'s `<optional>`).
+    pub const OPTIONAL_ENGAGED: u64 = 32;
 }
 
 /// A word in the caller's memory, at `offset` bytes from where argument `argument` points.

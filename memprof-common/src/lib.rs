@@ -1,25 +1,25 @@
-//! What the kernel programs and the collector share: the records of the ring buffer, the cookie
-//! that tells a program what to do at a probe, and the reasons for which a record can be lost.
+//! What the kernel programs, the preloaded library and the collector share: the records of the ring
+//! buffers, the cookie that says what to do at a probe, and the walk over Python's frames.
 
 #![no_std]
 
 pub mod block;
 mod compat;
 mod cookie;
+pub mod offsets;
+#[cfg(not(target_arch = "bpf"))]
+pub mod preload;
 pub mod python;
 mod record;
 
+#[doc(hidden)]
+#[expect(deprecated, reason = "it is a released name")]
+pub use compat::HOLD_SIGNAL;
 pub use cookie::{Cookie, ExtraRead, Flags, StringType};
 pub use record::{
     Header, Hit, ModuleStack, Name, NativePage, PythonCode, PythonLineTable, PythonStack, Return,
     StringArgument,
 };
-
-/// `SIGCHLD` (`asm/signal.h`, x86-64), which stops a thread so that `memprof run` can attach probes.
-///
-/// A process ignores it by default, so it is harmless if memprof has died, and the kernel never
-/// sends a real one with the code `SI_KERNEL`, so the ptracer can tell the two apart.
-pub const HOLD_SIGNAL: i32 = 17;
 
 /// Why a probe hit left no record. Each is an index into the `LOSSES` map.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,5 +1,5 @@
 //! Reads a CPython thread's stack out of its process's memory, whoever does the reading: the
-//! kernel programs at an allocation, or the collector.
+//! kernel programs or the preloaded library at an allocation, or the collector.
 //!
 //! The code is written for the eBPF verifier: each loop has a fixed bound, each index is masked, and
 //! faults are combined instead of branched on.
@@ -67,6 +67,20 @@ const STATE_ASCII_SHIFT: u32 = 6;
 pub trait Memory {
     /// Returns 0, or a fault's code and leaves zeros.
     fn read(&self, address: u64, into: &mut [u8]) -> i64;
+
+    /// Whether a read is a plain load, so that copying a page of frames at once would only cost time.
+    #[inline(always)]
+    fn is_own(&self) -> bool {
+        false
+    }
+
+    /// That load, of a frame's field.
+    #[inline(always)]
+    fn own_word(&self, address: u64) -> u64 {
+        let mut word = 0_u64;
+        self.read(address, bytemuck::bytes_of_mut(&mut word));
+        word
+    }
 }
 
 /// The struct offsets of one CPython version. Each field is an offset, unless it says otherwise.
@@ -236,6 +250,15 @@ pub fn walk(
     walk_with(memory, layout, current, seed, buffer, stack, |_, _| {})
 }
 
+/// The frame that a thread is running, or 0. `current` is as for [`walk`].
+#[inline(always)]
+pub fn innermost_frame(memory: &impl Memory, layout: &Layout, current: u64) -> u64 {
+    match layout.minor_version {
+        11 | 12 => word(memory, current.wrapping_add(layout.c_frame_frame.into()), &mut 0),
+        _ => current,
+    }
+}
+
 /// The first argument of the function that runs in `frame`, or 0.
 #[inline(always)]
 pub fn first_argument(memory: &impl Memory, layout: &Layout, frame: u64) -> u64 {
@@ -253,23 +276,20 @@ pub fn walk_with(
     stack: &mut Frames,
     mut on_frame: impl FnMut(u64, u64),
 ) -> u64 {
-    let mut frame = current;
-    if matches!(layout.minor_version, 11 | 12) {
-        frame = word(memory, frame.wrapping_add(layout.c_frame_frame.into()), &mut 0);
-    }
+    let mut frame = innermost_frame(memory, layout, current);
     let (size, has_data_stack) = (usize::from(layout.frame_size), layout.minor_version >= 11);
     let mut cached = CachedFrames::default();
-    if has_data_stack && frame != 0 {
+    if has_data_stack && frame != 0 && !memory.is_own() {
         cached = CachedFrames::read_up_to(frame, memory, size, buffer);
     }
-    let mut hash = seed;
+    let (mut hash, mut count) = (seed, 0);
     stack.count = 0;
     for _ in 0..MAX_FRAMES {
         if frame == 0 {
             break;
         }
         let mut start = frame.wrapping_sub(cached.page) as usize;
-        if start as u64 > cached.last {
+        if start as u64 > cached.last && !memory.is_own() {
             start = SCRATCH_OFFSET;
             if memory.read(frame, &mut buffer.0[SCRATCH_OFFSET..][..size]) != 0 {
                 break;
@@ -282,13 +302,17 @@ pub fn walk_with(
                 cached = CachedFrames::read_up_to(frame, memory, size, buffer);
             }
         }
-        let field = |offset: u8| buffer.word(start + usize::from(offset));
+        let at = frame;
+        let field = |offset: u8| match memory.is_own() {
+            true => memory.own_word(at + u64::from(offset & !7)),
+            false => buffer.word(start + usize::from(offset)),
+        };
         let (code, instruction) =
             (field(layout.frame_code) & !PY_TAG_BITS, field(layout.frame_instruction));
         on_frame(frame, code);
         frame = field(layout.frame_previous);
         let instruction = match has_data_stack {
-            true if buffer.byte(start + usize::from(layout.frame_owner))
+            true if (field(layout.frame_owner) >> (layout.frame_owner % 8 * 8)) as u8
                 >= MIN_ENTRY_FRAME_OWNER =>
             {
                 continue;
@@ -296,9 +320,17 @@ pub fn walk_with(
             true => instruction,
             false => instruction & F_LASTI_MASK,
         };
-        stack.push(Frame { code, instruction });
+        if memory.is_own() {
+            stack.frames[count.min(MAX_FRAMES - 1)] = Frame { code, instruction };
+            count += 1;
+        } else {
+            stack.push(Frame { code, instruction });
+        }
         // The inner `mix` does not depend on `hash`, so the CPU can overlap the two.
         hash = mix(hash, mix(0, code) ^ instruction);
+    }
+    if memory.is_own() {
+        stack.count = count as u32;
     }
     stack.is_cut = u32::from(frame != 0);
     mix(hash, stack.is_cut.into())

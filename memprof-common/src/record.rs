@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Cookie, python};
+use crate::{Cookie, Flags, python};
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -12,7 +12,7 @@ pub struct Header {
     pub cookie: Cookie,
     /// The PID in the collector's namespace; 0 if the process has none there.
     pub pid: u32,
-    /// The thread id in the root PID namespace, so unique on the node.
+    /// The thread id in the collector's PID namespace, or else in the root one.
     pub thread: u32,
     /// Where the probe sits in the process.
     pub address: u64,
@@ -130,6 +130,12 @@ pub struct NativePage {
 
 impl NativePage {
     pub const SIZE: usize = 4096;
+
+    /// How many pages a hit copies at most. Under Python's frames, a frequent one needs only the top.
+    #[inline(always)]
+    pub const fn limit(cookie: Cookie, has_interpreter: bool) -> u64 {
+        if cookie.has(Flags::FREQUENT) && has_interpreter { 2 } else { 16 }
+    }
 }
 
 const _: () = assert!(

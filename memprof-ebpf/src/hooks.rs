@@ -1,18 +1,15 @@
 //! Entry-only probes. A return probe would break the unwinding of a C++ exception.
 
 use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
-use aya_ebpf::helpers::generated::{bpf_probe_read_user_str, bpf_send_signal_thread};
+use aya_ebpf::helpers::generated::bpf_probe_read_user_str;
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_probe_read_user_str_bytes};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::LruHashMap;
 use memprof_common::block::is_gpu_allocation;
-use memprof_common::{Flags, HOLD_SIGNAL, Header, Hit, Loss, Name, StringArgument, StringType};
+use memprof_common::{Flags, Header, Hit, Loss, Name, StringArgument, StringType};
 
 use crate::x86_64::Registers;
 use crate::{block, native, python, ring, user};
-
-/// `std::optional<std::string>::_M_engaged`, which follows the string (libstdc++'s `<optional>`).
-const OPTIONAL_STRING_ENGAGED: u64 = 32;
 
 /// The records already sent, by attachment and process, then by an object's or a probe's address.
 #[map]
@@ -62,10 +59,6 @@ pub fn hit(registers: Registers) {
         native::send_stack(registers, &hit.header);
     }
     ring::send(&hit, cookie);
-    if cookie.has(Flags::HOLD) {
-        // SAFETY: the helper takes a plain number.
-        unsafe { bpf_send_signal_thread(HOLD_SIGNAL as u32) };
-    }
 }
 
 #[inline(always)]
@@ -97,8 +90,8 @@ fn send_name(header: &Header, object: u64) -> bool {
 #[inline(never)]
 fn send_string(registers: Registers, header: &Header, argument: u64) {
     let is = |kind: StringType| header.cookie.parameter() == kind as u16;
-    let is_none =
-        is(StringType::Optional) && user::read::<u8>(argument + OPTIONAL_STRING_ENGAGED) == Some(0);
+    let is_none = is(StringType::Optional)
+        && user::read::<u8>(argument + StringType::OPTIONAL_ENGAGED) == Some(0);
     let Some(mut entry) = ring::RING.reserve::<StringArgument>(0) else {
         return ring::count(Loss::RingFull);
     };

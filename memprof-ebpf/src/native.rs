@@ -3,22 +3,17 @@
 
 use aya_ebpf::bindings::BPF_RB_NO_WAKEUP;
 use memprof_common::python::Memory as _;
-use memprof_common::{Flags, Header, NativePage};
+use memprof_common::{Header, NativePage};
 
 use crate::user::UserMemory;
 use crate::x86_64::Registers;
 use crate::{python, ring};
 
-const MAX_PAGES: u64 = 16;
-/// The limit at a [`Flags::FREQUENT`] probe in a Python process.
-const MAX_FREQUENT_PAGES: u64 = 2;
-
 #[inline(never)]
 pub fn send_stack(registers: Registers, header: &Header) {
     let Some(wakeup) = ring::wakeup_for_stack() else { return };
-    let is_frequent = header.cookie.has(Flags::FREQUENT) && python::has_interpreter(header.pid);
     let first_page = registers.stack_pointer() & !(NativePage::SIZE as u64 - 1);
-    for index in 0..if is_frequent { MAX_FREQUENT_PAGES } else { MAX_PAGES } {
+    for index in 0..NativePage::limit(header.cookie, python::has_interpreter(header.pid)) {
         let Some(mut entry) = ring::RING.reserve::<NativePage>(0) else { return };
         // SAFETY: the record is ours until it is submitted, and all of it is written here.
         let page = unsafe { entry.assume_init_mut() };

@@ -32,21 +32,18 @@ pub fn now() -> u64 {
 #[inline(always)]
 pub fn header(registers: Registers, cookie: Cookie) -> Header {
     let ids = bpf_get_current_pid_tgid();
-    let pid = match SETTINGS.get(0) {
-        Some(settings) if settings.namespace_inode != 0 => pid_in_namespace(settings),
-        _ => (ids >> 32) as u32,
+    let (pid, thread) = match SETTINGS.get(0) {
+        Some(settings) if settings.namespace_inode != 0 => {
+            let own = ids_in_namespace(settings);
+            (own.tgid, if own.pid == 0 { ids as u32 } else { own.pid })
+        }
+        _ => ((ids >> 32) as u32, ids as u32),
     };
-    Header {
-        time: now(),
-        cookie,
-        pid,
-        thread: ids as u32,
-        address: registers.instruction_pointer(),
-    }
+    Header { time: now(), cookie, pid, thread, address: registers.instruction_pointer() }
 }
 
 #[inline(always)]
-fn pid_in_namespace(settings: &Settings) -> u32 {
+fn ids_in_namespace(settings: &Settings) -> bpf_pidns_info {
     let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
     let size = size_of_val(&ids) as u32;
     // SAFETY: `ids` has the size given. On failure the helper zeroes it.
@@ -58,7 +55,7 @@ fn pid_in_namespace(settings: &Settings) -> u32 {
             size,
         )
     };
-    ids.tgid
+    ids
 }
 
 /// Never waits. Waking the collector would double a hit's overhead, so it polls unless the

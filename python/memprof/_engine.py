@@ -69,11 +69,29 @@ class Engine:
         return MemprofError(f"memprof has stopped: {log.decode(errors='replace') or 'it ended'}")
 
 
+def load_hooks(path: str, config: str) -> None:
+    """Hooks PyTorch's allocator in this process, now or once it is imported."""
+    # Only a global library is told of later ones. Keeping the GIL keeps imports out meanwhile.
+    with contextlib.suppress(OSError):
+        ctypes.PyDLL(path, ctypes.RTLD_GLOBAL).memprof_attach(config.encode())
+
+
 def _allow_ptrace_by_children() -> None:
     """Yama lets only ancestors read a process. Naming it as its own ptracer adds its children."""
     with contextlib.suppress(OSError, AttributeError):
-        arguments = map(ctypes.c_ulong, [os.getpid(), 0, 0, 0])
+        arguments = map(ctypes.c_ulong, [_launcher() or os.getpid(), 0, 0, 0])
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, *arguments)
+
+
+def _launcher() -> int | None:
+    """The `memprof run` above this process. It has to stay the ptracer, which also covers us."""
+    with contextlib.suppress(OSError, ValueError, LookupError):
+        launcher, pid = int(os.environ["MEMPROF_PRELOAD"].split(",")[2]), os.getpid()
+        while pid not in (0, launcher):
+            with open(f"/proc/{pid}/stat", "rb") as stat:
+                pid = int(stat.read().rpartition(b")")[2].split()[1])
+        return pid
+    return None
 
 
 def _shut_down(child: subprocess.Popen[bytes], log: IO[bytes], owner_pid: int) -> None:

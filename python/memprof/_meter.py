@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _devices
-from ._engine import Engine
+from ._engine import Engine, load_hooks
 
 _SAMPLING_INTERVAL_SECONDS = 0.02
 _shared: weakref.WeakValueDictionary[tuple[int, bool], Meter] = weakref.WeakValueDictionary()
@@ -82,6 +82,9 @@ class Meter:
     def read(self) -> Reading:
         with self._lock:
             response = self.engine.request("read")
+            if library := response.get("library"):
+                load_hooks(**library)
+                response = self.engine.request("read")
             reading = Reading(time.time(), response)
             for window in self._windows:
                 window.extend(reading)

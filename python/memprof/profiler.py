@@ -22,8 +22,8 @@ _Self = TypeVar("_Self", bound="GPUMemoryProfiler")
 
 
 class GPUMemoryProfiler:
-    """With `track_tensors`, and the privilege for probes, every allocation is seen and peaks are
-    exact. The probes stay on for as long as a profiler exists.
+    """With `track_tensors`, every allocation of PyTorch is seen and peaks are exact. TensorFlow's
+    need root. The hooks stay on for as long as a profiler exists.
     """
 
     def __init__(

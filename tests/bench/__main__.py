@@ -6,9 +6,11 @@ from pathlib import Path
 
 from support.lab import Lab
 
-from . import fleet, growth, heap, replay, step_time, throughput
+from . import fleet, growth, heap, launched, replay, step_time, throughput
 
 BENCHMARKS = {
+    "run": launched.steps,
+    "spawn": launched.spawns,
     "step": step_time.steps,
     "attach": step_time.attaching,
     "throughput": throughput.one_core,

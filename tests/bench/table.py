@@ -21,6 +21,6 @@ def interval(values):
     return ranked[outside], ranked[-1 - outside]
 
 
-def spread(values):
+def spread(values, digits=2):
     low, high = interval(values)
-    return f"{statistics.median(values):.2f} ({low:.2f} to {high:.2f})"
+    return f"{statistics.median(values):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"

@@ -1,4 +1,4 @@
-"""A hundred million events, as fast as one core makes them: traced, stored, analyzed and drawn."""
+"""A minute of events, as fast as one core makes them: traced, stored, analyzed and drawn."""
 
 import json
 import os
@@ -50,18 +50,18 @@ def peak_kib(pids):
     return sum(int(status_field(pid, "VmHWM")) for pid in pids)
 
 
-def trace_loops(lab, copies, events):
-    """Returns the run time in seconds, and the peak RSS."""
-    loop = f"{lab.compile_tensor_loop()} {events // 2 // copies} & "
+def trace_loops(lab, copies, seconds):
+    """Returns the peak RSS."""
+    loop = f"{lab.compile_tensor_loop()} {10**12} {seconds} & "
     memprof = lab.start_run(
         "sh", "-c", loop * copies + "wait; echo PAUSED; read line", flags=["-q"]
     )
-    start, peak = time.perf_counter(), PeakRss(lab, memprof)
+    peak = PeakRss(lab, memprof)
     memprof.wait_for_pause()
-    seconds, memory = time.perf_counter() - start, peak.finish()
+    memory = peak.finish()
     memprof.resume()
     assert memprof.finish() == 0
-    return seconds, memory
+    return memory
 
 
 def analyze(lab):
@@ -71,7 +71,7 @@ def analyze(lab):
     size, speed = lab.recording.stat().st_size / events, events / seconds / 1e6
     row("events lost", f"{summary['lost_events']} of {events:,}", "0", summary["lost_events"] == 0)
     row("recording", f"{size:.1f} bytes an event", "12", size <= 12)
-    row("analyze", f"{speed:.1f} million a second", "5", speed >= 5)
+    row("analyze", f"{speed:.1f} million a second", "10", speed >= 10)
     row("analyze's memory", f"{memory / MB:.0f} MB", "500", memory <= 500 * MB)
 
 
@@ -91,12 +91,11 @@ def draw(lab):
 
 
 def one_core(lab):
-    _, early = trace_loops(lab, 1, 10**7)
-    seconds, late = trace_loops(lab, 1, 10**8)
-    heading(f"One core allocating flat out, for {seconds:.0f} s")
+    early, late = trace_loops(lab, 1, 6), trace_loops(lab, 1, 60)
+    heading("One core allocating flat out, for 60 s")
     value = f"{early / MB:.0f} MB, then {late / MB:.0f} MB"
     row(
-        "memory at 10 and 100 million events",
+        "memory after 6 s and 60 s",
         value,
         "150, flat",
         late <= min(150 * MB, 1.2 * early),
@@ -121,6 +120,6 @@ def one_core(lab):
 
 
 def eight_processes(lab):
-    seconds, _ = trace_loops(lab, 8, 2 * 10**7)
-    heading(f"Eight processes allocating flat out on {os.cpu_count()} cores, for {seconds:.0f} s")
-    row("events lost", f"{lab.analyze().summary['lost_events']:,} of 20 million")
+    trace_loops(lab, 8, 60)
+    heading(f"Eight processes allocating flat out on {os.cpu_count()} cores, for 60 s")
+    analyze(lab)

@@ -11,9 +11,22 @@ def pytest_sessionstart():
         pytest.exit("these tests attach real probes, so they need root", returncode=1)
 
 
+@pytest.fixture(scope="module", params=["preload", "ebpf"])
+def capture(request):
+    """Runs a test under each capture, which its lab then uses. Other tests have `auto`."""
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["preload", pytest.param("ebpf", marks=pytest.mark.full)])
+def slow_capture(request):
+    """Like `capture`, but leaves eBPF to the full tier."""
+    return request.param
+
+
 @pytest.fixture
-def lab():
-    with new_lab() as lab:
+def lab(request):
+    captures = {"capture", "slow_capture"} & set(request.fixturenames)
+    with new_lab(*map(request.getfixturevalue, captures)) as lab:
         yield lab
 
 

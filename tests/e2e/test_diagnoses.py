@@ -13,6 +13,7 @@ from support import CACHE, JOBS, MIB, TORCH
 from support.faults import FAULTS, RARE_FAULTS
 from support.lab import new_lab
 
+pytestmark = pytest.mark.usefixtures("slow_capture")
 SCRIPTS = JOBS / "diagnosed"
 OOM = "out_of_memory"
 HEALTHY = ["decoding", "replay_memory", "lightning_module", "curriculum", "sweep", "embeddings"]
@@ -27,10 +28,10 @@ def script(name):
     return (SCRIPTS / f"{name.split()[0]}.py").read_text()
 
 
-def diagnose_and_cure(name):
+def diagnose_and_cure(capture, name):
     """Returns the fault's trace, and that of the script with the first finding's fix applied."""
     fault, source = (FAULTS | RARE_FAULTS)[name], script(name)
-    with new_lab() as lab:
+    with new_lab(capture) as lab:
         faulty = run(lab, source, code=int(fault.is_fatal), env=fault.env)
         assert faulty.summary["findings"], "the fault was missed"
         advice = faulty.summary["findings"][0]["advice"]
@@ -41,8 +42,8 @@ def diagnose_and_cure(name):
         return faulty, run(lab, source, env=fault.env)
 
 
-def run_healthy(name):
-    with new_lab() as lab:
+def run_healthy(capture, name):
+    with new_lab(capture) as lab:
         return run(lab, script(name), flags=["--fail-on", "info"])
 
 
@@ -50,8 +51,8 @@ def run_trainer(lab, code=0, env=(), **arguments):
     return run(lab, script("trainer"), json.dumps(arguments), code=code, env=dict(env))
 
 
-def trainer_batch(_):
-    with new_lab() as lab:
+def trainer_batch(capture):
+    with new_lab(capture) as lab:
         failed = run_trainer(lab, code=1, per_device_train_batch_size=48, max_steps=2)
         command = re.search(r"`memprof (whatif .*?)`", failed.summary["findings"][0]["advice"])
         *_, first, second, _, batches = whatif = command[1].split()
@@ -62,23 +63,27 @@ def trainer_batch(_):
         return failed, run_trainer(lab, per_device_train_batch_size=batch, max_steps=2)
 
 
-def trainer_checkpointed(_):
-    with new_lab() as lab:
+def trainer_checkpointed(capture):
+    with new_lab(capture) as lab:
         return run_trainer(lab, code=1, per_device_train_batch_size=48, gradient_checkpointing=True)
 
 
-def trainer_fragmented(_):
+def trainer_fragmented(capture):
     arguments = {"per_device_train_batch_size": 22, "max_steps": 2}
-    with new_lab() as lab:
+    with new_lab(capture) as lab:
         failed = run_trainer(lab, code=1, **arguments)
         setting = re.match(r"Set (\w+)=(\S+)\.", failed.summary["findings"][0]["advice"])
         return failed, setting and run_trainer(lab, env=[setting.groups()], **arguments)
 
 
-def trainer_metrics(_):
-    with new_lab() as lab:
+def trainer_metrics(capture):
+    with new_lab(capture) as lab:
         failed = run_trainer(lab, code=1, max_steps=1, evaluates="logits")
         return failed, run_trainer(lab, max_steps=1, evaluates="argmax")
+
+
+def arguments(parameters):
+    return [parameters[it] for it in ["slow_capture", "name"] if it in parameters]
 
 
 @pytest.fixture(scope="module")
@@ -87,9 +92,7 @@ def started(request):
     marks = [(it, it.get_closest_marker("job")) for it in request.session.items]
     with ThreadPoolExecutor(2) as pool:
         yield {
-            item.nodeid: pool.submit(
-                mark.args[0], getattr(item, "callspec", None) and item.callspec.params["name"]
-            )
+            item.nodeid: pool.submit(mark.args[0], *arguments(item.callspec.params))
             for item, mark in marks
             if mark
         }

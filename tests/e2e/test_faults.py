@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,11 @@ ALLOCATE_IN_BURSTS = """
             cuda.free(cuda.allocate(4096))
         cuda.allocate(MIB)
     """
+
+
+def is_held(pid):
+    futex = "202"
+    return Path(f"/proc/{pid}/syscall").read_text().split()[0] == futex
 
 
 def burst(job):
@@ -66,7 +72,7 @@ def test_a_held_job_goes_on_after_kill_9(lab, victims):
     os.kill(collector, signal.SIGSTOP)
     wait_until(lambda: status_field(collector, "State") == "T", "the collector's stop")
     memprof.resume()
-    wait_until(lambda: status_field(pid, "State") == "t", "the hold")
+    wait_until(lambda: is_held(pid), "the hold")
 
     if victims != "collector":
         memprof.kill()
@@ -84,6 +90,22 @@ def test_a_job_outlives_kill_9_at_any_moment_of_its_start(lab):
         time.sleep(rng.uniform(0, 0.15))
         memprof.finish(signal.SIGKILL)
         assert memprof.output.startswith("done\n")
+
+
+@pytest.mark.parametrize("capture", ["auto", "ebpf"])
+def test_a_hold_ends_even_if_memprof_and_its_collector_are_both_stopped(lab, capture):
+    job = lab.python("pause()\nCuda().allocate(MIB)\nApi('libamdhip64.so.6')\nreport()")
+    memprof = lab.start_run(*job, flags=["--capture", capture])
+    memprof.wait_for_pause()
+    stopped = [memprof.pid, lab.collector_of(memprof)]
+    for pid in stopped:
+        os.kill(pid, signal.SIGSTOP)
+    memprof.resume()
+    memprof.result()
+    for pid in stopped:
+        os.kill(pid, signal.SIGCONT)
+
+    assert memprof.finish() == 0 and "cannot tell" in memprof.output
 
 
 def test_a_stopped_memprof_does_not_hold_the_job_for_ever(lab):

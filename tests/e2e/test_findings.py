@@ -35,6 +35,8 @@ FAULTS = {
     "memory_limit": (OOM, "memory_limit", "memory_limit", "set_per_process_memory_fraction"),
 }
 FATAL = ["fragmentation", "outside_framework", "live_tensors", "oversized_request", "memory_limit"]
+# These are about what other libraries ask of the driver.
+NEED_EBPF = ["idle_context", "cached_by_framework", "outside_framework"]
 NOT_FAULTS = [
     "warm_up_and_optimizer_state",
     "one_step",
@@ -54,6 +56,8 @@ def run_case(lab, name, *arguments, level="tensor", **options):
     lab.call("cc", "-shared", "-fPIC", "-o", "libnccl.so.2", lab.script(nccl, "nccl.c"))
     flags = ["--level", "counters" if name == "growth_in_counters" else level]
     lab.env["GPUSIM_DEVICES"] = 2
+    if name in NEED_EBPF and lab.capture == "preload":
+        lab.capture = "auto"
     return lab.run(*TORCH, CASES, name, *arguments, flags=flags, **options)
 
 
@@ -75,6 +79,7 @@ def assert_allocations_were_seen(trace, name):
         assert expected and seen == expected
 
 
+@pytest.mark.usefixtures("slow_capture")
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_gets_its_kind_cause_and_line(lab, name):
     kind, cause, marker, text = FAULTS[name]
@@ -89,6 +94,7 @@ def test_a_fault_gets_its_kind_cause_and_line(lab, name):
     assert kind in trace.finished.stdout, "`run` ends with the findings"
 
 
+@pytest.mark.usefixtures("slow_capture")
 @pytest.mark.parametrize("name", [*FAULTS, *NOT_FAULTS])
 def test_a_healthy_job_raises_no_warning(lab, name):
     trace = run_case(lab, name, "repaired")
@@ -105,6 +111,7 @@ def test_level_driver_gives_the_same_cause(lab, name):
     assert warnings(trace)[0]["cause"] == FAULTS[name][1]
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_the_forecast_is_the_step_at_which_the_gpu_really_fills(lab):
     source = """
         cuda = Cuda()
@@ -124,6 +131,7 @@ def test_the_forecast_is_the_step_at_which_the_gpu_really_fills(lab):
     ]
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_expandable_segments_are_not_advised_when_they_are_on(lab):
     source = """
         kept = [torch_bytes(6 * MIB) for _ in range(1250)][::3]
@@ -255,6 +263,7 @@ def test_tensorflows_oom_gets_a_post_mortem(lab):
     assert (worst["cause"], worst["site"]["line"]) == ("memory_limit", 4)
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_a_leaking_run_cannot_score_well(lab):
     scores = {}
     for variant in ["repaired", "faulty"]:
@@ -274,6 +283,7 @@ def test_a_short_or_empty_recording_says_what_it_cannot_show(lab):
     assert "cannot tell" in lab.memprof("analyze", lab.recording, "--detect-leaks").stdout
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_the_leak_rate_of_a_line_outside_the_model_is_per_run_of_that_line(lab):
     source = """
         import torch
@@ -303,6 +313,7 @@ def test_an_oom_seen_after_the_job_recovered_is_explained_from_the_peak(lab):
     assert finding["post_mortem"]["allocated_bytes"] == 7000 * MIB
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_the_leak_rate_is_right_for_bursts_and_for_a_second_loop(lab):
     source = """
         import torch
@@ -322,6 +333,7 @@ def test_the_leak_rate_is_right_for_bursts_and_for_a_second_loop(lab):
         assert finding["evidence"]["bytes_per_step"] == pytest.approx(16 * MIB, rel=0.03), name
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_the_forecast_leaves_room_for_a_steps_temporary_memory(lab):
     source = """
         cuda = Cuda()

@@ -85,6 +85,7 @@ def test_the_module_tree_has_the_exact_parameters_and_optimizer_state(lab, mode)
     )
 
 
+@pytest.mark.usefixtures("slow_capture")
 @pytest.mark.parametrize(
     "python", [TORCH_PYTHON, *CPU_TORCHES.values()], ids=["3.11", *CPU_TORCHES]
 )
@@ -137,6 +138,7 @@ def test_a_second_model_is_parameters_and_a_bucket_is_not(lab):
     assert holders["ddp.reducer"] // MIB == 4
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_a_leak_names_its_holder_and_its_site_shows_the_shape(lab):
     source = """
         import torch
@@ -175,6 +177,7 @@ def test_tracking_counters_names_the_holder_that_grew(lab):
     assert trace.device()["heap"]["reason"] == "end"
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_an_oom_names_the_models_that_a_cache_has_kept(lab):
     source = """
         import functools, torch
@@ -195,6 +198,7 @@ def test_an_oom_names_the_models_that_a_cache_has_kept(lab):
     assert oom["post_mortem"]["held_by"][0]["tensors"] == 4 * 14
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_an_oom_names_the_traceback_that_kept_the_first_try(lab):
     source = """
         import code, torch
@@ -242,6 +246,7 @@ def test_a_bundle_names_the_holders_without_their_keys(lab, verb):
         assert b"replies[*]" in contents and b"replies['my" not in contents
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_a_notebook_has_its_outputs_and_its_traceback_named_and_its_cells_as_sites(lab):
     cells = [
         "import gc, torch",

@@ -1,4 +1,4 @@
-"""Debian's kernels in QEMU: older verifiers and, in 6.1, no uprobe_multi."""
+"""Debian's kernels in QEMU: older verifiers, Yama and, in 6.1, no uprobe_multi."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import CACHE, CONTEXT, MEMPROF, PYTHON, SIMULATOR, TESTS
+from support import CACHE, CONTEXT, MEMPROF, PYTHON, SIMULATOR, TESTS, TORCH_DIR
 from support.events import line_of
 from support.lab import Trace, pick
 
@@ -24,6 +24,12 @@ for disabled in "" uretprobe; do
 done
 memprof run -qfo /trace -- /usr/bin/python3 -S /leak.py
 echo "SUMMARY $(memprof analyze /trace --format json | tr -d '\\n')"
+echo 1 > /proc/sys/kernel/yama/ptrace_scope
+mkdir -p /tmp; chmod 1777 /tmp; rm /gpus; export GPUSIM_LEDGER=/tmp/gpus
+echo "nobody:x:65534:65534::/tmp:/bin/sh" > /etc/passwd
+su nobody -c "memprof run -qo /tmp/trace -- sh -c 'tensor_loop 50; /usr/bin/python3 -S /c10.py'"
+echo "YAMA $(cat /proc/sys/kernel/yama/ptrace_scope)"
+echo "SUMMARY $(memprof analyze /tmp/trace --format json | tr -d '\\n')"
 poweroff -f
 """
 
@@ -47,8 +53,9 @@ print(*[vars(module).get("__file__", "") for module in sys.modules.values()])"""
 
 
 def boot(lab, root, series):
-    for directory in ["proc", "sys", "dev"]:
+    for directory in ["proc", "sys", "dev", "etc"]:
         (root / directory).mkdir()
+    root.chmod(0o755)
     (root / "init").write_text(INIT)
     (root / "init").chmod(0o755)
     lab.call("sh", "-c", f"cd {root} && find . | cpio --quiet -o -H newc > ../initramfs")
@@ -67,14 +74,26 @@ def test_every_program_loads_and_a_job_is_traced(lab, series):
     install(root, lab.compile("churn.c"), "/bin/churn")
     for library in ["libcuda.so.1", "libnvidia-ml.so.1"]:
         install(root, SIMULATOR / library, f"/sim/{library}")
+    install(root, lab.compile_tensor_loop(), "/bin/tensor_loop")
+    for library in lab.call("ldd", lab.dir / "tensor_loop").stdout.split():
+        if library.startswith(str(TORCH_DIR)):
+            install(root, library, f"/sim/{Path(library).name}")
     install_python(lab, root)
     shutil.copy(DEMO, root)
+    (root / "c10.py").write_text("import ctypes\nctypes.CDLL('libc10.so')")
     console = boot(lab, root, series)
 
     summaries = [line[8:] for line in console.splitlines() if line.startswith("SUMMARY {")]
-    assert f"KERNEL {series}." in console and len(summaries) == 3, console
-    *native, python = [Trace(json.loads(summary)) for summary in summaries]
+    assert f"KERNEL {series}." in console and len(summaries) == 4, console
+    *native, python, unprivileged = [Trace(json.loads(summary)) for summary in summaries]
     assert python.process()["sites"][0]["line"] == line_of(DEMO, "# The leak.")
+    assert "YAMA 1" in console
+    (job,) = [it for it in unprivileged.summary["processes"] if it["sites"]]
+    assert unprivileged.device("cpu", job["pid"])["allocations"] == 50, console
+    # A walk reads the job's memory, which Yama forbids a sibling such as the collector.
+    (walked,) = [it for it in unprivileged.summary["processes"] if "c10.py" in it["command"][-1]]
+    print(walked)
+    assert walked["heap_error"] is None, console
     for trace in native:
         (job,) = [process for process in trace.summary["processes"] if process["calls"]]
         expected = {"allocations": 50, "frees": 49, "used_bytes": CONTEXT + 4096}

@@ -10,19 +10,16 @@ import pytest
 from PIL import Image
 
 from support import (
-    CACHE,
+    AS_NOBODY,
     DIST,
     INSTALLED,
     INTERPRETERS,
     JOBS,
     MEMPROF,
     MIB,
-    SIMULATOR,
     TENSORFLOW_PYTHON,
-    TESTS,
     TORCH,
     TORCH_PYTHON,
-    TORCH_SIMULATOR,
 )
 from support.lab import wait_until
 
@@ -47,17 +44,7 @@ def install(lab, python, extras=""):
 @pytest.fixture(params=["root", "nobody"])
 def user(request):
     """The command prefix that switches to the user."""
-    needed = [CACHE, TESTS, SIMULATOR, TORCH_SIMULATOR, sys.base_prefix]
-    drop = [
-        "unshare",
-        "--mount",
-        sys.executable,
-        "-I",
-        TESTS / "support/as_nobody.py",
-        *needed,
-        "--",
-    ]
-    return [] if request.param == "root" else drop
+    return [] if request.param == "root" else AS_NOBODY
 
 
 def peak_in(lab, path):

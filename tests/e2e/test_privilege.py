@@ -70,20 +70,21 @@ def test_under_plain_sudo_the_command_is_still_the_users(lab, as_nobody):
     assert lab.recording.stat().st_uid == NOBODY.pw_uid
 
 
-def test_without_root_the_default_level_falls_to_counters(lab, nobody):
+def test_without_root_a_job_without_pytorch_gets_its_counters(lab, nobody):
     job = lab.python("Cuda().allocate(MIB)\npause()")
     memprof = lab.start_paused(*nobody, "./memprof", "run", "-o", lab.recording, "--", *job)
     lab.wait_for_sample(301 * MIB)
     assert memprof.finish() == 0
     trace = lab.analyze()
 
-    assert "need root" in memprof.errors and "--sudo" in memprof.errors
-    assert trace.summary["recordings"][0]["level"] == "counters"
+    report = " ".join(memprof.output.split())
+    assert "without eBPF" in report and "need root" in report and "--sudo" in report
     assert (trace.device()["allocated_bytes"], trace.device()["used_bytes"]) == (None, 301 * MIB)
 
 
-def test_without_root_a_level_asked_for_by_name_is_an_error(lab, as_nobody):
-    finished = as_nobody("./memprof", "run", "--level", "tensor", "--", "touch", "ran", code=1)
+@pytest.mark.parametrize("flag", ["--level=driver", "--capture=ebpf"])
+def test_without_root_what_needs_ebpf_is_an_error(lab, as_nobody, flag):
+    finished = as_nobody("./memprof", "run", flag, "--", "touch", "ran", code=1)
 
     assert "--sudo" in finished.stderr
     assert not (lab.dir / "ran").exists() and not list(lab.dir.glob("*.memprof"))

@@ -9,6 +9,7 @@ TWO_SMALL_GPUS = {"GPUSIM_DEVICES": 2, "GPUSIM_CAPACITY_MIB": 2048}
 REPORT = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
 
 
+@pytest.mark.usefixtures("capture")
 @pytest.mark.parametrize("settings", ["", "expandable_segments:True"])
 def test_every_counter_equals_memory_stats(lab, settings):
     env = TWO_SMALL_GPUS | {"PYTORCH_CUDA_ALLOC_CONF": settings}
@@ -25,6 +26,7 @@ def test_every_counter_equals_memory_stats(lab, settings):
     assert ("cuMemCreate" in trace.calls()) == bool(settings)
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_the_async_backend_is_counted_from_driver_calls(lab):
     source = """
         import models, torch
@@ -43,6 +45,7 @@ def test_the_async_backend_is_counted_from_driver_calls(lab):
     assert trace.device()["allocated_from"] == "driver"
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_devices_chosen_from_python_get_the_nodes_numbers(lab):
     source = """
         import torch
@@ -58,6 +61,7 @@ def test_devices_chosen_from_python_get_the_nodes_numbers(lab):
     assert trace.device("gpu:2")["uuid"] == trace.result["uuid"]
 
 
+@pytest.mark.usefixtures("capture")
 def test_host_tensors_match_in_size_and_address(lab):
     source = """
         import torch
@@ -76,6 +80,7 @@ def test_host_tensors_match_in_size_and_address(lab):
     assert (host["allocations"], host["frees"]) == (7, 2)
 
 
+@pytest.mark.usefixtures("capture")
 def test_forked_workers_are_traced_from_their_first_tensor(lab):
     source = """
         import torch
@@ -94,6 +99,7 @@ def test_forked_workers_are_traced_from_their_first_tensor(lab):
         assert trace.device("cpu", worker["pid"])["allocated_bytes"] == worker["size"]
 
 
+@pytest.mark.usefixtures("slow_capture")
 @pytest.mark.parametrize("level", ["driver", "tensor"])
 def test_a_job_that_catches_gpu_and_host_ooms_survives(lab, level):
     source = """
@@ -144,6 +150,7 @@ def test_level_driver_has_no_probe_in_a_steady_step(lab):
     assert (trace.calls(), trace.summary["lost_events"]) == ({}, 0)
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_a_loop_at_one_cores_full_speed_loses_nothing(lab):
     trace = lab.run(lab.compile_tensor_loop(), 3_000_000)
 
@@ -160,7 +167,8 @@ def test_older_wheels_hooks_are_found_and_rocm_devices_understood(lab, version):
         c10.status("{REPORT}", 0x2000, 512, 1536, 2 * MIB, noise | 0x0001)
         c10.status("{REPORT}", 0x3000, 1024, 1024, 20 * MIB, noise | 0x0106)
         """
-    trace = lab.run(*lab.python(source), env={"GPUSIM_DEVICES": 2})
+    # Only a probe sees a call that goes through none of PyTorch's own pointers.
+    trace = lab.run(*lab.python(source), flags=["--capture", "ebpf"], env={"GPUSIM_DEVICES": 2})
 
     totals = {n: (d["allocated_bytes"], d["reserved_bytes"]) for n, d in trace.devices().items()}
     assert totals == {"gpu:0": (1536, 2 * MIB), "gpu:1": (1024, 20 * MIB), "cpu": (1000, None)}

@@ -48,6 +48,7 @@ def live_blocks(snapshot):
     )
 
 
+@pytest.mark.usefixtures("capture")
 def test_requests_and_setup_match_pytorchs_own(lab):
     source = f"""
         import pickle, random, torch

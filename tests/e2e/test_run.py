@@ -22,14 +22,20 @@ def test_standard_streams_pass_through(lab):
     assert (trace.finished.stdout, trace.finished.stderr) == ("hello\n", "oops\n")
 
 
-def test_the_command_inherits_nothing_of_memprofs(lab):
+def test_the_command_inherits_nothing_of_memprofs_but_its_library(lab):
     command = [
         "sh",
         "-c",
         "grep -E '^Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd; env; ulimit -a",
     ]
 
-    assert lab.run(*command, flags=["--quiet"]).finished.stdout == lab.call(*command).stdout
+    def traced(*flags):
+        return set(lab.run(*command, flags=["--quiet", *flags]).finished.stdout.splitlines())
+
+    plain = set(lab.call(*command).stdout.splitlines())
+
+    assert traced("--capture", "ebpf", "--no-hold") == plain
+    assert {it.split("=")[0] for it in traced() ^ plain} == {"LD_PRELOAD", "MEMPROF_PRELOAD"}
 
 
 @pytest.mark.parametrize(
@@ -86,12 +92,21 @@ def test_the_holds_are_invisible_to_a_sigchld_handler(lab):
     assert trace.result["caught"] == []
 
 
-def test_no_hold_leaves_the_command_free_for_a_debugger(lab):
-    def tracer_pid(*flags):
-        trace = lab.run("grep", "TracerPid", "/proc/self/status", flags=["--quiet", *flags])
-        return int(trace.finished.stdout.split()[1])
+@pytest.mark.parametrize("capture", ["auto", "ebpf"])
+def test_a_debugger_can_attach_and_the_trace_goes_on(lab, capture):
+    job = lab.python("cuda = Cuda()\nreport()\nsys.stdin.readline()\ncuda.allocate(MIB)")
+    memprof = lab.start_run(*job, flags=["--capture", capture])
+    debugger = ["gdb", "-batch", "-nx", "-iex", "set debuginfod enabled off", "-ex", "backtrace"]
 
-    assert tracer_pid("--no-hold") == 0 < tracer_pid()
+    assert "Py_RunMain" in lab.call(*debugger, "-p", memprof.result()["pid"]).stdout
+    assert memprof.finish() == 0 and lab.analyze().device()["allocated_bytes"] == MIB
+
+
+def test_with_no_hold_the_library_still_sees_every_tensor(lab):
+    job = lab.torch("import torch\nkept = torch.empty(MIB // 4, device=0)  # here")
+    (site,) = lab.run(*job, flags=["--capture", "preload", "--no-hold"]).process()["sites"]
+
+    assert site["live_bytes"] == MIB and site["source"].endswith("# here")
 
 
 def test_the_default_name_says_what_and_when_and_is_never_reused(lab):

@@ -11,8 +11,8 @@ STEPS, BATCH_BYTES = 6, 2 * MIB
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("training"))
+def run(tmp_path_factory, capture):
+    lab = Lab(tmp_path_factory.mktemp("training"), capture)
     trace = lab.run(*TORCH, SCRIPT)
     trace.tensors = [
         a for a in allocations(lab) if a["layer"] == "framework" and a["device"] != "Cpu"
@@ -91,6 +91,7 @@ def test_functions_and_ranges_have_their_allocated_and_freed_bytes(run):
     assert pick(functions["to_gpu"], expected) == expected
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_on_the_cpu_with_checkpointing_and_a_backward_that_raises(lab):
     source = """
         import torch
@@ -113,6 +114,7 @@ def test_on_the_cpu_with_checkpointing_and_a_backward_that_raises(lab):
     assert phases["other"]["live_bytes"] >= 12345 > phases["backward"]["live_bytes"] >= 4000
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_a_model_that_is_built_after_a_first_batch_is_still_parameters(lab):
     source = """
         import torch
@@ -131,6 +133,7 @@ def steps_and_phases(trace):
     return training["steps"][1:], {phase["phase"]: phase for phase in training["phases"]}
 
 
+@pytest.mark.usefixtures("slow_capture")
 def test_a_no_grad_loop_is_evaluation_and_a_frozen_teacher_is_not(lab):
     source = """
         import torch

@@ -21,38 +21,30 @@ assert memprof.__version__ == gpumemprof.__version__ == tfmemprof.__version__
 
 import torch  # noqa: E402
 
-device, is_exact, kept = sys.argv[1], os.geteuid() == 0, []
+device, kept = sys.argv[1], []
 is_gpu = device != "cpu"
 
 
-def take(mebibytes, seconds=0.0):
-    tensor = torch.ones(mebibytes * MIB, dtype=torch.uint8, device=device)
-    # A sampled peak has to last.
-    time.sleep(0 if is_exact else seconds)
-    return tensor
-
-
-def near(size, mebibytes):
-    """With no probes the host's metric is the resident memory, which holds more than tensors."""
-    return abs(size - mebibytes * MIB) <= (0 if is_exact or is_gpu else 8 * MIB)
+def take(mebibytes):
+    return torch.ones(mebibytes * MIB, dtype=torch.uint8, device=device)
 
 
 take(400)
 profiler = gpumemprof.GPUMemoryProfiler(track_tensors=True)
 with profiler.profile_context("outer"):
-    take(200, 0.5)
+    take(200)
     with profiler.profile_context("inner"):
-        take(100, 0.5)
+        take(100)
     kept.append(take(40))
 inner, outer = profiler.results
 floor = outer.memory_before.allocated_memory
-assert near(inner.peak_memory_usage() - floor, 100), inner
-assert near(outer.peak_memory_usage() - floor, 200) and near(outer.memory_diff(), 40), outer
-assert inner.peak_is_exact == is_exact
+assert inner.peak_memory_usage() - floor == 100 * MIB, inner
+assert (outer.peak_memory_usage() - floor, outer.memory_diff()) == (200 * MIB, 40 * MIB), outer
+assert inner.peak_is_exact
 assert not is_gpu or torch.cuda.max_memory_allocated() == 400 * MIB, "PyTorch's peak is its own"
 
 result = profiler.profile_function(take, 50)
-assert result.function_name == "take" and near(result.memory_allocated, 50), result
+assert result.function_name == "take" and result.memory_allocated == 50 * MIB, result
 profiler.start_monitoring(0.02)
 for _ in range(12):
     with profiler.profile_context("=leak"):
@@ -60,10 +52,10 @@ for _ in range(12):
     time.sleep(0.25)
 profiler.stop_monitoring()
 summary = profiler.get_summary()
-assert summary["peaks"] == ("exact" if is_exact else "sampled")
+assert summary["peaks"] == "exact"
 assert summary["function_summaries"]["=leak"]["call_count"] == 12 == len(summary["results"]) - 3
 assert summary["average_memory_mb"] < summary["peak_memory_mb"]
-assert near(summary["peak_memory_usage"] - floor, 40 + 12 * 64), summary["peak_memory_usage"]
+assert summary["peak_memory_usage"] - floor == (40 + 12 * 64) * MIB, summary["peak_memory_usage"]
 
 analyzer = gpumemprof.MemoryAnalyzer(profiler)
 (pattern,) = [it for it in analyzer.analyze_memory_patterns() if it.pattern_type == "memory_leak"]

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import sys
+import time
 from ctypes import byref, c_uint64
 
 MIB = 1 << 20
@@ -17,6 +18,15 @@ def report(**values):
 def pause():
     os.write(1, b"PAUSED\n")
     sys.stdin.readline()
+
+
+def median_time(step, seconds):
+    times, end = [], time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    return sorted(times)[len(times) // 2]
 
 
 class Api:

@@ -1,12 +1,10 @@
 """For each line "WORKLOAD RECORDER SECONDS" of its input, reports the median time of a step."""
 
-import statistics
 import sys
-import time
 
 import models
 import torch
-from kit import pause, report
+from kit import median_time, pause, report
 
 # As PyTorch's guide to the recorder has it.
 ENTRIES = 100_000
@@ -41,15 +39,6 @@ def fill_recorder(step):
     enough = requests() + ENTRIES / 3
     while requests() < enough:
         step()
-
-
-def median_time(step, seconds):
-    times = []
-    while sum(times) < seconds:
-        start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 workloads = {"transformer": transformer, "deep": deep, "loop": loop, "cpu": cpu}

@@ -1,6 +1,7 @@
 """Paths and constants for the end-to-end tests. `cargo xtask test` sets the variables."""
 
 import os
+import sys
 from pathlib import Path
 
 
@@ -35,6 +36,10 @@ CPU_TORCHES = {
     version: CACHE / f"cpu-torch/{version}/bin/python"
     for version in ["3.9", "3.10", "3.12", "3.13", "3.14"]
 }
+# A command's prefix, to run it as an ordinary user.
+_NEEDED = [CACHE, TESTS, SIMULATOR, TORCH_SIMULATOR, MEMPROF.parent, sys.base_prefix]
+_SWITCH = [sys.executable, "-I", TESTS / "support/as_nobody.py"]
+AS_NOBODY = ["unshare", "--mount", *_SWITCH, *_NEEDED, "--"]
 
 MIB = 1 << 20
 CONTEXT = 300 * MIB

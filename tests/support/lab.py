@@ -95,7 +95,8 @@ class RunningProcess(subprocess.Popen):
 
 
 class Lab:
-    def __init__(self, directory):
+    def __init__(self, directory, capture="auto"):
+        self.capture = capture
         self.dir = directory
         self.recording = directory / "trace.memprof"
         self.started = []
@@ -183,13 +184,17 @@ class Lab:
 
     def run(self, *command, flags=(), **options):
         """Traces `command` with `memprof run`, which must lose nothing."""
-        finished = self.memprof("run", "-fo", self.recording, *flags, "--", *command, **options)
+        finished = self.call(*self.run_command(flags), *command, **options)
         trace = self.analyze(finished=finished, flags=["--blocks"])
         assert trace.summary["lost_events"] == 0
         return trace
 
     def start_run(self, *command, flags=(), **options):
-        return self.start(MEMPROF, "run", "-fo", self.recording, *flags, "--", *command, **options)
+        return self.start(*self.run_command(flags), *command, **options)
+
+    def run_command(self, flags=()):
+        capture = [] if "--capture" in flags else ["--capture", self.capture]
+        return [MEMPROF, "run", "-fo", self.recording, *capture, *flags, "--"]
 
     def track(self, *flags, verb="track", prefix=(), **options):
         """Starts memprof, and returns once it has attached."""
@@ -222,9 +227,9 @@ class Lab:
 
 
 @contextmanager
-def new_lab():
+def new_lab(capture="auto"):
     # pytest's own directories are closed to the ordinary user whom some tests become.
-    lab = Lab(Path(tempfile.mkdtemp(prefix="memprof-test-")))
+    lab = Lab(Path(tempfile.mkdtemp(prefix="memprof-test-")), capture)
     lab.dir.chmod(0o1777)
     try:
         yield lab

@@ -19,7 +19,9 @@ def record(lab, job, options, name="trace", **env):
     path = lab.dir / f"{name}.memprof"
     command = [*TORCH, JOBS / job, json.dumps(options)]
     env = {"GPUSIM_LEDGER": lab.dir / f"{name}.gpus", **env}
-    finished = lab.call(MEMPROF, "run", "-qfo", path, "--", *command, env=env)
+    finished = lab.call(
+        MEMPROF, "run", "-qfo", path, "--capture", "preload", "--", *command, env=env
+    )
     return path, results_in(finished.stdout)[-1]
 
 

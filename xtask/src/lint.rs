@@ -7,11 +7,32 @@ use crate::{ebpf, workspace};
 
 pub fn run() -> Result<()> {
     workspace::cargo().args(["fmt", "--all", "--check"]).run()?;
-    let everything_else = ["--workspace", "--exclude", "memprof-ebpf", "--all-targets"];
+    let everything_else = [
+        "--workspace",
+        "--exclude",
+        "memprof-ebpf",
+        "--exclude",
+        "memprof-preload",
+        "--all-targets",
+    ];
     workspace::cargo()
         .args(["clippy", "--locked"])
         .args(everything_else)
         .args(["--", "-D", "warnings"])
+        .run()?;
+    // A library without `std` builds only where a panic aborts.
+    workspace::cargo()
+        .args([
+            "clippy",
+            "--locked",
+            "--package",
+            "memprof-preload",
+            "--profile",
+            "preload",
+            "--",
+            "-D",
+            "warnings",
+        ])
         .run()?;
     ebpf::cargo("clippy")?.args(["--", "-D", "warnings"]).run()?;
 

@@ -31,8 +31,8 @@ enum Task {
     },
     /// Benchmark memprof's overhead and throughput against its targets and other profilers
     Bench {
-        /// Benchmarks to run (default: all): step, attach, throughput, eight, agent, recordings,
-        /// growth
+        /// Benchmarks to run (default: all): run, spawn, step, attach, throughput, eight, agent,
+        /// recordings, heap, growth, replay
         names: Vec<String>,
     },
     /// Build the wheel and the tarball

@@ -60,6 +60,7 @@ pub fn run(config: AgentConfig) -> Result<()> {
 
     let flight_recorder = Some(flight_recorder);
     let session = Session::attach(SessionConfig {
+        capture: None,
         target: Target::Node,
         commands: Vec::new(),
         default_level: Level::Driver,

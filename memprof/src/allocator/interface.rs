@@ -44,8 +44,6 @@ pub struct AllocatorHook {
     /// The lowest level that has this hook.
     pub level: Level,
     pub flags: Flags,
-    /// Whether `memprof run` stops the thread here until the pool has been read.
-    pub holds: bool,
     /// Another hook's symbol. A file that defines it does not get this hook.
     pub fallback_for: Option<&'static str>,
 }
@@ -53,13 +51,13 @@ pub struct AllocatorHook {
 impl AllocatorHook {
     /// A hook that fires for each block.
     pub const fn per_block(symbol: &'static str, flags: Flags) -> Self {
-        Self { symbol, level: Level::Tensor, flags, holds: false, fallback_for: None }
+        Self { symbol, level: Level::Tensor, flags, fallback_for: None }
     }
 
     /// A hook that fires when a request fails. That is rare, so it takes both stacks.
     pub const fn oom(symbol: &'static str) -> Self {
         let flags = Flags::PYTHON_STACK.with(Flags::NATIVE_STACK);
-        Self { symbol, level: Level::Driver, flags, holds: false, fallback_for: None }
+        Self { symbol, level: Level::Driver, flags, fallback_for: None }
     }
 }
 

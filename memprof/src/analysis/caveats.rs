@@ -46,6 +46,11 @@ pub(super) fn list(ledger: &Ledger, views: &[DeviceView]) -> Vec<&'static str> {
             "Level counters records no call sites, and no OOMs outside PyTorch's pool or after a process's last reading.",
         ),
         (
+            ledger.lacks_ebpf()
+                && views.iter().any(|it| it.level == Level::Counters && it.account.pool.is_known()),
+            "A process's pool has only counters, and no call sites: it is not PyTorch's, or memprof's library did not load there, as in a container. --sudo traces it with eBPF.",
+        ),
+        (
             ledger.level() == Level::Driver && has_pool,
             "Level driver records no call sites for tensors.",
         ),

@@ -41,7 +41,7 @@ const INHERITED: Reason = Reason {
 };
 const FAILED_UNSEEN: Reason = Reason {
     caveat: "A process failed between two readings of its counters, so a last spike or an OOM may be missing.",
-    cause: "a process failed between two readings of its counters. Record again with --level driver",
+    cause: "a process failed between two readings of its counters. Record again with --level driver or tensor, and --sudo",
 };
 /// The most telling first: damage also counts as lost events.
 const ALL: [Reason; 10] = [
@@ -89,14 +89,20 @@ fn has_unprobed_library(process: &Process) -> bool {
 /// Without probes, an OOM shows only if the allocator is read before the process is gone.
 fn has_failed_unseen(ledger: &Ledger) -> bool {
     let has_oom = ledger.processes().iter().any(|process| process.oom_count() > 0);
+    let is_unprobed = |process: &Process| ledger.level_of(process) == Level::Counters;
     let has_failed = |process: &Process| {
         let is_abnormal = process.exit_status().is_some_and(ExitStatus::is_failure);
         // A job can die before any reading has seen it on a GPU, or has found its framework.
         let is_job = || process.parent.and_then(|pid| ledger.process_with_pid(pid)).is_none();
         let may_use_gpu = process.framework.is_some() || !process.usage.gpus.is_empty();
-        is_abnormal && process.oom_count() == 0 && (may_use_gpu || !has_oom && is_job())
+        // A launcher fails with the process that it started, whose hooks would have shown an OOM.
+        let is_job = || is_job() && !ledger.processes().iter().any(|it| !is_unprobed(it));
+        is_unprobed(process)
+            && is_abnormal
+            && process.oom_count() == 0
+            && (may_use_gpu || !has_oom && is_job())
     };
-    ledger.level() == Level::Counters && ledger.processes().iter().any(has_failed)
+    ledger.processes().iter().any(has_failed)
 }
 
 /// Whether `caveat` is of events that were missed, and not of those that have yet to come.

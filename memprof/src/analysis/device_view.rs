@@ -88,7 +88,7 @@ pub(super) fn device_views<'a>(
     devices.extend(only_sampled.map(|&gpu| (DeviceName::Gpu(gpu), None, empty)));
     devices.sort_by_key(|&(name, ..)| name);
 
-    let level = ledger.level();
+    let level = ledger.level_of(process);
     devices.into_iter().map(move |(name, ordinal, account)| DeviceView {
         ledger,
         process,
@@ -166,9 +166,11 @@ impl<'a> DeviceView<'a> {
             return if is_host {
                 needs_tensor_level
             } else {
-                read_error_or(
-                    "no framework has a pool on this device, and level counters traces no driver calls",
-                )
+                read_error_or(if self.ledger.lacks_ebpf() {
+                    "no framework has a pool on this device, and its driver calls need eBPF; add --sudo"
+                } else {
+                    "no framework has a pool on this device, and level counters traces no driver calls"
+                })
             };
         }
         let unseen = |reason| {

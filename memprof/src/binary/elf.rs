@@ -30,6 +30,7 @@ pub struct Elf<'a> {
     segments: Vec<ProgramHeader64<LittleEndian>>,
     sections: Vec<Section>,
     section_names: usize,
+    has_linker: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,11 +62,20 @@ impl<'a> Elf<'a> {
             .collect();
         let sections = header.section_headers(LE, data)?.to_vec();
         Ok(Self {
+            has_linker: header
+                .program_headers(LE, data)?
+                .iter()
+                .any(|it| it.p_type(LE) == elf::PT_INTERP),
             file,
             segments,
             sections,
             section_names: header.shstrndx(LE, data).unwrap_or(0) as usize,
         })
+    }
+
+    /// For an executable, whether it runs without the dynamic linker.
+    pub(crate) fn is_static(&self) -> bool {
+        !self.has_linker
     }
 
     /// The defined symbols whose names start with one of `prefixes`. PyTorch has half a million,

@@ -1,5 +1,7 @@
 //! Recognizes the libraries that memprof probes or reads.
 
+use memprof_common::preload;
+
 use crate::allocator::{ALLOCATORS, shared_library_stem};
 use crate::model::Library::{self, *};
 
@@ -16,14 +18,29 @@ pub fn library_at(path: &str) -> Option<Library> {
         "libamdhip64" => Hip,
         "libtorch_cpu" => TorchOperators,
         "libpython2" | "libpython3" => Python,
-        "ld" if name.starts_with("ld-") => Loader,
         _ => ALLOCATORS.iter().find(|it| it.hooked_libraries().contains(&stem))?.library(),
     })
+}
+
+/// Whether the file at `path` is memprof's preloaded library.
+pub fn is_preloaded_library(path: &str) -> bool {
+    shared_library_stem(path) == Some(preload::FILE_STEM)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_preloaded_library_holds_the_job_for_each_library_that_allocates() {
+        let hooked = ALLOCATORS.iter().flat_map(|it| it.hooked_libraries());
+        for stem in hooked.chain(&["libcuda", "libcudart", "libamdhip64", "libtorch_cpu"]) {
+            assert!(preload::PROBED_LIBRARIES.contains(stem), "{stem}");
+        }
+        assert!(
+            preload::PROBED_LIBRARIES.iter().all(|it| library_at(&format!("/{it}.so")).is_some())
+        );
+    }
 
     #[test]
     fn libraries_are_recognized_by_name() {
@@ -37,7 +54,6 @@ mod tests {
             ("/usr/bin/python3.11", Some(Python)),
             ("/opt/lib/libpython3.13t.so.1.0", Some(Python)),
             ("/v/python3.11/site.py", None),
-            ("/lib/ld-linux-x86-64.so.2", Some(Loader)),
             ("/usr/bin/ld.bfd", None),
         ] {
             assert_eq!(library_at(path), library, "{path}");

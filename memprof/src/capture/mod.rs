@@ -12,6 +12,7 @@ mod heap;
 mod identity;
 mod launch;
 mod libraries;
+mod library_file;
 mod merge;
 mod pools;
 mod probe_stream;
@@ -38,9 +39,12 @@ use self::heap::HeapWalker;
 pub(crate) use self::heap::{WalkRequest, WalkScope, read_heaps};
 pub use self::identity::identify;
 pub use self::launch::GatedCommand;
+pub(crate) use self::launch::why_not_preloadable;
+pub(crate) use self::library_file::{LibraryUse, install_library};
 use self::merge::Merger;
 use self::probe_stream::{ProbeStream, STALL_SECONDS, Update};
 pub use self::protocol::{Features, Request};
+pub(crate) use self::protocol::{PreloadRequest, UseEbpf};
 pub use self::remote::Collector;
 use self::sampler::{Reading, Sampler};
 pub use self::session_info::describe_session;
@@ -99,7 +103,8 @@ impl Capture {
         collector: Option<Collector>,
     ) -> Result<Self> {
         let (sender, mut readings) = mpsc::channel(MAX_QUEUED_READINGS);
-        let sampler = Sampler::start(target, gpus, interval, clock, collector.is_none(), sender)?;
+        let reads_pools = collector.as_ref().is_none_or(|it| !it.has_ebpf);
+        let sampler = Sampler::start(target, gpus, interval, clock, reads_pools, sender)?;
         // The baseline goes before every probed event: it shows which GPU a running job is on.
         let mut merger = Merger::default();
         if let Ok(Some(baseline)) = tokio::time::timeout(SAMPLER_TIMEOUT, readings.recv()).await {

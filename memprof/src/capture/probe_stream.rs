@@ -12,6 +12,8 @@ use crate::model::{Event, ExitStatus, Nanos};
 
 /// A collector that sends nothing for this many seconds counts as stalled.
 pub const STALL_SECONDS: u32 = 10;
+/// A stopped collector is continued after this many, which is before a hold times out.
+const CONTINUE_SECONDS: u32 = 4;
 const MIN_RESTART_DELAY: Duration = Duration::from_secs(1);
 const MAX_RESTART_DELAY: Duration = Duration::from_secs(60);
 
@@ -106,7 +108,7 @@ impl ProbeStream {
     fn on_silence(&mut self) -> Option<Update> {
         self.next_second = Instant::now() + Duration::from_secs(1);
         self.silent_seconds = self.silent_seconds.saturating_add(1);
-        if self.silent_seconds == STALL_SECONDS / 2 {
+        if self.silent_seconds == CONTINUE_SECONDS {
             self.connection().inspect(|connection| connection.continue_if_holding());
         }
         (self.silent_seconds == STALL_SECONDS + 1).then_some(Update::Stalled)

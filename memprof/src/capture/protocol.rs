@@ -33,11 +33,28 @@ pub struct Features {
     pub return_probes: bool,
 }
 
+/// Asks the collector to serve the preloaded library.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PreloadRequest {
+    /// See [`memprof_common::preload::Config`].
+    pub socket: u64,
+    pub token: u64,
+    pub ebpf: UseEbpf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum UseEbpf {
+    Never,
+    IfAvailable,
+    Required,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum CollectorCommand {
     /// New frames, stacks and ranges are numbered from after `last_id`.
     Start {
         request: Request,
+        preload: Option<PreloadRequest>,
         last_id: u32,
     },
     /// Answers one [`CollectorMessage::SampleNow`].
@@ -53,7 +70,11 @@ pub enum CollectorCommand {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum CollectorMessage {
     /// Probes are attached to all that the target has loaded so far.
-    Ready,
+    Ready {
+        has_ebpf: bool,
+        /// Why there is none, if it was tried.
+        ebpf_error: Option<String>,
+    },
     Failed(String),
     /// Every event up to `complete_until` has now been sent.
     Events {

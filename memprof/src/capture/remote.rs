@@ -17,11 +17,11 @@ use nix::unistd::Pid;
 use tokio::sync::mpsc;
 
 use super::heap::{WalkRequest, WalkScope};
-use super::protocol::{self, CollectorCommand, CollectorMessage, Request};
+use super::protocol::{self, CollectorCommand, CollectorMessage, PreloadRequest, Request};
 use super::sampler::Sampler;
 use super::target::Target;
 use crate::host::exit_status;
-use crate::model::{Event, EventKind, ExitStatus, Fact, Nanos};
+use crate::model::{Event, EventKind, ExitStatus, Fact, Library, Nanos};
 
 /// The queue is short, so that a stalled reader soon shows as a counted loss in the ring buffer.
 const MAX_QUEUED_BATCHES: usize = 8;
@@ -31,12 +31,16 @@ pub struct Collector {
     socket: UnixStream,
     child: Option<Child>,
     pub(super) settings: CollectorSettings,
+    pub(crate) has_ebpf: bool,
+    /// Why it has no eBPF, if that was tried.
+    pub(crate) ebpf_error: Option<String>,
 }
 
 /// What it takes to start the same collector again.
 #[derive(Clone)]
 pub(super) struct CollectorSettings {
     request: Request,
+    preload: Option<PreloadRequest>,
     through_sudo: bool,
     /// The highest id of a frame, a stack or a range so far.
     pub last_id: u32,
@@ -46,7 +50,7 @@ pub(super) struct CollectorConnection {
     /// Closes when the collector exits.
     pub batches: mpsc::Receiver<Batch>,
     socket: UnixStream,
-    /// The collector's PID, if it is memprof's child and holds a command.
+    /// The collector's PID, if it is memprof's child and a command waits for it.
     holder: Option<Pid>,
 }
 
@@ -63,7 +67,15 @@ pub(super) enum Batch {
 
 impl Collector {
     pub fn start(request: Request, through_sudo: bool) -> Result<Self> {
-        Self::launch(CollectorSettings { request, through_sudo, last_id: 0 }, &[])
+        Self::start_with(request, None, through_sudo)
+    }
+
+    pub(crate) fn start_with(
+        request: Request,
+        preload: Option<PreloadRequest>,
+        through_sudo: bool,
+    ) -> Result<Self> {
+        Self::launch(CollectorSettings { request, preload, through_sudo, last_id: 0 }, &[])
     }
 
     /// No one is there to give sudo a password now.
@@ -72,16 +84,18 @@ impl Collector {
     }
 
     fn launch(settings: CollectorSettings, sudo_flags: &[&str]) -> Result<Self> {
-        let CollectorSettings { request, through_sudo, last_id } = settings.clone();
+        let CollectorSettings { request, preload, through_sudo, last_id } = settings.clone();
         let (mut socket, child) = if through_sudo {
             (spawn_through_sudo(sudo_flags)?, None)
         } else {
             spawn().context("cannot start the collector")?
         };
-        let reply = send(&socket, &CollectorCommand::Start { request, last_id })
+        let reply = send(&socket, &CollectorCommand::Start { request, preload, last_id })
             .and_then(|()| protocol::receive(&mut socket));
         let reason = match reply {
-            Ok(CollectorMessage::Ready) => return Ok(Self { socket, child, settings }),
+            Ok(CollectorMessage::Ready { has_ebpf, ebpf_error }) => {
+                return Ok(Self { socket, child, settings, has_ebpf, ebpf_error });
+            }
             Ok(CollectorMessage::Failed(reason)) => Some(reason),
             _ => None,
         };
@@ -132,6 +146,12 @@ impl Collector {
                             | Fact::Stack { id, .. }
                             | Fact::Range { id, .. },
                         ) => *last_id = *id.max(last_id),
+                        Some(Fact::Library { library: Library::Torch, .. }) if !self.has_ebpf => {
+                            sampler.set_hooked(event.process, true)
+                        }
+                        Some(Fact::Exec) if !self.has_ebpf => {
+                            sampler.set_hooked(event.process, false)
+                        }
                         _ => {}
                     }
                 }
@@ -146,13 +166,13 @@ impl Collector {
                 None
             }
             CollectorMessage::Stopped => Some(Batch::Stopped),
-            CollectorMessage::Ready | CollectorMessage::Failed(_) => None,
+            CollectorMessage::Ready { .. } | CollectorMessage::Failed(_) => None,
         }
     }
 }
 
 impl CollectorConnection {
-    /// A collector that has been stopped would hold the command for ever.
+    /// A collector that has been stopped would let the command go on without its probes.
     pub fn continue_if_holding(&self) {
         self.holder.inspect(|&pid| _ = kill(pid, Signal::SIGCONT));
     }

@@ -26,8 +26,8 @@ use log::LevelFilter;
 use crate::capture;
 use crate::files::output;
 use crate::model::Level;
-use crate::session::ProbeConfig;
 use crate::session::diagnose::Tool;
+use crate::session::{ProbeConfig, signal_witness};
 
 /// A GPU memory profiler that attaches to running jobs, with no code change or restart.
 #[derive(Parser)]
@@ -84,7 +84,7 @@ enum Command {
     /// Answer the requests of the Python package
     #[command(hide = true)]
     Serve(serve::Arguments),
-    /// Run the eBPF collector, which is the only part that needs root
+    /// Run the collector, which is the only part that may need root
     #[command(hide = true)]
     Collect {
         #[arg(long)]
@@ -108,6 +108,9 @@ pub fn main() -> ExitCode {
         }
         Some("tfmemprof") => {
             start(arguments, |cli: &legacy::Tfmemprof| cli.verbose, legacy::Tfmemprof::run)
+        }
+        Some(signal_witness::NAME) => {
+            signal_witness::serve().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
         }
         name => {
             if name == Some("gpu-profiler") {

@@ -6,13 +6,14 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use super::options::{BudgetOptions, PipelineOptions, ProbeOptions, RecordingOptions, TextOptions};
+use crate::capture::why_not_preloadable;
 use crate::files::output;
 use crate::model::Level;
 use crate::session::launch::Job;
-use crate::session::{Session, SessionConfig};
+use crate::session::{CaptureMethod, Session, SessionConfig};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -22,7 +23,10 @@ pub struct Arguments {
     recording: RecordingOptions,
     #[command(flatten)]
     text: TextOptions,
-    /// Do not pause the command with ptrace while probes attach. Use this with a debugger; the first allocations may be missed
+    /// How to capture allocations
+    #[arg(long, value_name = "METHOD", default_value = "auto")]
+    capture: Capture,
+    /// Never pause the command. eBPF may then miss its first allocations, and holders may be missing at an OOM or the exit
     #[arg(long)]
     no_hold: bool,
     /// The command to run, and its arguments
@@ -34,24 +38,47 @@ pub struct Arguments {
     budget: BudgetOptions,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Capture {
+    /// A preloaded library for PyTorch, and eBPF for all else where there is the privilege
+    Auto,
+    /// Only eBPF probes, which need root
+    Ebpf,
+    /// Only the preloaded library, which needs no privilege and traces only PyTorch
+    Preload,
+}
+
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Arguments { probes, recording, text, no_hold, command, pipeline, budget } = arguments;
+    let Arguments { probes, recording, text, capture, no_hold, command, pipeline, budget } =
+        arguments;
     recording.destination().check()?;
     // SAFETY: no thread has been started yet.
     let mut job = unsafe { Job::fork(&command) }?;
 
+    let not_preloadable = why_not_preloadable(&command[0]);
     let command: Vec<String> = command.iter().map(|it| it.to_string_lossy().into_owned()).collect();
     let mut session = Session::attach(SessionConfig {
         target: job.target(!no_hold),
         commands: vec![command.clone()],
         default_level: Level::Tensor,
         probes: probes.config(),
+        capture: Some(match capture {
+            Capture::Auto => CaptureMethod::Auto,
+            Capture::Ebpf => CaptureMethod::Ebpf,
+            Capture::Preload => CaptureMethod::Preload,
+        }),
         pipeline: pipeline.config()?,
         interval: recording.interval,
     })?;
+    if let Some(cause) = not_preloadable.filter(|_| session.library.is_some()) {
+        session.add_note(format!(
+            "memprof's library cannot load in {}, since {cause}. Only eBPF probes, where there is the privilege, and counters trace it.",
+            command[0]
+        ));
+    }
     session.record_to(recording.destination().create(&label(&command))?)?;
     session.shows_status = !recording.quiet;
-    if let Err(error) = job.start() {
+    if let Err(error) = job.start(session.library.as_ref()) {
         session.discard();
         return Ok(report_exec_error(&command[0], &error));
     }

@@ -14,7 +14,7 @@ pub struct Arguments {
     /// The process to trace
     #[arg(long)]
     pid: u32,
-    /// How much to trace. Without the privilege for it, only counters are read
+    /// How much to trace. Where that cannot be had, only counters are read
     #[arg(long, value_parser = parse::level())]
     level: Level,
     /// Time between samples of the memory counters

@@ -1,20 +1,14 @@
 //! Recognizes an interpreter by its exported symbols, which even a stripped one has.
 
+use memprof_common::offsets::{
+    self, MINOR_VERSION_SHIFT, TYPE_TP_BASICSIZE, TYPE_TP_DEALLOC, VERSION_SYMBOLS,
+};
 use memprof_common::python::Layout;
 
-use super::offsets;
 use crate::binary::Elf;
 
 pub const TYPE_SYMBOL: &str = "PyCode_Type";
 const RUNTIME_SYMBOL: &str = "_PyRuntime";
-/// From 3.11, `Py_Version` holds the version. The other two first appeared in 3.10 and 3.9.
-const VERSION_SYMBOLS: [&str; 3] = ["Py_Version", "PyAIter_Check", "PyFrame_GetBack"];
-/// The minor version's position in `PY_VERSION_HEX` (`Include/patchlevel.h`).
-const MINOR_VERSION_SHIFT: u32 = 16;
-/// `PyTypeObject.tp_basicsize` (`Include/cpython/object.h`, 3.9 to 3.14).
-const TYPE_TP_BASICSIZE: u64 = 32;
-/// `PyTypeObject.tp_dealloc`, in the same header and versions.
-const TYPE_TP_DEALLOC: u64 = 48;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Build {

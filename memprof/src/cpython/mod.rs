@@ -1,10 +1,9 @@
 //! CPython 3.9 to 3.14 from outside: which build a file is, and what a frame's numbers mean.
-//! The walk itself is in `memprof_common::python`, where the kernel programs share it.
+//! The walk itself is in `memprof_common::python`, where both captures share it.
 
 mod build;
 mod code;
 pub(crate) mod line_table;
-mod offsets;
 mod runtime;
 
 #[doc(hidden)]

@@ -1,7 +1,8 @@
 //! The interpreter's global state: its threads, its garbage collector, and whether it is finalizing.
 
+use memprof_common::offsets::RuntimeOffsets;
+
 use super::Build;
-use super::offsets::RuntimeOffsets;
 use crate::host::ProcessMemory;
 
 const MAX_THREADS: usize = 4096;

@@ -3,10 +3,11 @@
 //! Offsets here are literals from `offsetof`, so that a change to the tables shows.
 
 use bytemuck::Zeroable as _;
+use memprof_common::offsets;
 use memprof_common::python::{self, Buffer, Code, Frames, MAX_FRAMES, Memory};
 use proptest::prelude::*;
 
-use super::{Build, Function, offsets};
+use super::{Build, Function};
 
 const BASE: u64 = 0x10_0000;
 const CODE_TYPE: u64 = 0x7000_0000;

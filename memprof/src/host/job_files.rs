@@ -7,8 +7,10 @@ use std::os::unix::fs::OpenOptionsExt as _;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use procfs::Current as _;
+use rustix::thread::CapabilitySet;
 
 use super::process;
 use crate::model::ProcessId;
@@ -40,8 +42,13 @@ impl JobFiles {
             (fs::read_link(format!("/proc/{pid}/cwd")).ok()?, process::status(pid)?);
         let since_boot =
             Duration::from_millis(id.start().saturating_mul(1000) / procfs::ticks_per_second());
-        let started =
-            SystemTime::now() - procfs::Uptime::current().ok()?.uptime_duration() + since_boot;
+        // gVisor gives no start time.
+        let uptime = if id.start() == 0 {
+            Duration::ZERO
+        } else {
+            procfs::Uptime::current().ok()?.uptime_duration()
+        };
+        let started = SystemTime::now() - uptime + since_boot;
         let groups = status.groups.iter().map(|&group| group as _).collect();
         // The PID may have been reused while these were read.
         process::is_running(id).then_some(Self {
@@ -59,7 +66,23 @@ impl JobFiles {
         let how = OpenHow::new()
             .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
             .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-        reopen_regular(&File::from(openat2(&self.root, &self.working_dir.join(path), how)?))
+        let path = self.working_dir.join(path);
+        reopen_regular(&match openat2(&self.root, &path, how) {
+            // gVisor and Linux before 5.6 lack the call, which a job like memprof itself does not need.
+            Err(Errno::ENOSYS | Errno::EPERM) if self.is_like_ours() => {
+                File::options().read(true).custom_flags(libc::O_PATH).open(path)?
+            }
+            opened => opened?.into(),
+        })
+    }
+
+    /// Whether the job has memprof's own user and root directory.
+    fn is_like_ours(&self) -> bool {
+        let identify = |status: rustix::fs::Stat| (status.st_dev, status.st_ino);
+        let root = rustix::fs::fstat(&self.root).map(identify);
+        nix::unistd::geteuid().as_raw() == self.user
+            && root.is_ok()
+            && root == rustix::fs::stat("/").map(identify)
     }
 
     /// Reads a source file with only the job's privileges, because a job can give its code any file
@@ -86,7 +109,10 @@ impl JobFiles {
     fn use_job_credentials(&self) -> bool {
         /// `setresuid(2)` leaves an id of -1 as it is.
         const UNCHANGED: u32 = u32::MAX;
-        if !nix::unistd::geteuid().is_root() {
+        // In a container, root may lack the capability, and then reads only for its own jobs.
+        let may_switch = rustix::thread::capabilities(None)
+            .is_ok_and(|it| it.effective.contains(CapabilitySet::SETGID));
+        if !may_switch || !nix::unistd::geteuid().is_root() {
             return nix::unistd::geteuid().as_raw() == self.user;
         }
         // SAFETY: the one pointer is to as many groups as are given.

@@ -302,6 +302,7 @@ impl Attribution {
     }
 
     /// Folds half of the live blocks if there are too many. They keep counting under their keys.
+    #[inline]
     pub(super) fn fold_excess(&mut self) {
         #[cfg(not(test))]
         let limit = Self::MAX_LIVE_BLOCKS;
@@ -314,6 +315,7 @@ impl Attribution {
     }
 
     /// Returns the block's size, if the block is known.
+    #[inline]
     pub(super) fn free(&mut self, at: &ChangeContext, key: u64, total: Option<u64>) -> Option<u64> {
         let block = self.blocks.remove(key)?;
         if self.groups[block.group as usize].phase != Phase::BeforeTracing {
@@ -364,6 +366,7 @@ impl Attribution {
         self.record_step(at, 0, total.unwrap_or(self.live));
     }
 
+    #[inline]
     fn record_step(&mut self, at: &ChangeContext, allocated: u64, total: u64) {
         let row = StepRow::new(at.training.step, at.time, allocated, total);
         self.steps.push(row);
@@ -394,6 +397,7 @@ impl Attribution {
     }
 
     /// Makes `total` the peak if it is the highest so far.
+    #[inline]
     pub(super) fn update_peak(&mut self, at: &ChangeContext, total: u64) {
         if total > self.peak {
             (self.peak, self.peak_sequence) = (total, at.sequence);
@@ -401,11 +405,13 @@ impl Attribution {
         }
     }
 
+    #[inline]
     fn before_change(&mut self, at: &ChangeContext, is_rising: bool) {
         let sites = || self.ranking.largest(|site| self.entries[site as usize].1.live);
         self.timeline.before_change(at.time, is_rising, self.live, sites);
     }
 
+    #[inline]
     fn group_index(&mut self, at: &ChangeContext) -> u32 {
         let key = (at.stack, at.phase, at.range_path, at.training.stretch());
         if let Some(&index) = self.group_indices.get(&key) {

@@ -34,7 +34,16 @@ impl<P: Mergeable> Downsampler<P> {
         self.level
     }
 
+    #[inline]
     pub fn push(&mut self, point: P) {
+        match self.points.last_mut() {
+            Some(last) if last.bucket(self.level) >= point.bucket(self.level) => last.merge(point),
+            _ => self.grow(point),
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self, point: P) {
         self.append_or_merge(point);
         // Sparse points may need several doublings before any two share a bucket.
         while self.points.len() > P::MAX_POINTS {

@@ -118,6 +118,7 @@ impl Loops {
 
     /// The outermost jump that the allocating thread has made since `tick`. Code that runs at both
     /// moments is in a loop, and this jump has turned it.
+    #[inline]
     pub(super) fn outermost_since(&self, tick: Tick) -> Option<Jump> {
         let jumps = self.flows.get(&self.thread).map_or(&[][..], |flow| &flow.jumps);
         let since = jumps.get(jumps.partition_point(|&(_, at)| at <= tick));

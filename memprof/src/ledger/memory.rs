@@ -17,6 +17,7 @@ pub(super) struct ProcessMemory {
 }
 
 impl ProcessMemory {
+    #[inline]
     pub fn allocate(
         &mut self,
         at: &ChangeContext,
@@ -36,6 +37,7 @@ impl ProcessMemory {
         }
     }
 
+    #[inline]
     pub fn free(
         &mut self,
         at: &ChangeContext,
@@ -48,6 +50,7 @@ impl ProcessMemory {
         self.pool(device).free(at, address, size, totals);
     }
 
+    #[inline]
     pub fn pool(&mut self, device: Device) -> &mut Pool {
         &mut self.accounts.entry(device).or_default().pool
     }
@@ -206,6 +209,7 @@ impl ProcessMemory {
 
     /// TensorFlow numbers its GPUs in its own way, so the driver allocation under a block decides.
     /// A framework that reports totals names the device that they belong to.
+    #[inline]
     fn locate(&self, named: Device, address: u64, totals: Option<PoolTotals>) -> Device {
         if named == Device::Cpu || totals.is_some() {
             named

@@ -85,8 +85,8 @@ pub use self::usage::Usage;
 #[doc(hidden)]
 pub use crate::compat::ledger::*;
 use crate::model::{
-    Alert, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, Level, LossReason, Nanos,
-    ProcessId, Request, SessionInfo, Thresholds,
+    Alert, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, Level, Library, LossReason,
+    Nanos, ProcessId, Request, SessionInfo, Thresholds, WITHOUT_EBPF,
 };
 
 const MAX_ALERTS: usize = 1000;
@@ -160,6 +160,17 @@ impl Ledger {
         self.session.as_ref().map_or(Level::Counters, |session| session.level)
     }
 
+    /// Whether only the preloaded library traced, which sees nothing but PyTorch.
+    pub(crate) fn lacks_ebpf(&self) -> bool {
+        self.notes.iter().any(|note| note.starts_with(WITHOUT_EBPF))
+    }
+
+    /// The level at which one process was traced.
+    pub(crate) fn level_of(&self, process: &Process) -> Level {
+        let is_hooked = process.libraries.iter().any(|it| it.library == Library::Torch);
+        if is_hooked || !self.lacks_ebpf() { self.level() } else { Level::Counters }
+    }
+
     /// The time that a process's current values refer to.
     pub fn end_of(&self, process: &Process) -> Nanos {
         process.end().unwrap_or(self.duration).max(process.first_seen)
@@ -199,7 +210,8 @@ impl Ledger {
         let gpus = self.session.as_ref().map_or(&[][..], |session| &session.gpus);
         let context = NodeContext {
             gpus,
-            is_unprobed: self.level() == Level::Counters || self.gaps.is_collector_dead(),
+            is_unprobed: self.level_of(&self.processes[position]) == Level::Counters
+                || self.gaps.is_collector_dead(),
             stacks: &self.stacks,
             gpu_snapshots: &self.cards,
         };

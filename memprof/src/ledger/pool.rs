@@ -92,6 +92,7 @@ impl Pool {
         })
     }
 
+    #[inline]
     pub(super) fn allocate(
         &mut self,
         at: &ChangeContext,
@@ -122,6 +123,7 @@ impl Pool {
         self.allocated.allocate(at.time, size);
     }
 
+    #[inline]
     pub(super) fn free(
         &mut self,
         at: &ChangeContext,
@@ -253,6 +255,7 @@ impl Pool {
         self.reserved.subtract(at.time, u64::MAX);
     }
 
+    #[inline]
     fn apply_totals(&mut self, at: &ChangeContext, totals: PoolTotals) {
         self.update_totals_source(TotalsSource::after_report);
         self.allocated.bytes.set(at.time, Some(totals.allocated));

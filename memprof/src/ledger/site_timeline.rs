@@ -50,6 +50,7 @@ impl SiteTimeline {
     }
 
     /// Must precede each change. `sites` runs only at a local peak or after a pause.
+    #[inline]
     pub fn before_change(
         &mut self,
         time: Nanos,

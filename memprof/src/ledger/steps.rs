@@ -30,6 +30,7 @@ impl Mergeable for StepRow {
         u64::from(self.first).div_ceil(1 << level)
     }
 
+    #[inline]
     fn merge(&mut self, later: Self) {
         (self.last, self.end) = (later.last, later.end);
         self.peak = self.peak.max(later.peak);

@@ -74,6 +74,7 @@ impl Teardown {
         }
     }
 
+    #[inline]
     pub fn classify(&mut self, event: &Event, live_blocks: impl FnOnce() -> usize) -> Disposition {
         if matches!(self, Self::Waiting(thread) if *thread == event.thread) {
             self.begin(event.time, event.thread, Ending::Finalizing, live_blocks());

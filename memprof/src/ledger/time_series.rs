@@ -34,6 +34,7 @@ impl Mergeable for Span {
         self.time >> (MIN_SPAN_LOG2 + level)
     }
 
+    #[inline]
     fn merge(&mut self, later: Self) {
         self.highest = self.highest.max(later.highest);
         self.last = later.last;

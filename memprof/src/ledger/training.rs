@@ -169,6 +169,7 @@ impl Training {
     }
 
     /// The phase and the ranges of an allocation.
+    #[inline]
     pub(crate) fn classify(
         &mut self,
         thread: u32,

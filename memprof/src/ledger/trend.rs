@@ -32,6 +32,7 @@ impl Mergeable for TrendPoint {
         self.index >> level
     }
 
+    #[inline]
     fn merge(&mut self, later: Self) {
         let high = self.high.max(later.high);
         if later.floor < self.floor {

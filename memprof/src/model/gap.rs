@@ -6,6 +6,9 @@ use super::Fact;
 /// file format.
 pub(crate) const UNTRACED_ALLOCATIONS: &str = "What it allocates is not traced";
 
+/// The opening of the node's note that only the preloaded library traced. It is part of the file format.
+pub(crate) const WITHOUT_EBPF: &str = "Only PyTorch was traced, without eBPF";
+
 /// A gap is recorded as a note, which its opening words identify. They are part of the file format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]

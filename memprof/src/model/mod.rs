@@ -31,7 +31,7 @@ pub(crate) use extension::torch_release;
 pub use extension::{ExitStatus, Extension, ReadFailure};
 pub use fact::{Ending, Fact, FunctionId, Level, Library, LossReason, Region, SessionInfo};
 pub use gap::Gap;
-pub(crate) use gap::UNTRACED_ALLOCATIONS;
+pub(crate) use gap::{UNTRACED_ALLOCATIONS, WITHOUT_EBPF};
 pub use heap::{
     DeviceHeap, HeapHolder, HeapPath, HeapTensor, HeapWalk, KeptBy, Keys, ModuleGroup, Role,
     RoleBytes, WalkFailure, WalkReason,

@@ -86,6 +86,7 @@ fn flatten_change(change: DriverChange) -> (u8, Fields) {
 }
 
 /// Returns `None` if no event flattens to these values.
+#[inline]
 pub fn rebuild(tag: u8, [a, b, c, d, e]: Fields) -> Option<EventKind> {
     let totals = |allocated, reserved| (tag % 2 == 1).then_some(PoolTotals { allocated, reserved });
     let kind = |number| KINDS.get(usize::try_from(number).ok()?).copied();

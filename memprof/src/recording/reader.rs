@@ -67,12 +67,14 @@ fn play(path: &Path, mode: Mode, mut sink: impl FnMut(&Event)) -> Result<Damage>
     let is_closed = source.is_closed();
     // Decoding takes a third of the time, so it has a core of its own.
     let (sender, batches) = mpsc::sync_channel(MAX_QUEUED_BATCHES);
+    // Batches come back for reuse: each new one would cost its page faults.
+    let (recycle, empty) = mpsc::channel();
     let decode = move || {
-        let mut batch = Vec::new();
+        let mut batch = Vec::<Event>::new();
         let outcome = replay(&source, mode, |event| {
             batch.push(event);
             if batch.len() == BATCH_EVENTS {
-                let _ = sender.send(mem::replace(&mut batch, Vec::with_capacity(BATCH_EVENTS)));
+                let _ = sender.send(mem::replace(&mut batch, empty.try_recv().unwrap_or_default()));
             }
         });
         let _ = sender.send(batch);
@@ -80,7 +82,10 @@ fn play(path: &Path, mode: Mode, mut sink: impl FnMut(&Event)) -> Result<Damage>
     };
     let outcome = thread::scope(|scope| {
         let decoder = scope.spawn(decode);
-        batches.into_iter().for_each(|batch: Vec<Event>| batch.iter().for_each(&mut sink));
+        for mut batch in batches {
+            batch.drain(..).for_each(|event| sink(&event));
+            let _ = recycle.send(batch);
+        }
         decoder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     });
     let outcome = outcome.map_err(|cause| unreadable(path, cause))?;

@@ -19,9 +19,19 @@ pub struct SessionConfig {
     /// The level if `probes` names none. Where it cannot be had, the session records counters.
     pub default_level: Level,
     pub probes: ProbeConfig,
+    /// `None` for processes that will not load the preloaded library.
+    pub capture: Option<CaptureMethod>,
     pub pipeline: PipelineConfig,
     /// The time between samples of the counters.
     pub interval: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CaptureMethod {
+    /// The preloaded library for PyTorch's hooks, and eBPF for all else if it can be had.
+    Auto,
+    Ebpf,
+    Preload,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +108,7 @@ impl SessionConfig {
                 _ => Level::Tensor,
             },
             probes,
+            capture: None,
             pipeline,
             interval,
         })

@@ -2,8 +2,10 @@
 
 use std::ops::ControlFlow;
 
+use nix::sys::signal::Signal;
+
 use super::pipeline::EventPipeline;
-use super::signals::{self, ReceivedSignal};
+use super::signals;
 use crate::capture::Target;
 use crate::model::{Event, ProcessId};
 
@@ -22,8 +24,8 @@ pub trait SessionHandler {
         pipeline.push(events);
     }
 
-    fn on_signal(&mut self, received: &ReceivedSignal) -> ControlFlow<()> {
-        stop_if(signals::TERMINATING.contains(&received.signal))
+    fn on_signal(&mut self, signal: Signal) -> ControlFlow<()> {
+        stop_if(signals::TERMINATING.contains(&signal))
     }
 
     /// Called after the last events, before the recording is closed.

@@ -1,21 +1,22 @@
 //! Launches a command, and traces it from its first instruction to its exit.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::ops::ControlFlow;
 
 use anyhow::{Context as _, Result};
-use nix::sys::signal::{self, Signal};
+use memprof_common::preload::CONFIG_VARIABLE;
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
 use super::handler::{SessionHandler, stop_if};
 use super::pipeline::EventPipeline;
-use super::signals::ReceivedSignal;
+use super::tracers::PreloadedLibrary;
 use crate::capture::{GatedCommand, Target};
 use crate::host::{SudoUser, exit_status};
 use crate::model::{Event, ExitStatus, Extension};
 
-/// A child process for a command. As a handler, it forwards signals and stops at the exit.
+/// A child process for a command. As a handler, it stops at the exit.
 pub struct Job {
     command: GatedCommand,
     status: Option<ExitStatus>,
@@ -42,14 +43,22 @@ impl Job {
         Ok(Self { command, status: None })
     }
 
-    /// With `hold`, the collector pauses the job while it attaches probes.
+    /// With `hold`, the job waits for the collector where that has something to attach or to read.
     pub fn target(&self, hold: bool) -> Target {
         Target::Command { process: self.command.id, hold }
     }
 
     /// An error is that of `exec`.
-    pub fn start(&mut self) -> io::Result<()> {
-        self.command.open()
+    pub fn start(&mut self, library: Option<&PreloadedLibrary>) -> io::Result<()> {
+        let Some(PreloadedLibrary { path, config }) = library else { return self.command.open() };
+        // The job's own libraries keep their places.
+        let earlier = std::env::var_os("LD_PRELOAD").filter(|it| !it.is_empty());
+        let libraries =
+            Vec::from_iter(earlier.into_iter().chain([path.into()])).join(OsStr::new(":"));
+        self.command.open_with(&[
+            ("LD_PRELOAD".into(), libraries),
+            (CONFIG_VARIABLE.into(), config.to_string().into()),
+        ])
     }
 
     /// Waits for the job, and returns its exit code as a shell gives it.
@@ -66,12 +75,8 @@ impl SessionHandler for Job {
         ControlFlow::Continue(())
     }
 
-    fn on_signal(&mut self, received: &ReceivedSignal) -> ControlFlow<()> {
-        let pid = self.command.pid();
-        if should_forward(received, pid) {
-            let _ = signal::kill(pid, received.signal);
-        }
-        self.status = waitpid(pid, libc::WNOHANG);
+    fn on_signal(&mut self, _: Signal) -> ControlFlow<()> {
+        self.status = waitpid(self.command.pid(), libc::WNOHANG);
         stop_if(self.status.is_some())
     }
 
@@ -82,34 +87,10 @@ impl SessionHandler for Job {
     }
 }
 
-/// A terminal's signals reach the job by themselves, except a hang-up for the session leader.
-fn should_forward(received: &ReceivedSignal, job: Pid) -> bool {
-    let job_missed_it = received
-        .sender
-        .map_or(received.signal == Signal::SIGHUP, |sender| sender as i32 != job.as_raw());
-    job_missed_it && !matches!(received.signal, Signal::SIGCHLD | Signal::SIGTSTP)
-}
-
 /// This calls libc, as nix cannot decode a death by a real-time signal.
 fn waitpid(pid: Pid, flags: i32) -> Option<ExitStatus> {
     let mut status = 0;
     // SAFETY: `status` outlives the call.
     let has_ended = unsafe { libc::waitpid(pid.as_raw(), &raw mut status, flags) } > 0;
     has_ended.then(|| exit_status(status))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_job_gets_each_signal_once() {
-        let forwards =
-            |signal, sender| should_forward(&ReceivedSignal { signal, sender }, Pid::from_raw(7));
-        assert!(forwards(Signal::SIGTERM, Some(1)), "a scheduler signals only memprof");
-        assert!(forwards(Signal::SIGHUP, None), "only the session leader gets a hang-up");
-        assert!(!forwards(Signal::SIGINT, None), "Ctrl-C goes to the whole group");
-        assert!(!forwards(Signal::SIGTERM, Some(7)), "the job signalled its own group");
-        assert!(!forwards(Signal::SIGCHLD, Some(8)));
-    }
 }

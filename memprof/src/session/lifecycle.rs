@@ -5,13 +5,13 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context as _, Result, anyhow};
 use nix::sys::signal::Signal;
-use nix::sys::signalfd::SignalFd;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use super::config::{self, SessionConfig};
 use super::handler::SessionHandler;
 use super::pipeline::EventPipeline;
-use super::signals::{self, Signals};
+use super::signals::{self, SignalSource, Signals};
+use super::tracers::{self, PreloadedLibrary, Tracers};
 use crate::analysis::{Detail, Report};
 use crate::capture::{self, Capture, Clock, Collector, Request, Target};
 use crate::files::input;
@@ -27,10 +27,12 @@ const LAST_WALKS_TIMEOUT: Duration = Duration::from_secs(4);
 /// A trace whose probes are attached, and that has yet to run.
 pub struct Session {
     pub shows_status: bool,
+    /// What the target is to load, if anything.
+    pub library: Option<PreloadedLibrary>,
     level: Level,
     pipeline: EventPipeline,
     path: Option<PathBuf>,
-    signals: Option<SignalFd>,
+    signals: Option<SignalSource>,
     target: Target,
     clock: Clock,
     gpus: Gpus,
@@ -52,7 +54,8 @@ pub struct StoppedSession {
 impl Session {
     /// Blocks the signals that the session handles, so call it before any thread starts.
     pub fn attach(config: SessionConfig) -> Result<Self> {
-        let SessionConfig { target, commands, default_level, probes, pipeline, interval } = config;
+        let SessionConfig { target, commands, default_level, probes, capture, pipeline, interval } =
+            config;
         let pipeline = EventPipeline::new(&pipeline, &target, interval)?;
         let (clock, started) = (Clock::start(), SystemTime::now());
         let mut facts = vec![(ProcessId::NODE, Fact::Thresholds(pipeline.ledger.thresholds))];
@@ -66,26 +69,15 @@ impl Session {
             ring_bytes: probes.ring_buffer_bytes,
             features,
         };
-        let through_sudo = probes.sudo && !nix::unistd::geteuid().is_root();
-        let collector = match (wanted > Level::Counters)
-            .then(|| Collector::start(request, through_sudo))
-            .transpose()
-        {
-            Ok(collector) => collector,
-            Err(error) if probes.level.is_some() || probes.sudo => {
-                return Err(error.context(format!("cannot trace at level {wanted}")));
-            }
-            Err(error) => {
-                let text =
-                    format!("Only counters are recorded, so no line can be named: {error:#}.");
-                log::warn!("{text}");
-                facts.push((ProcessId::NODE, Fact::Note { text }));
-                None
-            }
-        };
+        let Tracers { collector, library, notes } = tracers::start(request, probes, capture)?;
+        facts.extend(notes.into_iter().map(|text| (ProcessId::NODE, Fact::Note { text })));
         let level = if collector.is_some() { wanted } else { Level::Counters };
 
-        let (signals, gpus) = (Some(signals::block()?), Gpus::discover());
+        let signals = Some(match target {
+            Target::Command { process, .. } => signals::relay_to(process, &commands.concat())?,
+            _ => SignalSource::Direct(signals::block()?),
+        });
+        let gpus = Gpus::discover();
         facts.insert(
             0,
             (ProcessId::NODE, Fact::Session(capture::describe_session(level, started, &gpus))),
@@ -99,6 +91,7 @@ impl Session {
             pipeline,
             path: None,
             shows_status: false,
+            library,
             target,
             clock,
             gpus,
@@ -115,6 +108,11 @@ impl Session {
 
     pub fn recording_path(&self) -> Option<&Path> {
         self.path.as_deref()
+    }
+
+    /// Adds to the notes on what the trace lacks, before the recording has begun.
+    pub fn add_note(&mut self, text: String) {
+        self.header.push(Event::fact(0, ProcessId::NODE, Fact::Note { text }));
     }
 
     /// For a session on a thread of its own: another thread handles the signals.
@@ -214,7 +212,7 @@ impl StoppedSession {
 async fn event_loop<H: SessionHandler>(
     capture: &mut Capture,
     pipeline: &mut EventPipeline,
-    signals: Option<Signals>,
+    mut signals: Option<Signals>,
     mut status: Option<StatusLine>,
     handler: &mut H,
     duration: Option<Duration>,
@@ -234,12 +232,12 @@ async fn event_loop<H: SessionHandler>(
                 handler.on_events(pipeline, events);
                 handler.on_request(pipeline);
             }
-            Some(received) = async { Some(signals.as_ref()?.next().await) } => {
+            Some(received) = async { Some(signals.as_mut()?.next().await) } => {
                 let received = received?;
-                if handler.on_signal(&received).is_break() {
+                if handler.on_signal(received).is_break() {
                     break;
                 }
-                if received.signal == Signal::SIGTSTP {
+                if received == Signal::SIGTSTP {
                     status.iter_mut().for_each(StatusLine::clear);
                     signals::suspend();
                 }

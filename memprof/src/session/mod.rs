@@ -16,12 +16,16 @@ pub mod node;
 mod pipeline;
 pub mod python_server;
 mod selection;
+mod signal_relay;
+pub mod signal_witness;
 mod signals;
 pub mod telemetry;
 pub mod top;
+mod tracers;
 
 pub use config::{
-    AlertConfig, FlightRecorderConfig, HeapPolicy, PipelineConfig, ProbeConfig, SessionConfig,
+    AlertConfig, CaptureMethod, FlightRecorderConfig, HeapPolicy, PipelineConfig, ProbeConfig,
+    SessionConfig,
 };
 pub use handler::{SessionHandler, UntilExit};
 pub use lifecycle::Session;

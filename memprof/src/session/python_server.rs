@@ -7,16 +7,17 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::sys::signal::Signal;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::config::{PipelineConfig, ProbeConfig, SessionConfig};
+use super::config::{CaptureMethod, PipelineConfig, ProbeConfig, SessionConfig};
 use super::handler::{SessionHandler, stop_if};
 use super::lifecycle::Session;
 use super::pipeline::EventPipeline;
 use super::selection::TargetQuery;
-use super::signals::ReceivedSignal;
+use super::tracers::PreloadedLibrary;
 use crate::analysis::{DeviceName, DeviceTotals, HighWaterMarks, OomCounter, SampleRow};
 use crate::export::legacy::Telemetry;
 use crate::files::output;
@@ -25,7 +26,7 @@ use crate::model::{Device, Event, EventKind, Level, Library, ProcessId};
 
 pub struct ServerConfig {
     pub pid: u32,
-    /// The level to use if there is the privilege for it. Otherwise it is `counters`.
+    /// The level to use if it can be had. Otherwise it is `counters`.
     pub level: Level,
     pub interval: Duration,
     pub pipeline: PipelineConfig,
@@ -34,7 +35,8 @@ pub struct ServerConfig {
 #[derive(Deserialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 enum Request {
-    /// The current figures, and the peaks since the last such request.
+    /// The current figures, and the peaks since the last such request. The first reply also names
+    /// the library that the job is to load.
     Read,
     /// The telemetry events since the last such request.
     Tick { gpu: Option<u8>, is_last: bool },
@@ -50,6 +52,7 @@ struct Server {
     peaks: HighWaterMarks,
     telemetry: Telemetry,
     ooms: OomCounter,
+    library: Option<PreloadedLibrary>,
 }
 
 pub fn run(config: ServerConfig) -> Result<()> {
@@ -57,9 +60,11 @@ pub fn run(config: ServerConfig) -> Result<()> {
     // The job sends a line once it has allowed this process to read its memory.
     std::io::stdin().read_line(&mut String::new())?;
     let selection = TargetQuery::single(pid).resolve()?;
-    let (probes, pipeline) = (ProbeConfig::at_most(level), pipeline.with_walks_for_bundles());
-    let session =
-        Session::attach(SessionConfig::attach_to(&selection, probes, pipeline, interval)?)?;
+    let capture = (level == Level::Tensor).then_some(CaptureMethod::Auto);
+    let probes = capture.map_or_else(|| ProbeConfig::at_most(level), |_| ProbeConfig::default());
+    let config =
+        SessionConfig::attach_to(&selection, probes, pipeline.with_walks_for_bundles(), interval)?;
+    let mut session = Session::attach(SessionConfig { capture, ..config })?;
 
     let (sender, requests) = mpsc::unbounded_channel();
     std::thread::spawn(move || {
@@ -76,6 +81,7 @@ pub fn run(config: ServerConfig) -> Result<()> {
         is_disconnected: false,
         peaks: HighWaterMarks::default(),
         ooms: OomCounter::default(),
+        library: session.library.take(),
         telemetry,
     };
     session.run(&mut server, None)?.finish()
@@ -88,7 +94,7 @@ impl SessionHandler for Server {
     }
 
     /// A signal to the job's whole group must not take its results away.
-    fn on_signal(&mut self, _: &ReceivedSignal) -> ControlFlow<()> {
+    fn on_signal(&mut self, _: Signal) -> ControlFlow<()> {
         ControlFlow::Continue(())
     }
 
@@ -156,7 +162,7 @@ impl Server {
         let Some(process) = ledger.process(self.process) else {
             return json!({ "devices": {}, "has_gpus": false, "sees_host_tensors": false });
         };
-        let is_probed = ledger.level() == Level::Tensor && ledger.lost_events() == 0;
+        let is_probed = ledger.level_of(process) == Level::Tensor && ledger.lost_events() == 0;
         let has_torch = process.libraries.iter().any(|it| it.library == Library::Torch);
         let describe = |row: SampleRow| {
             let pool = match row.device {
@@ -195,6 +201,7 @@ impl Server {
             "has_gpus": !node_names.is_empty(),
             "node_names": node_names,
             "sees_host_tensors": is_probed && has_torch,
+            "library": self.library.take().map(|it| json!({ "path": it.path.to_string_lossy(), "config": it.config.to_string() })),
         })
     }
 }

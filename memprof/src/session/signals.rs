@@ -1,9 +1,14 @@
-//! Signals as a stream, each with its sender.
+//! Signals as a stream.
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use nix::sys::signal::{self, SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use tokio::io::unix::AsyncFd;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+
+use super::signal_relay;
+use crate::host::process;
+use crate::model::ProcessId;
 
 const HANDLED: [Signal; 8] = [
     Signal::SIGINT,
@@ -20,21 +25,36 @@ const HANDLED: [Signal; 8] = [
 pub const TERMINATING: [Signal; 4] =
     [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
 
-pub struct Signals(AsyncFd<SignalFd>);
+/// Where a session's signals come from. It needs no runtime yet.
+pub enum SignalSource {
+    Direct(SignalFd),
+    /// Only `SIGCHLD` and `SIGTSTP`: the rest are the command's.
+    Relayed(UnboundedReceiver<Signal>),
+}
 
-pub struct ReceivedSignal {
-    pub signal: Signal,
-    /// `None` for the kernel, which sends a terminal's signals to the whole foreground group.
-    pub sender: Option<u32>,
+pub enum Signals {
+    Direct(AsyncFd<SignalFd>),
+    Relayed(UnboundedReceiver<Signal>),
 }
 
 /// Call this before any thread starts, since each inherits the mask.
 pub fn block() -> Result<SignalFd> {
     let mut signals = SigSet::from_iter(HANDLED);
-    if is_ignored(Signal::SIGHUP) {
+    if process::ignores_signal(libc::SIGHUP) {
         // nohup ignores SIGHUP, but a blocked signal is queued even if it is ignored.
         signals.remove(Signal::SIGHUP);
     }
+    take_over(&signals)
+}
+
+/// Like [`block`], and passes the signals on to the command `job` for as long as memprof runs.
+pub fn relay_to(job: ProcessId, command: &[String]) -> Result<SignalSource> {
+    let (sender, receiver) = mpsc::unbounded_channel();
+    signal_relay::start(take_over(&signal_relay::relayed())?, job, command, sender)?;
+    Ok(SignalSource::Relayed(receiver))
+}
+
+fn take_over(signals: &SigSet) -> Result<SignalFd> {
     signals.thread_block()?;
     // SAFETY: neither disposition is a handler.
     unsafe {
@@ -42,12 +62,7 @@ pub fn block() -> Result<SignalFd> {
         signal::signal(Signal::SIGXFSZ, signal::SigHandler::SigIgn)?;
         signal::signal(Signal::SIGCHLD, signal::SigHandler::SigDfl)?;
     }
-    Ok(SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)
-}
-
-fn is_ignored(signal: Signal) -> bool {
-    let status = procfs::process::Process::myself().and_then(|process| process.status());
-    status.is_ok_and(|status| status.sigign >> (signal as u32 - 1) & 1 == 1)
+    Ok(SignalFd::with_flags(signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?)
 }
 
 /// Stops this process as Ctrl-Z would have, and returns when it is continued.
@@ -60,20 +75,27 @@ pub fn suspend() {
 }
 
 impl Signals {
-    pub fn new(descriptor: SignalFd) -> Result<Self> {
-        // SAFETY: a `SignalFd` owns its descriptor, and never changes it.
-        Ok(Self(unsafe { AsyncFd::register(descriptor) }.map_err(std::io::Error::from)?))
+    pub fn new(source: SignalSource) -> Result<Self> {
+        Ok(match source {
+            // SAFETY: a `SignalFd` owns its descriptor, and never changes it.
+            SignalSource::Direct(it) => {
+                Self::Direct(unsafe { AsyncFd::register(it) }.map_err(std::io::Error::from)?)
+            }
+            SignalSource::Relayed(receiver) => Self::Relayed(receiver),
+        })
     }
 
-    pub async fn next(&self) -> Result<ReceivedSignal> {
+    pub async fn next(&mut self) -> Result<Signal> {
+        let descriptor = match self {
+            Self::Direct(descriptor) => descriptor,
+            Self::Relayed(receiver) => return receiver.recv().await.context("cannot read signals"),
+        };
         loop {
-            let mut ready = self.0.readable().await?;
-            let Some(info) = self.0.get_ref().read_signal()? else {
-                ready.clear_ready();
-                continue;
-            };
-            let sender = (info.ssi_code != libc::SI_KERNEL).then_some(info.ssi_pid);
-            return Ok(ReceivedSignal { signal: Signal::try_from(info.ssi_signo as i32)?, sender });
+            let mut ready = descriptor.readable().await?;
+            match descriptor.get_ref().read_signal()? {
+                Some(info) => return Ok(Signal::try_from(info.ssi_signo as i32)?),
+                None => ready.clear_ready(),
+            }
         }
     }
 }

@@ -26,15 +26,15 @@ pub enum TorchFunction {
 #[rustfmt::skip]
 pub static HOOKS: [(TorchFunction, AllocatorHook); 5] = [
     (TorchFunction::ReportUsage, AllocatorHook::per_block("_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE", Flags::PYTHON_STACK.with(Flags::BLOCK_REQUEST))),
-    (TorchFunction::ReportOom, held(AllocatorHook::oom("_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE"))),
+    (TorchFunction::ReportOom, urgent(AllocatorHook::oom("_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE"))),
     (TorchFunction::HostAlloc, AllocatorHook::per_block("_ZN3c1025ProfiledCPUMemoryReporter3NewEPvm", Flags::PYTHON_STACK)),
     (TorchFunction::HostFree, AllocatorHook::per_block("_ZN3c1025ProfiledCPUMemoryReporter6DeleteEPv", Flags::NONE)),
     (TorchFunction::HostOom, AllocatorHook::oom("_ZN3c1025ProfiledCPUMemoryReporter11OutOfMemoryEm")),
 ];
 
 /// Has the block table read at once, as it was when the request failed.
-const fn held(hook: AllocatorHook) -> AllocatorHook {
-    AllocatorHook { flags: hook.flags.with(Flags::WAKE), holds: true, ..hook }
+const fn urgent(hook: AllocatorHook) -> AllocatorHook {
+    AllocatorHook { flags: hook.flags.with(Flags::WAKE), ..hook }
 }
 
 #[derive(Debug, Default)]

@@ -65,7 +65,7 @@ impl<'a> Job<'a> {
             level => format!("it was recorded at level {level}"),
         };
         bail!(
-            "it has no tensor events, since {cause}. Record the job with `memprof run --sudo \
+            "it has no tensor events, since {cause}. Record the job with `memprof run \
              --level tensor -- COMMAND`"
         )
     }

@@ -10,7 +10,7 @@ use memprof_common::Cookie;
 use rustc_hash::FxHashMap;
 
 use super::kernel::{Link, LinkCloser, Program, Programs};
-use super::probes::{ProbePlan, ProbePolicy};
+use super::probes::{ProbePlan, ProbePolicy, ReportedRows};
 use crate::host::job_timeout::{self, JobResource};
 use crate::host::{FileVersion, JobFile, is_deleted};
 use crate::model::Library;
@@ -69,7 +69,7 @@ impl Attachments {
     }
 
     /// Probes `file` for `pid`, or for every process, unless that has been done. `user` is a
-    /// process that has the file mapped.
+    /// process that has the file mapped. The rows that the preloaded library reports get no probe.
     pub fn attach(
         &mut self,
         user: u32,
@@ -77,6 +77,7 @@ impl Attachments {
         version: FileVersion,
         library: Library,
         pid: Option<u32>,
+        reported: &ReportedRows,
     ) -> Result<&ProbePlan> {
         if !self.files.contains_key(&version) {
             let policy = self.policy;
@@ -88,11 +89,13 @@ impl Attachments {
             );
         }
         if !self.is_attached(version, pid) {
-            let mut later_ids = (1..=Cookie::MAX_ATTACHMENTS)
-                .map(|step| (self.last_id + step) % Cookie::MAX_ATTACHMENTS);
-            self.last_id = later_ids.find(|id| !self.by_id.contains_key(id)).unwrap_or(0);
+            // The preloaded library's records have the id 0.
+            let mut later_ids = (self.last_id + 1..Cookie::MAX_ATTACHMENTS).chain(1..);
+            self.last_id = later_ids.find(|id| !self.by_id.contains_key(id)).unwrap_or(1);
             let mut links = Vec::new();
-            if let Err(error) = self.link(&Rc::clone(&self.files[&version]), pid, &mut links) {
+            if let Err(error) =
+                self.link(&Rc::clone(&self.files[&version]), pid, reported, &mut links)
+            {
                 self.closer.close(links);
                 return Err(error);
             }
@@ -105,10 +108,15 @@ impl Attachments {
         &mut self,
         planned: &PlannedFile,
         pid: Option<u32>,
+        reported: &ReportedRows,
         links: &mut Vec<Link>,
     ) -> Result<()> {
         for program in Program::ALL {
-            let points = planned.plan.points.iter().filter(|point| point.program == program);
+            let points = planned
+                .plan
+                .points
+                .iter()
+                .filter(|point| point.program == program && !reported.contains(point.probe));
             let points: Vec<_> = points
                 .map(|point| {
                     (
@@ -138,6 +146,10 @@ impl Attachments {
 
     pub fn detach_process(&mut self, pid: u32) {
         self.detach_if(|attachment| attachment.pid == Some(pid));
+    }
+
+    pub fn detach_file(&mut self, version: FileVersion, pid: u32) {
+        self.detach_if(|attachment| (attachment.version, attachment.pid) == (version, Some(pid)));
     }
 
     /// Returns whether any other file has probes that are due to be detached.

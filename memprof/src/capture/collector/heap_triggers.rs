@@ -18,8 +18,8 @@ pub struct HeapTriggers {
     pub walker: HeapWalker,
     /// `None` until memprof has turned the walks on.
     pub scope: Option<WalkScope>,
-    /// Whether the job's thread is stopped at an OOM or an ending.
-    is_held: bool,
+    /// The OOMs and the endings of this round.
+    pub noticed: Vec<(ProcessId, WalkReason)>,
     waiting_since: Option<Instant>,
 }
 
@@ -49,19 +49,31 @@ impl RecentWalks {
 }
 
 impl HeapTriggers {
-    pub fn new(clock: Clock, is_held: bool) -> Self {
-        Self { walker: HeapWalker::new(clock), scope: None, is_held, waiting_since: None }
+    pub fn new(clock: Clock) -> Self {
+        Self {
+            walker: HeapWalker::new(clock),
+            scope: None,
+            noticed: Vec::new(),
+            waiting_since: None,
+        }
     }
 
-    pub fn trigger(&mut self, process: ProcessId, reason: WalkReason, recent: &mut RecentWalks) {
+    /// `is_held` says whether the job's thread waits at an OOM or an ending.
+    pub fn trigger(
+        &mut self,
+        process: ProcessId,
+        reason: WalkReason,
+        is_held: bool,
+        recent: &mut RecentWalks,
+    ) {
         let Some(scope) = self.scope.filter(|_| recent.try_add(reason, Instant::now())) else {
             return;
         };
         let request = WalkRequest { process, reason, scope };
-        if !self.is_held {
+        if !is_held {
             self.walker.request(WalkRequest { scope: WalkScope::Quick, ..request }, false);
         }
-        self.walker.request(request, self.is_held);
+        self.walker.request(request, is_held);
     }
 
     /// Whether a held job should go on waiting.

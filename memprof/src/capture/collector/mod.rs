@@ -1,7 +1,8 @@
-//! The collector: the one process that needs root. It attaches probes, decodes their records and
-//! sends events to memprof over a socket. It exits when that socket closes.
+//! The collector: the one process that may need root. It attaches probes, decodes their records and
+//! those of the preloaded library, and sends events to memprof over a socket. It exits when that
+//! socket closes.
 //!
-//! All code that loads eBPF or uses ptrace is in this directory. The collector also calls the
+//! All code that loads eBPF is in this directory. The collector also calls the
 //! readers that it shares with the unprivileged side: `capture::{heap, pools, stacks, visibility}`
 //! and the modules below `capture`.
 //!
@@ -20,9 +21,11 @@ mod decode;
 mod heap_triggers;
 mod input;
 mod kernel;
+mod preload;
 mod probes;
+mod process_event;
 mod process_info;
-mod ptrace_hold;
+mod record;
 mod stacks;
 mod torch_settings;
 mod traced_process;
@@ -30,17 +33,17 @@ mod tracer;
 
 use std::io::Write as _;
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use self::connect::connect_to_memprof;
-use self::input::{Input, InputQueue};
+use self::input::InputQueue;
 pub use self::kernel::{check_probes, return_probes_are_safe};
 use self::tracer::Tracer;
 use super::protocol::{self, CollectorCommand, CollectorMessage};
+use super::target::Target;
 
 /// Most probes do not wake the collector, so the ring buffer must hold well over this much time.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -57,16 +60,20 @@ pub fn serve(mut socket: UnixStream) -> Result<()> {
     if let Ok((_, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit);
     }
-    let CollectorCommand::Start { request, last_id } = protocol::receive(&mut socket)? else {
+    let CollectorCommand::Start { request, preload, last_id } = protocol::receive(&mut socket)?
+    else {
         bail!("expected a request")
     };
+    // A scheduler signals every process of a job, and the trace must outlast the command.
+    if matches!(request.target, Target::Command { .. }) {
+        let _ = nix::sys::signal::SigSet::all().thread_set_mask();
+    }
     let inputs = InputQueue::new(socket.try_clone()?)?;
-    let tracer = match Tracer::start(request, last_id, &inputs) {
+    let tracer = match Tracer::start(request, preload, last_id, &inputs) {
         Ok(tracer) => tracer,
         Err(error) => return send(&socket, &CollectorMessage::Failed(format!("{error:#}"))),
     };
-    let mut event_loop =
-        EventLoop { socket, tracer, held: Vec::new(), pending_samples: 0, last_sent: None };
+    let mut event_loop = EventLoop { socket, tracer, pending_samples: 0, last_sent: None };
     if let Err(error) = event_loop.run(&inputs) {
         let has_memprof_gone = error.downcast_ref().is_some_and(protocol::is_closed);
         let level = if has_memprof_gone { log::Level::Debug } else { log::Level::Error };
@@ -74,8 +81,8 @@ pub fn serve(mut socket: UnixStream) -> Result<()> {
     }
 
     // Detaching can outlast memprof, so first release the job and any reader of our stderr.
-    let EventLoop { tracer, held, socket, .. } = event_loop;
-    drop((inputs, held));
+    let EventLoop { mut tracer, socket, .. } = event_loop;
+    drop((inputs, std::mem::take(&mut tracer.rings)));
     if let Ok(null) = std::fs::File::options().write(true).open("/dev/null") {
         let _ = nix::unistd::dup2_stderr(null);
     }
@@ -87,45 +94,33 @@ pub fn serve(mut socket: UnixStream) -> Result<()> {
 struct EventLoop {
     socket: UnixStream,
     tracer: Tracer,
-    /// Dropping a sender resumes its held thread.
-    held: Vec<Sender<()>>,
     pending_samples: usize,
     last_sent: Option<u64>,
 }
 
 impl EventLoop {
     fn run(&mut self, inputs: &InputQueue) -> Result<()> {
-        send(&self.socket, &CollectorMessage::Ready)?;
+        let (has_ebpf, ebpf_error) = (self.tracer.has_ebpf(), self.tracer.ebpf_error.take());
+        send(&self.socket, &CollectorMessage::Ready { has_ebpf, ebpf_error })?;
         loop {
-            let (mut exiting, mut is_last) = (Vec::new(), false);
-            for input in inputs.wait(if self.tracer.is_idle() {
-                IDLE_POLL_INTERVAL
-            } else {
-                POLL_INTERVAL
-            })? {
-                match input {
-                    Input::Command(CollectorCommand::Sampled) => {
+            let mut is_last = false;
+            for command in inputs.wait(self.poll_interval())? {
+                match command {
+                    CollectorCommand::Sampled => {
                         self.pending_samples = self.pending_samples.saturating_sub(1)
                     }
-                    Input::Command(CollectorCommand::Flush) => {
+                    CollectorCommand::Flush => {
                         self.tracer.poll_pools_soon();
                         self.last_sent = None;
                     }
-                    Input::Command(CollectorCommand::EnableWalks(scope)) => {
-                        self.tracer.heaps.scope = Some(scope)
-                    }
-                    Input::Command(CollectorCommand::WalkHeap(request)) => {
+                    CollectorCommand::EnableWalks(scope) => self.tracer.heaps.scope = Some(scope),
+                    CollectorCommand::WalkHeap(request) => {
                         self.tracer.heaps.walker.request(request, false)
                     }
-                    Input::Command(_) => is_last = true,
-                    Input::Held { exiting: pid, release } => {
-                        exiting.extend(pid);
-                        self.held.push(release);
-                    }
-                    Input::HoldTimedOut => self.tracer.on_hold_timeout(),
-                    Input::Exited { thread, status } => self.tracer.on_exit_status(thread, status),
+                    _ => is_last = true,
                 }
             }
+            let exiting = self.tracer.rings.take_holds();
             self.tracer.request_block_tables(|pid| is_last || exiting.contains(&pid));
             // All that a held thread did is in the ring buffers by now.
             self.catch_up()?;
@@ -134,11 +129,19 @@ impl EventLoop {
                 send(&self.socket, &CollectorMessage::SampleNow { process, is_exiting })?;
             }
             if !self.tracer.heaps.is_awaited() && self.pending_samples == 0 {
-                self.held.clear();
+                self.tracer.rings.release();
             }
             if is_last {
                 return send(&self.socket, &CollectorMessage::Stopped);
             }
+        }
+    }
+
+    fn poll_interval(&self) -> Duration {
+        match &self.tracer {
+            tracer if tracer.rings.is_awaited() => Duration::ZERO,
+            tracer if tracer.is_idle() => IDLE_POLL_INTERVAL,
+            _ => POLL_INTERVAL,
         }
     }
 

@@ -56,7 +56,7 @@ impl PendingProcessInfo {
         }
     }
 
-    /// `name` is the new program's, and stands in if its command line can no longer be read.
+    /// `name` is the new program's, and if known, and stands in if its command line can no longer be read.
     pub fn on_exec(&mut self, time: Nanos, name: String, events: &mut Vec<Event>) {
         (self.command, self.is_command_pending) = (vec![name], true);
         match &mut self.unsent {

@@ -42,7 +42,7 @@ pub struct AllocatorFinder {
     id: ProcessId,
     files: Option<JobFiles>,
     vendor: Vendor,
-    /// `VmLib` at the last scan. The mappings are read again only when it changes.
+    /// `VmLib` at the last scan, or in gVisor `VmSize`. The mappings are read again only when it changes.
     code_size: Option<u64>,
     scanned_inodes: Vec<u64>,
     has_unreadable_library: bool,
@@ -134,7 +134,7 @@ impl AllocatorFinder {
 
     fn scan_libraries(&mut self) {
         let pid = self.id.pid();
-        let code_size = process::status(pid).and_then(|status| status.vmlib);
+        let code_size = process::status(pid).and_then(|status| status.vmlib.or(status.vmsize));
         if std::mem::replace(&mut self.code_size, code_size) == code_size {
             return;
         }

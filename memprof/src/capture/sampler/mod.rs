@@ -49,6 +49,7 @@ enum SamplerCommand {
     AddProcess(ProcessId, Option<u32>, Vec<String>),
     SampleSoon,
     ReadPools(bool),
+    SetHooked(ProcessId, bool),
     SampleNow(ProcessId, SampleReason, Sender<()>),
     Stop,
 }
@@ -100,6 +101,11 @@ impl Sampler {
     /// Starts or stops polling the allocators, which is otherwise the collector's work.
     pub fn read_pools(&self, is_on: bool) {
         self.send(SamplerCommand::ReadPools(is_on));
+    }
+
+    /// A collector without eBPF polls the allocators of only the processes that are hooked.
+    pub fn set_hooked(&self, process: ProcessId, is_hooked: bool) {
+        self.send(SamplerCommand::SetHooked(process, is_hooked));
     }
 
     /// Samples a process at an OOM or its exit, and waits for that.
@@ -162,6 +168,9 @@ impl Poller {
                         self.processes.iter_mut().for_each(|it| it.hand_over_pools());
                         due = due.min(last + MIN_SAMPLE_INTERVAL);
                     }
+                    Ok(SamplerCommand::SetHooked(process, is_hooked)) => {
+                        self.processes.add_process(process, Vec::new()).set_hooked(is_hooked)
+                    }
                     Ok(SamplerCommand::SampleNow(process, reason, _done)) => {
                         self.poll(Some((process, reason)), reason != SampleReason::Periodic)
                     }
@@ -196,7 +205,7 @@ impl Poller {
                 }
                 Some(_) => {}
             }
-            if self.reads_pools {
+            if self.reads_pools && !sampled.is_hooked {
                 sampled.poll_pools(self.clock, is_urgent, &mut events);
             }
         }

@@ -30,6 +30,8 @@ pub struct SampledProcess {
     pools: Option<PoolMonitor>,
     /// The collector has read the pools so far.
     are_pools_inherited: bool,
+    /// The collector reads them now, though it has no eBPF.
+    pub is_hooked: bool,
     pub exit: ExitWatch,
     pub lifecycle: Lifecycle,
     is_identified: bool,
@@ -46,6 +48,7 @@ impl SampledProcess {
             private: None,
             pools: None,
             are_pools_inherited: false,
+            is_hooked: false,
             exit: ExitWatch::new(id),
             lifecycle: Lifecycle::default(),
             is_identified: false,
@@ -100,7 +103,11 @@ impl SampledProcess {
 
     /// The pools pass from the collector to the sampler, or back.
     pub fn hand_over_pools(&mut self) {
-        (self.pools, self.are_pools_inherited) = (None, true);
+        (self.pools, self.are_pools_inherited, self.is_hooked) = (None, true, false);
+    }
+
+    pub fn set_hooked(&mut self, is_hooked: bool) {
+        (self.pools, self.is_hooked) = (None, is_hooked);
     }
 
     pub fn poll_pools(&mut self, clock: Clock, is_last: bool, events: &mut Vec<Event>) {

@@ -1,4 +1,4 @@
-//! Turns the Python stacks that the kernel sends into named frames.
+//! Turns the Python stacks that the kernel or the preloaded library sends into named frames.
 
 use bytemuck::Zeroable as _;
 use memprof_common::python::{self, Buffer, Code, Frames};
@@ -40,6 +40,8 @@ pub struct KnownStack {
     /// Its outermost frame is the framework's, so its thread is not one that Python started.
     pub starts_in_framework: bool,
     epoch: u64,
+    /// The preloaded library and the kernel each count their own epochs.
+    is_preloaded: bool,
 }
 
 impl PythonStacks {
@@ -103,8 +105,11 @@ impl PythonStacks {
                 }));
             }
         }
+        let is_preloaded = sent.header.cookie.attachment() == 0;
         if self.stacks.len() >= PRUNE_THRESHOLD && self.stacks.len() == self.stacks.capacity() {
-            self.stacks.retain(|_, known| known.epoch.saturating_add(1) >= sent.epoch);
+            self.stacks.retain(|_, known| {
+                known.is_preloaded != is_preloaded || known.epoch.saturating_add(1) >= sent.epoch
+            });
         }
         let file = outermost
             .and_then(|code| self.functions.get(&code)?.as_ref())
@@ -118,6 +123,7 @@ impl PythonStacks {
                 id: catalog.module_stack(stack.clone(), *module),
                 stack,
                 epoch: sent.epoch,
+                is_preloaded,
             },
         );
     }

@@ -26,6 +26,10 @@ impl SourceCache {
         self.files.clone()
     }
 
+    pub fn inherit(&mut self, files: Option<Arc<JobFiles>>) {
+        self.files = self.files.take().or(files);
+    }
+
     /// A job can change its root and its user. After it exits, the last ones seen are used.
     pub fn refresh(&mut self) {
         let id = self.process;

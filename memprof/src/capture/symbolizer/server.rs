@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::{self, Gid, Uid, alarm};
 use rustc_hash::FxHashMap;
@@ -24,6 +25,8 @@ const MAX_INLINED_FRAMES: usize = 64;
 /// Serves the collector on `socket`, as the user `uid`, until the socket closes.
 pub fn serve_symbols(mut socket: UnixStream, uid: u32) -> Result<()> {
     drop_privileges(Uid::from_raw(uid))?;
+    // The collector may have blocked every signal, and the timeout is one.
+    SigSet::from(Signal::SIGALRM).thread_unblock()?;
     let (mut modules, mut context) = (FxHashMap::default(), UnwindContext::default());
     while let Some(file) = receive_file(&socket)? {
         alarm::set(REQUEST_TIMEOUT.as_secs() as u32);

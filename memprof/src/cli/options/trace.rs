@@ -44,7 +44,7 @@ pub struct ProbeOptions {
     /// Run only the eBPF collector as root, through sudo. The job and the output files stay yours
     #[arg(long)]
     sudo: bool,
-    /// Size of the eBPF ring buffer. Raise it if events are lost
+    /// Size of each ring buffer for unread events. Raise it if events are lost
     #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = parse::ring_size)]
     ring_size: u32,
 }

@@ -73,7 +73,8 @@ fn from_stat(pid: u32, stat: &Stat) -> Option<ProcessStat> {
         id: ProcessId::new(pid, stat.starttime),
         parent: stat.ppid as u32,
         is_running: !has_exited,
-        is_fork: stat.flags & PF_FORKNOEXEC != 0,
+        is_fork: stat.flags & PF_FORKNOEXEC != 0
+            || stat.flags == 0 && has_layout_of(pid, stat.ppid as u32),
         is_on_cpu: stat.state == 'R',
         cpu_time: Duration::from_millis(
             (stat.utime + stat.stime) * 1000 / procfs::ticks_per_second(),
@@ -82,6 +83,12 @@ fn from_stat(pid: u32, stat: &Stat) -> Option<ProcessStat> {
         session: stat.session as u32,
         stack: stat.startstack,
     })
+}
+
+/// gVisor shows no flags. The auxiliary vector has addresses that each exec chooses at random.
+fn has_layout_of(pid: u32, parent: u32) -> bool {
+    let auxv = |pid| read(pid, "auxv", 1 << 12).filter(|it| it.iter().any(|&byte| byte != 0));
+    auxv(pid).is_some_and(|own| Some(own) == auxv(parent))
 }
 
 pub fn is_running(id: ProcessId) -> bool {
@@ -151,6 +158,16 @@ pub(crate) fn pin_mmap_threshold() {
     }
 }
 
+/// Whether this process ignores the signal.
+pub(crate) fn ignores_signal(signal: i32) -> bool {
+    // SAFETY: zeros are a valid action, and the call only stores the current one there.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 /// False in a container with a PID namespace of its own, where other processes are invisible.
 pub fn is_in_root_pid_namespace() -> bool {
     fs::read_link("/proc/self/ns/pid")
@@ -198,17 +215,17 @@ fn parse_command(bytes: &[u8]) -> Vec<String> {
 pub fn threads(pid: u32) -> BTreeMap<u32, (u32, String)> {
     let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let describe = |entry: fs::DirEntry| {
-        let status: Status = parse(pid, &format!("task/{}/status", entry.file_name().to_str()?))?;
+        let status = read_status(pid, &format!("task/{}/status", entry.file_name().to_str()?))?;
         let own = status.nspid.and_then(|ids| ids.last().copied()).unwrap_or(status.pid);
         Some((own as u32, (status.pid as u32, status.name)))
     };
     entries.take(MAX_THREADS).filter_map(describe).collect()
 }
 
-/// The current and the peak resident bytes: `VmRSS` and `VmHWM`.
+/// The current and the peak resident bytes: `VmRSS` and `VmHWM`, which gVisor lacks.
 pub fn resident_bytes(pid: u32) -> Option<(u64, u64)> {
     let status = status(pid)?;
-    Some((status.vmrss? * 1024, status.vmhwm? * 1024))
+    Some((status.vmrss? * 1024, status.vmhwm.or(status.vmrss)? * 1024))
 }
 
 /// Resident bytes that no other process shares. The kernel walks the page tables for this.
@@ -267,7 +284,14 @@ fn is_adopted_by(
 }
 
 pub fn status(pid: u32) -> Option<Status> {
-    parse(pid, "status")
+    read_status(pid, "status")
+}
+
+/// gVisor has no lines for signals, which procfs requires. Of two lines for a field, the last counts.
+fn read_status(pid: u32, name: &str) -> Option<Status> {
+    const DEFAULTS: &str = "SigQ:0/0\nSigPnd:0\nShdPnd:0\nSigBlk:0\nSigIgn:0\nSigCgt:0\n";
+    let text = DEFAULTS.to_owned() + &String::from_utf8_lossy(&read(pid, name, 1 << 20)?);
+    Status::from_read(text.as_bytes()).ok()
 }
 
 /// The executable's path, as the process's mappings give it.

@@ -51,6 +51,7 @@ impl LiveBlocks {
         self.slot_by_key.iter().map(|(&key, &slot)| (key, &self.slots[slot as usize]))
     }
 
+    #[inline]
     pub fn insert(&mut self, key: u64, block: LiveBlock) {
         let slot = self.free_slots.pop().unwrap_or_else(|| {
             self.slots.push(block);
@@ -60,6 +61,7 @@ impl LiveBlocks {
         self.free_slots.extend(self.slot_by_key.insert(key, slot));
     }
 
+    #[inline]
     pub fn remove(&mut self, key: u64) -> Option<LiveBlock> {
         let slot = self.slot_by_key.remove(&key)?;
         self.free_slots.push(slot);

@@ -32,10 +32,12 @@ impl Stretches {
         }) as u32
     }
 
+    #[inline]
     pub fn stats(&mut self, index: u32, peak: Sequence) -> &mut AttributionStats {
         self.phases[index as usize].2.sync_peak(peak)
     }
 
+    #[inline]
     pub fn push(&mut self, stretch: Stretch, row: StepRow) {
         if self.steps.first().is_none_or(|it| it.0 != stretch) {
             let position = self.steps.iter().position(|it| it.0 == stretch).unwrap_or_else(|| {

@@ -14,6 +14,7 @@ use super::teardown::Disposition;
 use crate::model::Event;
 
 impl Process {
+    #[inline]
     pub(super) fn apply(&mut self, event: &Event, context: NodeContext) {
         if event.stack != 0 {
             self.used_stacks.insert(event.stack);

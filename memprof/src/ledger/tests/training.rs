@@ -76,7 +76,7 @@ fn each_allocation_counts_under_its_phase() {
 
 #[test]
 fn a_job_that_is_attached_to_late_has_no_setup() {
-    let library = crate::model::Library::Torch;
+    let library = Library::Torch;
     let ledger = fold_kinds([
         Fact::Library { library, path: "libc10.so".into(), late: true }.into(),
         alloc(1, 5),

@@ -71,16 +71,26 @@ __attribute__((constructor)) static void watch_for_fork(void)
     pthread_atfork(NULL, NULL, leave_parents_slot);
 }
 
+/* gVisor has only the locks that belong to a process. */
+static int control_lock(int command, struct flock *lock)
+{
+    int result = fcntl(file, command, lock);
+    if (result != 0 && errno == EINVAL) {
+        result = fcntl(file, command - F_OFD_GETLK + F_GETLK, lock);
+    }
+    return result;
+}
+
 static bool set_lock(int command, short type, int byte)
 {
     struct flock lock = {.l_type = type, .l_start = byte, .l_len = 1};
-    return fcntl(file, command, &lock) == 0;
+    return control_lock(command, &lock) == 0;
 }
 
 static bool locked_by_another(int byte)
 {
     struct flock lock = {.l_type = F_WRLCK, .l_start = byte, .l_len = 1};
-    return fcntl(file, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+    return control_lock(F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
 static void lock_table(void)

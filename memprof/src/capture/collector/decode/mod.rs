@@ -5,8 +5,8 @@ mod contexts;
 
 use self::calls::Calls;
 use self::contexts::Contexts;
-use super::kernel::Record;
 use super::probes::{Action, Hook, Probe};
+use super::record::Record;
 use crate::allocator::{ALLOCATORS, HookDecoder};
 use crate::model::{EventKind, Extension, Fact, Library};
 

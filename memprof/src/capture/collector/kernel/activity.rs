@@ -1,19 +1,23 @@
-//! What the thread that attaches probes and the one that holds the job know of each other.
+//! Tells other threads, and a job that is held, that probes are being attached.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 /// Clones share their state.
 #[derive(Clone, Default)]
 pub struct AttachActivity {
     last_attach: Arc<Mutex<Option<Instant>>>,
-    is_overdue: Arc<AtomicBool>,
+    on_mark: Arc<OnceLock<Box<dyn Fn() + Send + Sync>>>,
 }
 
 impl AttachActivity {
+    pub fn on_mark(&self, notify: impl Fn() + Send + Sync + 'static) {
+        self.on_mark.get_or_init(|| Box::new(notify));
+    }
+
     pub fn mark(&self) {
         self.set(Some(Instant::now()));
+        self.on_mark.get().inspect(|notify| notify());
     }
 
     pub fn clear(&self) {
@@ -22,15 +26,6 @@ impl AttachActivity {
 
     pub fn is_within(&self, window: Duration) -> bool {
         self.last_attach.lock().is_ok_and(|last| last.is_some_and(|last| last.elapsed() < window))
-    }
-
-    /// Whether the job was resumed without waiting for its probes.
-    pub fn is_overdue(&self) -> bool {
-        self.is_overdue.load(Ordering::SeqCst)
-    }
-
-    pub fn set_overdue(&self, is_overdue: bool) {
-        self.is_overdue.store(is_overdue, Ordering::SeqCst);
     }
 
     fn set(&self, time: Option<Instant>) {

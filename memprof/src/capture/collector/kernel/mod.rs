@@ -25,9 +25,9 @@ use memprof_common::{Cookie, Interpreter, Settings, TracedInterpreter, python};
 pub use self::activity::AttachActivity;
 pub use self::links::{Link, LinkCloser};
 pub use self::program::Program;
-pub use self::ring::{Record, RingBuffer};
+pub use self::ring::RingBuffer;
 pub use self::seccomp::return_probes_are_safe;
-pub use self::watcher::{ProcessChange, ProcessEvent, ProcessWatcher};
+pub use self::watcher::ProcessWatcher;
 use crate::model::HostInfo;
 
 /// The object is committed, so a build needs no eBPF toolchain. `cargo xtask build-ebpf` rebuilds

@@ -7,35 +7,12 @@ use perf_event::data::Record;
 use perf_event::events::Software;
 use perf_event::{Builder, Clock, SampleFlag, Sampler};
 
+use crate::capture::collector::process_event::{ProcessChange, ProcessEvent};
 use crate::host::Mapping;
 
 const RING_BYTES: usize = 128 << 10;
 /// Marks a change of name that an exec caused (linux/perf_event.h).
 const PERF_RECORD_MISC_COMM_EXEC: u16 = 1 << 13;
-
-#[derive(Clone, Debug)]
-pub struct ProcessEvent {
-    /// `CLOCK_MONOTONIC`, as in the probes' records.
-    pub time: u64,
-    pub pid: u32,
-    pub change: ProcessChange,
-}
-
-#[derive(Clone, Debug)]
-pub enum ProcessChange {
-    Forked {
-        parent: u32,
-    },
-    Executed {
-        name: String,
-    },
-    MappedCode(Mapping),
-    ThreadExited {
-        thread: u32,
-    },
-    /// A ring buffer overflowed, so anything may have happened to any process.
-    Missed,
-}
 
 pub struct ProcessWatcher {
     rings: Vec<Sampler>,

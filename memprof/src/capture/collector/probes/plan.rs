@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use anyhow::Result;
-use memprof_common::Flags;
+use memprof_common::{Flags, preload};
 
 use super::probe::{Action, Hook, Probe};
 use super::table::PROBES;
@@ -16,8 +16,6 @@ use crate::model::{Level, Library};
 #[derive(Clone, Copy, Debug)]
 pub struct ProbePolicy {
     pub level: Level,
-    /// Whether `ptrace_hold` is there to catch the threads that a probe stops.
-    pub hold: bool,
     /// Without return probes, each `ret` instruction gets a plain probe.
     pub return_probes: bool,
 }
@@ -42,10 +40,8 @@ pub struct ProbePlan {
 }
 
 impl ProbePlan {
-    pub fn has_settings_parser(&self) -> bool {
-        self.points.iter().any(|point| {
-            matches!(PROBES[usize::from(point.probe)].action, Action::Hook(Hook::ParseSettings(_)))
-        })
+    pub fn probes(&self) -> impl Iterator<Item = &Probe> {
+        self.points.iter().map(|point| &PROBES[usize::from(point.probe)])
     }
 
     pub fn new(file: &File, library: Library, policy: ProbePolicy) -> Result<Self> {
@@ -118,7 +114,7 @@ impl Planner<'_> {
                 (reads.with(call.stacks()), parameter)
             }
             Action::Hook(Hook::ParseSettings(kind)) => (Flags::STRING_ARGUMENT, kind as u16),
-            Action::Hook(hook) => (self.hook_flags(hook), 0),
+            Action::Hook(hook) => (hook_flags(hook), 0),
             Action::Allocator { hook, .. } => self.allocator_hook_flags(hook),
         };
         let mut targets = Vec::new();
@@ -179,27 +175,21 @@ impl Planner<'_> {
         }
     }
 
-    fn hold_flag(&self) -> Flags {
-        if self.policy.hold { Flags::HOLD } else { Flags::NONE }
-    }
-
-    fn hook_flags(&self, hook: Hook) -> Flags {
-        match hook {
-            Hook::Init => self.hold_flag().with(Flags::WAKE).with(Flags::ONCE),
-            Hook::Ending(_) => self.hold_flag().with(Flags::WAKE),
-            // The limit is read from memory, so the last one must be read before this replaces it.
-            Hook::SetMemoryFraction => self.hold_flag().with(Flags::WAKE),
-            Hook::LibrariesChanged => self.hold_flag(),
-            Hook::RangeEnter | Hook::Region => Flags::TEXT_ARGUMENT,
-            Hook::BackwardEnter => Flags::PYTHON_STACK,
-            _ => Flags::NONE,
-        }
-    }
-
     /// The cookie's flags and parameter.
     fn allocator_hook_flags(&self, hook: &AllocatorHook) -> (Flags, u16) {
-        let flags = if hook.holds { hook.flags.with(self.hold_flag()) } else { hook.flags };
+        let flags = hook.flags;
         self.name_offset.map_or((flags, 0), |offset| (flags.with(Flags::NAMED_OBJECT), offset))
+    }
+}
+
+fn hook_flags(hook: Hook) -> Flags {
+    match hook {
+        Hook::Init => Flags::WAKE.with(Flags::ONCE),
+        // The limit is read from memory, so the last one must be read before this replaces it.
+        Hook::Ending(_) | Hook::SetMemoryFraction => Flags::WAKE,
+        Hook::RangeEnter | Hook::Region => Flags::TEXT_ARGUMENT,
+        Hook::BackwardEnter => Flags::PYTHON_STACK,
+        _ => Flags::NONE,
     }
 }
 
@@ -207,14 +197,8 @@ fn prefix(pattern: &str) -> &str {
     pattern.split_once('*').map_or(pattern, |(prefix, _)| prefix)
 }
 
-/// A name with a dot is a fragment such as `.cold`, which is not entered with the arguments.
 fn matches(pattern: &str, name: &str) -> bool {
-    match pattern.split_once('*') {
-        Some((prefix, suffix)) => {
-            name.starts_with(prefix) && name.ends_with(suffix) && !name.contains('.')
-        }
-        None => name == pattern,
-    }
+    preload::matches(pattern, name.as_bytes())
 }
 
 #[cfg(test)]

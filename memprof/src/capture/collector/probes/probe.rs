@@ -102,8 +102,6 @@ pub enum Hook {
     /// code. The row's symbol is the type whose `tp_dealloc` it is.
     CodeFreed,
     Ending(Ending),
-    /// The loader has mapped libraries, and has yet to run their code.
-    LibrariesChanged,
     /// this, settings
     ParseSettings(StringType),
     SetMemoryFraction,
@@ -115,7 +113,7 @@ pub enum Hook {
 
 impl Action {
     /// The lowest level that has this probe.
-    pub(super) fn level(self) -> Level {
+    pub fn level(self) -> Level {
         use Hook::*;
         match self {
             Self::Allocator { hook, .. } => hook.level,

@@ -1,4 +1,4 @@
-//! The probe table: the GPU APIs, Python, the loader and PyTorch's ranges, settings and autograd.
+//! The probe table: the GPU APIs, Python and PyTorch's ranges, settings and autograd.
 //! Each allocator adds its own hooks, from its directory under [`crate::allocator`].
 
 use std::sync::LazyLock;
@@ -149,8 +149,6 @@ const COMMON_PROBES: &[Probe] = &[
     hook(Python, "PyErr_Print", Ending(UncaughtException)),
     hook(Python, "PyErr_PrintEx", Ending(UncaughtException)),
     hook(Python, "_Py_HandleSystemExit*", Ending(UncaughtException)),
-
-    hook(Loader, "_dl_debug_state", LibrariesChanged),
 ];
 
 #[cfg(test)]

@@ -1,8 +1,8 @@
 //! Follows `backward()`, whose work the autograd engine does on threads with no Python frames.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::model::{Mark, Stack};
+use crate::model::{Mark, Stack, StackId};
 
 #[derive(Debug, Default)]
 pub struct BackwardTracker {
@@ -17,6 +17,8 @@ struct BackwardCall {
     stack: Stack,
     /// Checkpointing can call `backward()` from inside a backward pass.
     depth: u32,
+    /// What each thread's own stack has become in this pass, which spares a copy at each allocation.
+    attributed: FxHashMap<(u32, StackId), StackId>,
 }
 
 impl BackwardCall {
@@ -38,7 +40,12 @@ impl BackwardTracker {
                 None
             }
             _ => {
-                self.call = Some(BackwardCall { thread, stack: stack.clone(), depth: 0 });
+                self.call = Some(BackwardCall {
+                    thread,
+                    stack: stack.clone(),
+                    depth: 0,
+                    attributed: <_>::default(),
+                });
                 Some(Mark::BackwardBegan)
             }
         }
@@ -77,6 +84,14 @@ impl BackwardTracker {
             is_cut: own.is_cut || call.stack.is_cut,
             in_backward: true,
         })
+    }
+
+    pub fn recall(&self, thread_and_own: (u32, StackId)) -> Option<StackId> {
+        self.call.as_ref()?.attributed.get(&thread_and_own).copied()
+    }
+
+    pub fn remember(&mut self, thread_and_own: (u32, StackId), attributed: StackId) {
+        self.call.as_mut().map(|call| call.attributed.insert(thread_and_own, attributed));
     }
 
     pub fn forget_thread(&mut self, thread: u32) {

@@ -12,8 +12,8 @@ use rustc_hash::FxHashMap;
 use self::backward::BackwardTracker;
 use self::modules::ModuleCache;
 use self::native::NativeStacks;
-use super::kernel::Record;
 use super::probes::{Action, Hook};
+use super::record::Record;
 use crate::capture::stacks::{Catalog, PythonStacks, SourceCache};
 use crate::cpython::Build;
 use crate::host::{JobFiles, Mapping};
@@ -72,12 +72,14 @@ impl StackTracker {
         std::mem::take(&mut self.native.notes)
     }
 
-    pub fn has_interpreter(&self) -> bool {
-        self.python.is_some()
+    /// The first one that is set stays.
+    pub fn set_interpreter(&mut self, pid: u32, build: Build, load_address: u64) {
+        self.python.get_or_insert_with(|| PythonStacks::new(pid, build, load_address));
     }
 
-    pub fn set_interpreter(&mut self, build: Build, mapping: &Mapping) {
-        self.python = Some(PythonStacks::new(mapping.pid, build, mapping.load_address()));
+    /// A fork may be gone before its own files can be opened.
+    pub fn inherit_files(&mut self, parent: Option<Arc<JobFiles>>) {
+        self.sources.inherit(parent);
     }
 
     pub fn map_code(&mut self, mapping: Mapping) {
@@ -177,6 +179,10 @@ impl StackTracker {
         if !wants_native && !self.backward.is_running() {
             return known.map_or(0, |known| known.id);
         }
+        let key = (!wants_native).then_some((thread, known.map_or(0, |known| known.id)));
+        if let Some(id) = key.and_then(|key| self.backward.recall(key)) {
+            return id;
+        }
         let none = Stack::default();
         let own = known.map_or(&none, |known| &known.stack);
         self.backward.check_still_running(thread, own).into_iter().for_each(mark);
@@ -198,6 +204,8 @@ impl StackTracker {
             stack.is_cut |= native.is_cut && stack.frames.is_empty();
             stack.frames.splice(..0, native.frames);
         }
-        catalog.stack(stack)
+        let (in_backward, id) = (stack.in_backward, catalog.stack(stack));
+        key.filter(|_| in_backward).inspect(|&key| self.backward.remember(key, id));
+        id
     }
 }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::modules::{ModuleCache, OpenModule};
 use crate::binary::{Caller, Registers, UnwindRule};
-use crate::capture::libraries::library_at;
+use crate::capture::libraries::{is_preloaded_library, library_at};
 use crate::capture::stacks::{Catalog, SourceCache};
 use crate::host::Mapping;
 use crate::model::{Frame, FrameId, Library, Stack};
@@ -35,6 +35,8 @@ pub struct NativeStacks {
 struct CodeMapping {
     mapping: Mapping,
     is_interpreter: bool,
+    /// The frames of memprof's preloaded library are no part of the job's stack.
+    is_own: bool,
     module: Option<Arc<OpenModule>>,
     failures: u32,
     /// The frames and the rule of each instruction that has been looked up, by its address.
@@ -63,6 +65,7 @@ impl NativeStacks {
             self.code.insert(
                 mapping.start,
                 CodeMapping {
+                    is_own: is_preloaded_library(&mapping.path),
                     mapping,
                     is_interpreter,
                     module: None,
@@ -119,7 +122,7 @@ impl NativeStacks {
             if until_python && code.is_interpreter {
                 break;
             }
-            let CodeMapping { mapping, module, failures, instructions, .. } = code;
+            let CodeMapping { mapping, module, failures, instructions, is_own, .. } = code;
             let (frames, rule) = match instructions.entry(pc) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(unknown) => {
@@ -142,7 +145,9 @@ impl NativeStacks {
                     unknown.insert((frames.collect(), rule))
                 }
             };
-            stack.frames.extend_from_slice(frames);
+            if !*is_own {
+                stack.frames.extend_from_slice(frames);
+            }
             match rule.apply(&mut registers, read) {
                 // A return address is just past its call.
                 Caller::ReturnAddress(caller) => pc = caller.wrapping_sub(1),

@@ -3,7 +3,16 @@
 //! Each is `offsetof` with `Py_BUILD_CORE` in 3.9.23, 3.10.22, 3.11.17, 3.12.15, 3.13.16 and 3.14.8.
 //! [`Layout`] gives the header of each of its fields.
 
-use memprof_common::python::Layout;
+use crate::python::Layout;
+
+/// From 3.11, `Py_Version` holds the version. The other two first appeared in 3.10 and 3.9.
+pub const VERSION_SYMBOLS: [&str; 3] = ["Py_Version", "PyAIter_Check", "PyFrame_GetBack"];
+/// The minor version's position in `PY_VERSION_HEX` (`Include/patchlevel.h`).
+pub const MINOR_VERSION_SHIFT: u32 = 16;
+/// `PyTypeObject.tp_basicsize` (`Include/cpython/object.h`, 3.9 to 3.14).
+pub const TYPE_TP_BASICSIZE: u64 = 32;
+/// `PyTypeObject.tp_dealloc`, in the same header and versions.
+pub const TYPE_TP_DEALLOC: u64 = 48;
 
 /// The layout of threads, frames, code and strings, and `PyCode_Type.tp_basicsize`. That size is
 /// `sizeof(PyCodeObject)` up to 3.10, and the offset of `PyCodeObject.co_code_adaptive` from 3.11.
@@ -84,6 +93,7 @@ pub fn layout(minor_version: u8) -> Option<(Layout, u64)> {
 ///
 /// `_PyRuntimeState` is in `Include/internal/pycore_runtime.h`, and `PyInterpreterState` in
 /// `pycore_interp.h`. In 3.14 they are in `pycore_runtime_structs.h` and `pycore_interp_structs.h`.
+#[derive(Clone, Copy, Debug)]
 pub struct RuntimeOffsets {
     /// `_PyRuntimeState._finalizing`.
     pub finalizing: u64,
