@@ -274,16 +274,34 @@ pub fn walk_with(
     seed: u64,
     buffer: &mut Buffer,
     stack: &mut Frames,
-    mut on_frame: impl FnMut(u64, u64),
+    on_frame: impl FnMut(u64, u64),
 ) -> u64 {
+    stack.count = 0;
+    let (hash, is_cut) =
+        hash_frames(memory, layout, current, seed, buffer, on_frame, |it| stack.push(it));
+    stack.is_cut = is_cut.into();
+    hash
+}
+
+/// Like [`walk_with`], but gives each of the program's frames to `push`, and also returns whether
+/// outer ones are missing.
+#[inline(always)]
+pub fn hash_frames(
+    memory: &impl Memory,
+    layout: &Layout,
+    current: u64,
+    seed: u64,
+    buffer: &mut Buffer,
+    mut on_frame: impl FnMut(u64, u64),
+    mut push: impl FnMut(Frame),
+) -> (u64, bool) {
     let mut frame = innermost_frame(memory, layout, current);
     let (size, has_data_stack) = (usize::from(layout.frame_size), layout.minor_version >= 11);
     let mut cached = CachedFrames::default();
     if has_data_stack && frame != 0 && !memory.is_own() {
         cached = CachedFrames::read_up_to(frame, memory, size, buffer);
     }
-    let (mut hash, mut count) = (seed, 0);
-    stack.count = 0;
+    let mut hash = seed;
     for _ in 0..MAX_FRAMES {
         if frame == 0 {
             break;
@@ -320,20 +338,11 @@ pub fn walk_with(
             true => instruction,
             false => instruction & F_LASTI_MASK,
         };
-        if memory.is_own() {
-            stack.frames[count.min(MAX_FRAMES - 1)] = Frame { code, instruction };
-            count += 1;
-        } else {
-            stack.push(Frame { code, instruction });
-        }
+        push(Frame { code, instruction });
         // The inner `mix` does not depend on `hash`, so the CPU can overlap the two.
         hash = mix(hash, mix(0, code) ^ instruction);
     }
-    if memory.is_own() {
-        stack.count = count as u32;
-    }
-    stack.is_cut = u32::from(frame != 0);
-    mix(hash, stack.is_cut.into())
+    (mix(hash, u64::from(frame != 0)), frame != 0)
 }
 
 #[inline(always)]

@@ -35,11 +35,8 @@ pub fn on_load() {
         session::current().inspect(|session| session.announce());
     }
     // SAFETY: it is 0, or a function of this type.
-    if let Some(other_copy) =
-        unsafe { mem::transmute::<usize, Option<extern "C" fn()>>(OTHER_COPY.load(Relaxed)) }
-    {
-        other_copy();
-    }
+    let other_copy: Option<extern "C" fn()> = unsafe { mem::transmute(OTHER_COPY.load(Relaxed)) };
+    other_copy.inspect(|on_load| on_load());
 }
 
 /// The variable is for the copy that is preloaded, and not for one that the Python package loads.

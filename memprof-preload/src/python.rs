@@ -5,6 +5,7 @@ use core::mem::{MaybeUninit, offset_of};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
+use bytemuck::Zeroable as _;
 use memprof_common::offsets::{self, RuntimeOffsets};
 use memprof_common::python::{self, Buffer, Frame, Layout, Memory};
 use memprof_common::{Header, ModuleStack, PythonCode, PythonLineTable};
@@ -122,78 +123,87 @@ fn walk(
     session: &Session,
     header: &Header,
 ) -> u64 {
-    let (mut record, mut buffer) =
-        (MaybeUninit::<ModuleStack>::uninit(), MaybeUninit::<Buffer>::uninit());
-    // SAFETY: both are plain words, and the walk reads only those that it has written.
-    let (record, buffer) = unsafe { (&mut *record.as_mut_ptr(), &mut *buffer.as_mut_ptr()) };
     let current = word(memory, state + u64::from(layout.thread_frame));
-    loop {
-        let (epoch, module_call) = (session.epoch.load(Acquire), session.module_call.load(Relaxed));
-        let mut call_frame = 0;
-        let on_frame = |frame, code| {
-            if code == module_call && call_frame == 0 {
-                call_frame = frame;
-            }
-        };
-        let frames = &mut record.stack.frames;
-        let hash = python::walk_with(
-            memory,
-            layout,
-            current,
-            python::mix(SEED, epoch),
-            buffer,
-            frames,
-            on_frame,
-        );
-        if frames.count == 0 {
-            return 0;
-        }
-        let module =
-            if call_frame == 0 { 0 } else { python::first_argument(memory, layout, call_frame) };
-        // Ids are odd, so that none is 0 or `Hit::IN_COLLECTION`.
-        let id = python::mix(hash, module) | 1;
-        if contains(&session.recent_stacks, id) {
-            return id;
-        }
-        if contains(&session.sent_stacks, id) {
-            insert(&session.recent_stacks, id);
-            return id;
-        }
-        (record.stack.header, record.stack.id, record.stack.epoch, record.module) =
-            (*header, id, epoch, module);
-        if !send_stack(memory, layout, session, record) {
-            return 0;
-        }
-        // The first stack in a module shows which code calls it, and is then walked again.
-        if module_call != 0 || session.module_call.load(Relaxed) == 0 {
-            return id;
-        }
+    let mut is_empty = true;
+    let StackKey { id, .. } = identify(memory, layout, current, session, |_| is_empty = false);
+    if is_empty {
+        0
+    } else if contains(&session.recent_stacks, id) {
+        id
+    } else if contains(&session.sent_stacks, id) {
+        insert(&session.recent_stacks, id);
+        id
+    } else {
+        walk_and_send(memory, layout, current, session, header)
     }
 }
 
-#[cold]
-fn send_stack(
+struct StackKey {
+    id: u64,
+    epoch: u64,
+    module: u64,
+    is_cut: bool,
+}
+
+#[inline(always)]
+fn identify(
     memory: &impl Memory,
     layout: &Layout,
+    current: u64,
     session: &Session,
-    record: &ModuleStack,
-) -> bool {
-    let (stack, header) = (&record.stack, &record.stack.header);
-    let frames = &stack.frames.frames[..stack.frames.count as usize];
-    let fill = |sent: &mut ModuleStack| {
-        let to = &mut sent.stack;
-        (to.header, to.id, to.epoch, sent.module) = (*header, stack.id, stack.epoch, record.module);
-        (to.frames.count, to.frames.is_cut) = (stack.frames.count, stack.frames.is_cut);
-        to.frames.frames[..frames.len()].copy_from_slice(frames);
+    push: impl FnMut(Frame),
+) -> StackKey {
+    let (epoch, module_call) = (session.epoch.load(Acquire), session.module_call.load(Relaxed));
+    let (mut call_frame, mut buffer) = (0, MaybeUninit::<Buffer>::uninit());
+    let on_frame = |frame, code| {
+        if code == module_call && call_frame == 0 {
+            call_frame = frame;
+        }
     };
+    // SAFETY: it is plain bytes, and the walk reads only those that it has written.
+    let buffer = unsafe { &mut *buffer.as_mut_ptr() };
+    let (hash, is_cut) = python::hash_frames(
+        memory,
+        layout,
+        current,
+        python::mix(SEED, epoch),
+        buffer,
+        on_frame,
+        push,
+    );
+    let module =
+        if call_frame == 0 { 0 } else { python::first_argument(memory, layout, call_frame) };
+    // Ids are odd, so that none is 0 or `Hit::IN_COLLECTION`.
+    StackKey { id: python::mix(hash, module) | 1, epoch, module, is_cut }
+}
+
+#[cold]
+#[inline(never)]
+fn walk_and_send(
+    memory: &impl Memory,
+    layout: &Layout,
+    current: u64,
+    session: &Session,
+    header: &Header,
+) -> u64 {
+    let (mut record, mut count) = (ModuleStack::zeroed(), 0);
+    let stack = &mut record.stack;
+    let StackKey { id, epoch, module, is_cut } =
+        identify(memory, layout, current, session, |frame| {
+            stack.frames.frames[count] = frame;
+            count += 1;
+        });
+    (stack.frames.count, stack.frames.is_cut) = (count as u32, is_cut.into());
+    (stack.header, stack.id, stack.epoch, record.module) = (*header, id, epoch, module);
     // Only what is in the ring may count as sent.
-    let is_sent =
-        frames.iter().all(|&Frame { code, .. }| send_code(memory, layout, session, header, code))
-            && session.send_with(fill);
-    if is_sent {
-        insert(&session.sent_stacks, stack.id);
+    let frames = &record.stack.frames.frames[..count];
+    if !frames.iter().all(|frame| send_code(memory, layout, session, header, frame.code))
+        || !session.send_with(|sent| *sent = record)
+    {
+        return 0;
     }
-    is_sent
+    insert(&session.sent_stacks, id);
+    id
 }
 
 fn send_code(

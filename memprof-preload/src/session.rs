@@ -14,6 +14,8 @@ use crate::wait::{self, Collector};
 use crate::{slots, x86_64};
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+/// The collector polls slowly, and is woken once this many chunks are unread.
+const WAKE_CHUNKS: usize = 6;
 const PREFETCH_BYTES: usize = 256;
 const RECENT_STACKS: usize = 1 << 9;
 const SENT_STACKS: usize = 1 << 15;
@@ -305,7 +307,12 @@ impl Session {
         unsafe { entry.start().cast::<T>().write(*record) };
         // The collector has zeroed these lines, and the job's next lock would wait for them to come over.
         x86_64::prefetch_for_write(entry.start().wrapping_add(PREFETCH_BYTES));
+        let is_behind =
+            self.ring.chunk_started_by(&entry).is_some_and(|chunk| chunk >= WAKE_CHUNKS);
         entry.submit();
+        if is_behind {
+            sys::keeping_errno(|| self.wake());
+        }
     }
 
     /// Sends a record that `fill` writes in place, over zeros. False if there was no room.

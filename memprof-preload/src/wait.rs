@@ -34,28 +34,38 @@ impl Collector<'_> {
         self.send(None, libc::MSG_DONTWAIT) != Err(libc::ECONNREFUSED)
     }
 
+    /// Whether its sockets belong to this user or to root.
+    fn is_genuine(&self) -> bool {
+        let (address, length) = address(&SocketName::for_identity(self.0.socket));
+        let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
+        let mut size = size_of_val(&peer) as libc::socklen_t;
+        // SAFETY: every pointer outlives the calls.
+        open_socket(libc::SOCK_STREAM | libc::SOCK_NONBLOCK).is_some_and(|socket| unsafe {
+            libc::syscall(libc::SYS_connect, socket.0, &raw const address, length) == 0
+                && libc::syscall(
+                    libc::SYS_getsockopt,
+                    socket.0,
+                    libc::SOL_SOCKET,
+                    libc::SO_PEERCRED,
+                    &raw mut peer,
+                    &raw mut size,
+                ) == 0
+                && [0, libc::syscall(libc::SYS_geteuid) as u32].contains(&peer.uid)
+        })
+    }
+
     fn send(&self, file: Option<&Descriptor>, flags: i32) -> Result<(), i32> {
-        let (name, mut token) = (SocketName::new(self.0.socket), self.0.token);
+        let ((mut address, length), mut token) =
+            (address(&SocketName::for_messages(self.0.socket)), self.0.token);
         let timeout =
             libc::timeval { tv_sec: (HOLD_TIMEOUT_NANOS / NANOS_PER_SECOND) as _, tv_usec: 0 };
+        let socket = open_socket(libc::SOCK_DGRAM).ok_or_else(sys::errno)?;
         // SAFETY: zeros are valid for these structures, and every pointer outlives the calls.
         unsafe {
-            let kind = libc::SOCK_DGRAM | libc::SOCK_CLOEXEC;
-            let socket = libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind, 0);
-            let socket = Descriptor::from_result(socket).ok_or_else(sys::errno)?;
-            let (mut address, mut rights, mut message): (libc::sockaddr_un, Rights, libc::msghdr) =
-                core::mem::zeroed();
-            address.sun_family = libc::AF_UNIX as _;
-            // An abstract name starts with a zero.
-            address.sun_path[1..]
-                .iter_mut()
-                .zip(name.as_bytes())
-                .for_each(|(to, &from)| *to = from as _);
+            let (mut rights, mut message): (Rights, libc::msghdr) = core::mem::zeroed();
             let mut body =
                 libc::iovec { iov_base: (&raw mut token).cast(), iov_len: size_of_val(&token) };
-            message.msg_name = (&raw mut address).cast();
-            message.msg_namelen =
-                (offset_of!(libc::sockaddr_un, sun_path) + 1 + name.as_bytes().len()) as _;
+            (message.msg_name, message.msg_namelen) = ((&raw mut address).cast(), length);
             (message.msg_iov, message.msg_iovlen) = (&raw mut body, 1);
             if let Some(file) = file {
                 rights.header.cmsg_len = offset_of!(Rights, file) + size_of::<i32>();
@@ -85,8 +95,25 @@ impl Collector<'_> {
     }
 }
 
+fn open_socket(kind: i32) -> Option<Descriptor> {
+    // SAFETY: the call takes only numbers.
+    Descriptor::from_result(unsafe {
+        libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind | libc::SOCK_CLOEXEC, 0)
+    })
+}
+
+/// An abstract name starts with a zero.
+fn address(name: &SocketName) -> (libc::sockaddr_un, libc::socklen_t) {
+    let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; _] };
+    address.sun_path[1..].iter_mut().zip(name.as_bytes()).for_each(|(to, &from)| *to = from as _);
+    (address, (offset_of!(libc::sockaddr_un, sun_path) + 1 + name.as_bytes().len()) as _)
+}
+
 /// Hands the collector the ring's file. False if it cannot be reached.
 pub fn register(collector: &Collector, file: &Descriptor) -> bool {
+    if !collector.is_genuine() {
+        return false;
+    }
     let deadline = sys::now() + HOLD_TIMEOUT_NANOS;
     loop {
         match collector.send(Some(file), 0) {

@@ -74,6 +74,32 @@ def test_a_stall_is_counted_and_the_totals_recover(lab, victim):
     assert sum(it["live_bytes"] for it in trace.process()["sites"]) == expected["allocated_bytes"]
 
 
+def test_a_ring_goes_to_no_other_user_who_takes_a_dead_collectors_place(lab):
+    job = lab.python(
+        "report(config=os.environ['MEMPROF_PRELOAD'])\npause()\nimport torch", TORCH_PYTHON
+    )
+    memprof = lab.start_run(*job)
+    name = int(memprof.result()["config"].split(",")[0])
+    os.kill(lab.collector_of(memprof), signal.SIGKILL)
+    memprof.read_until("memprof: warning: The collector died", memprof.stderr)
+    source = f"""
+        import select, socket
+        os.setuid(65534)
+        messages = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        identity = socket.socket(socket.AF_UNIX)
+        messages.bind("\\0memprof-{name:016x}")
+        identity.bind("\\0memprof-{name ^ 2**64 - 1:016x}")
+        identity.listen()
+        pause()
+        report(was_called=[bool(select.select([it], [], [], 0)[0]) for it in [identity, messages]])
+        """
+    successor = lab.start_paused(*lab.python(source))
+
+    assert memprof.finish() == 0
+    successor.resume()
+    assert successor.result()["was_called"] == [True, False]
+
+
 def test_a_ring_that_fills_while_it_is_read_loses_nothing(lab):
     loop = f"{lab.compile_tensor_loop()} 500000 & "
     trace = lab.run("sh", "-c", loop * 8 + "wait", flags=["--ring-size", "1MiB"])

@@ -8,9 +8,7 @@ from support.browser import Browser
 
 README = TESTS.parent / "README.md"
 PICTURE = TESTS.parent / "docs/dashboard.png"
-EXAMPLE = re.compile(
-    r"(?<=\$ memprof run --sudo -o train.memprof -- python train.py\n)(.|\n)*?(?=```\n)"
-)
+EXAMPLE = re.compile(r"(?<=\$ memprof run -o train.memprof -- python train.py\n)(.|\n)*?(?=```\n)")
 TRAIN = """\
     import time
 

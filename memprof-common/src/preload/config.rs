@@ -77,7 +77,7 @@ impl FromStr for Config {
     }
 }
 
-/// The name of an abstract Unix socket.
+/// The name of an abstract Unix socket of the collector.
 #[derive(Default)]
 pub struct SocketName {
     bytes: [u8; 24],
@@ -85,7 +85,18 @@ pub struct SocketName {
 }
 
 impl SocketName {
-    pub fn new(socket: u64) -> Self {
+    /// Takes datagrams: a ring's file, or a wakeup.
+    pub fn for_messages(socket: u64) -> Self {
+        Self::new(socket)
+    }
+
+    /// Takes connections, which show who listens. Once the collector has gone, any user can bind
+    /// its names.
+    pub fn for_identity(socket: u64) -> Self {
+        Self::new(!socket)
+    }
+
+    fn new(socket: u64) -> Self {
         let mut name = Self::default();
         let _ = write!(name, "memprof-{socket:016x}");
         name

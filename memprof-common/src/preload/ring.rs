@@ -113,6 +113,13 @@ impl Ring {
         Some(Entry { header, word })
     }
 
+    /// If `entry` is the first of its chunk, that chunk's index, which is how many others were in use.
+    #[inline(always)]
+    pub fn chunk_started_by(&self, entry: &Entry) -> Option<usize> {
+        let offset = entry.header.addr().get() - self.word_at(0).addr().get();
+        offset.is_multiple_of(CHUNK_BYTES).then_some(offset / CHUNK_BYTES)
+    }
+
     /// Moves the cursor on from `end`, unless another thread does so first.
     #[cold]
     fn start_chunk(&self, end: usize) -> Option<()> {

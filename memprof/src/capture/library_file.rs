@@ -16,6 +16,9 @@ use nix::unistd::geteuid;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libmemprof.so"));
 
+/// Whether there is a library for this platform.
+pub const HAS_LIBRARY: bool = !LIBRARY.is_empty();
+
 /// A job that is run by memprof and also uses its Python package needs two copies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LibraryUse {
@@ -25,7 +28,7 @@ pub enum LibraryUse {
 
 /// Returns the file's path. The error gives the cause and the fix.
 pub fn install_library(purpose: LibraryUse) -> Result<PathBuf> {
-    ensure!(!LIBRARY.is_empty(), "the preloaded library is built only for x86-64 with glibc");
+    ensure!(HAS_LIBRARY, "the preloaded library is built only for x86-64 with glibc");
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
     // `/tmp` comes first, as the one that a child of another user or in a container most often has.
     let parents = [

@@ -1,7 +1,7 @@
 //! Produces events from a live node: the collector's probes and the sampler's counters, merged on
 //! one clock.
 //!
-//! `collector` holds the code that cannot work without root. It runs as its own process, which
+//! `collector` holds the code that may need root. It runs as its own process, which
 //! `remote` starts and exchanges `protocol` messages with. Only the re-exports below import it:
 //! its entry points, and two checks of whether probes would work, which attach nothing.
 
@@ -40,7 +40,7 @@ pub(crate) use self::heap::{WalkRequest, WalkScope, read_heaps};
 pub use self::identity::identify;
 pub use self::launch::GatedCommand;
 pub(crate) use self::launch::why_not_preloadable;
-pub(crate) use self::library_file::{LibraryUse, install_library};
+pub(crate) use self::library_file::{HAS_LIBRARY, LibraryUse, install_library};
 use self::merge::Merger;
 use self::probe_stream::{ProbeStream, STALL_SECONDS, Update};
 pub use self::protocol::{Features, Request};

@@ -17,6 +17,9 @@ pub fn describe(redact_commands: bool) -> NodeInfo {
         events = events.into_iter().map(Event::redacted).collect();
     }
     let mut node = NodeInfo::new(gpus.read_node(), &Ledger::from_iter(&events), &probes);
+    if probes.is_err() && capture::HAS_LIBRARY {
+        node.notes.push("`memprof run` needs no probes to trace PyTorch at level tensor.".into());
+    }
     if lacks_return_probes {
         node.notes.push(
             "This kernel's return probes can kill a process under seccomp, so memprof does without them and may skip \

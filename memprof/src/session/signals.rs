@@ -77,8 +77,8 @@ pub fn suspend() {
 impl Signals {
     pub fn new(source: SignalSource) -> Result<Self> {
         Ok(match source {
-            // SAFETY: a `SignalFd` owns its descriptor, and never changes it.
             SignalSource::Direct(it) => {
+                // SAFETY: a `SignalFd` owns its descriptor, and never changes it.
                 Self::Direct(unsafe { AsyncFd::register(it) }.map_err(std::io::Error::from)?)
             }
             SignalSource::Relayed(receiver) => Self::Relayed(receiver),

@@ -47,6 +47,9 @@ use super::target::Target;
 
 /// Most probes do not wake the collector, so the ring buffer must hold well over this much time.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// The preloaded library wakes the collector if it must. Each round disturbs a job that has no core
+/// to spare.
+const HOOKED_POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// The interval of an agent while no probe fires. Wakeups are most of its overhead.
 const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How often an empty batch is sent, which lets memprof record the samples up to that time.
@@ -141,6 +144,7 @@ impl EventLoop {
         match &self.tracer {
             tracer if tracer.rings.is_awaited() => Duration::ZERO,
             tracer if tracer.is_idle() => IDLE_POLL_INTERVAL,
+            tracer if tracer.is_only_hooked() => HOOKED_POLL_INTERVAL,
             _ => POLL_INTERVAL,
         }
     }

@@ -5,7 +5,7 @@ use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt as _;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
 
 use memprof_common::preload::SocketName;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg, sockopt};
@@ -15,19 +15,23 @@ const MAX_MESSAGES_PER_ROUND: usize = 1024;
 
 pub struct Listener {
     socket: UnixDatagram,
+    identity: UnixListener,
     token: u64,
 }
 
 impl Listener {
     pub fn bind(socket: u64, token: u64) -> io::Result<Self> {
-        let address = SocketAddr::from_abstract_name(SocketName::new(socket).as_bytes())?;
-        let socket = UnixDatagram::bind_addr(&address)?;
+        let address = |name: SocketName| SocketAddr::from_abstract_name(name.as_bytes());
+        let identity = UnixListener::bind_addr(&address(SocketName::for_identity(socket))?)?;
+        identity.set_nonblocking(true)?;
+        let socket = UnixDatagram::bind_addr(&address(SocketName::for_messages(socket))?)?;
         sockopt::set_socket_passcred(&socket, true)?;
-        Ok(Self { socket, token })
+        Ok(Self { socket, identity, token })
     }
 
     /// The files that have come, each with its sender's PID in the collector's namespace.
     pub fn receive(&self) -> Vec<(u32, File)> {
+        self.identity.incoming().take(MAX_MESSAGES_PER_ROUND).map_while(Result::ok).for_each(drop);
         let messages = std::iter::from_fn(|| self.receive_one().ok());
         messages.take(MAX_MESSAGES_PER_ROUND).flatten().collect()
     }

@@ -16,6 +16,7 @@ use crate::cpython::Build;
 use crate::host::{ExitWatch, process};
 use crate::model::{ExitStatus, ProcessId};
 
+const MAX_THREADS: usize = 4096;
 const HIT_WORDS: usize = size_of::<Hit>() / 8;
 /// A record that is this far in the future has the time of another clock, such as libfaketime's.
 const MAX_CLOCK_ERROR_NANOS: u64 = 1_000_000_000;
@@ -178,6 +179,9 @@ impl SharedRing {
             };
             (header.cookie, header.pid) = (Cookie::for_probe(header.cookie, *row), self.pid);
             if let Some(threads) = &mut self.threads {
+                if threads.len() == MAX_THREADS {
+                    threads.clear();
+                }
                 let find = |own| process::threads(self.pid).get(&own).map_or(own, |&(id, _)| id);
                 header.thread = *threads.entry(header.thread).or_insert_with_key(|&own| find(own));
             }

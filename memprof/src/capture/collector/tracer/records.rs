@@ -89,6 +89,7 @@ impl Tracer {
         let (owner, row) =
             (ebpf.attachments.owner(header.cookie.attachment()), header.cookie.probe());
         let time = self.advance_to(record.time());
+        self.last_probe_time = time;
         let Some((owner, probe)) = owner.zip(PROBES.get(usize::from(row))) else { return true };
         let pid = owner.unwrap_or(header.pid);
         if pid != 0
@@ -105,7 +106,6 @@ impl Tracer {
 
     #[inline]
     fn dispatch(&mut self, pid: u32, time: Nanos, record: &Record, probe: &Probe) {
-        self.last_record_time = time;
         let row = usize::from(record.header().cookie.probe());
         let Some(traced) = self.processes.get_mut(&pid) else { return };
         if matches!(record, Record::Return(_))

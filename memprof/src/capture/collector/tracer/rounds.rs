@@ -67,7 +67,15 @@ impl Tracer {
         self.scope.level < Level::Tensor
             && self.heaps.walker.is_idle()
             && self.interval >= SLOW_INTERVAL_NANOS
-            && self.scope.clock.now().saturating_sub(self.last_record_time) > SLOW_INTERVAL_NANOS
+            && self.scope.clock.now().saturating_sub(self.last_probe_time) > SLOW_INTERVAL_NANOS
+    }
+
+    /// Whether all recent records have come from the preloaded library, and nothing else is due soon.
+    pub fn is_only_hooked(&self) -> bool {
+        !self.rings.active.is_empty()
+            && self.heaps.walker.is_idle()
+            && self.interval >= FILE_CHECK_NANOS
+            && self.time.saturating_sub(self.last_probe_time) > SLOW_INTERVAL_NANOS
     }
 
     pub fn poll_pools_soon(&mut self) {

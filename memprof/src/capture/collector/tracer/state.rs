@@ -40,7 +40,7 @@ pub struct Tracer {
     pub(super) files_checked: u64,
     pub(super) interval: Nanos,
     pub(super) next_poll: Nanos,
-    pub(super) last_record_time: Nanos,
+    pub(super) last_probe_time: Nanos,
     /// The latest time that an event has had, or up to which all have been sent.
     pub(super) time: Nanos,
 }
@@ -112,7 +112,7 @@ impl Tracer {
             files_checked: 0,
             interval: interval.as_nanos() as Nanos,
             next_poll: 0,
-            last_record_time: 0,
+            last_probe_time: 0,
             time: 0,
             events: Vec::new(),
             target,
