@@ -24,6 +24,9 @@ static LOADS: AtomicU64 = AtomicU64::new(0);
 /// `memprof_on_load` of a later copy of this library. A job that memprof runs can also use its
 /// Python package.
 static OTHER_COPY: AtomicUsize = AtomicUsize::new(0);
+/// The objects that have been hooked. A `dlopen` that fails counts as loads too, so the last objects
+/// may include older ones, and a second hook would report each call twice.
+static HOOKED: [AtomicUsize; 512] = [const { AtomicUsize::new(0) }; _];
 static HAS_TORCH: AtomicBool = AtomicBool::new(false);
 static HAS_INTERPRETER: AtomicBool = AtomicBool::new(false);
 static HAS_FORK_HANDLER: AtomicBool = AtomicBool::new(false);
@@ -63,18 +66,17 @@ pub fn attach(config: Config) -> bool {
 /// Returns whether the collector has anything to do about them.
 fn hook_new_objects(settings: &Settings) -> bool {
     let (config, loads) = (&settings.config, elf::loads());
-    let (mut is_news, mut has_python, mut is_past_own) = (false, false, LOADS.load(Relaxed) != 0);
+    let (mut is_news, mut has_python) = (false, false);
     let count @ 1.. = loads.saturating_sub(LOADS.swap(loads, Relaxed)) else { return false };
     elf::each_of_last(count, |object| {
-        if is_past_own && let Some(function) = object.address_of(b"memprof_on_load") {
-            let _ = OTHER_COPY.compare_exchange(0, function, Relaxed, Relaxed);
+        if !object.is_own() && object.address_of(b"memprof_on_load").is_some() {
+            OTHER_COPY.store(elf::find_next(b"memprof_on_load").unwrap_or(0), Relaxed);
         }
-        is_past_own |= object.is_own();
         has_python |= object.address_of(b"PyCode_Type").is_some();
         let is_torch = is_among(&TORCH_LIBRARIES, object.stem());
         let is_probed = config.ebpf != Ebpf::Nothing && is_among(&PROBED_LIBRARIES, object.stem());
         let uses_torch = is_torch || object.needed().any(|it| is_among(&TORCH_LIBRARIES, it));
-        if !(uses_torch || is_probed) {
+        if !(uses_torch || is_probed) || !is_new(object) {
             return;
         }
         is_news = true;
@@ -105,6 +107,12 @@ fn hook_new_objects(settings: &Settings) -> bool {
 
 fn is_among(stems: &[&str], stem: &[u8]) -> bool {
     stems.iter().any(|it| it.as_bytes() == stem)
+}
+
+fn is_new(object: &Object) -> bool {
+    let key = object.segments.as_ptr() as usize;
+    let mut outcomes = HOOKED.iter().map(|place| place.compare_exchange(0, key, Relaxed, Relaxed));
+    outcomes.find(|it| it.is_ok() || *it == Err(key)).is_some_and(|it| it.is_ok())
 }
 
 /// A hook that a probe reports is still needed if it holds the job, or lets a fork get its probes.

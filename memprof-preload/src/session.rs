@@ -25,8 +25,10 @@ const PR_SET_PTRACER: i32 = 0x5961_6d61;
 
 static SETTINGS: AtomicPtr<Settings> = AtomicPtr::new(ptr::null_mut());
 static SESSION: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
-/// In a forked child, the process whose session was current.
-static FORKED_FROM: AtomicU32 = AtomicU32::new(0);
+/// In a forked child, the session that was current.
+static PARENT: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
+/// The process that has named its reader.
+static READABLE: AtomicU32 = AtomicU32::new(0);
 
 /// They outlast a fork.
 pub struct Settings {
@@ -89,7 +91,8 @@ pub fn configure(config: Config) -> Option<&'static Settings> {
         });
         settings
     };
-    FORKED_FROM.store(0, Relaxed);
+    allow_reader(&config);
+    PARENT.store(ptr::null_mut(), Relaxed);
     SETTINGS.store(settings.as_ptr(), Release);
     self::settings()
 }
@@ -116,15 +119,44 @@ pub fn current() -> Option<&'static Session> {
 pub fn on_fork() {
     // SAFETY: it is null, or in pages that are never unmapped.
     let Some(parent) = (unsafe { SESSION.swap(ptr::null_mut(), AcqRel).as_ref() }) else { return };
-    FORKED_FROM.store(parent.pid, Relaxed);
+    PARENT.store(ptr::from_ref(parent).cast_mut(), Relaxed);
     parent.settings.is_unreachable.fetch_or(!parent.is_open(), Relaxed);
+}
+
+fn parent() -> Option<&'static Session> {
+    // SAFETY: it is null, or in pages that are never unmapped.
+    unsafe { PARENT.load(Relaxed).as_ref() }
+}
+
+/// Yama lets only ancestors read a process, and the collector is a sibling. A process has one such
+/// setting, so it is made once and early, and the job's own wins: MPI needs its peers to read it.
+fn allow_reader(config: &Config) {
+    if config.reader != 0 && READABLE.swap(sys::pid(), Relaxed) != sys::pid() {
+        // SAFETY: the call takes only numbers.
+        unsafe {
+            libc::syscall(
+                libc::SYS_prctl,
+                PR_SET_PTRACER,
+                u64::from(config.reader),
+                0_u64,
+                0_u64,
+                0_u64,
+            )
+        };
+    }
+}
+
+/// The collector awaits a fork's hooks, and learns through its parent that they will never report.
+fn give_up(settings: &Settings) {
+    settings.is_unreachable.store(true, Relaxed);
+    parent().inspect(|parent| _ = parent.control().lost.fetch_add(1, Relaxed));
 }
 
 #[cold]
 fn open() -> Option<&'static Session> {
     let settings = settings().filter(|it| !it.is_unreachable.load(Relaxed))?;
     let Some((file, session)) = create(settings) else {
-        settings.is_unreachable.store(true, Relaxed);
+        give_up(settings);
         return None;
     };
     if SESSION.compare_exchange(ptr::null_mut(), session.as_ptr(), AcqRel, Acquire).is_err() {
@@ -137,8 +169,9 @@ fn open() -> Option<&'static Session> {
         return stored();
     }
     let session = stored()?;
-    session.allow_reader();
+    allow_reader(&settings.config);
     if !wait::register(&Collector(&settings.config), &file) {
+        give_up(settings);
         session.close();
     }
     Some(session)
@@ -168,7 +201,7 @@ fn create(settings: &'static Settings) -> Option<(Descriptor, NonNull<Session>)>
         libc::syscall(libc::SYS_madvise, start.as_ptr(), length, libc::MADV_DONTDUMP);
 
         let session = sys::map(None, size_of::<Session>(), READ_WRITE, None)?.cast::<Session>();
-        let (fields, forked_from) = (session.as_ptr(), FORKED_FROM.load(Relaxed));
+        let (fields, forked_from) = (session.as_ptr(), parent().map_or(0, |it| it.pid));
         (&raw mut (*fields).settings).write(settings);
         (&raw mut (*fields).ring).write(Ring::new(start, length)?);
         ((*fields).pid, (*fields).opened, (*fields).is_fork) =
@@ -204,23 +237,14 @@ impl Session {
         self.control().is_closed.load(Relaxed) == 0
     }
 
+    /// If the collector is still there after all, it learns that events are missing.
     fn close(&self) {
+        self.control().lost.fetch_add(1, Relaxed);
         self.control().is_closed.store(1, Relaxed);
     }
 
-    /// False if the collector has gone.
-    fn wake(&self) -> bool {
+    fn wake(&self) {
         Collector(self.config()).wake()
-    }
-
-    /// Yama lets only ancestors read a process, and the collector is a sibling. The job may name
-    /// a reader of its own, so this is repeated before each hold.
-    fn allow_reader(&self) {
-        if self.config().reader != 0 {
-            let reader = u64::from(self.config().reader);
-            // SAFETY: the call takes only numbers.
-            unsafe { libc::syscall(libc::SYS_prctl, PR_SET_PTRACER, reader, 0_u64, 0_u64, 0_u64) };
-        }
     }
 
     fn describe(&self) {
@@ -248,15 +272,9 @@ impl Session {
     /// Waits until the collector has handled all that has happened. Without holds it only wakes it.
     #[cold]
     pub fn hold(&self) {
-        let is_read = sys::keeping_errno(|| {
-            self.allow_reader();
-            if self.config().holds {
-                wait::hold(&Collector(self.config()), self.control())
-            } else {
-                self.wake()
-            }
-        });
-        if !is_read {
+        if !self.config().holds {
+            sys::keeping_errno(|| self.wake());
+        } else if !sys::keeping_errno(|| wait::hold(&Collector(self.config()), self.control())) {
             self.close();
         }
     }

@@ -10,6 +10,8 @@ use crate::sys::{self, Descriptor, NANOS_PER_SECOND};
 
 /// How often a waiting thread checks that the collector still exists.
 const CHECK_NANOS: u64 = NANOS_PER_SECOND / 10;
+/// More than the collector takes to look at the rings unasked.
+const POLL_NANOS: u64 = NANOS_PER_SECOND / 2;
 const ROOM_CHECK_NANOS: u64 = NANOS_PER_SECOND / 100;
 /// The limit on a hold that is extended. Without `uprobe_multi`, each probe waits for the links that
 /// other programs are closing.
@@ -29,32 +31,36 @@ struct Rights {
 }
 
 impl Collector<'_> {
-    /// False if it has gone. A full queue wakes it too.
-    pub fn wake(&self) -> bool {
-        self.send(None, libc::MSG_DONTWAIT) != Err(libc::ECONNREFUSED)
+    /// A connection wakes it, and leaves the short queue of messages to the rings.
+    pub fn wake(&self) {
+        connect(libc::SOCK_STREAM, &SocketName::for_identity(self.0.socket));
+    }
+
+    /// Also true in another network namespace.
+    fn is_unreachable(&self) -> bool {
+        connect(libc::SOCK_DGRAM, &SocketName::for_messages(self.0.socket)).is_none()
     }
 
     /// Whether its sockets belong to this user or to root.
     fn is_genuine(&self) -> bool {
-        let (address, length) = address(&SocketName::for_identity(self.0.socket));
         let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
         let mut size = size_of_val(&peer) as libc::socklen_t;
-        // SAFETY: every pointer outlives the calls.
-        open_socket(libc::SOCK_STREAM | libc::SOCK_NONBLOCK).is_some_and(|socket| unsafe {
-            libc::syscall(libc::SYS_connect, socket.0, &raw const address, length) == 0
-                && libc::syscall(
-                    libc::SYS_getsockopt,
-                    socket.0,
-                    libc::SOL_SOCKET,
-                    libc::SO_PEERCRED,
-                    &raw mut peer,
-                    &raw mut size,
-                ) == 0
+        let socket = connect(libc::SOCK_STREAM, &SocketName::for_identity(self.0.socket));
+        // SAFETY: every pointer outlives the call.
+        socket.is_some_and(|socket| unsafe {
+            libc::syscall(
+                libc::SYS_getsockopt,
+                socket.0,
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                &raw mut peer,
+                &raw mut size,
+            ) == 0
                 && [0, libc::syscall(libc::SYS_geteuid) as u32].contains(&peer.uid)
         })
     }
 
-    fn send(&self, file: Option<&Descriptor>, flags: i32) -> Result<(), i32> {
+    fn send(&self, file: &Descriptor) -> Result<(), i32> {
         let ((mut address, length), mut token) =
             (address(&SocketName::for_messages(self.0.socket)), self.0.token);
         let timeout =
@@ -67,29 +73,23 @@ impl Collector<'_> {
                 libc::iovec { iov_base: (&raw mut token).cast(), iov_len: size_of_val(&token) };
             (message.msg_name, message.msg_namelen) = ((&raw mut address).cast(), length);
             (message.msg_iov, message.msg_iovlen) = (&raw mut body, 1);
-            if let Some(file) = file {
-                rights.header.cmsg_len = offset_of!(Rights, file) + size_of::<i32>();
-                (rights.header.cmsg_level, rights.header.cmsg_type) =
-                    (libc::SOL_SOCKET, libc::SCM_RIGHTS);
-                rights.file = file.0;
-                (message.msg_control, message.msg_controllen) =
-                    ((&raw mut rights).cast(), size_of::<Rights>());
-                let (option, size) = (&raw const timeout, size_of_val(&timeout));
-                libc::syscall(
-                    libc::SYS_setsockopt,
-                    socket.0,
-                    libc::SOL_SOCKET,
-                    libc::SO_SNDTIMEO,
-                    option,
-                    size,
-                );
-            }
-            let sent = libc::syscall(
-                libc::SYS_sendmsg,
+            rights.header.cmsg_len = offset_of!(Rights, file) + size_of::<i32>();
+            (rights.header.cmsg_level, rights.header.cmsg_type) =
+                (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+            rights.file = file.0;
+            (message.msg_control, message.msg_controllen) =
+                ((&raw mut rights).cast(), size_of::<Rights>());
+            let (option, size) = (&raw const timeout, size_of_val(&timeout));
+            libc::syscall(
+                libc::SYS_setsockopt,
                 socket.0,
-                &raw const message,
-                flags | libc::MSG_NOSIGNAL,
+                libc::SOL_SOCKET,
+                libc::SO_SNDTIMEO,
+                option,
+                size,
             );
+            let sent =
+                libc::syscall(libc::SYS_sendmsg, socket.0, &raw const message, libc::MSG_NOSIGNAL);
             if sent < 0 { Err(sys::errno()) } else { Ok(()) }
         }
     }
@@ -100,6 +100,13 @@ fn open_socket(kind: i32) -> Option<Descriptor> {
     Descriptor::from_result(unsafe {
         libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind | libc::SOCK_CLOEXEC, 0)
     })
+}
+
+fn connect(kind: i32, name: &SocketName) -> Option<Descriptor> {
+    let (socket, (address, length)) = (open_socket(kind | libc::SOCK_NONBLOCK)?, address(name));
+    // SAFETY: the address outlives the call.
+    (unsafe { libc::syscall(libc::SYS_connect, socket.0, &raw const address, length) } == 0)
+        .then_some(socket)
 }
 
 /// An abstract name starts with a zero.
@@ -116,7 +123,7 @@ pub fn register(collector: &Collector, file: &Descriptor) -> bool {
     }
     let deadline = sys::now() + HOLD_TIMEOUT_NANOS;
     loop {
-        match collector.send(Some(file), 0) {
+        match collector.send(file) {
             Err(libc::EINTR) if sys::now() < deadline => {}
             outcome => return outcome.is_ok(),
         }
@@ -128,13 +135,17 @@ pub fn hold(collector: &Collector, control: &Control) -> bool {
     let is_released = |hold: u32, released: u32| released.wrapping_sub(hold) as i32 >= 0;
     let hold = control.holds_requested.fetch_add(1, AcqRel).wrapping_add(1);
     let (started, mut extensions) = (sys::now(), control.hold_extensions.load(Relaxed));
-    let mut deadline = started + HOLD_TIMEOUT_NANOS;
+    let (mut deadline, beat) = (started + HOLD_TIMEOUT_NANOS, control.heartbeat.load(Relaxed));
+    collector.wake();
     loop {
         let released = control.holds_released.load(Acquire);
         if is_released(hold, released) {
             return true;
         }
-        if !collector.wake() || control.is_closed.load(Relaxed) != 0 {
+        // A collector that cannot be woken may still be polling.
+        let is_silent =
+            sys::now() - started > POLL_NANOS && control.heartbeat.load(Relaxed) == beat;
+        if is_silent && collector.is_unreachable() || control.is_closed.load(Relaxed) != 0 {
             return false;
         }
         if !is_released(control.overdue_hold.load(Relaxed), released) {
@@ -164,7 +175,7 @@ pub fn for_room(
     if stalled_at.load(Relaxed) == u64::from(chunks) + 1 {
         return Ok(None);
     }
-    collector.wake().then_some(()).ok_or(Gone)?;
+    collector.wake();
     let (started, mut beat) = (sys::now(), control.heartbeat.load(Relaxed));
     let mut deadline = started + STALL_NANOS;
     loop {
@@ -178,7 +189,7 @@ pub fn for_room(
         }
         if now >= deadline {
             stalled_at.store(u64::from(chunks) + 1, Relaxed);
-            return collector.wake().then_some(None).ok_or(Gone);
+            return if collector.is_unreachable() { Err(Gone) } else { Ok(None) };
         }
     }
 }

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from support import MIB, TORCH_PYTHON
+from support import MEMPROF, MIB, TESTS, TORCH_PYTHON
 from support.lab import pick, status_field, wait_until
 
 TOTALS = ["allocated_bytes", "reserved_bytes"]
@@ -233,6 +233,44 @@ def test_a_daemon_thread_may_allocate_while_python_exits(lab):
     # PyTorch itself may abort when Python ends such a thread.
     assert {plain, traced} <= {0, -signal.SIGABRT, 128 + signal.SIGABRT}
     assert lab.analyze().device("cpu")["allocations"] > 100
+
+
+def test_dlopens_that_fail_change_nothing_even_beside_the_python_package(lab):
+    for index in range(4):
+        lab.script("void missing(void); void call(void) { missing(); }", "broken.c")
+        lab.call("cc", "-shared", "-fPIC", "-o", f"libbroken{index}.so", "broken.c")
+    source = """
+        import contextlib, memprof, torch
+        profiler = memprof.GPUMemoryProfiler("cpu")
+        for index in range(1000):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(f"./libbroken{index % 4}.so")
+        Api("libnvidia-ml.so.1"), Api("libamdhip64.so.6")
+        result = profiler.profile_function(torch_bytes, MIB, "cpu")
+        report(seen=[result.tensors_created, result.peak_is_exact])
+        """
+    lab.env["PYTHONPATH"] += f":{TESTS.parent / 'python'}"
+    lab.env["PATH"] += f":{MEMPROF.parent}"
+    trace = lab.run(*lab.python(source, TORCH_PYTHON))
+
+    assert trace.result["seen"] == [1, True] and trace.device("cpu")["allocations"] == 1
+
+
+def test_a_new_network_namespace_costs_a_fork_its_trace_and_its_parent_nothing(lab):
+    source = """
+        import torch
+        Api("libc.so.6").call("unshare", 0x40000000)
+        if os.fork() == 0:
+            torch_bytes(1, "cpu")
+            os._exit(0)
+        os.wait()
+        kept = [torch_bytes(MIB, "cpu")]
+        """
+    lab.call(*lab.run_command(), *lab.python(source, TORCH_PYTHON))
+    trace = lab.analyze()
+
+    assert trace.summary["lost_events"] == 1
+    assert trace.device("cpu")["held_by"][0]["bytes"] == MIB
 
 
 def test_a_limit_on_file_size_does_not_kill_the_job(lab):

@@ -82,6 +82,13 @@ def test_any_signal_is_the_commands(lab, number, capture, sender):
     assert memprof.result()["count"] == 1 and memprof.finish() == 0
 
 
+def test_a_signal_while_memprof_starts_ends_the_command(lab):
+    memprof = lab.start_run("sleep", "100")
+    wait_until(lambda: len(children(memprof.pid)) > 1, "the witness")
+
+    assert memprof.finish(signal.SIGTERM) == 128 + signal.SIGTERM
+
+
 def test_a_queued_signal_keeps_its_value(lab):
     memprof = start_counting(lab, signal.SIGRTMIN)
     source = f"Api('libc.so.6').call('sigqueue', {memprof.pid}, {int(signal.SIGRTMIN)}, 77)"

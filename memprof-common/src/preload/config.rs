@@ -85,12 +85,12 @@ pub struct SocketName {
 }
 
 impl SocketName {
-    /// Takes datagrams: a ring's file, or a wakeup.
+    /// Takes datagrams, each with a ring's file.
     pub fn for_messages(socket: u64) -> Self {
         Self::new(socket)
     }
 
-    /// Takes connections, which show who listens. Once the collector has gone, any user can bind
+    /// Takes connections, which wake it and show who listens. Once the collector has gone, any user can bind
     /// its names.
     pub fn for_identity(socket: u64) -> Self {
         Self::new(!socket)

@@ -11,7 +11,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Pid;
 use tokio::sync::mpsc;
@@ -236,6 +236,9 @@ fn spawn_through_sudo(flags: &[&str]) -> Result<UnixStream> {
         .arg(std::env::current_exe()?)
         .args(collector_arguments())
         .args(["--connect", &name]);
+    // Ctrl-C must end its prompt, though memprof may have blocked that signal.
+    // SAFETY: the closure makes one system call.
+    unsafe { sudo.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
     let status = sudo.stdin(Stdio::null()).stdout(Stdio::null()).status();
     let status = status
         .map_err(|error| anyhow!("cannot run sudo: {error}. Install it, or run memprof as root"))?;

@@ -56,6 +56,13 @@ impl Session {
     pub fn attach(config: SessionConfig) -> Result<Self> {
         let SessionConfig { target, commands, default_level, probes, capture, pipeline, interval } =
             config;
+        // If a signal ended memprof now, the command would run on without ever getting it.
+        let relayed = match target {
+            Target::Command { process, .. } => {
+                Some(signals::relay_to(process, &commands.concat())?)
+            }
+            _ => None,
+        };
         let pipeline = EventPipeline::new(&pipeline, &target, interval)?;
         let (clock, started) = (Clock::start(), SystemTime::now());
         let mut facts = vec![(ProcessId::NODE, Fact::Thresholds(pipeline.ledger.thresholds))];
@@ -73,10 +80,7 @@ impl Session {
         facts.extend(notes.into_iter().map(|text| (ProcessId::NODE, Fact::Note { text })));
         let level = if collector.is_some() { wanted } else { Level::Counters };
 
-        let signals = Some(match target {
-            Target::Command { process, .. } => signals::relay_to(process, &commands.concat())?,
-            _ => SignalSource::Direct(signals::block()?),
-        });
+        let signals = Some(relayed.map_or_else(|| signals::block().map(SignalSource::Direct), Ok)?);
         let gpus = Gpus::discover();
         facts.insert(
             0,

@@ -140,6 +140,11 @@ impl Matcher {
     }
 
     fn on_received(&mut self, received: Received, now: Instant) {
+        // As in the kernel, each of these two cancels the other.
+        let pair = [libc::SIGTSTP, libc::SIGCONT];
+        if pair.contains(&received.number) {
+            self.received.retain(|(earlier, _)| !pair.contains(&earlier.number));
+        }
         self.received.push((received, now));
     }
 
@@ -194,6 +199,15 @@ mod tests {
         assert_eq!([term(&[0], &[150]), term(&[150], &[0])], [0, 0]);
         assert_eq!(term(&[0, 1000], &[0]), 1);
         assert_eq!(term(&[0, 1], &[1]), 0, "`timeout` signals its child, and then its group");
+    }
+
+    #[test]
+    fn a_continue_cancels_a_stop_that_has_yet_to_be_forwarded() {
+        let (mut matcher, now) = (Matcher::default(), Instant::now());
+        let [stop, resume] =
+            [libc::SIGTSTP, libc::SIGCONT].map(|number| Received { number, value: None });
+        [stop, resume].into_iter().for_each(|it| matcher.on_received(it, now));
+        assert_eq!(matcher.take_decided(now + WINDOW), [(resume, true)]);
     }
 
     #[test]

@@ -98,8 +98,8 @@ fn start_collector(
     let config = Config {
         socket,
         token,
-        // The Python package names its reader itself.
-        reader: command.map_or(0, |_| std::process::id()),
+        // A collector with eBPF needs no permission, and the Python package names its reader itself.
+        reader: command.filter(|_| !collector.has_ebpf).map_or(0, |_| std::process::id()),
         root: command.unwrap_or(0),
         ring_bytes,
         ebpf: match method {

@@ -37,6 +37,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::SigSet;
 
 pub use self::connect::connect_to_memprof;
 use self::input::InputQueue;
@@ -58,8 +59,6 @@ const HEARTBEAT_NANOS: u64 = 100_000_000;
 pub fn serve(mut socket: UnixStream) -> Result<()> {
     // Ctrl-C and Ctrl-Z are for the job and for memprof, which then sends us a command.
     let _ = nix::unistd::setsid();
-    // A collector that replaces another inherits the signals that memprof has blocked.
-    let _ = nix::sys::signal::SigSet::empty().thread_set_mask();
     if let Ok((_, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit);
     }
@@ -67,10 +66,10 @@ pub fn serve(mut socket: UnixStream) -> Result<()> {
     else {
         bail!("expected a request")
     };
-    // A scheduler signals every process of a job, and the trace must outlast the command.
-    if matches!(request.target, Target::Command { .. }) {
-        let _ = nix::sys::signal::SigSet::all().thread_set_mask();
-    }
+    // A scheduler signals every process of a job, and the trace must outlast the command. Any other
+    // collector may have inherited the signals that memprof has blocked.
+    let is_command = matches!(request.target, Target::Command { .. });
+    let _ = if is_command { SigSet::all() } else { SigSet::empty() }.thread_set_mask();
     let inputs = InputQueue::new(socket.try_clone()?)?;
     let tracer = match Tracer::start(request, preload, last_id, &inputs) {
         Ok(tracer) => tracer,

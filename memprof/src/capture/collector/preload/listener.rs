@@ -1,9 +1,9 @@
-//! The socket through which the library hands over a ring, or wakes the collector.
+//! The sockets through which the library hands over a ring, or wakes the collector.
 
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd as _, BorrowedFd};
 use std::os::linux::net::SocketAddrExt as _;
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
 
@@ -27,6 +27,10 @@ impl Listener {
         let socket = UnixDatagram::bind_addr(&address(SocketName::for_messages(socket))?)?;
         sockopt::set_socket_passcred(&socket, true)?;
         Ok(Self { socket, identity, token })
+    }
+
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.socket.as_fd(), self.identity.as_fd()]
     }
 
     /// The files that have come, each with its sender's PID in the collector's namespace.
@@ -53,11 +57,5 @@ impl Listener {
             }
         }
         Ok(pid.zip(file).filter(|&(pid, _)| pid != 0 && u64::from_ne_bytes(token) == self.token))
-    }
-}
-
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }

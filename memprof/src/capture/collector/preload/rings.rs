@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::listener::Listener;
@@ -21,9 +21,9 @@ pub struct SharedRings {
 }
 
 impl SharedRings {
-    /// Returns the descriptor that the library wakes the collector through.
-    pub fn listen(&mut self, socket: u64, token: u64) -> io::Result<impl AsFd> {
-        Ok(&*self.listener.insert(Listener::bind(socket, token)?))
+    /// Returns the descriptors that the library wakes the collector through.
+    pub fn listen(&mut self, socket: u64, token: u64) -> io::Result<[BorrowedFd<'_>; 2]> {
+        Ok(self.listener.insert(Listener::bind(socket, token)?).descriptors())
     }
 
     /// What the library has reported, up to the time `limit`.

@@ -82,11 +82,10 @@ impl Tracer {
         let Request { target, level, clock, interval, ring_bytes, .. } = request;
         let mut rings = SharedRings::default();
         if let Some(PreloadRequest { socket, token, .. }) = preload {
-            inputs.wake_for(
-                rings
-                    .listen(socket, token)
-                    .context("cannot open a socket for the preloaded library")?,
-            )?;
+            let sockets = rings
+                .listen(socket, token)
+                .context("cannot open a socket for the preloaded library")?;
+            sockets.into_iter().try_for_each(|socket| inputs.wake_for(socket))?;
         }
         let (controls, mut drain) = (rings.controls.clone(), None);
         if let Some(Ebpf { ring, attachments, .. }) = &ebpf {
