@@ -7,7 +7,6 @@ and the interval is over the generations.
 """
 
 import statistics
-import time
 
 from support import JOBS, PYTHON, TORCH
 
@@ -17,8 +16,6 @@ from .table import heading, interval, row, spread
 GENERATIONS = 31
 # The collector reads every 0.1 s. A warm-up that long puts it at work, and outlasts another's.
 WARM_UP, WINDOW = 0.1, 0.12
-# memprof is still naming the native frames of the job's start.
-SETTLE = 1.5
 NOISE, RECORDER = "plain again", 'PyTorch\'s recorder, stacks="python"'
 RUN, PRELOAD, EBPF = "run", "run --capture preload", "run --capture ebpf"
 CAPTURES = {RUN: "auto", PRELOAD: "preload", EBPF: "ebpf"}
@@ -34,7 +31,6 @@ def measure(lab, command, workloads, conditions):
         for job in jobs.values():
             job.wait_for_pause()
             job.resume()
-        time.sleep(SETTLE)
 
         def seconds(name, workload, jobs=jobs):
             for window in [WARM_UP, WINDOW]:

@@ -132,7 +132,7 @@ def test_without_privilege_an_oom_gets_its_line_holder_segments_and_replay(lab, 
             while True:
                 model(torch.ones(64, 512, device=0)).sum().backward()
                 optimizer.step()
-                history.append(torch_bytes(300 * MIB))  # here
+                history.append(torch.empty(75 * MIB, device=0))  # here
         finally:
             report(**torch_counters(), steps=len(history) + 2)
         """

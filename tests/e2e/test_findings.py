@@ -111,7 +111,6 @@ def test_level_driver_gives_the_same_cause(lab, name):
     assert warnings(trace)[0]["cause"] == FAULTS[name][1]
 
 
-@pytest.mark.usefixtures("slow_capture")
 def test_the_forecast_is_the_step_at_which_the_gpu_really_fills(lab):
     source = """
         cuda = Cuda()
@@ -333,7 +332,6 @@ def test_the_leak_rate_is_right_for_bursts_and_for_a_second_loop(lab):
         assert finding["evidence"]["bytes_per_step"] == pytest.approx(16 * MIB, rel=0.03), name
 
 
-@pytest.mark.usefixtures("slow_capture")
 def test_the_forecast_leaves_room_for_a_steps_temporary_memory(lab):
     source = """
         cuda = Cuda()

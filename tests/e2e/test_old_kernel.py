@@ -91,9 +91,8 @@ def test_every_program_loads_and_a_job_is_traced(lab, series):
     (job,) = [it for it in unprivileged.summary["processes"] if it["sites"]]
     assert unprivileged.device("cpu", job["pid"])["allocations"] == 50, console
     # A walk reads the job's memory, which Yama forbids a sibling such as the collector.
-    (walked,) = [it for it in unprivileged.summary["processes"] if "c10.py" in it["command"][-1]]
-    print(walked)
-    assert walked["heap_error"] is None, console
+    (walked,) = [it for it in unprivileged.summary["processes"] if it["command"].startswith("/usr")]
+    assert walked["libraries"] and walked["heap_error"] is None, console
     for trace in native:
         (job,) = [process for process in trace.summary["processes"] if process["calls"]]
         expected = {"allocations": 50, "frees": 49, "used_bytes": CONTEXT + 4096}

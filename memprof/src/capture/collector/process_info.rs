@@ -29,6 +29,10 @@ impl PendingProcessInfo {
         &self.command
     }
 
+    pub fn set_parent(&mut self, parent: u32) {
+        self.parent = Some(parent);
+    }
+
     pub fn is_announced(&self) -> bool {
         self.unsent.is_none()
     }

@@ -21,8 +21,11 @@ pub(super) fn cause(view: &DeviceView, oom: &OomEvent, state: &PostMortem) -> (C
     if state.total_bytes.is_some_and(|capacity| requested > capacity) {
         return (Cause::OversizedRequest, 0);
     }
+    // Without eBPF, the library reports PyTorch's own calls, unless they are linked into it.
+    let are_pool_calls_hooked = view.ledger.lacks_ebpf()
+        && !(view.process.calls.is_empty() && view.process.allocator_config.limits.is_empty());
     let skipped_driver = oom.request.failure == OomKind::Framework { asked_driver: false }
-        && view.has(Library::is_gpu_api);
+        && (view.has(Library::is_gpu_api) || are_pool_calls_hooked);
     if view.name == DeviceName::Cpu || skipped_driver {
         let is_bfc = !view.account.pool.totals_source().is_reported();
         return if is_bfc && idle >= requested.max(live / 8) {

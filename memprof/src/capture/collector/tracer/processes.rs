@@ -126,7 +126,8 @@ impl Tracer {
 
     fn on_hooked(&mut self, pid: u32, time: Nanos, raw_time: u64) {
         let Some(mut ring) = self.rings.take_arrived(pid) else { return };
-        let now = process::stat(pid).map(|stat| stat.id);
+        let stat = process::stat(pid);
+        let now = stat.map(|stat| stat.id);
         if !self.has_ebpf()
             && self.processes.get(&pid).is_some_and(|it| now.is_some_and(|id| id != it.id))
         {
@@ -137,7 +138,10 @@ impl Tracer {
             self.on_exec(pid, String::new(), time);
         }
         if !self.processes.contains_key(&pid) {
-            self.add_process(pid, ring.forked_from(), raw_time).main_thread_exited = now.is_none();
+            let traced = self.add_process(pid, ring.forked_from(), raw_time);
+            traced.main_thread_exited = now.is_none();
+            // Forks that opened no ring may lie between the two.
+            stat.inspect(|stat| traced.info.set_parent(stat.parent));
         }
         ring.watch_exit(self.processes[&pid].id);
         let is_fork = ring.forked_from().is_some();
