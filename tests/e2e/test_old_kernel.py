@@ -92,7 +92,7 @@ def test_every_program_loads_and_a_job_is_traced(lab, series):
     assert unprivileged.device("cpu", job["pid"])["allocations"] == 50, console
     # A walk reads the job's memory, which Yama forbids a sibling such as the collector.
     (walked,) = [it for it in unprivileged.summary["processes"] if it["command"].startswith("/usr")]
-    assert walked["libraries"] and walked["heap_error"] is None, console
+    assert walked["heap_error"] == "the process has not imported PyTorch", "the heap was read"
     for trace in native:
         (job,) = [process for process in trace.summary["processes"] if process["calls"]]
         expected = {"allocations": 50, "frees": 49, "used_bytes": CONTEXT + 4096}
