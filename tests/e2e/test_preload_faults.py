@@ -9,24 +9,10 @@ from contextlib import suppress
 import pytest
 
 from support import MEMPROF, MIB, TESTS, TORCH_PYTHON
+from support.churn import CHURN
 from support.lab import pick, status_field, wait_until
 
 TOTALS = ["allocated_bytes", "reserved_bytes"]
-# Each line of input is a number of allocations to make, or "churn" to go on until the next.
-CHURN = """
-    import random, select, torch
-    rng, kept = random.Random(1), [torch_bytes(MIB)] * 50
-    def allocate(count):
-        for _ in range(count):
-            kept[rng.randrange(50)] = torch_bytes(rng.randrange(1, 20 * MIB))
-    for command in open(0, "rb", buffering=0):
-        if command == b"churn\\n":
-            while not select.select([0], [], [], 0)[0]:
-                allocate(100)
-        else:
-            allocate(int(command))
-            report(**torch_counters())
-    """
 
 
 @pytest.fixture(params=["preload", pytest.param("auto", marks=pytest.mark.full)], autouse=True)
