@@ -18,7 +18,11 @@ struct Page([u64; 512]);
 
 /// The smallest ring, over memory that is never freed.
 fn ring() -> Ring {
-    let length = Ring::mapping_bytes(0);
+    ring_of(0)
+}
+
+fn ring_of(bytes: usize) -> Ring {
+    let length = Ring::mapping_bytes(bytes);
     let pages = vec![Page([0; 512]); length / size_of::<Page>()].leak();
     // SAFETY: the pages are zeros, and are leaked.
     unsafe { Ring::new(NonNull::from(pages).cast(), length) }.unwrap()
@@ -136,12 +140,49 @@ fn each_threads_records_arrive_whole_and_in_its_order() {
     });
 }
 
+fn die_before_the_header(ring: &Ring) {
+    // SAFETY: this is the entry's header, as it was just after the record was reserved.
+    unsafe { reserve(ring, 5, 0).unwrap().start().cast::<u64>().sub(1).write(0) };
+}
+
+/// What the collector reads of dead writers, and whether it gets to the end.
+fn drain(ring: Ring) -> (Vec<u64>, bool) {
+    let (mut reader, mut values) = (Reader::new(ring), Vec::new());
+    loop {
+        values.extend(std::iter::from_fn(|| read(&mut reader)).map(|(_, value)| value));
+        if reader.is_at_end() || !reader.skip_unfinished() {
+            return (values, reader.is_at_end());
+        }
+    }
+}
+
+#[test]
+fn a_death_before_the_last_header_is_no_loss() {
+    let ring = ring();
+    reserve(&ring, 2, 1).unwrap().submit();
+    die_before_the_header(&ring);
+    assert_eq!(drain(ring), (vec![1], true));
+}
+
+#[test]
+fn a_death_before_a_link_is_a_loss_only_if_the_next_chunk_is_unknown() {
+    // Four of these fill a chunk.
+    const WORDS: usize = 16_000;
+    for (records, readable) in [(6, 6), (9, 4)] {
+        let ring = ring_of(4 << 20);
+        let entries: Vec<_> = (1..=records).map(|it| reserve(&ring, WORDS, it).unwrap()).collect();
+        // SAFETY: the first chunk's link follows its last record.
+        unsafe { entries[3].start().cast::<u64>().add(WORDS).write(0) };
+        entries.into_iter().for_each(Entry::submit);
+        assert_eq!(drain(ring), ((1..=readable).collect(), readable == records));
+    }
+}
+
 #[test]
 fn a_record_whose_writer_died_hides_no_later_one() {
     let ring = ring();
-    let (_unfinished, unmarked) = (reserve(&ring, 3, 1), reserve(&ring, 5, 0).unwrap());
-    // SAFETY: this is the entry's header, as it was just after the record was reserved.
-    unsafe { unmarked.start().cast::<u64>().sub(1).write(0) };
+    let _unfinished = reserve(&ring, 3, 1);
+    die_before_the_header(&ring);
     reserve(&ring, 2, 3).unwrap().submit();
 
     let mut reader = Reader::new(ring);
@@ -154,10 +195,7 @@ fn a_record_whose_writer_died_hides_no_later_one() {
 
 #[test]
 fn a_ring_that_is_kept_empty_touches_only_two_chunks() {
-    let length = Ring::mapping_bytes(32 << 20);
-    let pages = vec![Page([0; 512]); length / size_of::<Page>()].leak();
-    // SAFETY: the pages are zeros, and are leaked.
-    let ring = unsafe { Ring::new(NonNull::from(pages).cast(), length) }.unwrap();
+    let ring = ring_of(32 << 20);
     let mut reader = Reader::new(ring);
     for _ in 0..1000 {
         let entry = reserve(&ring, 4000, 1).unwrap();

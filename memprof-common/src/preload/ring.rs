@@ -136,8 +136,11 @@ impl Ring {
 
     fn try_claim(&self, chunk: usize) -> bool {
         let (flag, free) = (&self.preamble().in_use[chunk], u8::from(chunk == 0));
-        flag.load(Relaxed) == free
-            && flag.compare_exchange(free, 1 - free, Acquire, Relaxed).is_ok()
+        self.is_free(chunk) && flag.compare_exchange(free, 1 - free, Acquire, Relaxed).is_ok()
+    }
+
+    fn is_free(&self, chunk: usize) -> bool {
+        self.preamble().in_use[chunk].load(Relaxed) == u8::from(chunk == 0)
     }
 
     fn free(&self, chunk: usize) {
@@ -228,8 +231,8 @@ impl Reader {
         self.ring.preamble().cursor.0.load(Acquire) == self.offset as u64
     }
 
-    /// Once the writers are dead, moves past a record that one left unfinished. False if there is
-    /// no way on.
+    /// Once the writers are dead, moves past a record or a link that one left unfinished. False if
+    /// there is no way on.
     pub fn skip_unfinished(&mut self) -> bool {
         let header = self.ring.word(self.offset).load(Acquire);
         if let Some(length) = self.length(header).filter(|_| header & BUSY != 0) {
@@ -240,7 +243,20 @@ impl Reader {
         let end = self.offset - self.offset % CHUNK_BYTES + CHUNK_END;
         let mut later = (self.offset + WORD..=end).step_by(WORD);
         let next = later.find(|&offset| self.ring.word(offset).load(Acquire) != 0);
-        next.inspect(|&offset| self.offset = offset).is_some()
+        next.or_else(|| self.after_chunk()).inspect(|&offset| self.offset = offset).is_some()
+    }
+
+    /// Where the records go on when the rest of this chunk is zeros.
+    fn after_chunk(&self) -> Option<usize> {
+        let cursor = self.ring.checked(self.ring.preamble().cursor.0.load(Acquire))?;
+        let [own, last] = [self.offset, cursor].map(|offset| offset / CHUNK_BYTES);
+        if own == last {
+            return (cursor > self.offset).then_some(cursor);
+        }
+        // The link is missing, so the order of any other chunks is unknown.
+        let is_next =
+            (0..self.ring.chunks).all(|it| it == own || it == last || self.ring.is_free(it));
+        is_next.then_some(last * CHUNK_BYTES)
     }
 
     #[inline(always)]
