@@ -6,6 +6,7 @@ use core::ptr::{self, NonNull};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
+use memprof_common::offsets::PTHREAD_TID;
 use memprof_common::preload::{Config, Control, Entry, Group, HOOKS, Ring};
 use memprof_common::{Cookie, Header};
 
@@ -207,9 +208,8 @@ fn create(settings: &'static Settings) -> Option<(Descriptor, NonNull<Session>)>
         ((*fields).pid, (*fields).opened, (*fields).is_fork) =
             (sys::pid(), sys::now(), forked_from != 0);
 
-        (*fields).has_thread_ids =
-            sys::is_readable(libc::pthread_self() + x86_64::THREAD_ID_OFFSET)
-                && x86_64::stored_thread_id() == sys::thread_id();
+        (*fields).has_thread_ids = sys::is_readable(libc::pthread_self() + PTHREAD_TID)
+            && x86_64::stored_thread_id() == sys::thread_id();
         (*fields).reports_tensors = settings.config.reports(Group::Tensor);
 
         let control = session.as_ref().control();

@@ -7,15 +7,13 @@ use core::arch::{asm, global_asm};
 use core::mem::{MaybeUninit, offset_of};
 
 use memprof_common::Hit;
+use memprof_common::offsets::PTHREAD_TID;
 
 // Relocation types (`elf.h`).
 pub const R_ABSOLUTE: u32 = 1;
 pub const R_GLOB_DAT: u32 = 6;
 pub const R_JUMP_SLOT: u32 = 7;
 pub const R_RELATIVE: u32 = 8;
-
-/// `struct pthread.tid` (glibc's `nptl/descr.h`).
-pub const THREAD_ID_OFFSET: u64 = 0x2d0;
 
 pub const STUBS: usize = 128;
 const STUB_BYTES: usize = 16;
@@ -76,13 +74,13 @@ pub fn stub(slot: usize) -> usize {
 
 /// # Safety
 ///
-/// The thread's descriptor reaches [`THREAD_ID_OFFSET`].
+/// The thread's descriptor reaches [`PTHREAD_TID`].
 #[inline(always)]
 pub unsafe fn stored_thread_id() -> u32 {
     let id;
     // SAFETY: the caller guarantees it.
     unsafe {
-        asm!("mov {:e}, fs:[{}]", out(reg) id, const THREAD_ID_OFFSET, options(nostack, preserves_flags, readonly))
+        asm!("mov {:e}, fs:[{}]", out(reg) id, const PTHREAD_TID, options(nostack, preserves_flags, readonly))
     };
     id
 }

@@ -1,6 +1,6 @@
 //! The interpreter's global state: its threads, its garbage collector, and whether it is finalizing.
 
-use memprof_common::offsets::RuntimeOffsets;
+use memprof_common::offsets::{PTHREAD_TID, RuntimeOffsets};
 
 use super::Build;
 use crate::host::ProcessMemory;
@@ -8,8 +8,6 @@ use crate::host::ProcessMemory;
 const MAX_THREADS: usize = 4096;
 /// `PyThreadState.next` (`Include/cpython/pystate.h`, 3.9 to 3.14).
 const THREAD_STATE_NEXT: u64 = 8;
-/// `struct pthread.tid` (glibc's `nptl/descr.h`, x86-64, as of 2.36).
-const PTHREAD_TID: u64 = 0x2d0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Runtime {

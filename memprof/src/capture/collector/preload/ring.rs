@@ -14,7 +14,7 @@ use crate::capture::collector::probes::{HOOKED_PROBES, Probe, ReportedRows};
 use crate::capture::collector::record::Record;
 use crate::cpython::Build;
 use crate::host::{ExitWatch, process};
-use crate::model::{ExitStatus, ProcessId};
+use crate::model::{ExitStatus, Fact, LossReason, ProcessId};
 
 const MAX_THREADS: usize = 4096;
 const HIT_WORDS: usize = size_of::<Hit>() / 8;
@@ -109,9 +109,11 @@ impl SharedRing {
         Some(time)
     }
 
-    pub fn take_losses(&mut self) -> u64 {
+    /// The losses since the last call, if there are any.
+    pub fn take_losses(&mut self) -> Option<Fact> {
         let lost = self.control().lost.load(Relaxed);
-        lost.saturating_sub(std::mem::replace(&mut self.lost, lost))
+        let count = lost.saturating_sub(std::mem::replace(&mut self.lost, lost));
+        (count > 0).then_some(Fact::Lost { reason: LossReason::RingFull, count })
     }
 
     pub(super) fn has_new_hold(&self) -> bool {

@@ -1,12 +1,15 @@
 //! Merges the kernel's ring and the processes' rings by time, and hands each record to its process.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use anyhow::Result;
 
 use super::state::{Sink, Tracer};
 use crate::capture::collector::preload::SharedRing;
 use crate::capture::collector::probes::{PROBES, Probe};
 use crate::capture::collector::record::Record;
-use crate::model::{Event, EventKind, Fact, LossReason, Nanos, ProcessId, WalkReason};
+use crate::model::{Event, EventKind, Fact, Nanos, ProcessId, WalkReason};
 
 const MAX_BATCH_EVENTS: usize = 8192;
 
@@ -15,28 +18,37 @@ impl Tracer {
     pub(super) fn read_records(&mut self, limit: u64, sink: &mut Sink) -> Result<()> {
         let mut rings = std::mem::take(&mut self.rings.active);
         // `None` is the kernel's.
-        let mut sources: Vec<_> = rings.values_mut().map(Some).chain([None]).collect();
-        let outcome = loop {
-            // The source with the oldest record is read up to the next oldest of any other.
-            let (mut oldest, mut until, mut index) = (None, limit, 0);
-            sources.retain_mut(|source| {
-                let time = match source {
-                    Some(ring) => ring.next_time(limit),
-                    None => self.ebpf.as_mut().and_then(|it| it.ring.next_time()),
-                };
-                let Some(time) = time.filter(|&time| time <= limit) else { return false };
-                until = until.min(oldest.map_or(limit, |(other, _)| time.max(other)));
-                (oldest, index) =
-                    (Some(oldest.unwrap_or((time, index)).min((time, index))), index + 1);
-                true
-            });
-            let Some((_, index)) = oldest else { break Ok(()) };
-            if let Err(error) = self.read_source(sources[index].as_deref_mut(), until, sink) {
-                break Err(error);
-            }
-        };
+        let sources = rings.values_mut().map(Some).chain([None]).collect();
+        let outcome = self.merge(sources, limit, sink);
         self.rings.active = rings;
         outcome
+    }
+
+    /// Reads the source with the oldest record up to the next oldest of any other, and so on.
+    fn merge(
+        &mut self,
+        mut sources: Vec<Option<&mut SharedRing>>,
+        limit: u64,
+        sink: &mut Sink,
+    ) -> Result<()> {
+        let mut due: BinaryHeap<_> = (sources.iter_mut().enumerate())
+            .filter_map(|(index, it)| Some(Reverse((self.next_time(it, limit)?, index))))
+            .collect();
+        while let Some(Reverse((_, index))) = due.pop() {
+            let until = due.peek().map_or(limit, |&Reverse((time, _))| time);
+            let source = &mut sources[index];
+            self.read_source(source.as_deref_mut(), until, sink)?;
+            due.extend(self.next_time(source, limit).map(|time| Reverse((time, index))));
+        }
+        Ok(())
+    }
+
+    fn next_time(&mut self, source: &mut Option<&mut SharedRing>, limit: u64) -> Option<u64> {
+        let time = match source {
+            Some(ring) => ring.next_time(limit),
+            None => self.ebpf.as_mut()?.ring.next_time(),
+        };
+        time.filter(|&time| time <= limit)
     }
 
     fn read_source(
@@ -68,10 +80,8 @@ impl Tracer {
                 None => break,
             }
         }
-        if let count @ 1.. = ring.take_losses() {
-            let lost = Fact::Lost { reason: LossReason::RingFull, count };
-            self.events.push(Event::fact(self.time, ProcessId::NODE, lost));
-        }
+        self.events
+            .extend(ring.take_losses().map(|it| Event::fact(self.time, ProcessId::NODE, it)));
     }
 
     #[inline]

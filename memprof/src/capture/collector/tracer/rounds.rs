@@ -10,7 +10,7 @@ use crate::capture::pools::PoolMonitor;
 use crate::capture::timeouts::timeout_note;
 use crate::host::job_timeout::{self, JobResource};
 use crate::host::process;
-use crate::model::{Event, Fact, Gap, Level, LossReason, Nanos, ProcessId, WalkReason};
+use crate::model::{Event, Fact, Gap, Level, Nanos, ProcessId, WalkReason};
 
 const SLOW_INTERVAL_NANOS: u64 = 1_000_000_000;
 const FILE_CHECK_NANOS: u64 = 100_000_000;
@@ -108,8 +108,7 @@ impl Tracer {
             self.processes.values_mut().for_each(|traced| forget(&mut traced.image));
         }
         for (pid, ring) in &mut self.rings.active {
-            if let count @ 1.. = ring.take_losses() {
-                let lost = Fact::Lost { reason: LossReason::RingFull, count };
+            if let Some(lost) = ring.take_losses() {
                 self.events.push(Event::fact(time, ProcessId::NODE, lost));
                 self.processes
                     .get_mut(pid)
