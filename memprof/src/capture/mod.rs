@@ -14,6 +14,7 @@ mod launch;
 mod libraries;
 mod library_file;
 mod merge;
+mod packed_events;
 mod pools;
 mod probe_stream;
 mod protocol;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::clock::Clock;
 use super::heap::{WalkRequest, WalkScope};
+use super::packed_events;
 use super::target::Target;
 use crate::model::{Event, Level, Nanos, ProcessId};
 
@@ -78,6 +79,7 @@ pub enum CollectorMessage {
     Failed(String),
     /// Every event up to `complete_until` has now been sent.
     Events {
+        #[serde(with = "packed_events")]
         events: Vec<Event>,
         complete_until: Nanos,
     },
@@ -127,6 +129,17 @@ mod tests {
         ));
         assert!(matches!(receive(stream), Ok(CollectorMessage::Stopped)));
         assert!(stream.is_empty());
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::seeded(64))]
+
+        #[test]
+        fn any_events_arrive_as_they_were_sent(sent in crate::model::arbitrary::events(200)) {
+            let message = CollectorMessage::Events { events: sent.clone(), complete_until: 9 };
+            let received = receive(&mut &encode(&message).unwrap()[..]);
+            assert!(matches!(received, Ok(CollectorMessage::Events { events, .. }) if events == sent));
+        }
     }
 
     #[test]

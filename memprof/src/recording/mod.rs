@@ -7,7 +7,7 @@
 mod backlog;
 pub(crate) mod chunk;
 mod damage;
-mod fields;
+pub(crate) mod fields;
 mod format;
 mod header;
 mod reader;

@@ -56,7 +56,10 @@ impl Decoder {
             (Record::Hit(hit), Action::Allocator { allocator, index, .. }) => {
                 let decoder = &mut self.allocators[usize::from(allocator)];
                 if let Some(kind) = decoder.decode(index.into(), hit) {
-                    decoder.request(hit, &kind).into_iter().chain([kind]).for_each(emit);
+                    if let Some(request) = decoder.request(hit, &kind) {
+                        emit(request);
+                    }
+                    emit(kind);
                 }
             }
             (Record::Name(name), Action::Allocator { allocator, .. }) => {

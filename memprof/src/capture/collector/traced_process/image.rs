@@ -115,6 +115,8 @@ impl ProcessImage {
             _ if uses_pool && !self.torch_settings.has_started() => {
                 self.torch_settings.start(pid, self.stacks.files())
             }
+            // Nearly every record ends here.
+            _ if !sets_limit && (self.has_read_limits || !uses_pool) => return Vec::new(),
             _ => Vec::new(),
         };
         let mut facts: Vec<_> = settings.into_iter().map(|it| Fact::from(it).into()).collect();
