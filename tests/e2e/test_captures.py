@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from support import AS_NOBODY, CPU_TORCHES, JOBS, MEMPROF, MIB, TORCH, TORCH_PYTHON
+from support import AS_NOBODY, CPU_TORCHES, JOBS, MEMPROF, MIB, TORCH, TORCH_DIR, TORCH_PYTHON
 from support.events import allocations, line_of, python_frames
 from support.lab import pick
 
@@ -207,6 +207,27 @@ def test_a_child_in_a_container_runs_undisturbed_and_is_traced_another_way(lab, 
     assert "library did not load" in " ".join(trace.finished.stdout.split())
     lines = [it["line"] for it in trace.process()["sites"]]
     assert lines == ([line_of(job[2], "# here")] if capture == "auto" else [])
+
+
+def test_a_pytorch_that_is_slow_to_load_is_not_said_to_lack_the_library(lab):
+    # The linker runs this between mapping PyTorch and any constructor.
+    slow = """
+        static void nothing(void) {}
+        static void *resolve(void) {
+            long call = 35, time[2] = {3, 0};
+            asm volatile("syscall" : "+a"(call) : "D"(time), "S"(0) : "rcx", "r11", "memory");
+            return nothing;
+        }
+        static void chosen(void) __attribute__((ifunc("resolve")));
+        void (*pointer)(void) = chosen;
+        """
+    link = [f"-L{TORCH_DIR}/lib", f"-Wl,-rpath,{TORCH_DIR}/lib,--no-as-needed", "-lc10"]
+    lab.call("cc", "-shared", "-fPIC", "-o", "libslow.so", lab.script(slow, "slow.c"), *link)
+    source = "ctypes.CDLL('./libslow.so')\nkept = torch_bytes(MIB, 'cpu')"
+    trace = lab.run(*lab.python(source, TORCH_PYTHON))
+
+    assert trace.summary["recordings"][0]["duration_seconds"] > 3 and trace.process()["notes"] == []
+    assert pick(trace.device("cpu"), ["allocations"]) == {"allocations": 1}
 
 
 @pytest.mark.parametrize("namespace", ["--pid", "--net"])

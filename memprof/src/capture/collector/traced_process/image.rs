@@ -25,6 +25,9 @@ pub struct ProcessImage {
     /// When they are to be read again, and when what that is for was mapped.
     pub deferred_scan: Option<(Nanos, Nanos)>,
     pub preload: Preload,
+    /// The library has not been seen where it should be. It may still be loading, so the note waits
+    /// for a probe to fire or the image to end.
+    pub(super) is_library_overdue: bool,
     /// The kernel programs take this image's Python stacks.
     pub(super) has_probed_interpreter: bool,
     /// The files that have been probed, with their paths.
@@ -61,6 +64,7 @@ impl ProcessImage {
             pools: None,
             deferred_scan: None,
             preload: Preload::Unknown,
+            is_library_overdue: false,
             has_probed_interpreter: false,
             torch_settings: TorchSettings::default(),
             has_read_limits: false,

@@ -17,6 +17,9 @@ use crate::model::{
     Vendor,
 };
 
+const NOT_PRELOADED: &str = "memprof's library did not load here, as in a container or after LD_PRELOAD is cleared. \
+    eBPF probes stand in, but attach a moment late, so the first allocations may be missing.";
+
 pub struct TracedProcess {
     pub id: ProcessId,
     pub info: PendingProcessInfo,
@@ -55,6 +58,13 @@ impl TracedProcess {
         }
     }
 
+    /// The preloaded library would have reported by now.
+    pub fn note_missing_library(&mut self, time: Nanos, events: &mut Vec<Event>) {
+        if std::mem::take(&mut self.image.is_library_overdue) {
+            self.info.emit(time, Fact::Note { text: NOT_PRELOADED.into() }, events);
+        }
+    }
+
     /// Reports PyTorch's settings if a pool has been found, and no allocation has led to them.
     pub fn emit_torch_settings(&mut self, time: Nanos, events: &mut Vec<Event>) {
         let image = &mut self.image;
@@ -73,6 +83,9 @@ impl TracedProcess {
         shared: &mut SharedStacks,
         events: &mut Vec<Event>,
     ) {
+        if self.image.is_library_overdue && probe.library.allocates() {
+            self.note_missing_library(time, events);
+        }
         let (header, image) = (record.header(), &mut self.image);
         let attachment = header.cookie.attachment();
         let is_sent_once = matches!(

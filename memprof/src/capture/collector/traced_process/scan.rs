@@ -70,7 +70,7 @@ impl TracedProcess {
                 attachments.detach_file(version, pid);
             }
         }
-        image.preload = Preload::Hooked(Box::new(hooks));
+        (image.preload, image.is_library_overdue) = (Preload::Hooked(Box::new(hooks)), false);
     }
 
     /// A fork has its parent's libraries and files, and may be gone before they can be read.
@@ -109,9 +109,8 @@ impl TracedProcess {
         let allocates = libraries.iter().any(|(library, _)| library.allocates());
         let awaits_hooks = libraries.iter().any(|&(library, _)| is_hookable(library))
             && self.awaits_hooks(mapped, scope);
-        if allocates && scope.preloads && matches!(self.image.preload, Preload::Absent) {
-            self.info.emit(time, note(NOT_PRELOADED.into()), events);
-        }
+        self.image.is_library_overdue |=
+            allocates && scope.preloads && matches!(self.image.preload, Preload::Absent);
         for (library, mapping) in libraries {
             let is_wanted = match library {
                 Library::Python => {
@@ -345,9 +344,6 @@ impl TracedProcess {
         Ok(facts)
     }
 }
-
-const NOT_PRELOADED: &str = "memprof's library did not load here, as in a container or after LD_PRELOAD is cleared. \
-    eBPF probes stand in, but attach a moment late, so the first allocations may be missing.";
 
 /// Whether the preloaded library has hooks for it.
 fn is_hookable(library: Library) -> bool {

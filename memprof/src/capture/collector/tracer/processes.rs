@@ -90,6 +90,7 @@ impl Tracer {
             }
             ebpf.attachments.programs.unregister_interpreter(pid);
         }
+        traced.note_missing_library(time, &mut self.events);
         (traced.main_thread_exited, traced.image) = (false, ProcessImage::new(traced.id));
         traced.info.on_exec(time, name, &mut self.events);
         if !self.scope.preloads && self.has_ebpf() {
@@ -241,6 +242,7 @@ impl Tracer {
         let mut ring = self.rings.active.remove(&pid);
         ring.iter_mut().for_each(|ring| self.drain(ring));
         let Some(mut traced) = self.processes.remove(&pid) else { return };
+        traced.note_missing_library(time, &mut self.events);
         traced.emit_notes(time, &[], &mut self.events);
         let status = ring.and_then(|ring| ring.exit_status()).map(|it| Extension::Exit(it).into());
         for fact in status.into_iter().chain([Fact::Exited]) {
