@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::state::{Sink, Tracer};
 use crate::capture::clock::monotonic;
 use crate::capture::collector::process_event::{ProcessChange, ProcessEvent};
-use crate::capture::collector::traced_process::{ProcessImage, TracedProcess};
+use crate::capture::collector::traced_process::TracedProcess;
 use crate::capture::pools::PoolMonitor;
 use crate::capture::timeouts::timeout_note;
 use crate::host::job_timeout::{self, JobResource};
@@ -21,6 +21,8 @@ impl Tracer {
         let is_check_due = monotonic() - self.files_checked > FILE_CHECK_NANOS;
         // These are listed before the clock is read, so their last records are in this round.
         let (exited, replaced) = self.ended_processes(is_check_due);
+        // So are these, or a gap could lie behind the block table that is read to repair it.
+        let losses = self.take_losses();
         let now = monotonic();
 
         let mut changes =
@@ -39,7 +41,7 @@ impl Tracer {
         self.read_records(now, sink)?;
 
         let time = self.advance_to(now);
-        self.report_losses(time);
+        self.report_losses(losses, time);
         for traced in self.processes.values_mut() {
             traced.info.read_command(time, &mut self.events);
             // This precedes the poll, which may find a pool whose settings are still in the ring.
@@ -98,23 +100,25 @@ impl Tracer {
         self.sample_requests.drain(..).map(|id| (id, false)).chain(exiting).collect()
     }
 
-    fn report_losses(&mut self, time: Nanos) {
-        let forget = |image: &mut ProcessImage| {
-            image.decoder.forget_open_calls();
-            image.pools.iter_mut().for_each(PoolMonitor::on_events_lost);
-        };
-        for (reason, count) in self.ebpf.iter_mut().flat_map(|it| it.ring.new_losses()) {
-            self.events.push(Event::fact(time, ProcessId::NODE, Fact::Lost { reason, count }));
-            self.processes.values_mut().for_each(|traced| forget(&mut traced.image));
-        }
-        for (pid, ring) in &mut self.rings.active {
-            if let Some(lost) = ring.take_losses() {
-                self.events.push(Event::fact(time, ProcessId::NODE, lost));
-                self.processes
-                    .get_mut(pid)
-                    .into_iter()
-                    .for_each(|traced| forget(&mut traced.image));
+    /// The new losses, each with the PID of its ring. The kernel's ring has none.
+    fn take_losses(&mut self) -> Vec<(Option<u32>, Fact)> {
+        let probed = self.ebpf.iter_mut().flat_map(|it| it.ring.new_losses());
+        let probed = probed.map(|(reason, count)| (None, Fact::Lost { reason, count }));
+        let hooked = self.rings.active.iter_mut();
+        probed.chain(hooked.filter_map(|(&pid, it)| Some((Some(pid), it.take_losses()?)))).collect()
+    }
+
+    fn report_losses(&mut self, losses: Vec<(Option<u32>, Fact)>, time: Nanos) {
+        for (owner, lost) in losses {
+            self.events.push(Event::fact(time, ProcessId::NODE, lost));
+            let affected =
+                self.processes.iter_mut().filter(|&(&pid, _)| owner.is_none_or(|it| it == pid));
+            for (_, TracedProcess { image, .. }) in affected {
+                image.decoder.forget_open_calls();
+                image.pools.iter_mut().for_each(PoolMonitor::on_events_lost);
             }
+        }
+        for ring in self.rings.active.values_mut() {
             // The hooks themselves need no collector.
             if ring.take_timeout() && self.ebpf.is_some() {
                 let rest = " and resumed the command, so what it started or loaded meanwhile was probed late.";
