@@ -99,10 +99,16 @@ fn env_as_root(full: bool) -> Result<Command> {
     Ok(command)
 }
 
+/// Cargo takes any earlier build of these packages for that of a git source, so they are cleaned.
 fn install_last_commit(prefix: &Path) -> Result<()> {
-    let source = format!("file://{}", workspace::root().display());
+    let (source, target) =
+        (format!("file://{}", workspace::root().display()), prefix.join("build"));
+    workspace::cargo()
+        .args(["clean", "--release", "-p", "memprof", "-p", "memprof-common", "--target-dir"])
+        .arg(&target)
+        .run()?;
     workspace::cargo()
         .args(["install", "--locked", "--git", &source, "memprof", "--root"])
-        .args([prefix, "--target-dir".as_ref(), &workspace::target()])
+        .args([prefix, "--target-dir".as_ref(), &target])
         .run()
 }
