@@ -31,9 +31,10 @@ def stop_churn(job, then_allocate=0):
     return job.result()
 
 
-def test_200_attaches_and_detaches(lab, job):
+@pytest.mark.parametrize("turns", [30, pytest.param(200, marks=pytest.mark.full)])
+def test_many_attaches_and_detaches(lab, job, turns):
     rng = random.Random(2)
-    for turn in range(200):
+    for turn in range(turns):
         # A heap walk takes longer than all the rest.
         walks = [] if turn % 20 == 0 else ["--no-heap"]
         tracker = lab.track("--pid", job.pid, "--quiet", "--ring-size", "4MiB", *walks)

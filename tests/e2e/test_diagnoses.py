@@ -143,6 +143,7 @@ def test_a_healthy_job_has_no_finding(result, name):
     assert kinds(result) == []
 
 
+@pytest.mark.full
 @job(trainer_batch)
 def test_the_trainers_advice_leads_to_a_batch_that_fits(result):
     failed, cured = result

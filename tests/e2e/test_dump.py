@@ -119,7 +119,11 @@ def test_releasable_bytes_equal_what_empty_cache_then_frees(lab, settings):
 
 @pytest.mark.parametrize(
     ("source", "settings", "count"),
-    [(TRAINING, "", 1000), (CHURN, "", 100), (CHURN, ALLOCATORS[1], 100)],
+    [
+        pytest.param(TRAINING, "", 1000, marks=pytest.mark.full),
+        (CHURN, "", 100),
+        (CHURN, ALLOCATORS[1], 100),
+    ],
     ids=["training", "churn", "expandable churn"],
 )
 def test_dumps_of_a_busy_job_are_consistent_or_unknown(lab, source, settings, count):

@@ -26,6 +26,7 @@ STATEMENTS = {
 BUILDS = {"gpu": (TORCH, "cuda"), "gpu-jemalloc": (TORCH, "cuda"), "3.11": (TORCH, "cpu")} | {
     version: ([python], "cpu") for version, python in CPU_TORCHES.items()
 }
+QUICK_BUILDS = ["gpu", "3.9", "3.12", "3.14"]
 
 
 def run_line(job, line):
@@ -42,7 +43,10 @@ def held_by(lab, job, device="gpu:0"):
     return {it["path"]: it for it in lab.dump("--pid", job.pid).device(device)["held_by"]}
 
 
-@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize(
+    "build",
+    [pytest.param(it, marks=[] if it in QUICK_BUILDS else pytest.mark.full) for it in BUILDS],
+)
 def test_each_kind_of_holder_is_named_and_deleting_it_frees_what_was_said(lab, build):
     command, device = BUILDS[build]
     name, env = "gpu:0" if device == "cuda" else "cpu", {}
@@ -105,7 +109,8 @@ def test_a_torchscript_module_holds_its_weights(lab):
 
 
 # A faster job has more tensors for each later dump to walk.
-@pytest.mark.parametrize("pause", ["0.04", pytest.param("0.01", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("pause", ["0.04", "0.01"])
 def test_every_dump_of_a_running_job_names_the_containers_that_grow(lab, pause):
     job = lab.start_paused(
         *lab.torch("""

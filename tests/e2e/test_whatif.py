@@ -174,6 +174,7 @@ def test_each_edit_saves_what_its_replay_promised(models):
     check_savings(models, MODELS_JOB, [(*it, run) for it, run in zip(found, runs, strict=True)])
 
 
+@pytest.mark.full
 def test_each_saving_under_the_trainer_is_real_and_none_is_in_force_already(lab):
     job = "replayed_trainer.py"
     lab.env["PYTHONPATH"] += f":{CACHE / 'libraries/bitsandbytes'}"
