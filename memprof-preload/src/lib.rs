@@ -20,6 +20,7 @@ mod once;
 mod python;
 mod ranges;
 mod session;
+mod shared_file;
 mod slots;
 mod symtab;
 mod sys;

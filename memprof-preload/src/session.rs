@@ -10,6 +10,7 @@ use memprof_common::offsets::PTHREAD_TID;
 use memprof_common::preload::{Config, Control, Entry, Group, HOOKS, Ring};
 use memprof_common::{Cookie, Header};
 
+use crate::shared_file::SharedFile;
 use crate::sys::{self, Descriptor};
 use crate::wait::{self, Collector};
 use crate::{slots, x86_64};
@@ -25,7 +26,10 @@ const SENT_CODE: usize = 1 << 13;
 const PR_SET_PTRACER: i32 = 0x5961_6d61;
 
 static SETTINGS: AtomicPtr<Settings> = AtomicPtr::new(ptr::null_mut());
+/// The session whose ring the collector has been sent.
 static SESSION: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
+/// The same, from before it is sent.
+static CHOSEN: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
 /// In a forked child, the session that was current.
 static PARENT: AtomicPtr<Session> = AtomicPtr::new(ptr::null_mut());
 /// The process that has named its reader.
@@ -67,6 +71,8 @@ pub struct Session {
     pub sent_code: [AtomicU64; SENT_CODE],
     /// A bit for the hash of each code object that was ever sent, since `sent_code` forgets.
     pub ever_sent_code: [AtomicU64; SENT_CODE / 8],
+    /// The ring's, which is open until it has been sent.
+    file: SharedFile,
 }
 
 pub fn settings() -> Option<&'static Settings> {
@@ -76,6 +82,7 @@ pub fn settings() -> Option<&'static Settings> {
 
 /// Starts to serve a collector, in place of any other.
 pub fn configure(config: Config) -> Option<&'static Settings> {
+    CHOSEN.store(ptr::null_mut(), Release);
     if let Some(old) = stored() {
         let (start, length) = old.ring.mapping();
         SESSION.store(ptr::null_mut(), Release);
@@ -118,6 +125,7 @@ pub fn current() -> Option<&'static Session> {
 
 /// Runs in a forked child. The parent's ring stays mapped, in case the fork interrupted a hook.
 pub fn on_fork() {
+    CHOSEN.store(ptr::null_mut(), Relaxed);
     // SAFETY: it is null, or in pages that are never unmapped.
     let Some(parent) = (unsafe { SESSION.swap(ptr::null_mut(), AcqRel).as_ref() }) else { return };
     PARENT.store(ptr::from_ref(parent).cast_mut(), Relaxed);
@@ -153,32 +161,41 @@ fn give_up(settings: &Settings) {
     parent().inspect(|parent| _ = parent.control().lost.fetch_add(1, Relaxed));
 }
 
+/// Each thread that gets here sends the ring itself. If it left that to another, which may not run
+/// again before the process ends, all that it writes could be lost unnoticed.
 #[cold]
 fn open() -> Option<&'static Session> {
     let settings = settings().filter(|it| !it.is_unreachable.load(Relaxed))?;
-    let Some((file, session)) = create(settings) else {
+    let Some(own) = create(settings) else {
         give_up(settings);
         return None;
     };
-    if SESSION.compare_exchange(ptr::null_mut(), session.as_ptr(), AcqRel, Acquire).is_err() {
-        // SAFETY: no other thread has seen this one.
-        unsafe {
-            let (start, length) = session.as_ref().ring.mapping();
-            sys::unmap(start, length);
-            sys::unmap(session.cast(), size_of::<Session>());
-        }
-        return stored();
-    }
-    let session = stored()?;
+    let Some(session) = choose(own) else { return stored() };
     allow_reader(&settings.config);
-    if !wait::register(&Collector(&settings.config), &file) {
+    if !wait::register(&Collector(&settings.config), session.file.descriptor()) {
         give_up(settings);
         session.close();
     }
+    SESSION.store(ptr::from_ref(session).cast_mut(), Release);
+    session.file.release();
     Some(session)
 }
 
-fn create(settings: &'static Settings) -> Option<(Descriptor, NonNull<Session>)> {
+/// The first thread's session, with its file acquired. `None` if that has been sent already.
+fn choose(own: NonNull<Session>) -> Option<&'static Session> {
+    let outcome = CHOSEN.compare_exchange(ptr::null_mut(), own.as_ptr(), AcqRel, Acquire);
+    // SAFETY: the chosen one is never unmapped, and no other thread has seen one that is not.
+    unsafe {
+        let Err(other) = outcome else { return Some(own.as_ref()) };
+        let (start, length) = own.as_ref().ring.mapping();
+        own.as_ref().file.release();
+        sys::unmap(start, length);
+        sys::unmap(own.cast(), size_of::<Session>());
+        other.as_ref().filter(|other| other.file.acquire())
+    }
+}
+
+fn create(settings: &'static Settings) -> Option<NonNull<Session>> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: the pointers outlive the calls, and both mappings are new and large enough.
     unsafe {
@@ -205,6 +222,7 @@ fn create(settings: &'static Settings) -> Option<(Descriptor, NonNull<Session>)>
         let (fields, forked_from) = (session.as_ptr(), parent().map_or(0, |it| it.pid));
         (&raw mut (*fields).settings).write(settings);
         (&raw mut (*fields).ring).write(Ring::new(start, length)?);
+        (&raw mut (*fields).file).write(SharedFile::new(file));
         ((*fields).pid, (*fields).opened, (*fields).is_fork) =
             (sys::pid(), sys::now(), forked_from != 0);
 
@@ -217,7 +235,7 @@ fn create(settings: &'static Settings) -> Option<(Descriptor, NonNull<Session>)>
         control.opened.store((*fields).opened, Relaxed);
         control.forked_from.store(forked_from, Relaxed);
         session.as_ref().describe();
-        Some((file, session))
+        Some(session)
     }
 }
 

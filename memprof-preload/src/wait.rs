@@ -1,5 +1,6 @@
 //! Wakes the collector, and waits for it. Each wait has a deadline that the job itself keeps.
 
+use core::ffi::c_int;
 use core::mem::offset_of;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -60,7 +61,7 @@ impl Collector<'_> {
         })
     }
 
-    fn send(&self, file: &Descriptor) -> Result<(), i32> {
+    fn send(&self, file: c_int) -> Result<(), i32> {
         let ((mut address, length), mut token) =
             (address(&SocketName::for_messages(self.0.socket)), self.0.token);
         let timeout =
@@ -76,7 +77,7 @@ impl Collector<'_> {
             rights.header.cmsg_len = offset_of!(Rights, file) + size_of::<i32>();
             (rights.header.cmsg_level, rights.header.cmsg_type) =
                 (libc::SOL_SOCKET, libc::SCM_RIGHTS);
-            rights.file = file.0;
+            rights.file = file;
             (message.msg_control, message.msg_controllen) =
                 ((&raw mut rights).cast(), size_of::<Rights>());
             let (option, size) = (&raw const timeout, size_of_val(&timeout));
@@ -117,7 +118,7 @@ fn address(name: &SocketName) -> (libc::sockaddr_un, libc::socklen_t) {
 }
 
 /// Hands the collector the ring's file. False if it cannot be reached.
-pub fn register(collector: &Collector, file: &Descriptor) -> bool {
+pub fn register(collector: &Collector, file: c_int) -> bool {
     if !collector.is_genuine() {
         return false;
     }

@@ -138,6 +138,14 @@ def test_threads_that_fork_exec_and_die_at_random_moments_leave_the_parent_exact
         assert trace.process(fork["pid"])["missing_stacks"] == 0
 
 
+def test_a_fork_is_traced_though_the_thread_that_opens_its_ring_stalls(lab):
+    job = lab.compile_with_c10("stalled_thread.cc", "-rdynamic")
+    for arguments, kept in [([], 700), (["resume"], 64 + 700 + 13)]:
+        trace = lab.run(job, *arguments, flags=["-q"])
+
+        assert trace.device("cpu", int(trace.finished.stdout))["allocated_bytes"] == kept
+
+
 def test_a_job_that_is_killed_at_any_moment_loses_nothing_before_it(lab):
     rng, loop = random.Random(2), lab.compile_tensor_loop()
     for _ in range(5):

@@ -133,10 +133,13 @@ class Lab:
         subprocess.run([compiler, "-O1", "-o", program, JOBS / source, *link, *flags], check=True)
         return program
 
-    def compile_tensor_loop(self):
+    def compile_with_c10(self, source, *flags):
         library = TORCH_DIR / "lib"
-        flags = ["-std=c++20", f"-I{TORCH_DIR}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
-        return self.compile("tensor_loop.cc", *flags, "-lc10")
+        torch = ["-std=c++20", f"-I{TORCH_DIR}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
+        return self.compile(source, *torch, "-lc10", *flags)
+
+    def compile_tensor_loop(self):
+        return self.compile_with_c10("tensor_loop.cc")
 
     def _options(self, options):
         env = {k: str(v) for k, v in (self.env | options.pop("env", {})).items() if v is not None}

@@ -46,4 +46,6 @@ pub struct Control {
     pub chunks_read: AtomicU32,
     /// No one reads the ring any more.
     pub is_closed: AtomicU32,
+    /// The ring has been received. Threads that race to open it each send it.
+    pub is_received: AtomicU32,
 }

@@ -25,6 +25,7 @@ impl SharedMemory {
         let start = NonNull::new(mapping.as_mut_ptr()).context("it is empty")?;
         // SAFETY: the mapping is kept beside the ring, whose reader checks all that it finds there.
         let ring = unsafe { Ring::new(start, mapping.len()) }.context("its size is wrong")?;
+        ensure!(ring.control().is_received.swap(1, Ordering::Relaxed) == 0, "it is mapped already");
         Ok(Self { ring, _mapping: mapping })
     }
 
