@@ -19,7 +19,7 @@ from pathlib import Path
 import rattler
 
 REQUIREMENTS = Path(__file__).resolve().parent.parent / "tests" / "requirements"
-PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+PYTHON_VERSIONS = ["3.8", "3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 OLDER_TORCH_VERSIONS = ["2.1.2", "2.6.0", "2.11.0"]
 # CPU builds, one for each CPython that the `torch` environment does not have.
 CPU_TORCH_VERSIONS = {
@@ -30,6 +30,7 @@ CPU_TORCH_VERSIONS = {
     "3.14": "2.10.0",
 }
 JAX_PLUGIN_VERSIONS = ["0.4.35", "0.12.1"]
+CUDA_DRIVER = "cuda-compat-impl=595.45.04"
 KERNEL_SERIES = ["6.1", "6.12"]
 LIGHTNING_PACKAGES = ["lightning==2.6.6", "lightning-utilities==0.15.3", "torchmetrics==1.9.0"]
 LEGACY_PACKAGES = ["gpu-memory-profiler==0.2.2", "psutil==7.0.0"]
@@ -136,6 +137,7 @@ def for_tests(cache: Path, full: bool) -> None:
         from_wheel(
             cache / "libraries" / f"torch-{version}", f"torch=={version}", "3.11", ["libc10*.so"]
         )
+    conda(cache / "libraries/cuda-driver", CUDA_DRIVER, with_dependencies=False)
     for series in KERNEL_SERIES:
         debian_kernel(cache / "kernels" / series, series)
     without_dependencies(cache / "libraries/gpu-memory-profiler", LEGACY_PACKAGES)

@@ -5,6 +5,7 @@ mod dist;
 mod ebpf;
 mod fuzz;
 mod gpu_check;
+mod laptops;
 mod lint;
 mod machine;
 mod test;
@@ -37,6 +38,8 @@ enum Task {
     },
     /// Build the wheel and the tarball
     Dist,
+    /// Compile memprof for macOS, and build it for Windows
+    Laptops,
     /// Pack one script that checks memprof on a real GPU
     GpuCheck,
     /// Fuzz the parsers
@@ -61,6 +64,7 @@ fn main() -> ExitCode {
         Task::Test { full, pytest } => test::run(full, &pytest),
         Task::Bench { names } => test::bench(&names),
         Task::Dist => dist::build().map(drop),
+        Task::Laptops => laptops::build(),
         Task::GpuCheck => gpu_check::pack().map(drop),
         Task::Fuzz { seconds } => fuzz::run(seconds),
         Task::Lint => lint::run(),

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::machine::{self, CommandExt as _};
-use crate::{dist, gpu_check, workspace};
+use crate::{dist, gpu_check, laptops, workspace};
 
 const PACKAGES: &[&str] = &[
     "bindfs",
@@ -22,6 +22,8 @@ const PACKAGES: &[&str] = &[
     "python3",
     "qemu-system-x86",
     "runsc",
+    "squashfs-tools",
+    "squashfuse",
     "sudo",
     "tmux",
 ];
@@ -74,9 +76,11 @@ fn env_as_root(full: bool) -> Result<Command> {
     let installed = workspace::target().join("installed");
     if full {
         install_last_commit(&installed)?;
+        laptops::build()?;
     }
     let paths = [
         ("MEMPROF_TEST_INSTALLED", installed),
+        ("MEMPROF_TEST_LAPTOPS", laptops::directory()),
         ("MEMPROF_TEST_BINARY", workspace::build_memprof()?),
         ("MEMPROF_TEST_EXAMPLES", workspace::build_examples()?),
         ("MEMPROF_TEST_SIMULATOR", workspace::build_simulator("gpusim", None)?),
