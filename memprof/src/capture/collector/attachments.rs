@@ -10,7 +10,7 @@ use memprof_common::Cookie;
 use rustc_hash::FxHashMap;
 
 use super::kernel::{Link, LinkCloser, Program, Programs};
-use super::probes::{ProbePlan, ProbePolicy, ReportedRows};
+use super::probes::{Action, Hook, PROBES, ProbePlan, ProbePolicy, ReportedRows};
 use crate::host::job_timeout::{self, JobResource};
 use crate::host::{FileVersion, JobFile, is_deleted};
 use crate::model::Library;
@@ -41,6 +41,8 @@ struct Attachment {
     /// `None` for the whole node.
     pid: Option<u32>,
     links: Vec<Link>,
+    /// The probe on `cuCtxSetCurrent`, which can be detached alone. `None` while it is.
+    context_links: Option<Vec<Link>>,
 }
 
 pub struct Attachments {
@@ -92,48 +94,64 @@ impl Attachments {
             // The preloaded library's records have the id 0.
             let mut later_ids = (self.last_id + 1..Cookie::MAX_ATTACHMENTS).chain(1..);
             self.last_id = later_ids.find(|id| !self.by_id.contains_key(id)).unwrap_or(1);
-            let mut links = Vec::new();
-            if let Err(error) =
-                self.link(&Rc::clone(&self.files[&version]), pid, reported, &mut links)
-            {
-                self.closer.close(links);
-                return Err(error);
+            let id = self.last_id;
+            let context_links = self.link(id, version, pid, sets_context)?;
+            let is_wanted = |row| !sets_context(row) && !reported.contains(row);
+            match self.link(id, version, pid, is_wanted) {
+                Ok(links) => {
+                    let context_links = Some(context_links);
+                    self.by_id.insert(id, Attachment { version, pid, links, context_links });
+                }
+                Err(error) => {
+                    self.closer.close(context_links);
+                    return Err(error);
+                }
             }
-            self.by_id.insert(self.last_id, Attachment { version, pid, links });
         }
         Ok(&self.files[&version].plan)
     }
 
+    /// Attaches a file's probes whose rows are wanted: all of them, or none.
     fn link(
         &mut self,
-        planned: &PlannedFile,
+        id: u32,
+        version: FileVersion,
         pid: Option<u32>,
-        reported: &ReportedRows,
-        links: &mut Vec<Link>,
-    ) -> Result<()> {
+        is_wanted: impl Fn(u8) -> bool,
+    ) -> Result<Vec<Link>> {
+        let (planned, pid) = (&self.files[&version], pid.and_then(NonZeroU32::new));
+        let mut links = Vec::new();
         for program in Program::ALL {
-            let points = planned
-                .plan
-                .points
-                .iter()
-                .filter(|point| point.program == program && !reported.contains(point.probe));
-            let points: Vec<_> = points
-                .map(|point| {
-                    (
-                        point.offset,
-                        Cookie::new(self.last_id, point.probe, point.flags, point.parameter),
-                    )
-                })
+            let points: Vec<_> = (planned.plan.points.iter())
+                .filter(|point| point.program == program && is_wanted(point.probe))
+                .map(|it| (it.offset, Cookie::new(id, it.probe, it.flags, it.parameter)))
                 .collect();
-            if !points.is_empty() {
-                self.programs.attach(
-                    program,
-                    &planned.file,
-                    &points,
-                    pid.and_then(NonZeroU32::new),
-                    links,
-                )?;
+            if !points.is_empty()
+                && let Err(error) =
+                    self.programs.attach(program, &planned.file, &points, pid, &mut links)
+            {
+                self.closer.close(links);
+                return Err(error);
             }
+        }
+        Ok(links)
+    }
+
+    /// Attaches or detaches one process's probe on `cuCtxSetCurrent`. The whole node's stays.
+    pub fn set_context_probe(&mut self, id: u32, is_wanted: bool) -> Result<()> {
+        let Some(Attachment { version, pid: pid @ Some(_), context_links, .. }) =
+            self.by_id.get_mut(&id)
+        else {
+            return Ok(());
+        };
+        if !is_wanted {
+            self.closer.close(context_links.take().unwrap_or_default());
+        } else if context_links.is_none() {
+            // A failure is not tried again.
+            *context_links = Some(Vec::new());
+            let (version, pid) = (*version, *pid);
+            let links = self.link(id, version, pid, sets_context)?;
+            self.by_id.entry(id).and_modify(|it| it.context_links = Some(links));
         }
         Ok(())
     }
@@ -177,6 +195,11 @@ impl Attachments {
     fn detach_if(&mut self, mut is_done: impl FnMut(&Attachment) -> bool) {
         for (_, attachment) in self.by_id.extract_if(|_, attachment| is_done(attachment)) {
             self.closer.close(attachment.links);
+            self.closer.close(attachment.context_links.unwrap_or_default());
         }
     }
+}
+
+fn sets_context(row: u8) -> bool {
+    PROBES[usize::from(row)].action == Action::Hook(Hook::SetContext)
 }

@@ -105,7 +105,7 @@ impl Contexts {
         let (header, arguments) = (&record.entry.header, record.entry.arguments);
         match call {
             Call::SetDevice => self.set_device(header, ordinal(arguments[0])),
-            Call::CreatePool => self
+            Call::CreatePool | Call::LocationPool => self
                 .pool_devices
                 .extend(location(record.extra).map(|device| (record.result, device))),
             Call::DevicePool => {

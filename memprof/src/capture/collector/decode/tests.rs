@@ -3,7 +3,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::capture::collector::probes::PROBES;
-use crate::model::{Device, DriverChange, MemoryKind};
+use crate::model::{Device, DriverChange, MemoryKind, Vendor};
 
 /// Feeds a decoder as the probes on one process would.
 #[derive(Default)]
@@ -15,8 +15,17 @@ struct Job {
 
 impl Job {
     fn hit(&mut self, thread: u32, symbol: &str, arguments: [u64; 6]) -> Hit {
-        self.time += 1;
         let row = PROBES.iter().position(|probe| probe.symbol.ends_with(symbol)).unwrap();
+        self.hit_row(thread, row, arguments)
+    }
+
+    fn hook(&mut self, thread: u32, hook: Hook) {
+        let row = PROBES.iter().position(|probe| probe.action == Action::Hook(hook)).unwrap();
+        self.hit_row(thread, row, [0; 6]);
+    }
+
+    fn hit_row(&mut self, thread: u32, row: usize, arguments: [u64; 6]) -> Hit {
+        self.time += 1;
         let header = Header {
             time: self.time,
             cookie: Cookie::new(1, row as u8, Flags::NONE, 0),
@@ -150,6 +159,51 @@ fn a_primary_context_closes_at_its_last_release() {
 }
 
 #[test]
+fn xlas_preallocation_is_a_note_and_its_other_allocations_count() {
+    let take_and_free = |job: &mut Job, thread, address| {
+        let entry = job.enter(thread, "cuMemAllocFromPoolAsync", [1, 6 << 20], 0);
+        job.leave(entry, 0, address);
+        let entry = job.enter(thread, "cuMemFreeAsync", [address, 0], 0);
+        job.leave(entry, 0, 0);
+    };
+    for preallocates in [true, false] {
+        let mut job = Job::default();
+        job.hook(1, Hook::PreallocationEnter);
+        take_and_free(&mut job, 2, 0xb0);
+        if preallocates {
+            take_and_free(&mut job, 1, 0xa0);
+        }
+        job.hook(1, Hook::PreallocationLeave);
+        take_and_free(&mut job, 1, 0xa0);
+
+        assert_eq!(job.changes().len(), 4);
+        let notes = format!("{:?}", job.events).matches("XLA preallocated 6 MiB").count();
+        assert_eq!(notes, usize::from(preallocates));
+    }
+}
+
+#[test]
+fn the_context_probe_is_needed_unless_there_is_only_one_context_to_choose() {
+    let needs_probe = |list: Option<&str>, files: &[u32], last_call: (&str, u64)| {
+        let (mut job, mut visibility) = (Job::default(), Visibility::unrestricted(Vendor::Nvidia));
+        visibility.variables.extend(list.map(|it| ("CUDA_VISIBLE_DEVICES".into(), it.into())));
+        visibility.device_files = Some(files.to_vec());
+        job.decoder.on_visibility(&visibility);
+        assert!(job.decoder.needs_context_probe());
+        (0..1000).for_each(|_| job.hook(1, Hook::SetContext));
+        job.enter(1, last_call.0, [1, last_call.1], 0);
+        job.decoder.needs_context_probe()
+    };
+    let retain = |ordinal| ("cuDevicePrimaryCtxRetain", ordinal);
+    assert!(!needs_probe(Some("3"), &[0, 3], retain(0)));
+    assert!(!needs_probe(None, &[3], retain(0)));
+    assert!(needs_probe(None, &[0, 3], retain(0)));
+    assert!(needs_probe(Some("0,1"), &[0, 3], retain(0)));
+    assert!(needs_probe(Some("3"), &[0, 3], retain(1)));
+    assert!(needs_probe(Some("3"), &[3], ("cuCtxCreate_v2", 0)));
+}
+
+#[test]
 fn a_pitched_allocation_takes_its_pitch_times_its_height() {
     let mut job = Job::default();
     let entry = job.hit(1, "cuMemAllocPitch_v2", [1, 2, 100, 30, 4, 1000]);
@@ -189,7 +243,7 @@ proptest! {
     fn no_record_makes_it_panic(records in prop::collection::vec((0..PROBES.len(), 0..3_u32, any::<[u64; 8]>(), any::<bool>()), 0..300)) {
         let mut job = Job::default();
         for (row, thread, [a, b, c, d, e, f, result, extra], returns) in records {
-            let entry = job.hit(thread, PROBES[row].symbol, [a, b, c, d, e, f]);
+            let entry = job.hit_row(thread, row, [a, b, c, d, e, f]);
             if returns {
                 job.feed(Record::Return(Return { entry, time: 0, status: 0, result, extra }));
             }

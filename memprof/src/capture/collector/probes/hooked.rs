@@ -54,6 +54,12 @@ impl ReportedRows {
                 rows.0[usize::from(*row)] = is_reported;
             }
         }
+        for (row, probe) in PROBES.iter().enumerate() {
+            if let Some(preferred) = probe.action.fallback_for() {
+                let is_covered = rows.of(|it| it.action == preferred).any(|it| it);
+                rows.0[row] = is_covered;
+            }
+        }
         rows
     }
 

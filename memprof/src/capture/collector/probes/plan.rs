@@ -75,9 +75,7 @@ impl ProbePlan {
         let mut planner = Planner { elf: &elf, policy, name_offset, plan: Self::default() };
         let mut planned = Vec::new();
         for (row, probe) in rows() {
-            if let Action::Allocator { hook, .. } = probe.action
-                && hook.fallback_for.is_some_and(|preferred| functions(preferred).next().is_some())
-            {
+            if preferred_symbol(probe).is_some_and(|it| functions(it).next().is_some()) {
                 continue;
             }
             if probe.action == Action::Hook(Hook::CodeFreed) {
@@ -85,9 +83,7 @@ impl ProbePlan {
             }
             for function in functions(probe.symbol) {
                 // Two names for one function get one probe.
-                if !planned.contains(&function.address)
-                    || probe.action == Action::Hook(Hook::BackwardLeave)
-                {
+                if !planned.contains(&function.address) || probe.action.is_at_returns() {
                     planned.push(function.address);
                     planner.add(row, probe, function);
                 }
@@ -131,7 +127,7 @@ impl Planner<'_> {
                 }
                 _ => self.plan.skipped.push(probe.symbol),
             },
-            Action::Hook(Hook::BackwardLeave) => {
+            action if action.is_at_returns() => {
                 targets.extend(
                     x86_64::exits(&code)
                         .returns
@@ -180,6 +176,15 @@ impl Planner<'_> {
         let flags = hook.flags;
         self.name_offset.map_or((flags, 0), |offset| (flags.with(Flags::NAMED_OBJECT), offset))
     }
+}
+
+/// A file that defines this symbol does not get the probe.
+fn preferred_symbol(probe: &Probe) -> Option<&'static str> {
+    if let Action::Allocator { hook, .. } = probe.action {
+        return hook.fallback_for;
+    }
+    let preferred = probe.action.fallback_for()?;
+    PROBES.iter().find(|it| it.action == preferred).map(|it| it.symbol)
 }
 
 fn hook_flags(hook: Hook) -> Flags {

@@ -62,6 +62,8 @@ pub enum Call {
     CreatePool,
     /// &pool, device
     DevicePool,
+    /// &pool, &location
+    LocationPool,
     /// device
     SetDevice,
     /// &context, device
@@ -93,12 +95,19 @@ pub enum Hook {
     /// result, &name
     RangeEnter,
     RangeExit,
+    /// this. `RecordFunction`'s constructor and its `end`, which are exported, stand in for
+    /// [`Self::RangeExit`] in a stripped file.
+    RecordCreated,
+    RecordEnded,
     /// marker, &name. memprof's Python package marks a region by passing these to a function that
     /// ignores its arguments.
     Region,
     BackwardEnter,
     /// A plain probe on each `ret` of that function, which is safe for exceptions.
     BackwardLeave,
+    /// The entry of the function in which XLA fills the driver's pool, and each `ret` of it.
+    PreallocationEnter,
+    PreallocationLeave,
     /// code. The row's symbol is the type whose `tp_dealloc` it is.
     CodeFreed,
     Ending(Ending),
@@ -117,11 +126,21 @@ impl Action {
         use Hook::*;
         match self {
             Self::Allocator { hook, .. } => hook.level,
-            Self::Hook(
-                RangeEnter | RangeExit | Region | BackwardEnter | BackwardLeave | EmptyCache { .. },
-            ) => Level::Tensor,
+            Self::Hook(RangeEnter | RangeExit | RecordCreated | RecordEnded | Region)
+            | Self::Hook(BackwardEnter | BackwardLeave | EmptyCache { .. }) => Level::Tensor,
             _ => Level::Driver,
         }
+    }
+
+    /// Whether the probe is on each `ret` of a function whose entry has a probe of its own.
+    pub(super) fn is_at_returns(self) -> bool {
+        matches!(self, Self::Hook(Hook::BackwardLeave | Hook::PreallocationLeave))
+    }
+
+    /// The action that makes this one unnecessary.
+    pub(super) fn fallback_for(self) -> Option<Self> {
+        matches!(self, Self::Hook(Hook::RecordCreated | Hook::RecordEnded))
+            .then_some(Self::Hook(Hook::RangeExit))
     }
 }
 
@@ -162,6 +181,7 @@ impl Call {
             }
             Self::Create => extra(2, LOCATION),
             Self::CreatePool => extra(1, LOCATION),
+            Self::LocationPool => extra(1, 0),
             Self::Alloc(_)
             | Self::AllocFromPool
             | Self::Retain

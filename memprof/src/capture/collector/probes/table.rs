@@ -1,4 +1,5 @@
-//! The probe table: the GPU APIs, Python and PyTorch's ranges, settings and autograd.
+//! The probe table: the GPU APIs, Python, PyTorch's ranges, settings and autograd, and XLA's
+//! preallocation.
 //! Each allocator adds its own hooks, from its directory under [`crate::allocator`].
 
 use std::sync::LazyLock;
@@ -39,6 +40,9 @@ pub static PROBES: LazyLock<Vec<Probe>> = LazyLock::new(|| {
 
 pub const MAX_PROBES: usize = 1 << u8::BITS;
 
+const XLA_PREALLOCATION: &str =
+    "_ZN15stream_executor27GpuCudaMallocAsyncAllocator29SetStreamAndPreallocateMemoryEPv";
+
 #[rustfmt::skip]
 const COMMON_PROBES: &[Probe] = &[
     call(CudaDriver, "cuMemAlloc_v2", Alloc(Plain)),
@@ -65,8 +69,14 @@ const COMMON_PROBES: &[Probe] = &[
     call(CudaDriver, "cuMemAddressFree", FreeRange),
     call(CudaDriver, "cuMemPoolCreate", CreatePool),
     call(CudaDriver, "cuDeviceGetDefaultMemPool", DevicePool),
+    call(CudaDriver, "cuDeviceGetMemPool", DevicePool),
+    call(CudaDriver, "cuMemGetDefaultMemPool", LocationPool),
+    call(CudaDriver, "cuMemGetMemPool", LocationPool),
     call(CudaDriver, "cuDevicePrimaryCtxRetain", RetainPrimaryContext),
+    // CUDA's runtimes use the unsuffixed Release and Reset. That Release gets no probe: a runtime
+    // that lets go of its contexts as the process exits would erase every leak.
     call(CudaDriver, "cuDevicePrimaryCtxRelease_v2", ReleasePrimaryContext),
+    call(CudaDriver, "cuDevicePrimaryCtxReset", ResetPrimaryContext),
     call(CudaDriver, "cuDevicePrimaryCtxReset_v2", ResetPrimaryContext),
     call(CudaDriver, "cuCtxCreate_v2", CreateContext { device_argument: 2 }),
     call(CudaDriver, "cuCtxCreate_v3", CreateContext { device_argument: 4 }),
@@ -129,8 +139,13 @@ const COMMON_PROBES: &[Probe] = &[
 
     hook(TorchOperators, "_ZN5torch8autograd8profiler25record_function_enter_newE*", RangeEnter),
     hook(TorchOperators, "_ZN5torch8autograd8profilerL24record_function_exit_newE*", RangeExit),
+    hook(TorchOperators, "_ZN2at14RecordFunctionC1ENS_11RecordScopeE", RecordCreated),
+    hook(TorchOperators, "_ZN2at14RecordFunction3endEv", RecordEnded),
     hook(TorchOperators, "_ZN5torch8autograd6Engine7executeE*", BackwardEnter),
     hook(TorchOperators, "_ZN5torch8autograd6Engine7executeE*", BackwardLeave),
+
+    hook(Xla, XLA_PREALLOCATION, PreallocationEnter),
+    hook(Xla, XLA_PREALLOCATION, PreallocationLeave),
 
     // The settings' parser has changed its class and its argument, and moved to libc10.
     hook(Torch, "_ZN3c10*AllocatorConfig9parseArgsEPKc", ParseSettings(StringType::Pointer)),

@@ -3,6 +3,7 @@
 mod backward;
 mod modules;
 mod native;
+mod ranges;
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use rustc_hash::FxHashMap;
 use self::backward::BackwardTracker;
 use self::modules::ModuleCache;
 use self::native::NativeStacks;
+use self::ranges::RangeObjects;
 use super::probes::{Action, Hook};
 use super::record::Record;
 use crate::capture::stacks::{Catalog, PythonStacks, SourceCache};
@@ -43,6 +45,7 @@ pub struct StackTracker {
     open_calls: FxHashMap<u32, (u64, StackId)>,
     /// By thread: the name of the range that it is about to enter.
     range_names: FxHashMap<u32, RangeId>,
+    range_objects: RangeObjects,
 }
 
 impl StackTracker {
@@ -55,6 +58,7 @@ impl StackTracker {
             backward,
             open_calls,
             range_names,
+            range_objects: RangeObjects::default(),
         }
     }
 
@@ -91,6 +95,7 @@ impl StackTracker {
         self.backward.forget_thread(thread);
         self.open_calls.remove(&thread);
         self.range_names.remove(&thread);
+        self.range_objects.forget_thread(thread);
     }
 
     /// The stack of what `record` reports, or 0. Range and backward marks go to `mark`.
@@ -124,7 +129,15 @@ impl StackTracker {
                 );
             }
             (Record::Hit(_), Action::Hook(Hook::RangeEnter), _) => {
+                self.range_objects.on_enter(thread);
                 mark(Mark::RangeEntered(self.range_names.remove(&thread).unwrap_or(0)))
+            }
+            (Record::Hit(hit), Action::Hook(Hook::RecordCreated), _) => {
+                self.range_objects.on_created(thread, hit.arguments[0])
+            }
+            (Record::Hit(hit), Action::Hook(Hook::RecordEnded), _) => {
+                let ends_range = self.range_objects.on_ended(thread, hit.arguments[0]);
+                ends_range.then_some(Mark::RangeLeft).into_iter().for_each(mark)
             }
             (Record::Hit(hit), Action::Hook(Hook::Region), _) => {
                 match (hit.arguments[0], self.range_names.remove(&thread)) {

@@ -9,7 +9,7 @@ use super::state::{Sink, Tracer};
 use crate::capture::collector::preload::SharedRing;
 use crate::capture::collector::probes::{PROBES, Probe};
 use crate::capture::collector::record::Record;
-use crate::model::{Event, EventKind, Fact, Nanos, ProcessId, WalkReason};
+use crate::model::{Event, EventKind, Fact, Library, Nanos, ProcessId, WalkReason};
 
 const MAX_BATCH_EVENTS: usize = 8192;
 
@@ -130,6 +130,9 @@ impl Tracer {
         let start = self.events.len();
         traced.on_record(time, record, probe, &mut self.stacks, &mut self.events);
         for event in &self.events[start..] {
+            if let Some(Fact::Visibility(visibility)) = event.as_fact() {
+                traced.image.decoder.on_visibility(visibility);
+            }
             let is_ending = matches!(event.as_fact(), Some(Fact::Ending(_)));
             if (is_ending || event.kind.is_out_of_memory())
                 && !self.sample_requests.contains(&traced.id)
@@ -143,6 +146,19 @@ impl Tracer {
                     if is_ending { WalkReason::End } else { WalkReason::OutOfMemory },
                 ));
             }
+        }
+        if probe.library == Library::CudaDriver
+            && let Some(ebpf) = &mut self.ebpf
+            && let Err(error) = ebpf.attachments.set_context_probe(
+                record.header().cookie.attachment(),
+                traced.image.decoder.needs_context_probe(),
+            )
+        {
+            let text = format!(
+                "Cannot probe cuCtxSetCurrent: {}. Allocations may be charged to the wrong context.",
+                error.root_cause()
+            );
+            traced.info.emit(time, Fact::Note { text }, &mut self.events);
         }
     }
 }
