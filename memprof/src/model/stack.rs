@@ -123,7 +123,7 @@ impl Frame {
             || is_under(file, &["/usr/include/", "/include/c++/", "/rustc/"])
         {
             Origin::Runtime
-        } else if self.framework_library().is_some() {
+        } else if self.framework_library().is_some() || is_generated(library) {
             Origin::Framework
         } else if package(library).is_some() {
             python_origin(library)
@@ -218,12 +218,22 @@ fn python_origin(file: &str) -> Origin {
         {
             Origin::Runtime
         }
-        // What torch.fx and torch.compile generate.
-        None if file.starts_with("<eval_with_key>") || file.contains("/torchinductor_") => {
-            Origin::Framework
-        }
+        None if is_generated(file) => Origin::Framework,
         None => Origin::User,
     }
+}
+
+/// Whether torch.fx or torch.compile wrote this file. Inductor's cache can be anywhere, but it names
+/// each file by a hash: `c`, and 51 digits of base 32.
+fn is_generated(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or_default();
+    let hash = name.split('.').next().and_then(|stem| stem.strip_prefix('c'));
+    let is_digit = |byte| matches!(byte, b'a'..=b'z' | b'2'..=b'7');
+    path.starts_with("<eval_with_key>")
+        || path.contains("/torchinductor_")
+        || path.contains("/torch_compile_cache/")
+        || name.starts_with("fx_generated_")
+        || hash.is_some_and(|hash| hash.len() == 51 && hash.bytes().all(is_digit))
 }
 
 #[cfg(test)]
@@ -250,6 +260,9 @@ mod tests {
             (python("/usr/lib/python3/dist-packages/torchvision/ops.py"), Origin::Package),
             (python("/home/a/python3-notes/torch/train.py"), Origin::User),
             (python("<string>"), Origin::User),
+            (python(&format!("/cache/x7/c{}.py", "x7a".repeat(17))), Origin::Framework),
+            (native(&format!("/cache/x7/c{}.main.so", "x7a".repeat(17)), ""), Origin::Framework),
+            (python(&format!("/cache/x7/c{}.py", "x_a".repeat(17))), Origin::User),
             (native("/lib/x86_64-linux-gnu/libc.so.6", "start_thread"), Origin::Runtime),
             (native("/opt/cuda/libcublasLt.so.13", ""), Origin::Framework),
             (native("/v/site-packages/vllm/_C.so", "run"), Origin::Package),
