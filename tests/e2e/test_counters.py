@@ -76,7 +76,7 @@ def test_a_spike_of_host_memory_between_samples_shows(lab):
     ("env", "process_used", "node_used"),
     [
         ({"LD_LIBRARY_PATH": f"{SIMULATOR}/old-nvml:{SIMULATOR}"}, CONTEXT + MIB, True),
-        ({"GPUSIM_NVML_UNSUPPORTED": "memory"}, CONTEXT + MIB, False),
+        ({"GPUSIM_NVML_LOST_FILE": "/"}, None, False),
         ({"GPUSIM_NVML_UNSUPPORTED": "processes"}, None, True),
         ({"GPUSIM_NVML_UNSUPPORTED": "process_memory"}, None, True),
         ({"LD_LIBRARY_PATH": None}, None, False),

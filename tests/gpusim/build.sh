@@ -74,7 +74,7 @@ link_library libcuda.so.1 "$src"/driver/*.c "$scratch/driver.o" "$core"/*.o
 link_library libamdhip64.so.6 "$src"/hip/*.c "$core"/*.o
 
 build_stubs nvml
-old_nvml=("$src"/nvml/{device,usage}.c "$scratch/nvml.o" "$core"/{ledger,lock,machine}.o)
+old_nvml=("$src"/nvml/{device,mig,usage}.c "$scratch/nvml.o" "$core"/{ledger,lock,machine}.o)
 link_library old-nvml/libnvidia-ml.so.1 "${old_nvml[@]}"
 link_library libnvidia-ml.so.1 "${old_nvml[@]}" "$src/nvml/recent.c"
 

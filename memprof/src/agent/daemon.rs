@@ -34,6 +34,7 @@ const TREND_WINDOW: Duration = Duration::from_secs(6 * 3600);
 
 struct Agent {
     start_message: String,
+    why_no_gpus: Option<String>,
     recording: RollingRecording,
     investigator: Option<Investigator>,
     metrics: Metrics,
@@ -80,6 +81,7 @@ pub fn run(config: AgentConfig) -> Result<()> {
             directory.display(),
             listener.local_addr()?
         ),
+        why_no_gpus: session.why_no_gpus(),
         recording: RollingRecording::new(&directory, config.retention),
         investigator: config.investigation.map(|it| Investigator::new(&directory, it, probes.sudo)),
         metrics: Metrics::new(config.max_processes),
@@ -122,6 +124,9 @@ impl SessionHandler for Agent {
 
     fn on_start(&mut self) {
         log::info!("{}", self.start_message);
+        if let Some(reasons) = &self.why_no_gpus {
+            log::warn!("No GPU is visible. {reasons} The agent keeps trying NVML.");
+        }
     }
 
     fn on_events(&mut self, pipeline: &mut EventPipeline, events: Vec<Event>) {
@@ -203,6 +208,7 @@ impl Agent {
         let health = match (capture.is_collector_down, is_recording) {
             (true, _) => Health::CollectorDown,
             (false, false) => Health::NotRecording,
+            (false, true) if ledger.gpus().is_empty() => Health::NoGpus,
             (false, true) => Health::Ok,
         };
         self.publisher.publish(

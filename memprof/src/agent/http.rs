@@ -35,6 +35,7 @@ pub enum Health {
     #[default]
     Ok,
     NotRecording,
+    NoGpus,
     CollectorDown,
 }
 
@@ -74,6 +75,7 @@ impl Publisher {
             }
             Health::CollectorDown => degraded(COLLECTOR_DOWN),
             Health::NotRecording => degraded("the recording cannot be written"),
+            Health::NoGpus => degraded("no GPU is visible; `memprof info` says why"),
             Health::Ok => (StatusCode::OK, "ok", None),
         };
         (code, json!({ "status": status, "reason": reason }))

@@ -100,12 +100,22 @@ impl Alerts {
         gpu: GpuIndex,
         views: &[&DeviceView],
     ) -> Option<Alert> {
-        let capacity = ledger.gpus().get(usize::from(gpu))?.total_bytes?;
+        let node = ledger.gpus();
+        // Under MIG, only an instance can fill up.
+        let own = node.get(usize::from(gpu)).filter(|it| it.mig_instances(node).next().is_none());
+        let capacity = own?.total_bytes?;
         let used = ledger.node.gpus.get(&gpu).and_then(TimeSeries::current)?;
         let pools = || views.iter().filter(|view| view.idle().is_some());
-        let tensors = total(pools().filter_map(|view| self.recent_peak(view)));
-        let outside_pools = used
-            .saturating_sub(total(pools().filter_map(|view| view.account.pool.reserved.current())));
+        let (mut tensors, mut outside_pools) = (0, used);
+        for view in pools() {
+            let (unmapped, reserved) = (view.unmapped(), view.account.pool.reserved.current());
+            let reserved = reserved.unwrap_or(0).saturating_sub(unmapped.reserved);
+            let peak = self.recent_peak(view).unwrap_or(0).saturating_sub(unmapped.allocated);
+            // A recent peak may date from a sleep that has ended.
+            let has_slept = view.sleep().is_some();
+            tensors = total([tensors, if has_slept { peak.min(reserved) } else { peak }]);
+            outside_pools = outside_pools.saturating_sub(reserved);
+        }
         let largest = views
             .iter()
             .max_by_key(|view| self.recent_peak(view))
@@ -119,6 +129,8 @@ impl Alerts {
         // The driver's figure and a pool's are read at different moments, so a jump must show twice.
         let earlier = state.outside_pools.replace(outside_pools).filter(|_| idle.is_some());
         let in_use = tensors.saturating_add(outside_pools.min(earlier.unwrap_or(u64::MAX)));
+        // Where no request fails, no idle cache is ever given back.
+        let in_use = if ledger.has_unified_memory(gpu) { used } else { in_use };
         let level = |kind, thousandths: u16| {
             capacity / 1000
                 * u64::from(thousandths).saturating_sub(if state.kind >= kind {
@@ -210,7 +222,14 @@ impl AlertSummary {
         let share = |bytes: u64| percent(bytes as f64 / capacity.max(1) as f64);
         let (who, level) =
             (pid.map_or("the job".into(), |pid| format!("process {pid}")), limit.unwrap_or(0));
+        let is_unified = gpu.is_some_and(|gpu| ledger.has_unified_memory(gpu));
         let message = match kind {
+            AlertKind::Warning | AlertKind::Critical if is_unified => format!(
+                "the memory that {device} shares with the host is {} full ({}), past {}; the host can hang when it runs out",
+                share(bytes),
+                size(bytes),
+                share(level)
+            ),
             AlertKind::Warning | AlertKind::Critical => format!(
                 "{device} is {} full ({}), past {}",
                 share(bytes),

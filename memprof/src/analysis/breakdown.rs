@@ -6,10 +6,11 @@ use serde::Serialize;
 
 use super::device_view::DeviceView;
 use super::units::seconds;
-use crate::ledger::{AttributionKey, Ledger};
+use crate::ledger::{AllocationSite, Ledger};
 use crate::model::{GpuProcess, GpuSnapshot, Nanos, total};
 
-/// One process's memory: used = tensors + idle cache + libraries - managed + rest.
+/// One process's memory: used = tensors + idle cache + libraries - managed + rest. What a
+/// sleeping pool has unmapped is left out.
 #[derive(Clone, Debug, Serialize)]
 pub struct Breakdown {
     pub tensors_bytes: Option<u64>,
@@ -61,30 +62,36 @@ pub(super) fn process_breakdown(
     reserved: Option<u64>,
     used: u64,
 ) -> Breakdown {
-    let mut by_name: BTreeMap<&str, u64> = BTreeMap::new();
-    for set in view.block_sets().iter().filter(|set| !set.is_allocated) {
-        for (key, stats) in set.attribution.entries() {
-            if let AttributionKey::Site(site) = key
-                && stats.live > 0
-            {
-                let bytes = by_name
-                    .entry(site.owner.as_ref().map_or("unknown", |it| it.name()))
-                    .or_default();
-                *bytes = bytes.saturating_add(stats.live);
-            }
-        }
-    }
-    let mut libraries: Vec<_> = by_name
-        .into_iter()
-        .map(|(name, bytes)| LibraryShare { name: name.into(), bytes })
-        .collect();
-    libraries.sort_by_key(|library| std::cmp::Reverse(library.bytes));
+    let sets = view.block_sets().into_iter().filter(|set| !set.is_allocated);
+    let sites = sets.flat_map(|set| set.attribution.sites());
+    let libraries = library_shares(sites.map(|(site, stats)| (site, stats.live)));
+    let unmapped = view.unmapped();
+    let allocated = allocated.map(|bytes| bytes.saturating_sub(unmapped.allocated));
+    let reserved = reserved.map(|bytes| bytes.saturating_sub(unmapped.reserved));
     let idle_cache_bytes = reserved.zip(allocated).map(|(pool, live)| pool.saturating_sub(live));
     let parts =
         allocated.into_iter().chain(idle_cache_bytes).chain(libraries.iter().map(|it| it.bytes));
     let managed_bytes = view.account.managed;
     let rest_bytes = difference(used.saturating_add(managed_bytes), total(parts));
     Breakdown { tensors_bytes: allocated, idle_cache_bytes, libraries, managed_bytes, rest_bytes }
+}
+
+/// Adds up the live bytes of `sites` by owner, largest first.
+pub(super) fn library_shares<'a>(
+    sites: impl Iterator<Item = (&'a AllocationSite, u64)>,
+) -> Vec<LibraryShare> {
+    let mut by_name: BTreeMap<&str, u64> = BTreeMap::new();
+    for (site, live) in sites.filter(|&(_, live)| live > 0) {
+        let bytes =
+            by_name.entry(site.owner.as_ref().map_or("unknown", |it| it.name())).or_default();
+        *bytes = bytes.saturating_add(live);
+    }
+    let mut libraries: Vec<_> = by_name
+        .into_iter()
+        .map(|(name, bytes)| LibraryShare { name: name.into(), bytes })
+        .collect();
+    libraries.sort_by_key(|library| std::cmp::Reverse(library.bytes));
+    libraries
 }
 
 pub(super) fn gpu_breakdown(

@@ -288,6 +288,10 @@ impl<'a> DeviceView<'a> {
         .filter(|&bytes| bytes > 0)
     }
 
+    pub fn has_unified_memory(&self) -> bool {
+        self.gpu().is_some_and(|gpu| self.ledger.has_unified_memory(gpu))
+    }
+
     /// `bytes` as a fraction of the capacity or, if that is unknown, of the process's peak.
     pub fn share(&self, bytes: u64) -> f64 {
         let Account { pool, driver, .. } = self.account;
@@ -297,8 +301,8 @@ impl<'a> DeviceView<'a> {
 
     /// The pool's idle cache: reserved minus allocated.
     pub fn idle(&self) -> Option<u64> {
-        let pool = &self.account.pool;
-        Some(pool.reserved.current()?.saturating_sub(pool.allocated.bytes.current()?))
+        let (allocated, reserved) = self.mapped_totals();
+        Some(reserved?.saturating_sub(allocated?))
     }
 
     /// How many more bytes the process could allocate at its end, including its own idle cache.

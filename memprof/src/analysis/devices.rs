@@ -184,9 +184,12 @@ impl DeviceView<'_> {
         let is_late =
             self.attached_late(if from_pool { Library::is_framework } else { Library::is_gpu_api });
         // A spike can fall between two samples, but the device held the whole pool at its peak.
-        let peak_used = used.value(TimeSeries::peak).map(|peak| {
-            peak.max(reserved.value(TimeSeries::peak).filter(|_| !is_host).unwrap_or(0))
-        });
+        let peak_used =
+            used.value(TimeSeries::peak).map(|peak| {
+                peak.max(self.mapped_peak(
+                    reserved.value(TimeSeries::peak).filter(|_| !is_host).unwrap_or(0),
+                ))
+            });
         let [allocated_bytes, reserved_bytes, used_bytes] =
             [&allocated, &reserved, &used].map(|reading| reading.value(TimeSeries::current));
         let traced_ooms = (pool.out_of_memory > 0 || self.has(Library::is_framework))

@@ -5,7 +5,9 @@ use serde::Serialize;
 use super::breakdown::{Breakdown, GpuBreakdown, gpu_breakdown};
 use super::detail::Detail;
 use super::device_name::DeviceName;
+use super::device_view::device_views;
 use super::devices::{Measure, summarize_devices};
+use super::node_notes::node_notes;
 use crate::ledger::Ledger;
 use crate::model::{
     CounterSource, GpuProcess, GpuSnapshot, HostInfo, Identity, Level, NodeReadings, Vendor,
@@ -107,9 +109,15 @@ impl NodeInfo {
             counters: readings.sources,
             devices,
             levels: levels.into(),
-            notes: now.notes.clone(),
+            notes: node_notes(now).into_iter().chain(sleep_notes(now)).collect(),
         }
     }
+}
+
+fn sleep_notes(now: &Ledger) -> impl Iterator<Item = String> {
+    let views = now.processes().iter().flat_map(|process| device_views(now, process));
+    views
+        .filter_map(|it| Some(format!("Process {}: {}", it.process.id.pid(), it.sleep_note(None)?)))
 }
 
 /// The processes on a GPU, largest first.

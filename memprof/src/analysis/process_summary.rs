@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::attribution::{self, FunctionSummary, RangeSummary, SiteSummary};
 use super::calls::{CallSummary, summarize_calls};
 use super::detail::Detail;
-use super::device_view::used_block_sets;
+use super::device_view::{device_views, used_block_sets};
 use super::devices::{DeviceSummary, summarize_devices};
 use super::training::{TrainingSummary, summarize_training};
 use super::units::seconds;
@@ -99,6 +99,8 @@ pub(super) fn summarize_process(
         threads: threads.collect(),
         training: training.collect(),
     };
+    let devices = device_views(ledger, process).zip(&summary.devices);
+    summary.notes.extend(devices.filter_map(|(view, it)| view.sleep_note(it.breakdown.as_ref())));
     if detail.is_brief {
         summary.make_brief();
     }

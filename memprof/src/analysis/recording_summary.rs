@@ -11,6 +11,7 @@ use super::breakdown::{GpuBreakdown, gpu_breakdown};
 use super::caveats;
 use super::device_name::DeviceName;
 use super::device_view::DeviceView;
+use super::node_notes::node_notes;
 use super::units::seconds;
 use crate::ledger::{Ledger, TimeSeries};
 use crate::model::{Level, LossReason};
@@ -83,7 +84,7 @@ pub(super) fn summarize_recording(
         lost_events: ledger.losses.clone(),
         devices: node_devices(ledger, views),
         alerts: alerts.collect(),
-        notes: ledger.notes.clone(),
+        notes: node_notes(ledger),
         caveats: caveats::list(ledger, views),
         has_history: caveats::has_history(views),
         peak_share_in_use,
@@ -95,7 +96,8 @@ fn node_devices(ledger: &Ledger, views: &[DeviceView]) -> Vec<NodeDevice> {
     let gpus = (0..=u16::MAX).zip(ledger.gpus()).map(|(index, gpu)| {
         let (device, used) = (DeviceName::Gpu(index), ledger.node.gpus.get(&index));
         let on_device = views.iter().filter(|view| view.name == device);
-        let pool_peaks = on_device.filter_map(|view| view.account.pool.reserved.traced_peak());
+        let pool_peaks = on_device
+            .filter_map(|view| Some(view.mapped_peak(view.account.pool.reserved.traced_peak()?)));
         let snapshot = ledger.cards.at_the_end(index);
         NodeDevice {
             device,

@@ -11,10 +11,11 @@ use anyhow::Result;
 
 use super::detail::Detail;
 use super::device_name::DeviceName;
-use super::device_view::used_block_sets;
+use super::device_view::{device_views, used_block_sets};
 use super::findings::{self, Finding};
 use super::heaps::{Heaps, ProcessKey, key};
 use super::optimize::optimize_with;
+use super::private_pools::PrivatePools;
 use super::process_summary::ProcessSummary;
 use super::summary::Summary;
 use super::training::{PhaseRow, phases_with_evaluation};
@@ -29,6 +30,7 @@ pub struct Report {
     exits: BTreeMap<ProcessKey, ExitStatus>,
     /// The phases of each device that a process has evaluated on.
     phases: BTreeMap<(ProcessKey, DeviceName), Vec<PhaseRow>>,
+    private_pools: BTreeMap<(ProcessKey, DeviceName), PrivatePools>,
     /// The advice for each job that was replayed, with its recording's index.
     advice: Vec<(usize, JobAdvice)>,
     pub heaps: Heaps,
@@ -54,6 +56,11 @@ impl Report {
             self.phases.extend(used_block_sets(ledger, process).iter().filter_map(|set| {
                 Some(((key(summary), set.device), phases_with_evaluation(process, set)?))
             }));
+        }
+        for (summary, process) in added.clone() {
+            let pools = device_views(ledger, process).filter(|it| it.account.pool.is_known());
+            self.private_pools
+                .extend(pools.map(|it| ((key(summary), it.name), it.private_pools())));
         }
         self.exits
             .extend(added.filter_map(|(it, process)| Some((key(it), process.exit_status()?))));
@@ -90,6 +97,14 @@ impl Report {
         device: DeviceName,
     ) -> Option<&[PhaseRow]> {
         self.phases.get(&(key(process), device)).map(Vec::as_slice)
+    }
+
+    pub(crate) fn private_pools(
+        &self,
+        process: &ProcessSummary,
+        device: DeviceName,
+    ) -> Option<&PrivatePools> {
+        self.private_pools.get(&(key(process), device))
     }
 
     pub fn into_summary(self) -> Summary {

@@ -11,6 +11,7 @@ use super::holders::{HolderSummary, Holdings, ShapeSummary, TensorSummary, WalkS
 use super::jobs::JobSummary;
 use super::module_tree::ModuleTree;
 use super::optimization::Optimization;
+use super::private_pools::{PrivatePool, SleepSummary};
 use super::process_summary::{LibrarySummary, ProcessSummary, ThreadSummary};
 use super::recording_summary::RecordingSummary;
 use super::report::Report;
@@ -65,6 +66,10 @@ struct DeviceJson<'a> {
     heap: Option<&'a WalkSummary>,
     fullest_heap: Option<&'a Holdings>,
     by_module: Option<&'a ModuleTree>,
+    private_pools: Option<&'a [PrivatePool]>,
+    unmapped_bytes: Option<u64>,
+    unmapped_is_estimate: bool,
+    last_sleep: Option<&'a SleepSummary>,
     #[serde(skip_serializing_if = "Option::is_none")]
     tensors: Option<Option<&'a [TensorSummary]>>,
 }
@@ -132,8 +137,13 @@ fn process_json<'a>(report: &'a Report, process: &'a ProcessSummary) -> ProcessJ
     };
     let device = |summary: &'a DeviceSummary| {
         let holders = report.heaps.device(process, summary.device);
+        let pools = report.private_pools(process, summary.device);
         DeviceJson {
             summary,
+            private_pools: pools.and_then(|it| it.private_pools.as_deref()),
+            unmapped_bytes: pools.map(|it| it.unmapped_bytes),
+            unmapped_is_estimate: pools.is_some_and(|it| it.unmapped_is_estimate),
+            last_sleep: pools.and_then(|it| it.last_sleep.as_ref()),
             held_by: holders.map(|it| &it.last.held_by[..]),
             heap: holders.map(|it| &it.last.walk),
             fullest_heap: holders.and_then(|it| it.fullest.as_ref()),

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::counters::{Counters, UsageByPid};
-use crate::model::{Gpu, GpuMemory, Vendor};
+use crate::model::{Gpu, GpuMemory, Vendor, total};
 
 pub(super) struct Amd {
     /// Holds a directory for each compute process, named by its PID.
@@ -17,6 +17,8 @@ struct AmdGpu {
     kfd_id: u64,
     render_minor: u32,
     device: PathBuf,
+    /// For one partition of a GPU, its share of the memory.
+    partition_bytes: Option<u64>,
 }
 
 impl Amd {
@@ -32,18 +34,34 @@ impl Amd {
             .filter_map(|(_, node)| {
                 // CPUs are nodes too, with the id 0.
                 let kfd_id = read_number(&node.join("gpu_id")).filter(|&id| id != 0)?;
-                let properties = read_text(&node.join("properties"))?;
-                let minor =
-                    properties.lines().find_map(|line| line.strip_prefix("drm_render_minor "))?;
-                let render_minor = minor.trim().parse().ok()?;
-                Some(AmdGpu {
-                    kfd_id,
-                    render_minor,
-                    device: classes.join(format!("drm/renderD{render_minor}/device")),
-                })
+                let render_minor = read_property(&node, "drm_render_minor")?.try_into().ok()?;
+                let device = classes.join(format!("drm/renderD{render_minor}/device"));
+                let banks = numbered_entries(&node.join("mem_banks")).into_iter();
+                let sizes = banks.filter_map(|(_, bank)| read_property(&bank, "size_in_bytes"));
+                let partition_bytes =
+                    sizes.reduce(u64::saturating_add).filter(|_| is_partition(&device));
+                Some(AmdGpu { kfd_id, render_minor, device, partition_bytes })
             })
             .collect();
         Ok(Self { processes: kfd.join("proc"), gpus })
+    }
+
+    fn list(&self, gpu: &AmdGpu) -> Result<UsageByPid, String> {
+        if !self.processes.is_dir() {
+            return Err(format!("{} is missing", self.processes.display()));
+        }
+        // Every process has a file for every GPU, whether or not it uses it.
+        let name = format!("vram_{}", gpu.kfd_id);
+        let usage = |(pid, dir): (u32, PathBuf)| {
+            Some((pid, Some(read_number(&dir.join(&name)).filter(|&bytes| bytes > 0)?)))
+        };
+        Ok(numbered_entries(&self.processes).into_iter().filter_map(usage).collect())
+    }
+}
+
+impl AmdGpu {
+    fn total_bytes(&self) -> Option<u64> {
+        self.partition_bytes.or_else(|| read_number(&self.device.join("mem_info_vram_total")))
     }
 }
 
@@ -56,9 +74,10 @@ impl Counters for Amd {
             uuid: read_text(&gpu.device.join("unique_id")).map(|id| format!("GPU-{id}")),
             pci_address: fs::read_link(&gpu.device)
                 .ok()
-                .and_then(|link| Some(link.file_name()?.to_str()?.to_owned())),
+                .and_then(|link| Some(link.file_name()?.to_str()?.to_owned()))
+                .filter(|name| name.contains(':')),
             minor: Some(gpu.render_minor),
-            total_bytes: read_number(&gpu.device.join("mem_info_vram_total")),
+            total_bytes: gpu.total_bytes(),
         };
         self.gpus.iter().map(describe).collect()
     }
@@ -69,24 +88,33 @@ impl Counters for Amd {
     }
 
     fn memory(&self, index: usize) -> GpuMemory {
-        let read = |name| read_number(&self.gpus[index].device.join(name));
-        let used = read("mem_info_vram_used");
-        let free =
-            read("mem_info_vram_total").zip(used).map(|(total, used)| total.saturating_sub(used));
+        let gpu = &self.gpus[index];
+        let used = match gpu.partition_bytes {
+            // Only an ioctl gives more, and that would make memprof one of the GPU's processes.
+            Some(_) => self.list(gpu).ok().map(|list| total(list.into_values().flatten())),
+            None => read_number(&gpu.device.join("mem_info_vram_used")),
+        };
+        let free = gpu.total_bytes().zip(used).map(|(total, used)| total.saturating_sub(used));
         GpuMemory { used, free, reserved: None }
     }
 
     fn usage_by_pid(&mut self, index: usize) -> Result<UsageByPid, String> {
-        if !self.processes.is_dir() {
-            return Err(format!("{} is missing", self.processes.display()));
-        }
-        // Every process has a file for every GPU, whether or not it uses it.
-        let name = format!("vram_{}", self.gpus[index].kfd_id);
-        let usage = |(pid, dir): (u32, PathBuf)| {
-            Some((pid, Some(read_number(&dir.join(&name)).filter(|&bytes| bytes > 0)?)))
-        };
-        Ok(numbered_entries(&self.processes).into_iter().filter_map(usage).collect())
+        self.list(&self.gpus[index])
     }
+}
+
+/// The first partition has the PCI device, whose counters are the whole GPU's. The others have an
+/// `amdgpu_xcp` device, with none.
+fn is_partition(device: &Path) -> bool {
+    read_text(&device.join("current_compute_partition")).is_some_and(|mode| mode != "SPX")
+        || !device.join("mem_info_vram_total").exists()
+}
+
+/// A number in the `properties` file of one of KFD's directories.
+fn read_property(dir: &Path, name: &str) -> Option<u64> {
+    let properties = read_text(&dir.join("properties"))?;
+    let mut pairs = properties.lines().filter_map(|line| line.split_once(' '));
+    pairs.find(|&(key, _)| key == name)?.1.trim().parse().ok()
 }
 
 /// The entries of `dir` whose names are numbers, in order.
@@ -111,10 +139,42 @@ fn read_number(path: &Path) -> Option<u64> {
 mod tests {
     use super::*;
 
+    fn sysfs(files: &[(&str, &str)]) -> tempfile::TempDir {
+        let classes = tempfile::tempdir().unwrap();
+        for (path, contents) in files {
+            let path = classes.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, contents).unwrap();
+        }
+        classes
+    }
+
+    #[test]
+    fn each_partition_has_its_own_total_and_what_its_processes_use() {
+        let classes = sysfs(&[
+            ("kfd/kfd/topology/nodes/2/gpu_id", "55\n"),
+            ("kfd/kfd/topology/nodes/2/properties", "drm_render_minor 128\n"),
+            ("kfd/kfd/topology/nodes/2/mem_banks/0/properties", "heap_type 1\nsize_in_bytes 500\n"),
+            ("drm/renderD128/device/current_compute_partition", "DPX\n"),
+            ("drm/renderD128/device/mem_info_vram_total", "1000\n"),
+            ("drm/renderD128/device/mem_info_vram_used", "460\n"),
+            ("kfd/kfd/topology/nodes/3/gpu_id", "56\n"),
+            ("kfd/kfd/topology/nodes/3/properties", "drm_render_minor 129\n"),
+            ("kfd/kfd/topology/nodes/3/mem_banks/0/properties", "heap_type 1\nsize_in_bytes 500\n"),
+            ("kfd/kfd/proc/41/vram_55", "10\n"),
+            ("kfd/kfd/proc/41/vram_56", "400\n"),
+            ("kfd/kfd/proc/42/vram_56", "50\n"),
+        ]);
+        let amd = Amd::open(classes.path()).unwrap();
+
+        assert!(amd.gpus().iter().map(|gpu| gpu.total_bytes).eq([Some(500); 2]));
+        let memory = [0, 1].map(|index| (amd.memory(index).used, amd.memory(index).free));
+        assert_eq!(memory, [(Some(10), Some(490)), (Some(450), Some(50))]);
+    }
+
     #[test]
     fn reads_gpus_in_kfd_order_and_leaves_the_missing_unknown() {
-        let classes = tempfile::tempdir().unwrap();
-        for (path, contents) in [
+        let classes = sysfs(&[
             ("kfd/kfd/topology/nodes/0/gpu_id", "0\n"),
             ("kfd/kfd/topology/nodes/10/gpu_id", "77\n"),
             ("kfd/kfd/topology/nodes/10/properties", "drm_render_minor 128\n"),
@@ -125,11 +185,7 @@ mod tests {
             ("drm/renderD129/device/unique_id", "abc\n"),
             ("kfd/kfd/proc/41/vram_55", "200\n"),
             ("kfd/kfd/proc/41/vram_77", "0\n"),
-        ] {
-            let path = classes.path().join(path);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, contents).unwrap();
-        }
+        ]);
         let mut amd = Amd::open(classes.path()).unwrap();
 
         let gpus: Vec<_> =

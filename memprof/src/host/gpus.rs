@@ -1,12 +1,21 @@
 //! The node's GPUs of every vendor, as one list.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use super::amd::Amd;
 use super::counters::{Counters, UsageByPid};
-use super::nvml::Nvidia;
-use super::timeout::WithTimeout;
+use super::nvml::{NOT_INSTALLED, Nvidia};
+use super::timeout::{Opening, WithTimeout};
 use crate::model::{CounterSource, Gpu, GpuIndex, GpuMemory, HostInfo, HostMemory, NodeReadings};
+
+const NVML: &str = "NVML";
+/// Without its persistence daemon, NVML takes seconds to start on a node of many GPUs.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(8);
+const SLOW_TO_OPEN: &str = "it has not started within 8 s; check that nvidia-smi works, and turn on persistence mode \
+     (nvidia-smi -pm 1)";
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
 
 pub struct Gpus {
     pub list: Vec<Gpu>,
@@ -14,6 +23,14 @@ pub struct Gpus {
     vendors: Vec<Box<dyn Counters>>,
     /// For each GPU in `list`: the index of its vendor, and its index among that vendor's GPUs.
     vendor_indices: Vec<(usize, usize)>,
+    /// `None` once NVML has started.
+    nvml: Option<NvmlStart>,
+    retry_delay: Duration,
+}
+
+enum NvmlStart {
+    Pending(Opening<Nvidia>),
+    RetryAt(Instant),
 }
 
 impl Gpus {
@@ -23,20 +40,66 @@ impl Gpus {
             sources: Vec::new(),
             vendors: Vec::new(),
             vendor_indices: Vec::new(),
+            nvml: None,
+            retry_delay: MIN_RETRY_DELAY,
         };
-        gpus.add("NVML", WithTimeout::open(Nvidia::open));
+        gpus.wait_for_nvml(Opening::start(Nvidia::open), OPEN_TIMEOUT);
         gpus.add("AMD KFD", Amd::open(Path::new("/sys/class")));
         gpus
     }
 
+    /// Adds NVIDIA's GPUs at the end of the list if NVML has started since, and returns whether it
+    /// did. It never waits. A driver may be installed, or its module loaded, after memprof starts.
+    pub(crate) fn adopt_late_nvml(&mut self) -> bool {
+        let opening = match self.nvml.take() {
+            Some(NvmlStart::Pending(opening)) => opening,
+            Some(NvmlStart::RetryAt(time)) if time <= Instant::now() => {
+                Opening::start(Nvidia::open)
+            }
+            other => {
+                self.nvml = other;
+                return false;
+            }
+        };
+        self.wait_for_nvml(opening, Duration::ZERO);
+        self.nvml.is_none()
+    }
+
+    /// Why NVML has not started, on a node that has it.
+    pub(crate) fn nvml_failure(&self) -> Option<&str> {
+        let source = self.sources.iter().find(|source| source.name == NVML)?;
+        source.reason.as_deref().filter(|&reason| reason != NOT_INSTALLED)
+    }
+
+    fn wait_for_nvml(&mut self, opening: Opening<Nvidia>, timeout: Duration) {
+        let outcome: Result<WithTimeout<_>, _> = match opening.wait(timeout) {
+            Some(outcome) => outcome,
+            None => {
+                self.nvml = Some(NvmlStart::Pending(opening));
+                if timeout.is_zero() {
+                    return;
+                }
+                Err(SLOW_TO_OPEN.to_owned())
+            }
+        };
+        if outcome.is_err() && self.nvml.is_none() {
+            self.nvml = Some(NvmlStart::RetryAt(Instant::now() + self.retry_delay));
+            self.retry_delay = (2 * self.retry_delay).min(MAX_RETRY_DELAY);
+        }
+        self.add(NVML, outcome);
+    }
+
     fn add(&mut self, name: &'static str, counters: Result<impl Counters + 'static, String>) {
-        let version = counters.as_ref().ok().and_then(Counters::version);
-        self.sources.push(CounterSource {
+        let source = CounterSource {
             name,
             available: counters.is_ok(),
-            version,
+            version: counters.as_ref().ok().and_then(Counters::version),
             reason: counters.as_ref().err().cloned(),
-        });
+        };
+        match self.sources.iter_mut().find(|known| known.name == name) {
+            Some(known) => *known = source,
+            None => self.sources.push(source),
+        }
         if let Ok(counters) = counters {
             for (index, gpu) in counters.gpus().into_iter().enumerate() {
                 self.list.push(gpu);

@@ -1,88 +1,161 @@
 //! NVIDIA's counters. The library is loaded at run time, and any function or query may be missing.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use nvml_wrapper::enums::device::UsedGpuMemory;
-use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings::nvmlMemory_t;
 
 use super::counters::{Counters, UsageByPid};
-use crate::model::{Gpu, GpuMemory, Vendor};
+use crate::model::{Gpu, GpuMemory, HostMemory, Vendor};
 
 /// The graphics list takes milliseconds, under a driver lock that the job needs too.
 const SLOW_LISTS_INTERVAL: Duration = Duration::from_secs(2);
 /// The kernel's `PID_MAX_LIMIT` (`include/linux/threads.h`), which every real PID is below.
 const PID_MAX_LIMIT: u32 = 1 << 22;
 const MAX_GPUS: u32 = 256;
+const MAX_MIG_DEVICES: u32 = 64;
+
+pub(super) const NOT_INSTALLED: &str =
+    "libnvidia-ml.so.1 is not installed; it comes with NVIDIA's driver";
 
 pub(super) struct Nvidia {
     nvml: Nvml,
-    /// For each GPU, its graphics and MPS processes, and when they were read.
-    slow_lists: Vec<Option<(Instant, Vec<ProcessInfo>)>>,
+    /// The GPUs in NVML's order, and then their MIG instances.
+    devices: Vec<NvidiaDevice>,
+}
+
+#[derive(Default)]
+struct NvidiaDevice {
+    /// NVML's index of the GPU or, for a MIG instance, of its parent.
+    index: u32,
+    is_in_mig_mode: bool,
+    /// For a MIG instance, the index and UUID of each compute instance that shares its memory.
+    mig_devices: Vec<(u32, String)>,
+    /// The graphics and MPS processes, and when they were read.
+    slow_lists: Option<(Instant, Vec<ProcessInfo>)>,
 }
 
 impl Nvidia {
     pub fn open() -> Result<Self, String> {
         let nvml = Nvml::init().map_err(|error| match error {
-            NvmlError::LibloadingError(_) => {
-                "libnvidia-ml.so.1 is not installed; it comes with NVIDIA's driver".to_owned()
-            }
+            NvmlError::LibloadingError(_) => NOT_INSTALLED.to_owned(),
             error => format!("{error}; check that nvidia-smi works"),
         })?;
         let count =
             nvml.device_count().map_err(|error| format!("cannot count the GPUs: {error}"))?;
-        Ok(Self { nvml, slow_lists: vec![None; count.min(MAX_GPUS) as usize] })
-    }
-
-    fn device(&self, index: usize) -> Result<Device<'_>, NvmlError> {
-        self.nvml.device_by_index(index as u32)
+        let (mut devices, mut instances) = (Vec::new(), Vec::new());
+        for index in 0..count.min(MAX_GPUS) {
+            let parent = nvml.device_by_index(index).ok();
+            let parent = parent.filter(|it| it.mig_mode().is_ok_and(|mode| mode.current != 0));
+            let is_in_mig_mode = parent.is_some();
+            devices.push(NvidiaDevice { index, is_in_mig_mode, ..NvidiaDevice::default() });
+            instances.extend(parent.iter().flat_map(mig_instances).map(|mig_devices| {
+                NvidiaDevice { index, is_in_mig_mode, mig_devices, slow_lists: None }
+            }));
+        }
+        devices.extend(instances);
+        Ok(Self { nvml, devices })
     }
 
     /// The total bytes, and how they are divided.
     fn memory_info(&self, index: usize) -> Option<(u64, GpuMemory)> {
-        let device = self.device(index).ok()?;
-        if let Ok(info) = device.memory_info() {
-            return Some((
-                info.total,
-                GpuMemory {
-                    used: Some(info.used),
-                    free: Some(info.free),
-                    reserved: Some(info.reserved),
-                },
-            ));
+        let device = &self.devices[index];
+        match own_memory(device.handles(&self.nvml).ok()?.first()?) {
+            // An integrated GPU, such as GB10, has no memory but the host's.
+            Err(NvmlError::NotSupported) if !device.is_in_mig_mode => {
+                let HostMemory { total, used } = HostMemory::read()?;
+                let free = Some(total.saturating_sub(used));
+                Some((total, GpuMemory { used: Some(used), free, reserved: None }))
+            }
+            memory => memory.ok(),
         }
-        // Drivers before 510 have only this, and count their own share as used.
-        let memory_info_v1 = self.nvml.lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
-        let mut info = nvmlMemory_t { total: 0, free: 0, used: 0 };
-        // SAFETY: the handle is this library's, and `info` is the structure that it fills.
-        let status = unsafe { memory_info_v1(device.handle(), &raw mut info) };
-        (status == 0).then_some((
-            info.total,
-            GpuMemory { used: Some(info.used), free: Some(info.free), reserved: None },
-        ))
     }
+}
+
+impl NvidiaDevice {
+    /// The GPU's one handle, or one for each compute instance.
+    fn handles<'a>(&self, nvml: &'a Nvml) -> Result<Vec<Device<'a>>, NvmlError> {
+        let gpu = nvml.device_by_index(self.index)?;
+        if self.mig_devices.is_empty() {
+            return Ok(vec![gpu]);
+        }
+        // Once the GPU is partitioned anew, the same index is another instance.
+        let handle = |(index, uuid): &(u32, String)| match gpu.mig_device_by_index(*index)? {
+            device if device.uuid()? == *uuid => Ok(device),
+            _ => Err(NvmlError::NotFound),
+        };
+        self.mig_devices.iter().map(handle).collect()
+    }
+}
+
+/// The MIG devices of `parent`, grouped by the GPU instance whose memory they share.
+fn mig_instances(parent: &Device) -> Vec<Vec<(u32, String)>> {
+    let mut instances = BTreeMap::<u32, Vec<_>>::new();
+    for index in 0..parent.mig_device_count().unwrap_or(0).min(MAX_MIG_DEVICES) {
+        if let Ok(device) = parent.mig_device_by_index(index)
+            && let (Ok(id), Ok(uuid)) = (gpu_instance_id(&device), device.uuid())
+        {
+            instances.entry(id).or_default().push((index, uuid));
+        }
+    }
+    let mut instances: Vec<_> = instances.into_values().collect();
+    // `nvidia-smi -L` lists them by index.
+    instances.sort();
+    instances
+}
+
+fn gpu_instance_id(device: &Device) -> Result<u32, NvmlError> {
+    let (get, mut id) = (nvml_sym(device.nvml().lib().nvmlDeviceGetGpuInstanceId.as_ref())?, 0);
+    // SAFETY: the handle is this library's, and `id` is the integer that it fills.
+    nvml_try(unsafe { get(device.handle(), &raw mut id) }).map(|()| id)
+}
+
+fn own_memory(device: &Device) -> Result<(u64, GpuMemory), NvmlError> {
+    if let Ok(info) = device.memory_info() {
+        let (used, free) = (Some(info.used), Some(info.free));
+        return Ok((info.total, GpuMemory { used, free, reserved: Some(info.reserved) }));
+    }
+    // Drivers before 510 have only this, and count their own share as used.
+    let memory_info_v1 = nvml_sym(device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
+    let mut info = nvmlMemory_t { total: 0, free: 0, used: 0 };
+    // SAFETY: the handle is this library's, and `info` is the structure that it fills.
+    nvml_try(unsafe { memory_info_v1(device.handle(), &raw mut info) })?;
+    Ok((info.total, GpuMemory { used: Some(info.used), free: Some(info.free), reserved: None }))
+}
+
+fn compute_processes(device: &Device) -> Result<Vec<ProcessInfo>, NvmlError> {
+    match device.running_compute_processes() {
+        Err(NvmlError::FailedToLoadSymbol(_)) => device.running_compute_processes_v2(),
+        list => list,
+    }
+}
+
+fn graphics_and_mps_processes(device: &Device) -> Vec<ProcessInfo> {
+    let graphics =
+        device.running_graphics_processes().or_else(|_| device.running_graphics_processes_v2());
+    [graphics, device.mps_running_compute_processes()].into_iter().flatten().flatten().collect()
 }
 
 impl Counters for Nvidia {
     fn gpus(&self) -> Vec<Gpu> {
-        (0..self.slow_lists.len())
-            .map(|index| {
-                let device = self.device(index).ok();
-                let device = device.as_ref();
-                Gpu {
-                    vendor: Vendor::Nvidia,
-                    name: device.and_then(|device| device.name().ok()),
-                    uuid: device.and_then(|device| device.uuid().ok()),
-                    pci_address: device
-                        .and_then(|device| device.pci_info().ok())
-                        .map(|pci| pci.bus_id),
-                    minor: device.and_then(|device| device.minor_number().ok()),
-                    total_bytes: self.memory_info(index).map(|(total, _)| total),
-                }
-            })
-            .collect()
+        let describe = |(index, device): (usize, &NvidiaDevice)| {
+            let (physical, handles) =
+                (self.nvml.device_by_index(device.index).ok(), device.handles(&self.nvml).ok());
+            let (physical, own) = (physical.as_ref(), handles.iter().flatten().next());
+            Gpu {
+                vendor: Vendor::Nvidia,
+                name: own.and_then(|it| it.name().ok()),
+                uuid: own.and_then(|it| it.uuid().ok()),
+                pci_address: physical.and_then(|it| it.pci_info().ok()).map(|pci| pci.bus_id),
+                minor: physical.and_then(|it| it.minor_number().ok()),
+                total_bytes: self.memory_info(index).map(|(total, _)| total),
+            }
+        };
+        self.devices.iter().enumerate().map(describe).collect()
     }
 
     fn version(&self) -> Option<String> {
@@ -99,30 +172,18 @@ impl Counters for Nvidia {
 
     fn usage_by_pid(&mut self, index: usize) -> Result<UsageByPid, String> {
         let explain = |error: NvmlError| format!("NVML lists no processes: {error}");
-        let device = self.nvml.device_by_index(index as u32).map_err(explain)?;
-        let compute = match device.running_compute_processes() {
-            Err(NvmlError::FailedToLoadSymbol(_)) => device.running_compute_processes_v2(),
-            list => list,
-        };
-        // Under MIG, only root gets the whole GPU's list; anyone gets each instance's.
-        let compute = compute.or_else(|error| {
-            let instances = (0..device.mig_device_count().unwrap_or(0))
-                .filter_map(|it| device.mig_device_by_index(it).ok());
-            let lists = instances.filter_map(|instance| instance.running_compute_processes().ok());
-            lists.reduce(|all, more| [all, more].concat()).ok_or(error)
-        });
+        let device = &mut self.devices[index];
+        let handles = device.handles(&self.nvml).map_err(explain)?;
+        let compute: Result<Vec<_>, _> = handles.iter().map(compute_processes).collect();
         let compute = compute.map_err(explain)?;
 
-        let slow = &mut self.slow_lists[index];
+        let slow = &mut device.slow_lists;
         if slow.as_ref().is_none_or(|(read, _)| read.elapsed() >= SLOW_LISTS_INTERVAL) {
-            let graphics = device
-                .running_graphics_processes()
-                .or_else(|_| device.running_graphics_processes_v2());
-            let lists = [graphics, device.mps_running_compute_processes()];
-            *slow = Some((Instant::now(), lists.into_iter().flatten().flatten().collect()));
+            let processes = handles.iter().flat_map(graphics_and_mps_processes).collect();
+            *slow = Some((Instant::now(), processes));
         }
         // A process can be on several lists with one figure. The last list is the freshest, and wins.
-        let processes = slow.iter().flat_map(|(_, list)| list).chain(&compute);
+        let processes = slow.iter().map(|(_, list)| list).chain(&compute).flatten();
         Ok(processes
             .filter(|process| (1..PID_MAX_LIMIT).contains(&process.pid))
             .map(|process| match process.used_gpu_memory {

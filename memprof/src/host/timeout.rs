@@ -7,12 +7,12 @@ use std::time::Duration;
 use super::counters::{Counters, UsageByPid};
 use crate::model::{Gpu, GpuMemory};
 
-/// Without its persistence daemon, NVML takes seconds to start on a node of many GPUs.
-const OPEN_TIMEOUT: Duration = Duration::from_secs(8);
 const CALL_TIMEOUT: Duration = Duration::from_millis(800);
 const TIMEOUT_MESSAGE: &str = "the driver does not answer; check that nvidia-smi works";
 
 type Call<C> = Box<dyn FnOnce(&mut C) + Send>;
+/// The GPUs, and the driver's version.
+type Description = (Vec<Gpu>, Option<String>);
 
 /// Counters whose every call has a timeout.
 pub(super) struct WithTimeout<C> {
@@ -23,9 +23,16 @@ pub(super) struct WithTimeout<C> {
     timed_out_call: RefCell<Option<Receiver<()>>>,
 }
 
-impl<C: Counters + 'static> WithTimeout<C> {
-    pub fn open(open: fn() -> Result<C, String>) -> Result<Self, String> {
+/// Counters that are being opened on their thread.
+pub(super) struct Opening<C> {
+    calls: Sender<Call<C>>,
+    outcome: Receiver<Result<Description, String>>,
+}
+
+impl<C: Counters + 'static> Opening<C> {
+    pub fn start(open: fn() -> Result<C, String>) -> Self {
         let ((calls, queue), (opened, outcome)) = (mpsc::channel::<Call<C>>(), mpsc::channel());
+        let failed = opened.clone();
         let serve = move || match open() {
             Ok(mut counters) => {
                 let _ = opened.send(Ok((counters.gpus(), counters.version())));
@@ -33,15 +40,25 @@ impl<C: Counters + 'static> WithTimeout<C> {
             }
             Err(reason) => drop(opened.send(Err(reason))),
         };
-        std::thread::Builder::new()
-            .name("driver".into())
-            .spawn(serve)
-            .map_err(|error| error.to_string())?;
-        let (gpus, version) =
-            outcome.recv_timeout(OPEN_TIMEOUT).map_err(|_| TIMEOUT_MESSAGE.to_owned())??;
-        Ok(Self { calls, gpus, version, timed_out_call: RefCell::new(None) })
+        if let Err(error) = std::thread::Builder::new().name("driver".into()).spawn(serve) {
+            let _ = failed.send(Err(error.to_string()));
+        }
+        Self { calls, outcome }
     }
 
+    /// `None` if the counters are still opening after `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Option<Result<WithTimeout<C>, String>> {
+        let outcome = self.outcome.recv_timeout(timeout).ok()?;
+        Some(outcome.map(|(gpus, version)| WithTimeout {
+            calls: self.calls.clone(),
+            gpus,
+            version,
+            timed_out_call: RefCell::new(None),
+        }))
+    }
+}
+
+impl<C: Counters + 'static> WithTimeout<C> {
     fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut C) -> T + Send + 'static,

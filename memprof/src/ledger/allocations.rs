@@ -183,6 +183,12 @@ impl DriverAllocations {
         }
     }
 
+    /// The device, address and size of the segment at `address`, if only a block table showed it.
+    pub fn inherited_segment_at(&self, address: u64) -> Option<(Device, u64, u64)> {
+        let (&start, it) = self.by_address.range(..=address).next_back()?;
+        (it.is_inherited && address - start < it.size).then_some((it.owner, start, it.size))
+    }
+
     pub fn usage(&self, address: u64) -> Option<SegmentUse> {
         self.by_address.get(&address)?.usage
     }

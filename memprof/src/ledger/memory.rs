@@ -1,7 +1,11 @@
 //! One process's memory: routes each change to the layer that it belongs to.
 
+use std::collections::BTreeMap;
+
 use super::allocations::{Allocation, DriverAllocations};
 use super::change_context::ChangeContext;
+use super::pool::SegmentChange;
+use super::sleep::Sleep;
 use super::virtual_memory::VirtualMemory;
 use super::{Accounts, Pool, SegmentUse, TotalsSource};
 use crate::model::{
@@ -14,6 +18,7 @@ pub(super) struct ProcessMemory {
     pub accounts: Accounts,
     pub allocations: DriverAllocations,
     pub virtual_memory: VirtualMemory,
+    pub sleeps: BTreeMap<Device, Sleep>,
 }
 
 impl ProcessMemory {
@@ -35,6 +40,7 @@ impl ProcessMemory {
         {
             self.virtual_memory.claim(&mut self.accounts, at, device, address, clock);
         }
+        self.update_mapped_peaks(device);
     }
 
     #[inline]
@@ -76,7 +82,7 @@ impl ProcessMemory {
     }
 
     pub fn apply_driver_change(&mut self, at: &ChangeContext, change: DriverChange) {
-        let Self { accounts, allocations, virtual_memory } = self;
+        let Self { accounts, allocations, virtual_memory, .. } = self;
         match change {
             DriverChange::Allocated { device, context, kind, address, size } => {
                 let allocation = Allocation {
@@ -103,17 +109,23 @@ impl ProcessMemory {
             }
             DriverChange::Released { handle } => virtual_memory.release(accounts, at, handle),
             DriverChange::Mapped { handle, address, size } => {
-                virtual_memory.map(accounts, at, handle, address, size)
+                self.change_segment(at, address, Some(size), |it| {
+                    it.virtual_memory.map(&mut it.accounts, at, handle, address, size)
+                })
             }
             DriverChange::Unmapped { address, size } => {
-                if !virtual_memory.unmap(accounts, at, address, size) {
-                    self.invalidate_reserved(at);
-                }
+                self.change_segment(at, address, None, |it| {
+                    if !it.virtual_memory.unmap(&mut it.accounts, at, address, size) {
+                        it.invalidate_reserved(at);
+                    }
+                })
             }
             DriverChange::RangeReserved { address, size } => {
                 virtual_memory.reserve_range(address, size)
             }
-            DriverChange::RangeFreed { address } => virtual_memory.free_range(address),
+            DriverChange::RangeFreed { address } => {
+                self.change_segment(at, address, None, |it| it.free_range(at, address))
+            }
             DriverChange::ContextOpened { device } => {
                 accounts.entry(device).or_default().opened_by.get_or_insert(at.stack);
             }
@@ -128,10 +140,20 @@ impl ProcessMemory {
         }
     }
 
+    fn free_range(&mut self, at: &ChangeContext, address: u64) {
+        // A block table may have listed the segment among the allocations too.
+        if let Some((device, size)) = self.virtual_memory.free_range(address)
+            && !self.allocations.free(&mut self.accounts, at, address)
+        {
+            self.pool(device).resize(at, SegmentChange::Released(size));
+        }
+    }
+
     pub fn usage(&self, segment: &Segment) -> Option<SegmentUse> {
         match segment.reservation {
             Some([start, _]) => self.virtual_memory.usage(start),
-            None => self.allocations.usage(segment.address),
+            None => (self.allocations.usage(segment.address))
+                .or_else(|| self.virtual_memory.usage(segment.address)),
         }
     }
 
@@ -172,6 +194,7 @@ impl ProcessMemory {
     pub fn clear(&mut self, at: &ChangeContext) {
         self.allocations = DriverAllocations::default();
         self.virtual_memory = VirtualMemory::default();
+        self.sleeps.clear();
         self.accounts.values_mut().for_each(|account| account.clear(at));
     }
 

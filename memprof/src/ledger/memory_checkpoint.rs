@@ -41,6 +41,7 @@ impl ProcessMemory {
                 segments: self.allocations.segments(device).map(Into::into).collect(),
                 folded: pool.tensors.folded_blocks().collect(),
                 ranges: self.virtual_memory.pool_ranges(device).collect(),
+                pluggable_segments: self.virtual_memory.whole_segments(device).collect(),
             }
         };
         self.accounts.iter().map(describe).collect()
@@ -58,6 +59,13 @@ impl ProcessMemory {
         self.allocations.reconcile(&mut self.accounts, at, device, segments);
         for &[address, size] in &resumed.ranges {
             self.virtual_memory.claim_range(device, address, size);
+        }
+        for &[address, size, unmapped] in &resumed.pluggable_segments {
+            self.virtual_memory.claim_segment(device, address, size, Some(unmapped));
+            self.virtual_memory.give_to_pool(&mut self.accounts, at, address, size);
+        }
+        if let unmapped @ 1.. = total(resumed.pluggable_segments.iter().map(|it| it[2])) {
+            self.sleeps.entry(device).or_default().unmapped = unmapped;
         }
 
         let Account { pool, unattributed, .. } = self.accounts.entry(device).or_default();

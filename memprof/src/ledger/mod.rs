@@ -36,6 +36,7 @@ mod roles;
 mod site_history;
 mod site_timeline;
 mod skips;
+mod sleep;
 mod stacks;
 mod steps;
 mod survivors;
@@ -75,6 +76,7 @@ pub(crate) use self::recovery::OomOutcome;
 pub use self::roles::Roles;
 pub use self::site_history::SiteHistory;
 pub use self::site_timeline::SiteSnapshot;
+pub(crate) use self::sleep::Sleep;
 pub use self::stacks::{AllocationSite, Stacks};
 pub(crate) use self::survivors::{LoopTurns, Survivors};
 pub use self::time_series::TimeSeries;
@@ -85,8 +87,8 @@ pub use self::usage::Usage;
 #[doc(hidden)]
 pub use crate::compat::ledger::*;
 use crate::model::{
-    Alert, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, Level, Library, LossReason,
-    Nanos, ProcessId, Request, SessionInfo, Thresholds, WITHOUT_EBPF,
+    Alert, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, GpuIndex, Level, Library,
+    LossReason, Nanos, ProcessId, Request, SessionInfo, Thresholds, WITHOUT_EBPF,
 };
 
 const MAX_ALERTS: usize = 1000;
@@ -150,6 +152,13 @@ impl Ledger {
 
     pub fn gpus(&self) -> &[Gpu] {
         self.session.as_ref().map_or(&[], |session| &session.gpus)
+    }
+
+    /// Whether `gpu` has no memory of its own, so that its totals are the host's.
+    pub(crate) fn has_unified_memory(&self, gpu: GpuIndex) -> bool {
+        let host_bytes = self.session.as_ref().and_then(|session| session.host_total_bytes);
+        let gpu = self.gpus().get(usize::from(gpu)).filter(|_| !self.is_imported());
+        gpu.is_some_and(|gpu| gpu.shares_memory_with(host_bytes))
     }
 
     pub fn is_imported(&self) -> bool {
@@ -303,6 +312,11 @@ impl Ledger {
                 None => self.apply_note(text),
                 Some(Extension::ModuleCall { stack, plain, module }) => {
                     self.stacks.define_module_call(stack, plain, module)
+                }
+                Some(Extension::Gpus(gpus)) => {
+                    if let Some(session) = &mut self.session {
+                        session.gpus = gpus;
+                    }
                 }
                 Some(Extension::CollectorRecovered) => self.gaps.on_collector_recovered(),
                 Some(Extension::Retired { stacks, frames }) => {

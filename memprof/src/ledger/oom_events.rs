@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::memory::ProcessMemory;
 use super::oom_request::{OomKind, OomRequest};
 use super::recovery::{Grant, Recovery};
-use super::{Account, AllocationSite, Attribution, Pool, SegmentBlocker, Training};
+use super::{Account, AllocationSite, Pool, SegmentBlocker, Training};
 use crate::model::{BlockState, BlockTable, Device, GpuIndex, GpuSnapshot, Nanos, Segment, total};
 
 /// Half of the kept events are the first OOMs, and half the most recent.
@@ -194,8 +194,8 @@ impl OomEvent {
         let empty = Account::default();
         let account = memory.accounts.get(&request.device).unwrap_or(&empty);
         let pool = &account.pool;
-        let largest =
-            |table: &Attribution| table.live_sites().into_iter().take(MAX_SITES).collect();
+        let largest = |sites: Vec<_>| sites.into_iter().take(MAX_SITES).collect();
+        let (allocated, reserved) = memory.mapped_totals(request.device);
         let has_own_totals = matches!(request.failure, OomKind::Framework { .. })
             && pool.totals_source().is_reported();
         let is_async = !pool.is_known() && account.stream_ordered.is_used();
@@ -208,16 +208,16 @@ impl OomEvent {
         let table = memory.probed_table(request.device).or_else(|| last_table.cloned());
         Self {
             request,
-            allocated: if is_async {
-                Some(account.framework_calls.live())
-            } else {
-                pool.allocated.bytes.current()
-            },
-            reserved: pool.reserved.current(),
+            allocated: if is_async { Some(account.framework_calls.live()) } else { allocated },
+            reserved,
             peak_allocated: pool.allocated.bytes.peak(),
             unattributed: account.unattributed,
-            tensors: largest(if is_async { &account.framework_calls } else { &pool.tensors }),
-            libraries: largest(&account.library_calls),
+            tensors: largest(if is_async {
+                account.framework_calls.live_sites()
+            } else {
+                memory.mapped_sites(request.device, pool)
+            }),
+            libraries: largest(account.library_calls.live_sites()),
             library_bytes: account.library_calls.live(),
             holes: table.map(|table| FreeBlocks::of(&table, pool)),
             cards: snapshots,

@@ -54,7 +54,7 @@ impl TimeSeries {
         self.peak.map(|(value, _)| value)
     }
 
-    pub(super) fn last_set(&self) -> Option<Nanos> {
+    pub(crate) fn last_set(&self) -> Option<Nanos> {
         self.current.map(|_| self.area.2)
     }
 

@@ -48,6 +48,15 @@ struct AddressRange {
     /// The device whose pool lives in it.
     pool: Option<Device>,
     usage: Option<SegmentUse>,
+    /// If the range is one whole segment from a pluggable allocator, its unmapped bytes. The pool
+    /// counts such a segment until the range is freed, and an expandable one only as it is mapped.
+    unmapped: Option<u64>,
+}
+
+impl AddressRange {
+    fn new(size: u64) -> Self {
+        Self { size, pool: None, usage: None, unmapped: None }
+    }
 }
 
 impl VirtualMemory {
@@ -106,8 +115,14 @@ impl VirtualMemory {
             physical.mappings += 1;
         }
         self.mappings.insert(address, Mapping { size, physical: id });
-        if let Some(device) = self.range_at(address).and_then(|(_, range)| range.pool) {
-            accounts.entry(device).or_default().pool.resize(at, SegmentChange::Grown(size));
+        match self.range_at(address) {
+            Some((_, AddressRange { unmapped: Some(unmapped), .. })) => {
+                *unmapped = unmapped.saturating_sub(size)
+            }
+            Some((_, &mut AddressRange { pool: Some(device), .. })) => {
+                accounts.entry(device).or_default().pool.resize(at, SegmentChange::Grown(size))
+            }
+            _ => {}
         }
     }
 
@@ -121,18 +136,22 @@ impl VirtualMemory {
     ) -> bool {
         self.remove_mappings(accounts, at, address, size);
         let Some((_, range)) = self.range_at(address) else { return false };
-        if let Some(device) = range.pool {
+        if let Some(unmapped) = &mut range.unmapped {
+            *unmapped = unmapped.saturating_add(size).min(range.size);
+        } else if let Some(device) = range.pool {
             accounts.entry(device).or_default().pool.resize(at, SegmentChange::Released(size));
         }
         true
     }
 
     pub fn reserve_range(&mut self, address: u64, size: u64) {
-        self.ranges.insert(address, AddressRange { size, pool: None, usage: None });
+        self.ranges.insert(address, AddressRange::new(size));
     }
 
-    pub fn free_range(&mut self, address: u64) {
-        self.ranges.remove(&address);
+    /// Returns the device and size of the segment that went with the range, if it was one.
+    pub fn free_range(&mut self, address: u64) -> Option<(Device, u64)> {
+        let range = self.ranges.remove(&address)?;
+        range.unmapped.and(range.pool).map(|device| (device, range.size))
     }
 
     /// Marks the range under the block at `address` as that of `device`'s pool.
@@ -150,18 +169,66 @@ impl VirtualMemory {
             return;
         }
         range.pool = Some(device);
-        let end = start.saturating_add(range.size);
+        let (size, end) = (range.size, start.saturating_add(range.size));
         let mapped = self
             .mappings
             .range(start..end)
             .fold(0, |sum, (_, mapping)| mapping.size.saturating_add(sum));
         accounts.entry(device).or_default().pool.resize(at, SegmentChange::Found(mapped));
+        // An expandable segment's range is larger than the GPU.
+        if mapped == size {
+            self.claim_segment(device, start, size, None);
+            self.give_to_pool(accounts, at, start, size);
+        }
     }
 
     /// Marks a range that a block table shows as that of `device`'s pool.
     pub fn claim_range(&mut self, device: Device, address: u64, size: u64) {
-        self.ranges.entry(address).or_insert(AddressRange { size, pool: None, usage: None }).pool =
-            Some(device);
+        self.ranges.entry(address).or_insert(AddressRange::new(size)).pool = Some(device);
+    }
+
+    /// Marks a range as one whole segment of `device`'s pool, and sets its unmapped bytes if given.
+    pub fn claim_segment(
+        &mut self,
+        device: Device,
+        address: u64,
+        size: u64,
+        unmapped: Option<u64>,
+    ) {
+        let range = self.ranges.entry(address).or_insert(AddressRange::new(size));
+        (range.pool, range.unmapped) = (Some(device), unmapped.or(range.unmapped).or(Some(0)));
+    }
+
+    /// Moves the memory that is mapped in a segment from the library that created it to the pool.
+    pub fn give_to_pool(
+        &self,
+        accounts: &mut Accounts,
+        at: &ChangeContext,
+        address: u64,
+        size: u64,
+    ) {
+        let mappings = self.mappings.range(address..address.saturating_add(size));
+        for id in mappings.filter_map(|(_, mapping)| mapping.physical) {
+            let Some(physical) = self.physical.get(&id) else { continue };
+            let account = accounts.entry(physical.device).or_default();
+            if let Some(stack) = account.library_calls.stack_of(!id) {
+                account.library_calls.undo_allocate(at, !id);
+                let at = &ChangeContext { stack, ..*at };
+                account.framework_calls.allocate(at, !id, physical.size, None);
+            }
+        }
+    }
+
+    /// The device and the unmapped bytes of the whole segment that holds `address`.
+    pub fn unmapped_at(&self, address: u64) -> Option<(Device, u64)> {
+        let (start, range) = self.ranges.range(..=address).next_back()?;
+        range.pool.zip(range.unmapped).filter(|_| address - start < range.size)
+    }
+
+    /// The address, size and unmapped bytes of each whole segment of `device`'s pool.
+    pub fn whole_segments(&self, device: Device) -> impl Iterator<Item = [u64; 3]> {
+        let ranges = self.ranges.iter().filter(move |(_, range)| range.pool == Some(device));
+        ranges.filter_map(|(&address, range)| Some([address, range.size, range.unmapped?]))
     }
 
     pub fn usage(&self, range: u64) -> Option<SegmentUse> {

@@ -11,7 +11,8 @@ pub enum Device {
     Cpu,
 }
 
-/// A GPU's index in the node's list: NVIDIA's in NVML's order, then AMD's in the kernel's.
+/// A GPU's index in the node's list: NVIDIA's in NVML's order, their MIG instances, then AMD's
+/// in the kernel's.
 pub type GpuIndex = u16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +32,27 @@ pub struct Gpu {
     /// The number in `/dev/nvidiaN` or `/dev/dri/renderDN`.
     pub minor: Option<u32>,
     pub total_bytes: Option<u64>,
+}
+
+impl Gpu {
+    pub(crate) fn is_mig_instance(&self) -> bool {
+        self.uuid.as_deref().is_some_and(|uuid| uuid.starts_with("MIG-"))
+    }
+
+    /// The indices of this GPU's MIG instances, which have its minor number.
+    pub(crate) fn mig_instances(&self, node: &[Self]) -> impl Iterator<Item = GpuIndex> {
+        let is_own = |other: &Self| {
+            other.is_mig_instance()
+                && !self.is_mig_instance()
+                && (other.vendor, other.minor) == (self.vendor, self.minor)
+        };
+        (0..).zip(node).filter(move |(_, other)| is_own(other)).map(|(index, _)| index)
+    }
+
+    /// A GPU with no memory of its own is given the host's total, to the byte.
+    pub(crate) fn shares_memory_with(&self, host_bytes: Option<u64>) -> bool {
+        host_bytes.is_some() && self.total_bytes == host_bytes
+    }
 }
 
 /// All processes on one GPU at one moment, traced or not.

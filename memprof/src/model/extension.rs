@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::device::Device;
+use super::device::{Device, Gpu};
 use super::fact::Fact;
 use super::heap::{HeapWalk, WalkFailure};
 use super::resumed::ResumedProcess;
@@ -60,6 +60,8 @@ pub enum Extension {
     },
     /// The job called `torch.cuda.empty_cache()`, which acts on all its devices.
     EmptyCache,
+    /// The node's GPUs, after a driver has started late. Those already listed keep their indices.
+    Gpus(Vec<Gpu>),
 }
 
 /// Why a process's allocator could not be read, where [`super::PoolReadError`] has no variant.
@@ -73,6 +75,9 @@ pub enum ReadFailure {
     SymbolsMissing,
     Searching,
     TimedOut,
+    LibraryRefused,
+    LibraryReplaced,
+    Sandboxed,
 }
 
 impl ReadFailure {
@@ -83,7 +88,18 @@ impl ReadFailure {
                 "the process's memory could not be opened; --verbose says why"
             }
             Self::LibraryUnreadable => {
-                "the framework's library could not be opened or parsed; --verbose says why"
+                "a library of the job could not be opened or parsed; --verbose says why"
+            }
+            Self::LibraryRefused => {
+                "the job's libraries are on a file system that admits only the job, such as a FUSE image; \
+                 run memprof as the job's user, or as root with CAP_SETUID and CAP_SETGID"
+            }
+            Self::LibraryReplaced => {
+                "a library was deleted or replaced after the job loaded it; run memprof as root, \
+                 which can still open it"
+            }
+            Self::Sandboxed => {
+                "the process is a gVisor sandbox, which hides its jobs; run memprof inside it"
             }
             Self::SymbolsMissing => {
                 "the framework's library lacks the allocator's symbols; it may be stripped"

@@ -53,6 +53,8 @@ pub enum WalkFailure {
     NoTorch,
     UnknownLayout,
     TimedOut,
+    /// The interpreter's file could not be read.
+    Unreadable(super::ReadFailure),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -301,6 +303,7 @@ impl WalkFailure {
                 "this build of Python or PyTorch lays out its objects in a new way"
             }
             Self::TimedOut => "reading the heap timed out",
+            Self::Unreadable(cause) => cause.reason(),
         }
     }
 }

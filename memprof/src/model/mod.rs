@@ -38,6 +38,7 @@ pub use heap::{
 };
 pub use identity::Identity;
 pub use node::{CounterSource, GpuMemory, HostInfo, HostMemory, NodeReadings};
+pub(crate) use numbering::{DEVICE_ORDER, FASTEST_FIRST};
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};
 pub use pool::{
     Block, BlockState, BlockTable, Counts, PeakStat, Polled, PoolReadError, Segment, TableReason,

@@ -30,6 +30,9 @@ pub struct ResumedDevice {
     pub segments: Vec<[u64; 2]>,
     /// The address and size of each expandable segment's address range.
     pub ranges: Vec<[u64; 2]>,
+    /// The address, size and unmapped bytes of each segment from a pluggable allocator.
+    #[serde(default)]
+    pub pluggable_segments: Vec<[u64; 3]>,
     /// The blocks that have no address: their stack, their number and their total bytes.
     pub folded: Vec<(StackId, u64, u64)>,
 }

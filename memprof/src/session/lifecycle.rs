@@ -110,6 +110,14 @@ impl Session {
         self.level
     }
 
+    /// Each vendor's reason, if the session starts with no GPU.
+    pub fn why_no_gpus(&self) -> Option<String> {
+        let reasons = self.gpus.sources.iter().map(|source| {
+            format!("{}: {}.", source.name, source.reason.as_deref().unwrap_or("it lists none"))
+        });
+        self.gpus.list.is_empty().then(|| reasons.collect::<Vec<_>>().join(" "))
+    }
+
     pub fn recording_path(&self) -> Option<&Path> {
         self.path.as_deref()
     }

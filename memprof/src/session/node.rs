@@ -57,7 +57,7 @@ fn is_named(device: DeviceName, uuid: Option<&str>, wanted: &str) -> bool {
         .replace("cpu:0", "cpu");
     name == wanted
         || name.strip_prefix("gpu:") == Some(wanted.as_str())
-        || (wanted.starts_with("gpu-") && uuid.starts_with(&wanted))
+        || (["gpu-", "mig-"].iter().any(|it| wanted.starts_with(it)) && uuid.starts_with(&wanted))
 }
 
 #[cfg(test)]

@@ -9,19 +9,21 @@ use super::findings::write_finding;
 use super::format::{self, UNKNOWN, bytes, count, counted, location, percent, plain};
 use super::holders::write_heaps;
 use super::totals::{write_legend, write_totals};
-use crate::analysis::{DeviceSummary, Heaps, ProcessSummary, Report, Summary, ThreadSummary};
+use crate::analysis::{DeviceSummary, ProcessSummary, Report, Summary, ThreadSummary};
 use crate::model::BlockState;
 
 /// The dump, without what only a [`Report`] knows.
 pub fn dump(summary: &Summary) -> impl Display {
-    fmt::from_fn(move |out| write!(out, "{}", dump_with(summary, &Heaps::default(), false)))
+    fmt::from_fn(move |out| write!(out, "{}", dump_with(summary, &Report::default())))
 }
 
 pub fn full_dump(report: &Report) -> impl Display {
-    dump_with(report, &report.heaps, report.lists_tensors)
+    dump_with(report, report)
 }
 
-fn dump_with(summary: &Summary, heaps: &Heaps, lists_tensors: bool) -> impl Display {
+/// `report` has what `summary` lacks.
+fn dump_with(summary: &Summary, report: &Report) -> impl Display {
+    let (heaps, lists_tensors) = (&report.heaps, report.lists_tensors);
     fmt::from_fn(move |out| {
         let processes: Vec<_> = summary.processes.iter().collect();
         if processes.is_empty() {
@@ -36,9 +38,10 @@ fn dump_with(summary: &Summary, heaps: &Heaps, lists_tensors: bool) -> impl Disp
             write_heaps(out, process, heaps, lists_tensors)?;
             process.devices.iter().try_for_each(|device| write_blocks(out, device))?;
             write_threads(out, &process.threads)?;
+            process.notes.iter().try_for_each(|note| writeln!(out, "\n  {}", plain(note)))?;
         }
         for recording in &summary.recordings {
-            write_gpu_breakdowns(out, recording, &processes)?;
+            write_gpu_breakdowns(out, recording, &processes, report)?;
             recording.notes.iter().try_for_each(|note| writeln!(out, "\nNote: {}", plain(note)))?;
         }
         write_legend(out, &processes)?;

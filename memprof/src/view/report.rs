@@ -106,7 +106,7 @@ fn write_recording(
     {
         write!(out, "\nGPU memory when the traced processes were last on it")?;
     }
-    write_gpu_breakdowns(out, recording, &processes)?;
+    write_gpu_breakdowns(out, recording, &processes, report)?;
     if !recording.alerts.is_empty() {
         writeln!(out, "\nAlerts")?;
     }

@@ -1,6 +1,7 @@
 //! Polls the counters that need no eBPF, on a thread of its own: NVML's calls share a lock, and can
 //! hang.
 
+mod gpu_poller;
 mod gpu_snapshots;
 mod gpu_usage;
 mod lifecycle;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
+use self::gpu_poller::{GpuPoller, Urgency};
 use self::gpu_snapshots::GpuSnapshotter;
 pub use self::gpu_snapshots::read_gpu_snapshots;
 use self::gpu_usage::SampleReason;
@@ -23,12 +25,12 @@ pub use self::lifecycle::Lifecycle;
 use self::process_set::ProcessSet;
 use self::sampled_process::PRIVATE_BYTES_BACKOFF;
 pub use self::usage::read_node;
-use self::usage::read_usage;
+use self::usage::{keep_answers, listed_gpus, read_host};
 use super::clock::Clock;
 use super::target::Target;
 use super::timeouts::timeout_note;
 use crate::host::{Gpus, job_timeout};
-use crate::model::{Event, GpuIndex, Nanos, ProcessId, Sample};
+use crate::model::{Event, Extension, GpuIndex, GpuSnapshot, Nanos, ProcessId, Sample};
 
 /// Polling NVML much faster holds the driver's lock against the job.
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(50);
@@ -73,7 +75,12 @@ impl Sampler {
         let node_backoff = (interval.as_millis().min(10_000) as u32).max(PRIVATE_BYTES_BACKOFF);
         let mut poller = Poller {
             node_backoff: matches!(target, Target::Node).then_some(node_backoff),
+            least_urgency: match target {
+                Target::Node => Urgency::Searching,
+                _ => Urgency::Routine,
+            },
             processes: ProcessSet::new(target),
+            gpu_poller: GpuPoller::default(),
             gpus,
             clock,
             output,
@@ -138,6 +145,9 @@ impl Sampler {
 struct Poller {
     processes: ProcessSet,
     gpus: Gpus,
+    gpu_poller: GpuPoller,
+    /// On a whole node, a process may start on any GPU at any time.
+    least_urgency: Urgency,
     clock: Clock,
     output: tokio::sync::mpsc::Sender<Reading>,
     reads_pools: bool,
@@ -151,8 +161,9 @@ struct Poller {
 impl Poller {
     fn run(&mut self, interval: Duration, commands: &Receiver<SamplerCommand>) {
         job_timeout::enable(|| {});
+        let mut urgency = self.least_urgency;
         loop {
-            self.poll(None, false);
+            self.poll(None, false, std::mem::replace(&mut urgency, self.least_urgency));
             let last = Instant::now();
             let mut due = last + interval;
             while let Some(wait) = due.checked_duration_since(Instant::now()) {
@@ -160,9 +171,13 @@ impl Poller {
                     Ok(SamplerCommand::AddProcess(process, parent, command)) => {
                         self.processes.add_process(process, command).lifecycle.traced_parent =
                             parent;
+                        urgency = Urgency::Searching;
                         due = due.min(last + MIN_SAMPLE_INTERVAL);
                     }
-                    Ok(SamplerCommand::SampleSoon) => due = due.min(last + MIN_SAMPLE_INTERVAL),
+                    Ok(SamplerCommand::SampleSoon) => {
+                        urgency = Urgency::Searching;
+                        due = due.min(last + MIN_SAMPLE_INTERVAL);
+                    }
                     Ok(SamplerCommand::ReadPools(is_on)) => {
                         self.reads_pools = is_on;
                         self.processes.iter_mut().for_each(|it| it.hand_over_pools());
@@ -172,10 +187,11 @@ impl Poller {
                         self.processes.add_process(process, Vec::new()).set_hooked(is_hooked)
                     }
                     Ok(SamplerCommand::SampleNow(process, reason, _done)) => {
-                        self.poll(Some((process, reason)), reason != SampleReason::Periodic)
+                        let is_urgent = reason != SampleReason::Periodic;
+                        self.poll(Some((process, reason)), is_urgent, Urgency::Awaited)
                     }
                     Ok(SamplerCommand::Stop) | Err(RecvTimeoutError::Disconnected) => {
-                        return self.poll(None, true);
+                        return self.poll(None, true, Urgency::Awaited);
                     }
                     Err(RecvTimeoutError::Timeout) => {}
                 }
@@ -184,24 +200,23 @@ impl Poller {
     }
 
     /// Sends what has changed, for one process or for all.
-    fn poll(&mut self, only: Option<(ProcessId, SampleReason)>, is_urgent: bool) {
+    fn poll(&mut self, only: Option<(ProcessId, SampleReason)>, is_urgent: bool, urgency: Urgency) {
         let (started, mut events) = (self.clock.now(), Vec::new());
-        let usage = read_usage(&mut self.gpus, &mut events);
-        events.retain(|note| !self.sent_notes.contains(note));
-        self.sent_notes.extend(events.iter().cloned());
+        let snapshots = self.poll_gpus(urgency, &mut events);
         if only.is_none() {
             self.poll_node(&mut events);
-            self.processes.update(&usage, &mut events);
+            self.processes.update(&self.gpu_poller.usage, &mut events);
         }
+        let usage = &self.gpu_poller.usage;
         let count = self.processes.iter_mut().count() as u32;
         let backoff = self
             .node_backoff
             .map_or(PRIVATE_BYTES_BACKOFF, |backoff| backoff.saturating_mul(count));
         for sampled in self.processes.iter_mut() {
             match only {
-                None => sampled.sample(&usage, SampleReason::Periodic, backoff, &mut events),
+                None => sampled.sample(usage, SampleReason::Periodic, backoff, &mut events),
                 Some((process, reason)) if process == sampled.id => {
-                    sampled.sample(&usage, reason, backoff, &mut events)
+                    sampled.sample(usage, reason, backoff, &mut events)
                 }
                 Some(_) => {}
             }
@@ -209,7 +224,7 @@ impl Poller {
                 sampled.poll_pools(self.clock, is_urgent, &mut events);
             }
         }
-        for snapshot in self.snapshots.read(&mut self.gpus, &usage) {
+        for snapshot in snapshots {
             self.snapshots.record(snapshot, is_urgent, Instant::now(), &mut events);
         }
         for (pid, resource) in job_timeout::take_timeouts() {
@@ -225,8 +240,30 @@ impl Poller {
         });
     }
 
+    /// Returns a snapshot of each GPU whose processes were listed anew.
+    fn poll_gpus(&mut self, urgency: Urgency, events: &mut Vec<Event>) -> Vec<GpuSnapshot> {
+        if self.gpus.adopt_late_nvml() {
+            log::info!("NVML has started.");
+            let gpus = Extension::Gpus(self.gpus.list.clone());
+            events.push(Event::fact(0, ProcessId::NODE, gpus.into()));
+        }
+        let (started, node) = (Instant::now(), listed_gpus(&self.gpus));
+        let is_sampled = |pid| self.processes.contains(pid);
+        let lists = self.gpu_poller.poll(&mut self.gpus, node, is_sampled, urgency, started);
+        if !lists.is_empty() {
+            self.gpu_poller.back_off(started.elapsed(), Instant::now());
+        }
+        let mut notes = Vec::new();
+        let usage = keep_answers(&self.gpus, lists, &mut notes);
+        notes.retain(|note| !self.sent_notes.contains(note));
+        self.sent_notes.extend(notes.iter().cloned());
+        events.extend(notes);
+        self.snapshots.read(&mut self.gpus, &usage)
+    }
+
     fn poll_node(&mut self, events: &mut Vec<Event>) {
-        for sample in read_node(&self.gpus) {
+        let on_gpus = self.gpu_poller.used().map(|(gpu, used)| Sample::Gpu { gpu, used });
+        for sample in on_gpus.chain(read_host()) {
             let device = if let Sample::Gpu { gpu, .. } = sample { Some(gpu) } else { None };
             // The host's sample is always sent, so that time advances in an idle trace.
             if self.node.insert(device, sample) != Some(sample) || device.is_none() {

@@ -31,6 +31,10 @@ impl ProcessSet {
         processes
     }
 
+    pub fn contains(&self, pid: u32) -> bool {
+        self.by_pid.contains_key(&pid)
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut SampledProcess> {
         self.by_pid.values_mut()
     }

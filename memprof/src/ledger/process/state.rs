@@ -10,6 +10,7 @@ use crate::ledger::heap::HeapHistory;
 use crate::ledger::loops::Loops;
 use crate::ledger::memory::ProcessMemory;
 use crate::ledger::oom_events::OomEvents;
+use crate::ledger::sleep::Sleep;
 use crate::ledger::teardown::Teardown;
 use crate::ledger::training::Sequence;
 use crate::ledger::{Account, Accounts, Calls, SegmentUse, Training, Usage};
@@ -168,6 +169,19 @@ impl Process {
 
     pub fn probed_table(&self, device: Device) -> Option<BlockTable> {
         self.memory.probed_table(device)
+    }
+
+    pub(crate) fn sleep(&self, device: Device) -> Option<&Sleep> {
+        self.memory.sleeps.get(&device)
+    }
+
+    /// The pool's allocated and reserved bytes, less those that were traced being unmapped.
+    pub(crate) fn mapped_totals(&self, device: Device) -> (Option<u64>, Option<u64>) {
+        self.memory.mapped_totals(device)
+    }
+
+    pub(crate) fn unmapped_in(&self, segment: &Segment) -> u64 {
+        self.memory.virtual_memory.unmapped_at(segment.address).map_or(0, |(_, bytes)| bytes)
     }
 
     pub fn segment_use(&self, segment: &Segment) -> Option<SegmentUse> {

@@ -13,11 +13,12 @@ impl Process {
         let can_race = !self.has_torn_down();
         for (ordinal, gpu) in self.gpus(node) {
             let device = Device::Gpu(ordinal);
+            let unmapped = self.memory.unmapped(device);
             if let Some(used) = self.usage.gpus.get(&gpu).and_then(TimeSeries::current)
                 && let Some(account) = self.memory.accounts.get_mut(&device)
             {
                 let before = account.unattributed;
-                account.apply_used(used);
+                account.apply_used(used.saturating_add(unmapped));
                 self.incidents.apply_used(time, device, account.unattributed);
 
                 let Some(last_call) = account.driver.bytes.last_set() else { continue };

@@ -6,6 +6,7 @@ mod evaluation;
 mod oom_events;
 mod recovery;
 mod series;
+mod sleep;
 mod teardown;
 mod totals;
 mod training;

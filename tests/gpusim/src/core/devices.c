@@ -31,7 +31,7 @@ static int match_uuid_prefix(const char *prefix, size_t length)
 /* The device that one entry of a list names. */
 static int match_entry(const char *entry, size_t length)
 {
-    if (strncmp(entry, "GPU-", 4) == 0) {
+    if (strncmp(entry, "GPU-", 4) == 0 || strncmp(entry, "MIG-", 4) == 0) {
         return match_uuid_prefix(entry, length);
     }
     char *end;
@@ -75,6 +75,10 @@ void devices_init(void)
     visible_count = machine()->gpu_count;
     for (int gpu = 0; gpu < visible_count; gpu++) {
         visible_gpus[gpu] = gpu;
+    }
+    const char *allowed = getenv("GPUSIM_CGROUP_DEVICES");
+    if (allowed) {
+        apply_list(allowed);
     }
     initialized = true;
 }

@@ -3,7 +3,7 @@
 #pragma once
 #include "types.h"
 
-/* Make every GPU visible. */
+/* Make every GPU visible that the process's cgroup allows. */
 void devices_init(void);
 
 /* Filter and reorder the visible GPUs by a list in the syntax of CUDA_VISIBLE_DEVICES. NULL keeps

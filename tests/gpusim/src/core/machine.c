@@ -31,6 +31,7 @@ static void read_settings(void)
     settings.context_overhead = read_setting("GPUSIM_CONTEXT_MIB", 300, max_mib) * MIB;
     settings.compute_capability = read_setting("GPUSIM_SM", 80, 999);
     settings.nvml_latency_ms = read_setting("GPUSIM_NVML_LATENCY_MS", 0, 999);
+    settings.is_mig = read_setting("GPUSIM_MIG", 0, 1);
 }
 
 const struct machine *machine(void)
@@ -43,7 +44,8 @@ const struct machine *machine(void)
 /* The number comes first so that short prefixes are unique. */
 void gpu_uuid_text(int gpu, char text[GPU_UUID_SIZE])
 {
-    snprintf(text, GPU_UUID_SIZE, "GPU-%08x-0000-0000-0000-000000000000", gpu + 1);
+    const char *kind = machine()->is_mig ? "MIG" : "GPU";
+    snprintf(text, GPU_UUID_SIZE, "%s-%08x-0000-0000-0000-000000000000", kind, gpu + 1);
 }
 
 void gpu_uuid_bytes(int gpu, unsigned char bytes[16])
@@ -54,5 +56,5 @@ void gpu_uuid_bytes(int gpu, unsigned char bytes[16])
 
 int gpu_pci_bus(int gpu)
 {
-    return gpu + 1;
+    return machine()->is_mig ? 1 : gpu + 1;
 }

@@ -14,6 +14,7 @@ struct machine {
     size_t context_overhead;
     int compute_capability; /* 80 for 8.0 */
     unsigned nvml_latency_ms;
+    bool is_mig; /* each "gpu" is then a MIG instance of one parent */
 };
 
 const struct machine *machine(void);

@@ -17,15 +17,16 @@ struct pci_info {
 
 bool handle_is_valid(nvml_device_t device)
 {
-    return device >= 1 && device <= (nvml_device_t)machine()->gpu_count;
+    return (device >= 1 && device <= (nvml_device_t)machine()->gpu_count) ||
+           (device == MIG_PARENT && machine()->is_mig);
 }
 
 int handle_gpu(nvml_device_t device)
 {
-    return device - 1;
+    return device == MIG_PARENT ? 0 : device - 1;
 }
 
-static nvml_device_t gpu_handle(int gpu)
+nvml_device_t gpu_handle(int gpu)
 {
     return gpu + 1;
 }
@@ -39,9 +40,19 @@ static nvml_status_t copy_text(char *buffer, unsigned size, const char *text)
     return NVML_SUCCESS;
 }
 
+static unsigned physical_gpu_count(void)
+{
+    return machine()->is_mig ? 1 : machine()->gpu_count;
+}
+
+static bool is_physical(nvml_device_t device)
+{
+    return machine()->is_mig ? device == MIG_PARENT : handle_is_valid(device);
+}
+
 static nvml_status_t read_index(nvml_device_t device, unsigned *index)
 {
-    if (!handle_is_valid(device)) {
+    if (!is_physical(device)) {
         return NVML_INVALID_ARGUMENT;
     }
     *index = handle_gpu(device);
@@ -57,6 +68,10 @@ const char *nvmlErrorString(nvml_status_t status)
         return "Invalid Argument";
     case NVML_NOT_SUPPORTED:
         return "Not Supported";
+    case NVML_NO_PERMISSION:
+        return "Insufficient Permissions";
+    case NVML_DRIVER_NOT_LOADED:
+        return "Driver Not Loaded";
     case NVML_NOT_FOUND:
         return "Not Found";
     case NVML_INSUFFICIENT_SIZE:
@@ -86,16 +101,16 @@ nvml_status_t nvmlSystemGetCudaDriverVersion_v2(int *version)
 
 nvml_status_t nvmlDeviceGetCount_v2(unsigned *count)
 {
-    *count = machine()->gpu_count;
+    *count = physical_gpu_count();
     return NVML_SUCCESS;
 }
 
 nvml_status_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvml_device_t *device)
 {
-    if (index >= (unsigned)machine()->gpu_count) {
+    if (index >= physical_gpu_count()) {
         return NVML_INVALID_ARGUMENT;
     }
-    *device = gpu_handle(index);
+    *device = machine()->is_mig ? MIG_PARENT : gpu_handle(index);
     return NVML_SUCCESS;
 }
 
@@ -139,6 +154,9 @@ nvml_status_t nvmlDeviceGetUUID(nvml_device_t device, char *buffer, unsigned siz
     }
     char uuid[GPU_UUID_SIZE];
     gpu_uuid_text(handle_gpu(device), uuid);
+    if (device == MIG_PARENT) {
+        memcpy(uuid, "GPU", 3);
+    }
     return copy_text(buffer, size, uuid);
 }
 
@@ -154,7 +172,7 @@ nvml_status_t nvmlDeviceGetMinorNumber(nvml_device_t device, unsigned *minor)
 
 nvml_status_t nvmlDeviceGetPciInfo_v3(nvml_device_t device, struct pci_info *info)
 {
-    if (!handle_is_valid(device)) {
+    if (!is_physical(device)) {
         return NVML_INVALID_ARGUMENT;
     }
     unsigned char bus = gpu_pci_bus(handle_gpu(device));
@@ -165,11 +183,6 @@ nvml_status_t nvmlDeviceGetPciInfo_v3(nvml_device_t device, struct pci_info *inf
 }
 
 nvml_status_t nvmlDeviceGetUtilizationRates(void)
-{
-    return NVML_NOT_SUPPORTED;
-}
-
-nvml_status_t nvmlDeviceGetMigMode(void)
 {
     return NVML_NOT_SUPPORTED;
 }

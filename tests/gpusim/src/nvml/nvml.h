@@ -6,13 +6,18 @@ typedef enum {
     NVML_SUCCESS = 0,
     NVML_INVALID_ARGUMENT = 2,
     NVML_NOT_SUPPORTED = 3,
+    NVML_NO_PERMISSION = 4,
     NVML_NOT_FOUND = 6,
     NVML_INSUFFICIENT_SIZE = 7,
+    NVML_DRIVER_NOT_LOADED = 9,
     NVML_GPU_IS_LOST = 15,
 } nvml_status_t;
 
 /* An opaque pointer to callers. Here it is the GPU's index plus one, so that it is never null. */
 typedef uintptr_t nvml_device_t;
+
+/* Under MIG, the handle of the one physical GPU. */
+#define MIG_PARENT ((nvml_device_t)0x100)
 
 struct memory_v1 {
     uint64_t total;
@@ -33,10 +38,17 @@ struct process_v2 {
     unsigned compute_instance;
 };
 
+/* Real ids are in no order of the indices either. */
+static inline unsigned gpu_instance_id(int gpu)
+{
+    return 20 - gpu;
+}
+
 #pragma GCC visibility push(hidden)
 
 bool handle_is_valid(nvml_device_t device);
 int handle_gpu(nvml_device_t device);
+nvml_device_t gpu_handle(int gpu);
 
 nvml_status_t read_memory(nvml_device_t device, struct memory_v1 *memory);
 

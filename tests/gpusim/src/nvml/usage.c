@@ -1,4 +1,5 @@
 /* NVML: who uses how much memory, read from the ledger. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -32,11 +33,40 @@ static bool is_switched_on(const char *variable)
     return path && access(path, F_OK) == 0;
 }
 
+nvml_status_t nvmlInit_v2(void)
+{
+    return is_switched_on("GPUSIM_NVML_UNLOADED_FILE") ? NVML_DRIVER_NOT_LOADED : NVML_SUCCESS;
+}
+
+nvml_status_t nvmlInit(void)
+{
+    return nvmlInit_v2();
+}
+
+nvml_status_t nvmlInitWithFlags(unsigned flags)
+{
+    return nvmlInit_v2();
+}
+
+static void log_query(nvml_device_t device, const char *feature)
+{
+    const char *path = getenv("GPUSIM_NVML_LOG");
+    FILE *log = path ? fopen(path, "ae") : NULL;
+    if (log) {
+        fprintf(log, "%s %d\n", feature, handle_gpu(device));
+        fclose(log);
+    }
+}
+
 static nvml_status_t check_query(nvml_device_t device, const char *feature)
 {
     if (!handle_is_valid(device)) {
         return NVML_INVALID_ARGUMENT;
     }
+    if (device == MIG_PARENT) { /* as for a caller without the monitor capability */
+        return NVML_NO_PERMISSION;
+    }
+    log_query(device, feature);
     while (is_switched_on("GPUSIM_NVML_HANG_FILE")) {
         usleep(10000);
     }
@@ -81,8 +111,8 @@ nvml_status_t list_compute_processes(nvml_device_t device, unsigned *count, void
         struct process_v2 row = {
             .pid = holders[index].pid,
             .used = hide_memory ? VALUE_NOT_AVAILABLE : holders[index].bytes,
-            .gpu_instance = NO_INSTANCE,
-            .compute_instance = NO_INSTANCE,
+            .gpu_instance = machine()->is_mig ? gpu_instance_id(handle_gpu(device)) : NO_INSTANCE,
+            .compute_instance = machine()->is_mig ? 0 : NO_INSTANCE,
         };
         /* The first version of the struct is a prefix of the second. */
         memcpy((char *)rows + index * row_size, &row, row_size);

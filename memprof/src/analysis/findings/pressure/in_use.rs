@@ -54,6 +54,9 @@ impl InUse {
         let (account, pool, charged) = (view.account, &view.account.pool, Charged::of(view));
         let allocated = pool.allocated.bytes.current().unwrap_or(0);
         let reserved = pool.reserved.current().unwrap_or(allocated);
+        let unmapped = view.unmapped();
+        let allocated = allocated.saturating_sub(unmapped.allocated);
+        let reserved = reserved.saturating_sub(unmapped.reserved);
         let mut outside =
             charged.current.saturating_sub(reserved.max(account.framework_calls.live()));
         // A traced pool may have shrunk since the last sample, so go by the split at that sample.
@@ -74,7 +77,14 @@ impl InUse {
         let allocations =
             if pool.allocated.is_used() { pool.allocated.allocations } else { polled };
         let peak = pool.allocated.bytes.traced_peak().unwrap_or(0);
-        let recurring = recurring_level(highs, allocations).map_or(0, with_outside);
+        let sleep = view.sleep();
+        let peak = match sleep {
+            Some(sleep) => peak.min(sleep.peak_allocated(pool)),
+            None if view.mapped_peak(peak) < peak => charged.peak.saturating_sub(outside),
+            None => peak,
+        };
+        let recurring = recurring_level(highs, allocations).map(|level| level.min(peak));
+        let recurring = recurring.map_or(0, with_outside);
         Self::new(with_outside(peak), recurring, total([allocated, outside]))
     }
 

@@ -1,6 +1,7 @@
 //! A GPU that is nearly full of memory in use. A pool's idle cache does not count.
 
 mod in_use;
+mod unified;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -38,7 +39,8 @@ pub fn find(views: &[DeviceView], thresholds: Thresholds) -> impl Iterator<Item 
 pub fn peak_in_use(views: &[DeviceView]) -> Option<f64> {
     let share = |users: GpuUsers| {
         let (view, _) = users.traced.iter().find(|(_, in_use)| in_use.peak > 0)?;
-        view.capacity().map(|_| view.share(users.in_use().peak))
+        let on_host = users.sampled_peak.filter(|_| view.has_unified_memory());
+        view.capacity().map(|_| view.share(on_host.unwrap_or_else(|| users.in_use().peak)))
     };
     users_by_gpu(views).filter_map(share).reduce(f64::max)
 }
@@ -116,6 +118,9 @@ impl GpuUsers<'_> {
 
 fn check(users: &GpuUsers, thresholds: Thresholds) -> Option<Finding> {
     let &(largest, largest_use) = users.traced.iter().max_by_key(|(_, in_use)| in_use.peak)?;
+    if largest.has_unified_memory() {
+        return unified::check(largest, users.sampled_peak?, thresholds);
+    }
     let capacity = largest.capacity()?;
     let [warning, critical] =
         [thresholds.warning, thresholds.critical].map(|it| capacity / 1000 * u64::from(it));
