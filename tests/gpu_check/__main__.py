@@ -1,48 +1,120 @@
-"""Checks memprof on a real GPU, against PyTorch's own counters and NVML.
+"""Checks memprof on a real GPU, against PyTorch's own records and NVML.
 
-It needs only Python and PyTorch. Without root, the checks that need probes are not run.
+It needs only Python and PyTorch. Run it as root on a GPU that nothing else is using, since one
+check fills it. Without eBPF, the checks use memprof's preloaded library.
 """
 
 import argparse
-import importlib.util
-import os
+import shutil
+import signal
 import sys
-import tempfile
+import time
+import traceback
 import zipfile
+from collections import Counter
 from pathlib import Path
 
-import checks
+from archive import Archive
+from checks import CHECKS
+from evidence import Evidence, Failed, NotRun
+from harness import Harness, time_limit, unpacked
+from machine import describe_machine
+from scenarios import SCENARIOS
+
+PASSED, FAILED, NOT_RUN = OUTCOMES = "passed", "FAILED", "not run"
+# Stopping a check's processes and packing its files must fit in the limit too.
+CLOSING_SECONDS = 20
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="gpu-check.pyz", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="CHECK", help=f"[default: {', '.join(CHECKS)}]")
+    mode = parser.add_mutually_exclusive_group(required=True)
+    mode.add_argument("-o", "--output", type=Path, metavar="DIR", help="write the archive here")
+    mode.add_argument(
+        "--recheck", type=Path, metavar="ARCHIVE", help="judge an archive again, without a GPU"
+    )
+    parser.add_argument(
+        "--memprof", type=Path, metavar="FILE", help="check this program, not the one inside"
+    )
+    parser.add_argument(
+        "--time-limit", type=float, default=480, metavar="S", help="for the whole [default: 480]"
+    )
+    parser.add_argument(
+        "--timeout", type=float, default=100, metavar="S", help="for each check [default: 100]"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(CHECKS):
+        parser.error(f"there is no check called {', '.join(sorted(unknown))}")
+    return arguments
+
+
+def judge(check, evidence, timeout, deadline):
+    """Returns the outcome, and what was found."""
+    try:
+        with time_limit(timeout, deadline):
+            return PASSED, check(evidence)
+    except NotRun as reason:
+        return NOT_RUN, str(reason)
+    except Failed as reason:
+        return FAILED, str(reason)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return FAILED, f"{error!r} at {Path(place.filename).name}:{place.lineno}"
+
+
+def run_checks(arguments, harness, archive):
+    evidence = Evidence(harness, SCENARIOS if archive else None)
+    outcomes, lines = dict.fromkeys(arguments.names or CHECKS, NOT_RUN), []
+
+    def say(line):
+        lines.append(line)
+        print(line, flush=True)
+
+    try:
+        for name in outcomes:
+            began = time.monotonic()
+            outcome, detail = judge(CHECKS[name], evidence, arguments.timeout, harness.deadline)
+            outcomes[name] = outcome
+            say(f"{name:18}{outcome:8}{time.monotonic() - began:4.0f} s  {detail}")
+            harness.stop_all()
+            if archive:
+                archive.add_new_files()
+    finally:
+        counts = Counter(outcomes.values())
+        say("\n" + ", ".join(f"{counts[it]} {it}" for it in OUTCOMES))
+        (harness.evidence / "outcomes.txt").write_text("\n".join(lines) + "\n")
+    return counts[PASSED] > 0 and counts[FAILED] == 0
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(checks.ALL))
-    names = parser.parse_args().names or list(checks.ALL)
-    if unknown := set(names) - set(checks.ALL):
-        parser.error(f"there is no check called {', '.join(unknown)}")
-    if importlib.util.find_spec("torch") is None:
-        sys.exit(f"{sys.executable} has no PyTorch. Run this with a Python that has.")
-
-    outcomes = []
-    with tempfile.TemporaryDirectory() as directory, zipfile.ZipFile(sys.path[0]) as archive:
-        archive.extractall(directory, ["memprof", "jobs.py"])
-        os.chmod(Path(directory, "memprof"), 0o755)
-        harness = checks.Harness(Path(directory))
-        print(harness.memprof("info"))
-        for name in names:
-            try:
-                outcome, detail = "passed", checks.ALL[name](harness)
-            except checks.NotRun as reason:
-                outcome, detail = "not run", reason
-            except Exception as error:
-                outcome, detail = "FAILED", f"{type(error).__name__}: {error}"
-            finally:
-                harness.stop_all()
-            outcomes.append(outcome)
-            print(f"{name:22}{outcome:9}{detail}", flush=True)
-    counts = [f"{outcomes.count(it)} {it.lower()}" for it in ["passed", "FAILED", "not run"]]
-    print("\n" + ", ".join(counts))
-    sys.exit("FAILED" in outcomes or "passed" not in outcomes)
+    arguments, archive = parse_arguments(), None
+    deadline = time.monotonic() + arguments.time_limit - CLOSING_SECONDS
+    for number in [signal.SIGTERM, signal.SIGHUP]:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    if arguments.output:
+        arguments.output.mkdir(parents=True, exist_ok=True)
+    with unpacked(Path(sys.path[0]), arguments.memprof, arguments.output) as (directory, memprof):
+        harness = Harness(directory, memprof, deadline)
+        try:
+            if arguments.recheck:
+                with zipfile.ZipFile(arguments.recheck) as stored:
+                    stored.extractall(harness.evidence)
+            else:
+                archive = Archive(arguments.output, harness.evidence)
+                shutil.copy(harness.jobs, harness.evidence)
+                print(describe_machine(harness), flush=True)
+            return run_checks(arguments, harness, archive)
+        finally:
+            harness.stop_all()
+            if archive:
+                archive.add_new_files()
+                print(f"The evidence is in {archive.path}")
 
 
-main()
+try:
+    sys.exit(0 if main() else 1)
+except (OSError, zipfile.BadZipFile, Failed) as error:
+    sys.exit(f"gpu-check: {error}")
+except KeyboardInterrupt:
+    sys.exit(128 + signal.SIGINT)

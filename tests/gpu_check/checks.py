@@ -1,209 +1,395 @@
-"""Each check returns what it found, or raises."""
+"""Each check compares memprof's answer with the job's own, and says what it found or raises."""
 
 import json
-import os
-import signal
+import re
 import statistics
-import subprocess
-import sys
-import time
 from functools import partial
 
+from evidence import NotRun, line_in_job, require
+from scenarios import EXPANDABLE
+
 MIB = 1 << 20
+# A context, with the kernels that it has loaded.
+MAX_REST_BYTES = 1280 * MIB
+# `MAX_CONTEXT_BYTES` of the findings. Their limit for an idle process, 1 GiB, follows from it.
+MAX_CONTEXT_BYTES = 768 * MIB
+# NVML rounds, and the driver's page tables grow with the pool.
+NVML_SLACK_BYTES = 16 * MIB
+# A sample's calls must fit well within the default interval of 0.2 s.
+MAX_NVML_SECONDS = 0.05
+MAX_OVERHEAD = 1.15
+TOTALS = ["allocated_bytes", "peak_allocated_bytes"]
 
 
-class NotRun(Exception):
-    pass
+def mib(size):
+    return f"{size / MIB:.1f} MiB"
 
 
-def require(condition, detail):
-    if not condition:
-        raise AssertionError(detail)
+def equal(what, found, expected):
+    require(found == expected, f"{what}: memprof has {found}, and the job {expected}")
+
+
+def same_counters(result, process, keys=None):
+    for key in keys or result["counters"]:
+        equal(key, process.gpu[key], result["counters"][key])
+    return f"equal totals, with a peak of {mib(result['counters']['peak_allocated_bytes'])}"
+
+
+def live_tensors_at(process, line):
+    return sum(it["live_bytes"] for it in process.sites_at(line, "gpu") if it["in_allocated"])
+
+
+def same_lines(result, process):
+    """PyTorch's recorder has no stack for what its backward threads allocate."""
+    require(result["lines"], "PyTorch's recorder has no line to compare with")
+    for line, size in result["lines"].items():
+        equal(f"the live bytes of jobs.py:{line}", live_tensors_at(process, int(line)), size)
+    return f"equal bytes at {len(result['lines'])} lines"
+
+
+def same_blocks(result, process):
+    live = [it for it in process.gpu["blocks"] or [] if it["state"] == "active_allocated"]
+    found, expected = (
+        {(it["address"], it["size"]) for it in live},
+        set(map(tuple, result["blocks"])),
+    )
+    require(found == expected, f"{len(found ^ expected)} blocks differ, of {len(expected)}")
+    return f"{len(found)} equal blocks"
+
+
+def holders_of(process):
+    require(process.gpu["held_by"], f"there are no holders: {process['heap_error']}")
+    return process.gpu["held_by"]
+
+
+def same_model(result, process):
+    holders_of(process)
+    roots = [it for it in process.gpu["by_module"]["modules"] if it["depth"] == 0]
+    found = {it["path"]: it["parameters_bytes"] for it in roots}
+    equal("the parameters", found, {"state.model": result["parameters_bytes"]})
+    return f"{mib(result['parameters_bytes'])} of parameters in state.model"
+
+
+def same_holders(result, process):
+    leak, keys = result["leak"], ["bytes", "tensors", "dtype", "shape"]
+    found = [
+        [it[k] for k in keys] for it in holders_of(process) if it["path"] == "state.history[*]"
+    ]
+    expected = [leak["steps"] * leak["each"], leak["steps"], "float32", [1024, 1024]]
+    equal("state.history[*]", found, [expected])
+    return f"{mib(expected[0])} in state.history[*]; {same_model(result, process)}"
+
+
+def rest_of(result, process):
+    """What NVML charges beyond all that memprof can name."""
+    used, reading = process.gpu["used_bytes"], result["nvml"]
+    if reading["process_bytes"] is None and used is None:
+        raise NotRun(reading.get("error", "NVML does not list the job's memory under its PID"))
+    require(used is not None, f"used is unknown: {process.gpu['unknown'].get('used')}")
+    if (own := reading["process_bytes"]) is not None:
+        require(abs(used - own) <= NVML_SLACK_BYTES, f"used is {mib(used)}, and NVML's {mib(own)}")
+    rest = process.gpu["breakdown"]["rest_bytes"]
+    require(0 < rest <= MAX_REST_BYTES, f"the rest is {mib(rest)}")
+    return rest
+
+
+def tensors(evidence, scenario):
+    run = evidence[scenario]
+    compared = [same_counters, same_lines, same_blocks]
+    return "; ".join(compare(run.result, run.process()) for compare in compared)
+
+
+def one_capture(evidence, capture):
+    if capture == "ebpf":
+        evidence.need_ebpf()
+    # Without eBPF, the default is the library alone.
+    scenario = capture if evidence.has_ebpf else "training"
+    run = evidence[scenario]
+    detail, process = tensors(evidence, scenario), run.process()
+    segments = [it for it in process["sites"] if it["owner"] == "pool"]
+    require(process.calls.get("cudaMalloc"), f"no cudaMalloc is among {sorted(process.calls)}")
+    others = [it for it in process["sites"] if it["owner"] and it not in segments]
+    seen = process.gpu["driver_bytes"] - sum(
+        it["live_bytes"] for it in others if it["device"] != "cpu"
+    )
+    equal("the pool's segments", seen, run.result["counters"]["reserved_bytes"])
+    return f"{detail}; {process.calls['cudaMalloc']} calls of cudaMalloc"
+
+
+def holders(evidence):
+    run = evidence["training"]
+    return same_holders(run.result, run.process())
+
+
+def rest(evidence, scenario="training"):
+    run = evidence[scenario]
+    return f"the rest is {mib(rest_of(run.result, run.process()))}"
+
+
+def leak(evidence):
+    run = evidence["training"]
+    known = run.result["leak"]
+    found = [
+        (line_in_job(it), it["held_by"], it["evidence"]["bytes_per_step"])
+        for it in run.findings("leak_suspected")
+    ]
+    equal("the leaks", found, [(known["line"], "state.history[*]", known["each"])])
+    steps = [
+        it["calls"] for it in run.process()["ranges"] if it["name"].startswith("Optimizer.step")
+    ]
+    equal("the steps", steps, [known["steps"]])
+    return f"{mib(known['each'])} in each of {known['steps']} steps, at its line"
+
+
+def owned(evidence, scenario, owner, library, may_take_nothing=False):
+    evidence.need_ebpf()
+    process = evidence[scenario].process()
+    outside = [it for it in process["sites"] if it["owner"] != "pool" and not it["in_allocated"]]
+    for site in outside:
+        place = f"{site['device']} at jobs.py:{line_in_job(site)}"
+        require(site["owner"], f"an allocation on {place} has no owner")
+        callers = [it["library"].rsplit("/")[-1] for it in site["stack"] if it["library"]]
+        caller = next((it for it in callers if not re.match(r"libcuda(rt)?[.-]", it)), "")
+        is_right = site["owner"] == owner or not caller.startswith(library)
+        require(is_right, f"an allocation of {caller} on {place} is given to {site['owner']}")
+    sites = [it for it in outside if it["owner"] == owner and it["device"] != "cpu"]
+    if not sites and may_take_nothing:
+        raise NotRun(f"{owner} took no GPU memory of its own that memprof saw")
+    require(
+        sites, f"{owner} owns nothing; the owners are {sorted({it['owner'] for it in outside})}"
+    )
+    require(any(map(line_in_job, sites)), f"none of {owner}'s allocations has a line of the job")
+    return f"{owner} holds {mib(sum(it['live_bytes'] for it in sites))}, from {len(sites)} sites"
+
+
+def runtime_call(evidence, runtime):
+    evidence.need_ebpf()
+    run = evidence["runtimes"]
+    process, (line, size) = run.process(), run.result[runtime]
+    found = [(it["allocations"], it["live_bytes"]) for it in process.sites_at(line, "gpu")]
+    equal(f"the allocations and bytes of jobs.py:{line}", found, [(1, size)])
+    return run.result, process
+
+
+def shared_runtime(evidence):
+    _, process = runtime_call(evidence, "shared")
+    equal("the calls of cudaMalloc", process.calls.get("cudaMalloc"), 1)
+    return "a cudaMalloc counts once, at its line"
+
+
+def static_runtime(evidence):
+    result, process = runtime_call(evidence, "static")
+    equal("the calls of cuMemAlloc_v2", process.calls.get("cuMemAlloc_v2"), 2)
+    equal("the peak", process.gpu["peak_driver_bytes"], result["reset_bytes"])
+    equal("the end", process.gpu["driver_bytes"], result["static"][1] + result["shared"][1])
+    return "its cudaMalloc and cudaDeviceReset are seen, and its exit erases nothing"
+
+
+def dumped(evidence, scenario, compare=same_holders):
+    run = evidence[scenario]
+    process = run.process(run.load("dump.json"))
+    return "; ".join(it(run.result, process) for it in [same_counters, same_blocks, compare])
+
+
+def out_of_memory(evidence):
+    run = evidence["oom"]
+    result, process = run.result, run.process()
+    found = [(it["cause"], line_in_job(it)) for it in run.findings("out_of_memory")]
+    equal("the OOMs", found, [("live_tensors", result["line"])])
+    largest = [
+        it["path"] for it in run.findings("out_of_memory")[0]["post_mortem"]["held_by"] or []
+    ]
+    equal("the largest holder", largest[:1], ["state.kept[*]"])
+    refused = process.gpu["last_refused_bytes"]
+    require(0 <= refused - result["size"] < 2 * MIB, f"the refused request is {refused} bytes")
+    return f"live_tensors, with its line and holder; {same_counters(result, process)}"
+
+
+def whatif(evidence):
+    """Replays a trace under expandable segments, and compares that with a run under them."""
+    answer = evidence["training"].ask("whatif", "--alloc-conf", EXPANDABLE)
+    require(answer["exact"], f"the replay is not exact: {answer['inexact_because']}")
+    real = evidence["expandable"].result["counters"]
+    for key in ["peak_allocated_bytes", "peak_reserved_bytes"]:
+        equal(f"{key} under {EXPANDABLE}", answer[key], real[key])
+    return f"it predicts both peaks under {EXPANDABLE}"
+
+
+def context_size(evidence):
+    result = evidence["context"].results[0]
+    reading, before = result["nvml"], result["before"]["device_bytes"]
+    used = reading["process_bytes"]
+    if used is None and None not in (before, reading["device_bytes"]):
+        used = reading["device_bytes"] - before
+    if used is None:
+        raise NotRun(reading.get("error", "NVML gives no used memory"))
+    size = used - result["counters"]["reserved_bytes"]
+    detail = f"a context takes {mib(size)}; the findings assume up to {mib(MAX_CONTEXT_BYTES)}"
+    require(0 < size <= MAX_CONTEXT_BYTES, detail)
     return detail
 
 
-class Harness:
-    def __init__(self, directory):
-        self.dir, self.started = directory, []
-        self.program, self.recording = str(directory / "memprof"), str(directory / "x.memprof")
-
-    def memprof(self, *arguments):
-        done = subprocess.run([self.program, *map(str, arguments)], capture_output=True, text=True)
-        require(done.returncode == 0, done.stderr.strip())
-        return done.stdout
-
-    def json(self, *arguments):
-        return json.loads(self.memprof(*arguments, "--format", "json"))
-
-    def need_probes(self):
-        level = self.json("info")["levels"][-1]
-        if not level["available"]:
-            raise NotRun(level["reason"])
-
-    def start(self, *command, settings="", **streams):
-        env = os.environ | {
-            "PYTORCH_CUDA_ALLOC_CONF": settings,
-            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        }
-        # Under sudo, memprof would run the job as its caller, who cannot read this directory.
-        env = {name: value for name, value in env.items() if not name.startswith("SUDO_")}
-        with open(self.dir / "log", "w") as log:
-            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log} | streams
-            self.started.append(subprocess.Popen(command, env=env, text=True, **streams))
-        return self.started[-1]
-
-    def job(self, name, settings="", is_traced=False):
-        prefix = [self.program, "run", "--level", "tensor", "-qfo", self.recording, "--"]
-        command = [*prefix * is_traced, sys.executable, str(self.dir / "jobs.py"), name]
-        return self.start(*command, settings=settings)
-
-    def read_report(self, job, resume=False):
-        if resume:
-            print(file=job.stdin, flush=True)
-        line = next((line for line in job.stdout if line.startswith("RESULT ")), None)
-        require(line, "the job ended: " + (self.dir / "log").read_text()[-400:])
-        report = json.loads(line[7:])
-        if "not_run" in report:
-            raise NotRun(report["not_run"])
-        return report
-
-    def trace(self, name, settings=""):
-        """Returns the job's report, and the summary of its process at that moment."""
-        self.need_probes()
-        job = self.job(name, settings, is_traced=True)
-        report = self.read_report(job)
-        # SIGKILL keeps the job from freeing anything more.
-        os.kill(report["pid"], signal.SIGKILL)
-        job.wait()
-        summary = self.json("analyze", self.recording)
-        require(summary["lost_events"] == 0, "events were lost")
-        return report, process_in(summary, report["pid"]) | {"findings": summary["findings"]}
-
-    def stop_all(self):
-        while self.started:
-            process = self.started.pop()
-            process.terminate()
-            process.wait()
+def steady_rest(evidence):
+    run = evidence["context"]
+    dumps = [run.process(run.load(name)) for name in ["small.json", "large.json"]]
+    before, after = map(rest_of, run.results, dumps)
+    detail = f"the rest is {mib(before)}, and {mib(after)} after 1 GiB more"
+    require(abs(after - before) <= NVML_SLACK_BYTES, detail)
+    return detail
 
 
-def process_in(summary, pid):
-    return next(process for process in summary["processes"] if process["pid"] == pid)
+def nvml_times(evidence):
+    result = evidence["context"].load("nvml.jsonl")
+    if "error" in result:
+        raise NotRun(result["error"])
+    medians = {name: statistics.median(times) for name, times in result["seconds"].items()}
+    detail = ", ".join(f"{name} {seconds * 1e3:.2f} ms" for name, seconds in medians.items())
+    is_quick = medians["used"] + medians["processes"] <= MAX_NVML_SECONDS
+    require(is_quick, f"{detail}; a sample may take {MAX_NVML_SECONDS * 1e3:g} ms")
+    return detail
 
 
-def gpu_of(process):
-    gpus = [device for device in process["devices"] if device["device"] != "cpu"]
-    require(gpus, "memprof sees no GPU memory in the process")
-    return gpus[0]
+def late_attach(evidence):
+    run = evidence["late"]
+    (before, after), process = run.results, run.process()
+    detail = same_counters(after, process)
+    if not evidence.has_ebpf:
+        return f"{detail}, at level counters"
+    leak = after["leak"]
+    steps = leak["steps"] - before["leak"]["steps"]
+    equal(
+        "the bytes since the attach", live_tensors_at(process, leak["line"]), steps * leak["each"]
+    )
+    older = sum(it["live_bytes"] for it in process["sites"] if it["before_tracing"])
+    require(older >= before["leak"]["steps"] * leak["each"], f"only {mib(older)} are from before")
+    return f"{detail}; {mib(older)} from before, and the later blocks at their line"
 
 
-def compare(report, process, keys=None):
-    device = gpu_of(process)
-    keys = keys or [key for key in report if key != "pid"]
-    wrong = [
-        f"{key} is {device[key]}, not {report[key]}" for key in keys if device[key] != report[key]
-    ]
-    require(not wrong, "; ".join(wrong))
-    return f"{len(keys)} counters equal, with a peak of {report['peak_allocated_bytes']} bytes"
+def agent(evidence):
+    run = evidence["agent"]
+    metrics, result = (run.dir / "metrics.txt").read_text(), run.result
+
+    def value(name):
+        pattern = rf'^memprof_process_{name}{{(?=.*\bpid="{result["pid"]}")(?=.*"gpu:).*}} (\S+)$'
+        return next((int(float(it)) for it in re.findall(pattern, metrics, re.M)), None)
+
+    health = run.load("healthz.txt")
+    require(health["status"] == "ok", f"its health is {json.dumps(health)}")
+    for name in ["allocated_bytes", "reserved_bytes"]:
+        equal(name, value(name), result["counters"][name])
+    if (own := result["nvml"]["process_bytes"]) is None:
+        return "its metrics have the job's allocated and reserved; NVML does not list the job"
+    used = value("used_bytes")
+    require(used and abs(used - own) <= NVML_SLACK_BYTES, f"used is {used}, and NVML's {own}")
+    return "its metrics have the job's allocated, reserved and used"
 
 
-def exact(harness, name, settings="", keys=None):
-    return compare(*harness.trace(name, settings), keys)
+def pinned(evidence):
+    run = evidence["loader"]
+    line, size = run.result["pinned"]
+    found = [it["live_bytes"] for it in run.process().sites_at(line, "cpu") if it["owner"]]
+    equal(f"the pinned bytes of jobs.py:{line}", found, [size])
+    return f"{mib(size)} at its line"
 
 
-def dumped(harness, name, settings=""):
-    report = harness.read_report(harness.job(name, settings))
-    process = process_in(harness.json("dump", "--pid", report["pid"], "--blocks"), report["pid"])
-    detail, blocks = compare(report, process), gpu_of(process)["blocks"]
+def workers(evidence):
+    run = evidence["loader"]
+    require(len(run.result["samples"]) == 2, "the job did not have two workers")
+    for pid, line, count in run.result["samples"]:
+        worker = run.process(pid=pid)
+        equal("a worker's parent", worker["parent_pid"], run.result["pid"])
+        found = [it["allocations"] for it in worker.sites_at(line, "cpu")]
+        equal(f"a worker's tensors from jobs.py:{line}", found, [count])
+        require(not any(it["allocated_bytes"] for it in worker.gpus), "a worker has GPU tensors")
+    return f"each worker's samples are at their line; {tensors(evidence, 'loader')}"
+
+
+def malloc_async(evidence):
+    """The driver's pool reports neither its size nor its blocks."""
+    run = evidence["async"]
+    leak = run.result["leak"]
+    found = live_tensors_at(run.process(), leak["line"])
+    equal(f"the live bytes of jobs.py:{leak['line']}", found, leak["steps"] * leak["each"])
+    return f"{same_counters(run.result, run.process(), TOTALS)}; the leak is at its line"
+
+
+def expandable(evidence):
+    calls = evidence["expandable"].process().calls
+    require(calls.get("cuMemCreate"), f"no cuMemCreate is among {sorted(calls)}")
+    return tensors(evidence, "expandable")
+
+
+def transformers(evidence):
+    run = evidence["transformers"]
+    return f"{tensors(evidence, 'transformers')}; {same_model(run.result, run.process())}"
+
+
+def jax(evidence):
+    run = evidence["jax"]
+    detail, reserved = same_counters(run.result, run.process()), run.process().gpu["reserved_bytes"]
+    equal("the pool", reserved, run.result["stats"]["pool_bytes"])
+    require(run.findings("unused_preallocation"), f"its pool of {mib(reserved)} is no finding")
+    return f"{detail}; its preallocation of {mib(reserved)} is a finding"
+
+
+def jax_async(evidence):
+    evidence.need_ebpf()
+    run = evidence["jax-async"]
+    notes = run.process()["notes"]
     require(
-        blocks and sum(it["size"] for it in blocks) == report["reserved_bytes"], "no whole table"
+        any("XLA preallocated" in it for it in notes), f"no note has the preallocation: {notes}"
     )
-    held = sum(it["bytes"] for it in gpu_of(process)["held_by"] or [])
-    require(held > 0, f"no holders: {process['heap_error']}")
-    return f"{detail}; {len(blocks)} blocks; {held / report['allocated_bytes']:.1%} has a holder"
+    return same_counters(run.result, run.process())
 
 
-def counted_once(harness):
-    report, process = harness.trace("one_malloc")
-    sites = [it for it in process["sites"] if it["live_bytes"] >= report["size"]]
-    held = [(it["allocations"], it["live_bytes"]) for it in sites]
-    calls = {call["function"]: call["count"] for call in process["calls"]}
-    is_right = held == [(1, report["size"])] and calls.get("cudaMalloc")
-    return require(is_right, f"its line's allocations and bytes are {held}")
+def overhead(evidence):
+    run = evidence["timed"]
+    equal("the allocations", run.process().gpu["allocations"], run.result["allocations"])
+    plain = map(json.loads, (run.dir / "plain.jsonl").read_text().splitlines())
+    # In their first turns, the jobs warm up at the same time.
+    turns = [(it["seconds"], other["seconds"]) for it, other in zip(run.results, plain)][2:]
+    ratio = statistics.median(traced / untraced for traced, untraced in turns)
+    detail = f"{ratio:.3f} times a step of {turns[-1][1] * 1e3:.1f} ms; the limit is {MAX_OVERHEAD}"
+    require(ratio <= MAX_OVERHEAD, detail)
+    return detail
 
 
-def ledger(harness):
-    """NVML's used bytes are the pool plus the context, which must not grow with the pool."""
-    job, context_mib = harness.job("growing"), []
-    for resume in [False, True]:
-        report = harness.read_report(job, resume)
-        time.sleep(1)
-        device = gpu_of(process_in(harness.json("dump", "--pid", report["pid"]), report["pid"]))
-        if device["used_bytes"] is None:
-            raise NotRun(device["unknown"]["used"])
-        require(device["reserved_bytes"] == report["reserved_bytes"], "reserved differs")
-        context_mib.append((device["used_bytes"] - device["reserved_bytes"]) / MIB)
-    is_steady = context_mib[0] >= 0 and abs(context_mib[1] - context_mib[0]) <= 8
-    return require(
-        is_steady, "the context is {:.0f} MiB, and {:.0f} MiB after 1 GiB more".format(*context_mib)
-    )
-
-
-def out_of_memory(harness):
-    report, process = harness.trace("out_of_memory")
-    ooms = [it for it in process["findings"] if it["kind"] == "out_of_memory"]
-    found = [(it["cause"], it["site"] and it["site"]["function"]) for it in ooms]
-    require(found == [("live_tensors", "out_of_memory")], f"the findings are {found}")
-    return "live_tensors, at its line; " + compare(report, process)
-
-
-def replayed(harness):
-    """Replays a trace under expandable segments, and compares that with a run under them."""
-    harness.trace("training")
-    answer = harness.json("whatif", harness.recording, "--alloc-conf", EXPANDABLE)
-    require(answer["exact"], answer["inexact_because"])
-    report = harness.read_report(harness.job("training", EXPANDABLE))
-    peaks = ["peak_allocated_bytes", "peak_reserved_bytes"]
-    predicted, real = ([figures[it] for it in peaks] for figures in (answer, report))
-    return require(predicted == real, f"the predicted peaks are {predicted}, and the real {real}")
-
-
-def overhead(harness, max_ratio=1.05):
-    harness.need_probes()
-    job, ratios = harness.job("timed"), []
-    pid = str(harness.read_report(job)["pid"])
-    for _ in range(5):
-        plain = harness.read_report(job, resume=True)["seconds"]
-        tracker = harness.start(
-            harness.program, "track", "-p", pid, "-fo", harness.recording, stderr=subprocess.PIPE
-        )
-        require(any(line.startswith("Tracking") for line in tracker.stderr), "it did not attach")
-        ratios.append(harness.read_report(job, resume=True)["seconds"] / plain)
-        tracker.terminate()
-        tracker.communicate()
-    ratio = statistics.median(ratios)
-    return require(
-        ratio <= max_ratio,
-        f"{ratio:.3f} times a step of {plain * 1e3:.1f} ms; the limit is {max_ratio}",
-    )
-
-
-EXPANDABLE, TOTALS = "expandable_segments:True", ["allocated_bytes", "peak_allocated_bytes"]
-ALL = {
-    "malloc": counted_once,
-    "native": partial(exact, name="training"),
-    "expandable": partial(exact, name="training", settings=EXPANDABLE),
-    # The driver's pool does not report its size.
-    "async": partial(exact, name="training", settings="backend:cudaMallocAsync", keys=TOTALS),
-    "cudnn": partial(exact, name="cudnn"),
-    "graphs": partial(exact, name="graphs"),
-    "compile": partial(exact, name="compiled"),
-    "nccl": partial(exact, name="nccl"),
-    "jax": partial(exact, name="with_jax"),
-    "dump": partial(dumped, name="training"),
-    "dump-expandable": partial(dumped, name="training", settings=EXPANDABLE),
-    "dump-graphs": partial(dumped, name="graphs"),
-    "ledger": ledger,
+# The most telling come first, since the time may run out.
+CHECKS = {
+    "tensors": partial(tensors, scenario="training"),
+    "rest": rest,
+    "holders": holders,
+    "leak": leak,
+    "cublas": partial(owned, scenario="training", owner="cuBLAS", library="libcublas"),
+    "static-runtime": static_runtime,
+    "shared-runtime": shared_runtime,
     "oom": out_of_memory,
-    "whatif": replayed,
+    "dump": partial(dumped, scenario="dump"),
+    "context": context_size,
+    "steady-rest": steady_rest,
+    "nvml": nvml_times,
+    "nccl": partial(owned, scenario="nccl", owner="NCCL", library="libnccl"),
+    "ddp": partial(tensors, scenario="nccl"),
+    "expandable": expandable,
+    "whatif": whatif,
+    "preload": partial(one_capture, capture="preload"),
+    "ebpf": partial(one_capture, capture="ebpf"),
+    "late-attach": late_attach,
+    "agent": agent,
+    "pinned": pinned,
+    "workers": workers,
+    "convolution": partial(tensors, scenario="cudnn"),
+    "convolution-rest": partial(rest, scenario="cudnn"),
+    "cudnn": partial(
+        owned, scenario="cudnn", owner="cuDNN", library="libcudnn", may_take_nothing=True
+    ),
+    "graphs": partial(tensors, scenario="graphs"),
+    "transformers": transformers,
     "overhead": overhead,
+    "async": malloc_async,
+    "jax": jax,
+    "jax-async": jax_async,
+    "dump-expandable": partial(dumped, scenario="dump-expandable"),
+    "dump-graphs": partial(dumped, scenario="dump-graphs", compare=same_model),
+    "compile": partial(tensors, scenario="compile"),
 }

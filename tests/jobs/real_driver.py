@@ -45,13 +45,10 @@ def look_up(name, version):
 def _redirect():
     with open(os.environ["SIMULATED_DRIVER"], "rb") as file:
         names = {name.decode() for name in re.findall(rb"cu[A-Z]\w+(?=\0)", file.read())}
-    same = {name: name for name in names if not name.startswith("cuGetProcAddress")}
-    older = {
-        name: f"{name}_v2" for name in ["cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxReset"]
-    }
-    for name, target in (
-        same | older | {"cuDeviceGetMemPool": "cuDeviceGetDefaultMemPool"}
-    ).items():
+    targets = {name: name for name in names if not name.startswith("cuGetProcAddress")}
+    targets["cuDevicePrimaryCtxRelease"] = "cuDevicePrimaryCtxRelease_v2"
+    targets["cuDeviceGetMemPool"] = "cuDeviceGetDefaultMemPool"
+    for name, target in targets.items():
         if hasattr(real.library, name) and hasattr(_simulated, target):
             slot(name).value = ctypes.cast(_simulated[target], c_void_p).value
 

@@ -16,8 +16,11 @@ pub fn pack() -> Result<PathBuf> {
         (workspace::build_memprof()?, workspace::target().join("gpu-check.pyz"));
     let staging = tempfile::tempdir()?;
     fs::copy(memprof, staging.path().join("memprof"))?;
-    for file in ["__main__.py", "checks.py", "jobs.py"] {
-        fs::copy(workspace::root().join("tests/gpu_check").join(file), staging.path().join(file))?;
+    for file in fs::read_dir(workspace::root().join("tests/gpu_check"))? {
+        let file = file?;
+        if file.path().extension().is_some_and(|extension| extension == "py") {
+            fs::copy(file.path(), staging.path().join(file.file_name()))?;
+        }
     }
     Command::new("python3")
         .args(["-m", "zipapp", "--compress", "--python", "/usr/bin/env python3", "--output"])
@@ -25,7 +28,7 @@ pub fn pack() -> Result<PathBuf> {
         .run()?;
     ensure!(script.metadata()?.len() < MAX_SCRIPT_BYTES, "{} is over 60 MB", script.display());
     eprintln!(
-        "On a machine with a GPU and PyTorch, run: sudo $(which python3) {}",
+        "On a machine with a GPU and PyTorch, run: sudo $(which python3) {} --output DIR",
         script.display()
     );
     Ok(script)

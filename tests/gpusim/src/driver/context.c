@@ -110,7 +110,7 @@ status_t cuDevicePrimaryCtxRelease_v2(int device)
     return status;
 }
 
-status_t cuDevicePrimaryCtxReset_v2(int device)
+static status_t reset_primary(int device)
 {
     status_t status = device_check(device);
     if (status != SUCCESS) {
@@ -120,6 +120,16 @@ status_t cuDevicePrimaryCtxReset_v2(int device)
     context_reset(context_primary(device));
     core_unlock();
     return SUCCESS;
+}
+
+status_t cuDevicePrimaryCtxReset(int device)
+{
+    return reset_primary(device);
+}
+
+status_t cuDevicePrimaryCtxReset_v2(int device)
+{
+    return reset_primary(device);
 }
 
 status_t cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active)

@@ -90,12 +90,16 @@ cudaError_t cudaDeviceSynchronize(void)
     return report(ensure_context());
 }
 
+/* NVIDIA's runtimes call the unsuffixed function, which cuda.h hides behind a macro. */
+#undef cuDevicePrimaryCtxReset
+CUresult cuDevicePrimaryCtxReset(CUdevice device);
+
 /* The context stays retained, and the driver starts it again at its next use. */
 cudaError_t cudaDeviceReset(void)
 {
     CUresult result = ensure_initialized();
     if (result == CUDA_SUCCESS) {
-        result = cuDevicePrimaryCtxReset_v2(current_device());
+        result = cuDevicePrimaryCtxReset(current_device());
     }
     return report(result);
 }
