@@ -12,6 +12,9 @@ spec:
     spec:
       # The agent needs the host PID namespace to see the jobs and to match NVML's PIDs.
       hostPID: true
+      # k3s and the GPU Operator from 25.10 give NVML only to a pod of this class. Remove the line
+      # if `kubectl get runtimeclass nvidia` finds none.
+      runtimeClassName: nvidia
       automountServiceAccountToken: false
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:
@@ -44,6 +47,15 @@ spec:
               add: [SYS_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, SETUID, SETGID]
           volumeMounts:
             - {name: state, mountPath: /var/lib/memprof}
+            # The names of these symlinks give each container's namespace and pod. The logs that
+            # they lead to are not mounted.
+            - {name: container-names, mountPath: /var/log/containers, readOnly: true}
+            # The other pods' memory limits, for the post-mortem of an OOM kill.
+            - {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
       volumes:
         - name: state
           hostPath: {path: /var/lib/memprof, type: DirectoryOrCreate}
+        - name: container-names
+          hostPath: {path: /var/log/containers, type: Directory}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}

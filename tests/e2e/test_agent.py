@@ -8,53 +8,18 @@ import signal
 import socket
 import subprocess
 import urllib.error
-import urllib.parse
 import urllib.request
 
 import pytest
-import yaml
 
-from support import CONTEXT, JOBS, MEMPROF, MIB, SIMULATOR, TESTS, TORCH
+from support import CONTEXT, JOBS, MEMPROF, MIB, SIMULATOR, TORCH
 from support.agent import Agent, fetch
+from support.deploy import DEPLOY, start_prometheus, with_least_privilege
 from support.events import line_of
 from support.lab import wait_until
 
-DEPLOY = TESTS.parent / "deploy"
 HOLD = "Cuda().allocate(5 * MIB)\nreport()\npause()"
 QUICK = ["--interval", 0.1]
-
-
-def with_least_privilege():
-    """Returns a prefix that keeps only the capabilities of the systemd unit and the DaemonSet."""
-    unit = re.findall(r"CAP_(\w+)", (DEPLOY / "memprof-agent.service").read_text())
-    pod = yaml.safe_load((DEPLOY / "daemonset.yaml").read_text())["spec"]["template"]["spec"]
-    assert pod["containers"][0]["securityContext"]["capabilities"]["add"] == unit
-    allowed = "".join(f",+{name.lower()}" for name in unit)
-    return ["setpriv", "--no-new-privs", f"--bounding-set=-all{allowed}", "--inh-caps=-all"]
-
-
-def start_prometheus(lab, agent):
-    settings = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(DEPLOY / "alerts.yml")],
-        "scrape_configs": [{"job_name": "x", "static_configs": [{"targets": [agent.address]}]}],
-    }
-    lab.script(json.dumps(settings), "prometheus.yml")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    server = lab.start(
-        "prometheus",
-        "--config.file=prometheus.yml",
-        "--storage.tsdb.path=tsdb",
-        f"--web.listen-address={address}",
-    )
-    assert any("ready to receive web requests" in line for line in server.stderr)
-
-    def query(expression):
-        url = f"http://{address}/api/v1/query?" + urllib.parse.urlencode({"query": expression})
-        return json.loads(fetch(url))["data"]["result"]
-
-    return query
 
 
 def test_a_leak_fires_the_prometheus_alert_and_the_investigation_names_its_line(lab):

@@ -1,6 +1,7 @@
 //! What the agent serves to any local user: Prometheus metrics, and findings without paths, code or commands.
 
 use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
@@ -18,13 +19,16 @@ use crate::analysis::{
     Summary, seconds,
 };
 use crate::ledger::Ledger;
-use crate::model::{Event, EventKind};
+use crate::model::{ContainerName, Event, EventKind};
 
 const PREFIX: &str = "memprof";
 
 type Labels = Vec<(&'static str, String)>;
 /// A gauge's name, its help text, and how to read its value. An unknown value has no series.
 type GaugeSpec<T> = (&'static str, &'static str, fn(&T) -> Option<f64>);
+
+/// Finds what Kubernetes calls the container with an id.
+type NameLookup = fn(&str) -> Option<ContainerName>;
 
 const PROCESS_GAUGES: [GaugeSpec<DeviceSummary>; 6] = [
     ("process_allocated_bytes", "Bytes in live tensors", |it| float(it.allocated_bytes)),
@@ -68,6 +72,7 @@ pub struct AgentStatus {
 /// The series that outlive processes. The others are read from a [`Summary`] at each scrape.
 pub struct Metrics {
     max_processes: usize,
+    container_name: NameLookup,
     ooms: Family<Labels, Counter>,
     oom_alerts: Family<Labels, Counter>,
     latencies: Family<Labels, Histogram, fn() -> Histogram>,
@@ -81,6 +86,7 @@ impl Metrics {
         );
         let metrics = Self {
             max_processes,
+            container_name: |_| None,
             ooms: Family::default(),
             oom_alerts: Family::default(),
             latencies,
@@ -91,6 +97,11 @@ impl Metrics {
             metrics.count_oom_alerts(cause, 0);
         }
         metrics
+    }
+
+    /// Labels the processes of pods with the names that `container_name` finds.
+    pub(crate) fn with_container_names(self, container_name: NameLookup) -> Self {
+        Self { container_name, ..self }
     }
 
     pub fn observe(&self, event: &Event, ledger: &Ledger) {
@@ -115,7 +126,7 @@ impl Metrics {
     pub fn encode(&self, summary: &Summary, agent: AgentStatus) -> String {
         let mut registry = Registry::with_prefix(PREFIX);
         let (processes, omitted) = largest_processes(summary, self.max_processes);
-        register_processes(&mut registry, &processes);
+        register_processes(&mut registry, &processes, self.container_name);
         register_devices(&mut registry, summary);
         register_findings(&mut registry, summary);
         registry.register(
@@ -178,11 +189,14 @@ fn register_gauge(
     registry.register(name, help, family);
 }
 
-fn register_processes(registry: &mut Registry, processes: &[&ProcessSummary]) {
+fn register_processes(registry: &mut Registry, processes: &[&ProcessSummary], lookup: NameLookup) {
+    let ids = BTreeSet::from_iter(processes.iter().filter_map(|it| it.identity.container.as_ref()));
+    let names = BTreeMap::from_iter(ids.into_iter().filter_map(|id| Some((id, lookup(id)?))));
     for (name, help, read) in PROCESS_GAUGES {
         let series = processes.iter().flat_map(|process| {
+            let pod = process.identity.container.as_ref().and_then(|id| names.get(id));
             let devices = process.devices.iter();
-            devices.filter_map(move |device| Some((process_labels(process, device), read(device)?)))
+            devices.filter_map(move |it| Some((process_labels(process, pod, it), read(it)?)))
         });
         register_gauge(registry, name, help, series);
     }
@@ -251,17 +265,27 @@ fn labels<const N: usize>(all: [(&'static str, Option<String>); N]) -> Labels {
     all.into_iter().filter_map(|(name, value)| Some((name, sanitize(value?)))).collect()
 }
 
-/// The job's label is `job_id`, because Prometheus reserves `job` for the scrape target.
-fn process_labels(process: &ProcessSummary, device: &DeviceSummary) -> Labels {
+/// A scraper gives `job`, `namespace`, `pod` and `container` the values of the agent itself, and
+/// renames ours to `exported_pod` and so on. So each has a label that no scraper claims.
+fn process_labels(
+    process: &ProcessSummary,
+    name: Option<&ContainerName>,
+    device: &DeviceSummary,
+) -> Labels {
     let identity = process.identity.clone();
+    let pod = identity.pod.or(identity.pod_uid);
     labels([
         ("pid", Some(process.pid.to_string())),
         ("device", Some(device.device.to_string())),
         ("uuid", device.uuid.clone()),
         ("user", identity.user),
         ("container_pid", identity.container_pid.map(|pid| pid.to_string())),
-        ("container", identity.container),
-        ("pod", identity.pod.or(identity.pod_uid)),
+        ("container", identity.container.clone()),
+        ("pod", pod.clone()),
+        ("workload_namespace", name.map(|it| it.namespace.clone())),
+        ("workload_pod", name.map(|it| it.pod.clone()).or(pod)),
+        ("workload_container", name.map(|it| it.container.clone())),
+        ("workload_container_id", identity.container),
         ("slurm_job", identity.slurm_job),
         ("job_id", identity.job),
         ("rank", identity.rank.map(|rank| rank.to_string())),

@@ -1,31 +1,30 @@
 //! Opens files by the names that a job knows them by: inside its root, and as its user.
 
 use std::fs::{self, File};
-use std::io::{self, Read as _};
-use std::os::fd::{AsRawFd as _, OwnedFd};
+use std::io::{self, ErrorKind, Read as _};
 use std::os::unix::fs::OpenOptionsExt as _;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use nix::errno::Errno;
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use procfs::Current as _;
-use rustix::thread::CapabilitySet;
 
-use super::process;
+use super::file_version::FileStatus;
+use super::job_file::{JobFile, reopen_directory, reopen_regular};
+use super::job_user::JobUser;
+use super::{in_root, process};
 use crate::model::ProcessId;
 
 const MAX_SOURCE_BYTES: u64 = 8 << 20;
+const MAX_ENTRIES: usize = 1 << 16;
 /// Start times are coarse, and file servers have clocks of their own.
 const CLOCK_SLACK: Duration = Duration::from_secs(1);
 
 /// A job's view of the file system, which stays usable after the job has exited.
 pub struct JobFiles {
-    root: OwnedFd,
+    root: File,
     working_dir: PathBuf,
-    user: u32,
-    group: u32,
-    groups: Vec<u32>,
+    pub(super) user: Arc<JobUser>,
     started: SystemTime,
 }
 
@@ -36,8 +35,7 @@ impl JobFiles {
             .read(true)
             .custom_flags(libc::O_PATH)
             .open(format!("/proc/{pid}/root"))
-            .ok()?
-            .into();
+            .ok()?;
         let (working_dir, status) =
             (fs::read_link(format!("/proc/{pid}/cwd")).ok()?, process::status(pid)?);
         let since_boot =
@@ -49,40 +47,35 @@ impl JobFiles {
             procfs::Uptime::current().ok()?.uptime_duration()
         };
         let started = SystemTime::now() - uptime + since_boot;
-        let groups = status.groups.iter().map(|&group| group as _).collect();
+        let user = Arc::new(JobUser::of(pid, &status));
         // The PID may have been reused while these were read.
-        process::is_running(id).then_some(Self {
-            root,
-            working_dir,
-            user: status.fuid,
-            group: status.fgid,
-            groups,
-            started,
-        })
+        process::is_running(id).then_some(Self { root, working_dir, user, started })
     }
 
     /// Opens a file with memprof's own privileges. Symlinks cannot lead out of the job's root.
     pub fn open(&self, path: &str) -> io::Result<File> {
-        let how = OpenHow::new()
-            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
-            .resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
-        let path = self.working_dir.join(path);
-        reopen_regular(&match openat2(&self.root, &path, how) {
-            // gVisor and Linux before 5.6 lack the call, which a job like memprof itself does not need.
-            Err(Errno::ENOSYS | Errno::EPERM) if self.is_like_ours() => {
-                File::options().read(true).custom_flags(libc::O_PATH).open(path)?
-            }
-            opened => opened?.into(),
+        reopen_regular(&self.resolve(path)?)
+    }
+
+    /// Like [`Self::open`], but as the job's user where only that one is admitted.
+    pub(super) fn open_file(&self, path: &str) -> io::Result<JobFile> {
+        JobFile::open(Some(&self.user), &self.root, || self.open(path))
+    }
+
+    /// The names in a directory.
+    pub(crate) fn list(&self, path: &str) -> io::Result<Vec<String>> {
+        let open = || reopen_directory(&self.resolve(path)?);
+        JobFile::open(Some(&self.user), &self.root, open)?.read(|directory| {
+            let entries = rustix::fs::Dir::new(directory.try_clone()?)?.map_while(Result::ok);
+            Ok(entries
+                .take(MAX_ENTRIES)
+                .map(|it| it.file_name().to_string_lossy().into())
+                .collect())
         })
     }
 
-    /// Whether the job has memprof's own user and root directory.
-    fn is_like_ours(&self) -> bool {
-        let identify = |status: rustix::fs::Stat| (status.st_dev, status.st_ino);
-        let root = rustix::fs::fstat(&self.root).map(identify);
-        nix::unistd::geteuid().as_raw() == self.user
-            && root.is_ok()
-            && root == rustix::fs::stat("/").map(identify)
+    fn resolve(&self, path: &str) -> io::Result<File> {
+        in_root::resolve(&self.root, &self.working_dir.join(path))
     }
 
     /// Reads a source file with only the job's privileges, because a job can give its code any file
@@ -90,44 +83,27 @@ impl JobFiles {
     /// may not be what it runs.
     pub fn source(&self, path: &str) -> Option<String> {
         let read = || {
-            self.use_job_credentials().then_some(())?;
-            let file = self.open(path).ok()?;
-            let metadata =
-                file.metadata().ok().filter(|metadata| metadata.len() <= MAX_SOURCE_BYTES)?;
-            metadata.modified().ok().filter(|&modified| modified <= self.started + CLOCK_SLACK)?;
-            let mut bytes = Vec::new();
-            file.take(metadata.len()).read_to_end(&mut bytes).ok()?;
-            Some(String::from_utf8_lossy(&bytes).into_owned())
+            self.user.assume_on_thread().then_some(())?;
+            Some(self.open(path).and_then(|file| Ok(self.text(&file, FileStatus::of(&file)?))))
         };
-        std::thread::scope(|scope| {
+        let text = std::thread::scope(|scope| {
             std::thread::Builder::new().spawn_scoped(scope, read).ok()?.join().ok()?
-        })
-    }
-
-    /// Takes the job's credentials on this thread alone, where libc's wrappers would change every
-    /// thread's. Only the effective ids change, so the user gains no right to signal memprof.
-    fn use_job_credentials(&self) -> bool {
-        /// `setresuid(2)` leaves an id of -1 as it is.
-        const UNCHANGED: u32 = u32::MAX;
-        // In a container, root may lack the capability, and then reads only for its own jobs.
-        let may_switch = rustix::thread::capabilities(None)
-            .is_ok_and(|it| it.effective.contains(CapabilitySet::SETGID));
-        if !may_switch || !nix::unistd::geteuid().is_root() {
-            return nix::unistd::geteuid().as_raw() == self.user;
-        }
-        // SAFETY: the one pointer is to as many groups as are given.
-        unsafe {
-            libc::syscall(libc::SYS_setgroups, self.groups.len(), self.groups.as_ptr()) == 0
-                && libc::syscall(libc::SYS_setresgid, UNCHANGED, self.group, UNCHANGED) == 0
-                && libc::syscall(libc::SYS_setresuid, UNCHANGED, self.user, UNCHANGED) == 0
+        });
+        match text? {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                let opened = JobFile::open_as(&self.user, &self.root, || self.open(path)).ok()?;
+                opened.read(|file| self.text(file, opened.status))
+            }
+            text => text.ok()?,
         }
     }
-}
 
-/// Checks an `O_PATH` handle before it opens the file: opening a device or a pipe has side effects.
-pub(super) fn reopen_regular(handle: &File) -> io::Result<File> {
-    if !handle.metadata()?.is_file() {
-        return Err(io::Error::other("not a regular file"));
+    fn text(&self, file: &File, status: FileStatus) -> Option<String> {
+        if status.size > MAX_SOURCE_BYTES || status.was_modified_after(self.started + CLOCK_SLACK) {
+            return None;
+        }
+        let mut bytes = Vec::new();
+        file.take(status.size).read_to_end(&mut bytes).ok()?;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
     }
-    File::open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
 }

@@ -1,17 +1,23 @@
 //! The files that a process has mapped, wherever they are and whether or not they still have a name.
 
 use std::fs::{File, OpenOptions};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::unix::fs::{MetadataExt as _, OpenOptionsExt as _};
+use std::os::unix::fs::OpenOptionsExt as _;
+use std::{error, fmt};
 
 use procfs::FromRead as _;
 use procfs::process::{MMPermissions, MMapPath, MemoryMaps};
 
-use super::job_files::{JobFiles, reopen_regular};
+use super::confinement::is_in_gvisor;
+use super::job_file::{JobFile, reopen_regular};
+use super::job_files::JobFiles;
 use super::process;
+use crate::model::ReadFailure;
 
 const MAX_MAPS_BYTES: u64 = 64 << 20;
+/// gVisor commits memory in chunks of this size, and so leaves about as much of a heap uncommitted.
+const GVISOR_CHUNK_BYTES: u64 = 2 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Mapping {
@@ -58,7 +64,36 @@ fn parse_mappings(pid: u32, maps: &[u8], wanted: impl Fn(&str) -> bool) -> Vec<M
 
 /// The memory that `malloc` may use, with the main heap last.
 pub fn heaps(pid: u32) -> Vec<Range<u64>> {
-    parse_heaps(&read_maps(pid))
+    if !is_in_gvisor() {
+        return parse_heaps(&read_maps(pid));
+    }
+    parse_resident_heaps(&process::read(pid, "smaps", MAX_MAPS_BYTES).unwrap_or_default())
+}
+
+/// gVisor does not say which pages are in RAM, and reading one that is not would commit it. So only
+/// the heaps count of which nearly all is.
+fn parse_resident_heaps(smaps: &[u8]) -> Vec<Range<u64>> {
+    let smaps = String::from_utf8_lossy(smaps);
+    let (mut heading, mut resident) = ("", String::new());
+    for line in smaps.lines() {
+        let mut words = line.split_whitespace();
+        match (words.next().unwrap_or_default(), words.next().and_then(|it| it.parse::<u64>().ok()))
+        {
+            ("Rss:", Some(kibibytes)) => {
+                let is_resident = |heap: &Range<u64>| {
+                    let size = heap.end - heap.start;
+                    kibibytes > 0
+                        && size.saturating_sub(kibibytes << 10) <= GVISOR_CHUNK_BYTES.max(size / 8)
+                };
+                if parse_heaps(heading.as_bytes()).first().is_some_and(is_resident) {
+                    resident.extend([heading, "\n"]);
+                }
+            }
+            (name, _) if !name.ends_with(':') => heading = line,
+            _ => {}
+        }
+    }
+    parse_heaps(resident.as_bytes())
 }
 
 fn parse_heaps(maps: &[u8]) -> Vec<Range<u64>> {
@@ -92,18 +127,83 @@ impl Mapping {
     /// Opens the mapped file through `map_files`. Its path is used only if the mapping has changed,
     /// as while a library loads, or if the process has exited, or without root.
     pub fn open(&self, files: Option<&JobFiles>) -> io::Result<File> {
+        self.open_file(files)?.try_clone_file()
+    }
+
+    /// Like [`Self::open`]. Where the cause of an error is known, [`open_failure`] gives it.
+    pub(crate) fn open_file(&self, files: Option<&JobFiles>) -> io::Result<JobFile> {
         let Self { pid, start, end, .. } = self;
         let handle = OpenOptions::new()
             .read(true)
             .custom_flags(libc::O_PATH)
             .open(format!("/proc/{pid}/map_files/{start:x}-{end:x}"));
-        handle.and_then(|handle| reopen_regular(&handle)).or_else(|error| {
-            let by_path = files.and_then(|files| files.open(&self.path).ok());
-            by_path
-                .filter(|file| file.metadata().is_ok_and(|found| found.ino() == self.inode))
-                .ok_or(error)
+        let opened = match (handle, files) {
+            (Ok(handle), _) => {
+                JobFile::open(files.map(|it| &it.user), &handle, || reopen_regular(&handle))
+            }
+            (Err(error), None) => return Err(error),
+            (Err(error), Some(files)) => match self.open_by_path(files) {
+                Err(_) if error.kind() == ErrorKind::PermissionDenied && self.is_deleted() => {
+                    return Err(io::Error::other(KnownFailure(ReadFailure::LibraryReplaced)));
+                }
+                opened => opened,
+            },
+        };
+        opened.map_err(|error| match error.kind() {
+            kind @ ErrorKind::PermissionDenied if self.is_on_fuse() => {
+                io::Error::new(kind, KnownFailure(ReadFailure::LibraryRefused))
+            }
+            _ => error,
         })
     }
+
+    fn open_by_path(&self, files: &JobFiles) -> io::Result<JobFile> {
+        let file = files.open_file(&self.path)?;
+        if file.version().inode() != self.inode {
+            return Err(io::Error::other("its path now leads to another file"));
+        }
+        Ok(file)
+    }
+
+    /// The mapping's line in `/proc/PID/maps`, as it is now.
+    fn line(&self) -> Option<String> {
+        let (maps, start) = (read_maps(self.pid), format!("{:08x}-", self.start));
+        String::from_utf8_lossy(&maps).lines().find(|it| it.starts_with(&start)).map(String::from)
+    }
+
+    fn is_deleted(&self) -> bool {
+        self.line().is_some_and(|line| line.ends_with(" (deleted)"))
+    }
+
+    fn is_on_fuse(&self) -> bool {
+        let find = || {
+            let line = self.line()?;
+            let (major, minor) = line.split_whitespace().nth(3)?.split_once(':')?;
+            let [major, minor] = [major, minor].map(|it| u32::from_str_radix(it, 16).ok());
+            let device = format!("{}:{}", major?, minor?);
+            let mounts = process::read(self.pid, "mountinfo", MAX_MAPS_BYTES)?;
+            let mounts = String::from_utf8_lossy(&mounts);
+            let mount = mounts.lines().find(|it| it.split(' ').nth(2) == Some(&device))?;
+            Some(mount.split_once(" - ")?.1.starts_with("fuse"))
+        };
+        find() == Some(true)
+    }
+}
+
+#[derive(Debug)]
+struct KnownFailure(ReadFailure);
+
+impl fmt::Display for KnownFailure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.0.reason())
+    }
+}
+
+impl error::Error for KnownFailure {}
+
+/// The cause of an error of [`Mapping::open_file`], where it is known.
+pub fn open_failure(error: &io::Error) -> Option<ReadFailure> {
+    Some(error.get_ref()?.downcast_ref::<KnownFailure>()?.0)
 }
 
 #[cfg(test)]
@@ -140,6 +240,21 @@ f000-f800 rw-p 00000000 00:00 0          [stack]
         let mut found = parse_mappings(1, MAPS, |path| !path.contains("data"));
         keep_first_of_each_file(&mut found);
         assert_eq!(Vec::from_iter(found.iter().map(Mapping::load_address)), [0x1000, 0x9000]);
+    }
+
+    #[test]
+    fn without_a_page_map_only_heaps_that_are_nearly_all_resident_count() {
+        let entry = |start: u64, mebibytes: u64, resident: u64, name: &str| {
+            let (start, end) = (start << 20, (start + mebibytes) << 20);
+            let (size, resident) = (mebibytes << 10, resident << 10);
+            format!(
+                "{start:x}-{end:x} rw-p 00000000 00:00 0 {name}\nSize: {size} kB\nRss: {resident} kB\n"
+            )
+        };
+        let smaps =
+            [entry(1, 80, 72, "[heap]"), entry(100, 8, 2, ""), entry(200, 4, 2, "")].concat();
+        let heaps = parse_resident_heaps((smaps + &entry(300, 1, 0, "")).as_bytes());
+        assert_eq!(heaps, [200 << 20..204 << 20, 1 << 20..81 << 20]);
     }
 
     #[test]

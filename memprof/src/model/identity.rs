@@ -78,6 +78,14 @@ impl Identity {
     }
 }
 
+/// What Kubernetes calls a container.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct ContainerName {
+    pub namespace: String,
+    pub pod: String,
+    pub container: String,
+}
+
 /// The id in `docker-ID.scope`, in `cri-containerd-ID.scope`, or alone.
 fn container_id(part: &str) -> Option<String> {
     let id = part.trim_end_matches(".scope").rsplit(['-', ':']).next()?;

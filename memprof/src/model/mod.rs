@@ -36,6 +36,7 @@ pub use heap::{
     DeviceHeap, HeapHolder, HeapPath, HeapTensor, HeapWalk, KeptBy, Keys, ModuleGroup, Role,
     RoleBytes, WalkFailure, WalkReason,
 };
+pub(crate) use identity::ContainerName;
 pub use identity::Identity;
 pub use node::{CounterSource, GpuMemory, HostInfo, HostMemory, NodeReadings};
 pub(crate) use numbering::{DEVICE_ORDER, FASTEST_FIRST};

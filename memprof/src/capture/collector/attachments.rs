@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::num::NonZeroU32;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,17 +13,19 @@ use rustc_hash::FxHashMap;
 use super::kernel::{Link, LinkCloser, Program, Programs};
 use super::probes::{Action, Hook, PROBES, ProbePlan, ProbePolicy, ReportedRows};
 use crate::host::job_timeout::{self, JobResource};
-use crate::host::{FileVersion, JobFile, is_deleted};
+use crate::host::{FileVersion, JobFile};
 use crate::model::Library;
 
 /// An unused library stays probed for this long, so that the next job is seen from its first call.
 const UNUSED_FILE_TIMEOUT: Duration = Duration::from_secs(3600);
-/// The timeout for a file that is deleted or has no probes.
+/// The timeout for a file that is deleted, is private to one job, or has no probes.
 const DISPOSABLE_FILE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A file and its probe plan. The file stays open, so that its inode is not reused.
 struct PlannedFile {
-    file: JobFile,
+    file: Arc<JobFile>,
+    /// The first process that had it mapped.
+    user: u32,
     plan: ProbePlan,
     last_used: Cell<Instant>,
 }
@@ -32,7 +35,7 @@ impl PlannedFile {
         let unused = self.last_used.get().elapsed();
         unused > UNUSED_FILE_TIMEOUT
             || unused > DISPOSABLE_FILE_TIMEOUT
-                && (self.plan.points.is_empty() || is_deleted(&self.file))
+                && (self.plan.points.is_empty() || self.file.is_disposable())
     }
 }
 
@@ -76,18 +79,21 @@ impl Attachments {
         &mut self,
         user: u32,
         file: JobFile,
-        version: FileVersion,
         library: Library,
         pid: Option<u32>,
         reported: &ReportedRows,
     ) -> Result<&ProbePlan> {
+        let version = file.version();
         if !self.files.contains_key(&version) {
             let policy = self.policy;
-            let plan = move || ProbePlan::new(&file, library, policy).map(|plan| (file, plan));
+            let plan = move || {
+                let plan = file.read(|file| ProbePlan::new(file, library, policy));
+                plan.map(|plan| (Arc::new(file), plan))
+            };
             let (file, plan) = job_timeout::call(user, JobResource::Process, plan)??;
             self.files.insert(
                 version,
-                Rc::new(PlannedFile { file, plan, last_used: Instant::now().into() }),
+                Rc::new(PlannedFile { file, user, plan, last_used: Instant::now().into() }),
             );
         }
         if !self.is_attached(version, pid) {
@@ -126,9 +132,10 @@ impl Attachments {
                 .filter(|point| point.program == program && is_wanted(point.probe))
                 .map(|it| (it.offset, Cookie::new(id, it.probe, it.flags, it.parameter)))
                 .collect();
+            // The kernel reads each probed instruction from the file.
+            let attach = |file: &_| self.programs.attach(program, file, &points, pid, &mut links);
             if !points.is_empty()
-                && let Err(error) =
-                    self.programs.attach(program, &planned.file, &points, pid, &mut links)
+                && let Err(error) = planned.file.read(attach)
             {
                 self.closer.close(links);
                 return Err(error);
@@ -179,7 +186,7 @@ impl Attachments {
 
     /// An open file would keep a finished container's image on the disk. Returns the rewritten ones.
     pub fn detach_rewritten_and_idle_files(&mut self) -> Vec<FileVersion> {
-        let rewritten = self.files.extract_if(|version, it| !version.is_current(&it.file));
+        let rewritten = self.files.extract_if(|_, it| !it.file.is_current(it.user));
         let rewritten = rewritten.map(|(version, _)| version).collect();
         self.files.retain(|_, planned| !planned.is_idle());
         let intact: Vec<_> = self.files.keys().copied().collect();

@@ -12,6 +12,7 @@
 //! - as root, the executable and the libraries that it has mapped, for the offsets of probes. It
 //!   never maps them, and leaves their DWARF to `capture::symbolizer`;
 //! - as root, the names in its `/dev` or `/dev/dri`, to see which GPUs it was given;
+//! - as the process's own user, whichever of those a FUSE mount refuses to root;
 //! - as the process's own user and inside its root, the source files that its stacks name, for
 //!   the text of a line, and PyTorch's `version.py`.
 

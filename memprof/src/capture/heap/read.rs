@@ -7,7 +7,7 @@ use crate::capture::pools::AllocatorFinder;
 use crate::cpython::Runtime;
 use crate::heap::{self, Interpreter, Limits};
 use crate::host::ProcessMemory;
-use crate::model::{Event, Extension, Fact, HeapWalk, PoolReadError, ProcessId, WalkFailure};
+use crate::model::{Event, Extension, Fact, HeapWalk, ProcessId, ReadFailure, WalkFailure};
 
 const TABLE_TIMEOUT: Duration = Duration::from_millis(200);
 const DUMP_LIMITS: Limits = Limits { time: Duration::from_secs(10), objects: 8_000_000 };
@@ -15,13 +15,15 @@ const DUMP_LIMITS: Limits = Limits { time: Duration::from_secs(10), objects: 8_0
 const MAX_PARALLEL_WALKS: usize = 4;
 
 pub fn read_heap(id: ProcessId, limits: Limits) -> Result<HeapWalk, WalkFailure> {
-    let mut finder = AllocatorFinder::new(id).map_err(|obstacle| match obstacle.error {
-        PoolReadError::NoPermission => WalkFailure::NoPermission,
-        _ => WalkFailure::Exited,
+    let mut finder = AllocatorFinder::new(id).map_err(|obstacle| match obstacle.cause {
+        None => WalkFailure::NoPermission,
+        Some(ReadFailure::Exited) => WalkFailure::Exited,
+        Some(cause) => WalkFailure::Unreadable(cause),
     })?;
     finder.update(Instant::now());
     let (runtime, memory) = (finder.python, &finder.memory);
-    let walk = runtime.ok_or(WalkFailure::NoPython).and_then(|runtime| {
+    let no_python = finder.python_failure.map_or(WalkFailure::NoPython, WalkFailure::Unreadable);
+    let walk = runtime.ok_or(no_python).and_then(|runtime| {
         let tables = finder.block_tables(Instant::now() + TABLE_TIMEOUT);
         heap::walk(memory, &interpreter(runtime, memory), &tables, limits)
     });

@@ -5,11 +5,10 @@ use std::io::ErrorKind;
 use std::time::Instant;
 
 use crate::allocator::{ALLOCATORS, PoolReader};
-use crate::binary::Elf;
 use crate::capture::libraries::library_at;
 use crate::capture::{symbols, visibility};
 use crate::cpython::{Build, Runtime};
-use crate::host::{self, JobFiles, Mapping, ProcessMemory, process};
+use crate::host::{self, JobFiles, Mapping, ProcessMemory, confinement, process};
 use crate::model::{
     BlockTable, Device, Library, PoolReadError, ProcessId, ReadFailure, Vendor, Visibility,
 };
@@ -45,11 +44,17 @@ pub struct AllocatorFinder {
     /// `VmLib` at the last scan, or in gVisor `VmSize`. The mappings are read again only when it changes.
     code_size: Option<u64>,
     scanned_inodes: Vec<u64>,
-    has_unreadable_library: bool,
+    /// Why an allocator's library could not be read at the last scan.
+    library_failure: Option<ReadFailure>,
+    /// The same for a file that may hold the interpreter.
+    pub python_failure: Option<ReadFailure>,
 }
 
 impl AllocatorFinder {
     pub fn new(id: ProcessId) -> Result<Self, Obstacle> {
+        if confinement::is_gvisor_sandbox(id.pid()) {
+            return Err(ReadFailure::Sandboxed.into());
+        }
         let memory = ProcessMemory::open(id.pid()).map_err(|error| {
             log::debug!("process {}: cannot open its memory: {error}", id.pid());
             match error.kind() {
@@ -58,7 +63,7 @@ impl AllocatorFinder {
                 _ => Obstacle::from(ReadFailure::MemoryUnreadable),
             }
         })?;
-        let (python, readers, files, code_size, scanned_inodes, has_unreadable_library) =
+        let (python, readers, files, code_size, scanned_inodes, library_failure, python_failure) =
             Default::default();
         let vendor = Vendor::Nvidia;
         Ok(Self {
@@ -70,7 +75,8 @@ impl AllocatorFinder {
             vendor,
             code_size,
             scanned_inodes,
-            has_unreadable_library,
+            library_failure,
+            python_failure,
         })
     }
 
@@ -110,10 +116,11 @@ impl AllocatorFinder {
     pub fn status(&self) -> Option<(Library, Option<Obstacle>)> {
         let obstacle = |reader: &dyn PoolReader| match reader.error()? {
             PoolReadError::NotFound if reader.is_searching() => Some(ReadFailure::Searching.into()),
-            error @ PoolReadError::NotFound if reader.has_symbols() => Some(error.into()),
-            PoolReadError::NotFound if self.has_unreadable_library => {
-                Some(ReadFailure::LibraryUnreadable.into())
+            // The allocator may be in the one of a framework's libraries that could not be read.
+            PoolReadError::NotFound if self.library_failure.is_some() => {
+                self.library_failure.map(Obstacle::from)
             }
+            error @ PoolReadError::NotFound if reader.has_symbols() => Some(error.into()),
             PoolReadError::NotFound => Some(ReadFailure::SymbolsMissing.into()),
             error => Some(error.into()),
         };
@@ -149,19 +156,22 @@ impl AllocatorFinder {
         if !mappings.is_empty() {
             self.files = JobFiles::of(self.id);
         }
+        (self.library_failure, self.python_failure) = (None, None);
         for mapping in mappings {
-            self.scanned_inodes.push(mapping.inode);
-            self.add_file(&mapping);
+            // A file that cannot be read is tried again when the process next maps one.
+            if self.add_file(&mapping) {
+                self.scanned_inodes.push(mapping.inode);
+            }
         }
     }
 
-    fn add_file(&mut self, mapping: &Mapping) {
-        let files = self.files.as_ref();
+    /// Returns whether the file could be read.
+    fn add_file(&mut self, mapping: &Mapping) -> bool {
+        let (files, mut failure) = (self.files.as_ref(), None);
         if let Some((index, vendor)) = allocator_in(&mapping.path) {
             let resolve = &mut |names: &[&str]| {
-                let found = symbols::addresses(mapping, files, names);
-                self.has_unreadable_library |= found.is_none();
-                found.unwrap_or_default()
+                let found = symbols::try_addresses(mapping, files, names);
+                found.inspect_err(|&cause| failure = Some(cause)).unwrap_or_default()
             };
             self.readers
                 .entry(index)
@@ -170,12 +180,19 @@ impl AllocatorFinder {
             if vendor == Vendor::Amd {
                 self.vendor = vendor;
             }
+            self.library_failure = self.library_failure.or(failure);
         } else if self.python.is_none() {
-            self.python = mapping.open(files).ok().and_then(|file| {
-                let build = Build::detect(&Elf::read(&file).ok()?)?.ok()?;
-                Some(Runtime::new(build, mapping.load_address()))
-            });
+            let build =
+                symbols::with_elf(
+                    mapping,
+                    files,
+                    |elf| Ok(Build::detect(elf).and_then(Result::ok)),
+                );
+            let build = build.inspect_err(|&cause| failure = Some(cause)).ok().flatten();
+            self.python = build.map(|build| Runtime::new(build, mapping.load_address()));
+            self.python_failure = self.python_failure.or(failure);
         }
+        failure.is_none()
     }
 }
 

@@ -1,19 +1,19 @@
 //! The collector's end: starts a symbolizer, and asks it about one instruction at a time.
 
 use std::fs::File;
-use std::io::{IoSlice, Read as _, Write as _};
-use std::os::fd::{AsRawFd as _, OwnedFd};
+use std::io::{Read as _, Write as _};
+use std::os::fd::{AsFd as _, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt as _, ExitStatusExt as _};
 use std::process::{Child, Command, Stdio};
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use super::protocol::{REQUEST_TIMEOUT, SymbolReply, SymbolRequest};
 use crate::capture::protocol;
-use crate::host::exit_status;
+use crate::host::descriptor::send_file;
+use crate::host::{JobUser, exit_status};
 
 const MAX_REPLY_BYTES: u64 = 1 << 20;
 
@@ -23,7 +23,8 @@ pub struct Symbolizer {
 }
 
 impl Symbolizer {
-    pub fn start(uid: u32) -> Result<Self> {
+    /// It runs as `job` if there is one and it can, and otherwise as `uid`.
+    pub fn start(uid: u32, job: Option<&JobUser>) -> Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
         let is_verbose = log::log_enabled!(log::Level::Debug);
         // This path still works after an upgrade has replaced the file.
@@ -35,7 +36,11 @@ impl Symbolizer {
         } else {
             Stdio::null()
         });
-        Ok(Self { socket, child: Some(command.spawn()?) })
+        let mut symbolizer = Self { socket, child: Some(command.spawn()?) };
+        drop(command);
+        send_file(&symbolizer.socket, job.and_then(JobUser::namespace))?;
+        symbolizer.socket.write_all(&protocol::encode(&job.map(|job| &job.ids))?)?;
+        Ok(symbolizer)
     }
 
     /// Blocks, and gives `None` if the offset is not in the file's code. After an error, this
@@ -62,9 +67,7 @@ impl Symbolizer {
     }
 
     fn exchange(&mut self, file: &File, request: &SymbolRequest) -> Result<Option<SymbolReply>> {
-        let descriptor = [ControlMessage::ScmRights(&[file.as_raw_fd()])];
-        let (socket, flags) = (self.socket.as_raw_fd(), MsgFlags::MSG_NOSIGNAL);
-        sendmsg::<()>(socket, &[IoSlice::new(&[0])], &descriptor, flags, None)?;
+        send_file(&self.socket, Some(file.as_fd()))?;
         self.socket.write_all(&protocol::encode(request)?)?;
         Ok(protocol::receive(&mut (&self.socket).take(MAX_REPLY_BYTES))?)
     }

@@ -1,4 +1,5 @@
-//! A request is one byte that carries a file's descriptor, and then a [`SymbolRequest`].
+//! A request is one byte that carries a file's descriptor, and then a [`SymbolRequest`]. Before the
+//! first, a job's user namespace and ids come in the same way, each if there is one.
 
 use std::time::Duration;
 

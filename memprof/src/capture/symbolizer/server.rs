@@ -1,30 +1,30 @@
 //! The symbolizer process: gives up its privileges, and then answers requests.
 
-use std::fs::File;
-use std::io::{IoSliceMut, Write as _};
-use std::os::fd::{AsRawFd as _, FromRawFd as _, RawFd};
+use std::io::Write as _;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::{self, Gid, Uid, alarm};
 use rustc_hash::FxHashMap;
-use rustix::thread::{CapabilitySet, CapabilitySets};
 
 use super::protocol::{REQUEST_TIMEOUT, SymbolReply, SymbolRequest};
 use crate::binary::{Module, UnwindContext, UnwindRule};
 use crate::capture::protocol;
-use crate::host::FileVersion;
+use crate::host::descriptor::receive_file;
+use crate::host::{FileVersion, JobIds, JobUser, drop_capabilities};
 
 const NO_GROUP: Gid = Gid::from_raw(65534);
 const MAX_HEAP_BYTES: u64 = 2 << 30;
 const MAX_INLINED_FRAMES: usize = 64;
 
-/// Serves the collector on `socket`, as the user `uid`, until the socket closes.
+/// Serves the collector on `socket`, until the socket closes. It does so as the job that the
+/// collector names, or else as the user `uid`.
 pub fn serve_symbols(mut socket: UnixStream, uid: u32) -> Result<()> {
-    drop_privileges(Uid::from_raw(uid))?;
+    let namespace = receive_file(&socket)?;
+    let job: Option<JobIds> = protocol::receive(&mut socket)?;
+    drop_privileges(Uid::from_raw(uid), job.map(|ids| JobUser::new(ids, namespace)))?;
     // The collector may have blocked every signal, and the timeout is one.
     SigSet::from(Signal::SIGALRM).thread_unblock()?;
     let (mut modules, mut context) = (FxHashMap::default(), UnwindContext::default());
@@ -46,10 +46,15 @@ pub fn serve_symbols(mut socket: UnixStream, uid: u32) -> Result<()> {
     Ok(())
 }
 
-fn drop_privileges(uid: Uid) -> Result<()> {
+fn drop_privileges(uid: Uid, job: Option<JobUser>) -> Result<()> {
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     // This fails only under a lower limit.
     let _ = setrlimit(Resource::RLIMIT_DATA, MAX_HEAP_BYTES, MAX_HEAP_BYTES);
+    match job.map(|job| job.assume_for_good()) {
+        Some(Ok(())) => return Ok(()),
+        Some(Err(error)) => log::debug!("the symbolizer cannot become the job's user: {error}"),
+        None => {}
+    }
     // Without CAP_SETUID the user stays as it is, but still loses every capability.
     let changed = unistd::setgroups(&[])
         .and_then(|()| unistd::setresgid(NO_GROUP, NO_GROUP, NO_GROUP))
@@ -57,20 +62,5 @@ fn drop_privileges(uid: Uid) -> Result<()> {
     if let Err(error) = changed {
         log::debug!("the symbolizer cannot become user {uid}: {error}");
     }
-    let none = CapabilitySet::empty();
-    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
-    rustix::thread::set_capabilities(None, sets)?;
-    Ok(rustix::thread::set_no_new_privs(true)?)
-}
-
-fn receive_file(socket: &UnixStream) -> Result<Option<File>> {
-    let (mut byte, mut control) = ([0], nix::cmsg_space!(RawFd));
-    let mut data = [IoSliceMut::new(&mut byte)];
-    let message =
-        recvmsg::<()>(socket.as_raw_fd(), &mut data, Some(&mut control), MsgFlags::empty())?;
-    Ok(message.cmsgs()?.find_map(|control| match control {
-        // SAFETY: the kernel has just installed this descriptor, and nothing else owns it.
-        ControlMessageOwned::ScmRights(all) => Some(unsafe { File::from_raw_fd(*all.first()?) }),
-        _ => None,
-    }))
+    Ok(drop_capabilities()?)
 }

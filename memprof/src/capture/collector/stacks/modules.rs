@@ -1,6 +1,5 @@
 //! The files that native stacks pass through, and the symbolizers that read them.
 
-use std::os::unix::fs::MetadataExt as _;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -10,7 +9,7 @@ use rustc_hash::FxHashMap;
 use crate::binary::UnwindRule;
 use crate::capture::symbolizer::Symbolizer;
 use crate::host::job_timeout::{self, JobResource};
-use crate::host::{FileVersion, JobFile, JobFiles, Mapping};
+use crate::host::{FileVersion, JobFile, JobFiles, JobIds, Mapping};
 use crate::model::Frame;
 
 /// PyTorch's symbols take 40 MB, and a job in its steady state needs none of them.
@@ -20,8 +19,8 @@ const NOBODY: u32 = 65534;
 #[derive(Default)]
 pub struct ModuleCache {
     by_version: FxHashMap<FileVersion, Weak<OpenModule>>,
-    /// By the user that each runs as.
-    symbolizers: FxHashMap<u32, Symbolizer>,
+    /// By the user that each runs as, and by the job for files that only it can read.
+    symbolizers: FxHashMap<(u32, Option<JobIds>), Symbolizer>,
     last_used: Option<Instant>,
 }
 
@@ -39,10 +38,9 @@ impl ModuleCache {
     ) -> Result<Arc<OpenModule>> {
         let (pid, mapping) = (mapping.pid, mapping.clone());
         let (version, opened) = job_timeout::call(pid, JobResource::Process, move || {
-            let file = mapping.open(files.as_deref())?;
-            let (version, status) = (FileVersion::of(&file)?, file.metadata()?);
-            let reader = if status.mode() & libc::S_IROTH != 0 { NOBODY } else { status.uid() };
-            anyhow::Ok((version, Arc::new(OpenModule { file: file.into(), reader })))
+            let file = mapping.open_file(files.as_deref())?;
+            let reader = if file.status.is_world_readable { NOBODY } else { file.status.owner };
+            anyhow::Ok((file.version(), Arc::new(OpenModule { file, reader })))
         })??;
         let module = self.by_version.get(&version).and_then(Weak::upgrade).unwrap_or(opened);
         self.by_version.insert(version, Arc::downgrade(&module));
@@ -58,14 +56,16 @@ impl ModuleCache {
     ) -> Result<Option<(Vec<Frame>, UnwindRule)>> {
         self.last_used = Some(Instant::now());
         let (reader, module, path) = (module.reader, Arc::clone(module), mapping.path.clone());
-        let running = self.symbolizers.remove(&reader);
+        let key = (reader, module.file.reader().map(|job| job.ids.clone()));
+        let running = self.symbolizers.remove(&key);
         let (symbolizer, reply) =
             job_timeout::call(mapping.pid, JobResource::Symbols, move || {
-                let mut symbolizer = running.map_or_else(|| Symbolizer::start(reader), Ok)?;
-                let reply = symbolizer.look_up(&module.file, offset, path)?;
+                let start = || Symbolizer::start(reader, module.file.reader().map(Arc::as_ref));
+                let mut symbolizer = running.map_or_else(start, Ok)?;
+                let reply = module.file.read(|file| symbolizer.look_up(file, offset, path))?;
                 anyhow::Ok((symbolizer, reply))
             })??;
-        self.symbolizers.insert(reader, symbolizer);
+        self.symbolizers.insert(key, symbolizer);
         Ok(reply.map(|reply| (reply.frames, reply.rule)))
     }
 

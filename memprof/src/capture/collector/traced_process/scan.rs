@@ -15,7 +15,7 @@ use crate::capture::libraries::{is_preloaded_library, library_at};
 use crate::capture::pools::{PoolMonitor, PriorActivity};
 use crate::cpython::Runtime;
 use crate::host::job_timeout::{self, JobResource, TimedOut};
-use crate::host::{self, FileVersion, JobFile, Mapping, process};
+use crate::host::{self, Mapping, process};
 use crate::model::{Event, Fact, Level, Library, Nanos, UNTRACED_ALLOCATIONS};
 
 /// A library that is probed this long after it was mapped has probably been called by then.
@@ -281,16 +281,15 @@ impl TracedProcess {
         let (owned, files) = (mapping.clone(), image.stacks.files());
         let known: Vec<_> = image.files.keys().copied().collect();
         let open = move || {
-            let file = owned.open(files.as_deref())?;
-            let version = FileVersion::of(&file)?;
-            anyhow::Ok((!known.contains(&version)).then(|| (JobFile::from(file), version)))
+            let file = owned.open_file(files.as_deref())?;
+            anyhow::Ok((!known.contains(&file.version())).then_some(file))
         };
-        let Some((file, version)) = job_timeout::call(pid, JobResource::Process, open)?? else {
+        let Some(file) = job_timeout::call(pid, JobResource::Process, open)?? else {
             return Ok(Vec::new());
         };
-        let owner = (!scope.whole_node).then_some(pid);
+        let (version, owner) = (file.version(), (!scope.whole_node).then_some(pid));
         let was_attached = attachments.is_attached(version, owner);
-        let plan = attachments.attach(pid, file, version, library, owner, &reported);
+        let plan = attachments.attach(pid, file, library, owner, &reported);
         if !plan.as_ref().is_err_and(|error| error.is::<TimedOut>()) {
             image.files.insert(version, path.clone());
         }
