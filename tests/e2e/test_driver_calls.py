@@ -65,6 +65,12 @@ def test_virtual_memory_lives_until_released_and_unmapped(lab, prefix):
     assert (device["allocated_bytes"], device["peak_allocated_bytes"]) == (6 * MIB, 10 * MIB)
 
 
+def test_a_driver_that_memprof_itself_has_preloaded_is_no_missing_library(lab):
+    trace = lab.run(*lab.python("Cuda().allocate(MIB)"), env={"LD_PRELOAD": APIS["driver"]})
+
+    assert (trace.device()["allocated_bytes"], trace.process()["notes"]) == (MIB, [])
+
+
 def test_a_retained_handle_keeps_its_memory(lab):
     source = """
         cuda = Cuda()

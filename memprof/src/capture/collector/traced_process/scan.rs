@@ -109,8 +109,11 @@ impl TracedProcess {
         let allocates = libraries.iter().any(|(library, _)| library.allocates());
         let awaits_hooks = libraries.iter().any(|&(library, _)| is_hookable(library))
             && self.awaits_hooks(mapped, scope);
-        self.image.is_library_overdue |=
-            allocates && scope.preloads && matches!(self.image.preload, Preload::Absent);
+        // Until its exec the command is a fork of memprof, which has all that LD_PRELOAD names.
+        self.image.is_library_overdue |= allocates
+            && scope.preloads
+            && matches!(self.image.preload, Preload::Absent)
+            && process::executable(self.id.pid()) != process::executable(std::process::id());
         for (library, mapping) in libraries {
             let is_wanted = match library {
                 Library::Python => {
