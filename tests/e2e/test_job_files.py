@@ -1,9 +1,11 @@
 """Jobs whose files are hard to open: on a FUSE image, on an old kernel, or deleted."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ from support import AS_NOBODY, CACHE, JOBS, MEMPROF, MIB, PYTHON, SIMULATOR, TOR
 from support.agent import Agent
 from support.deploy import share_gpus, with_least_privilege
 from support.events import line_of
-from support.lab import Trace, wait_until
+from support.lab import Trace, has_breakpoint, wait_until
 
 TRAINING = """
     kept = [torch_bytes(30 * MIB)]
@@ -32,6 +34,8 @@ PAUSE = """
 # Distributions let any user open this device. The change is in the job's own mount namespace.
 WITH_FUSE = "mount -t tmpfs none dev && mknod -m 666 dev/fuse c 10 229 && "
 WITH_FUSE += 'mount --bind dev/fuse /dev/fuse && exec "$@"'
+AS_FUSE_USER = ["unshare", "--mount", "sh", "-c", WITH_FUSE, "sh", *AS_NOBODY]
+ISOLATE = ["unshare", "--user", "--map-root-user", "--mount"]
 MOUNT = """
     LD_PRELOAD= setpriv --pdeathsig KILL squashfuse -f {options} image.sqfs {at} &
     until mountpoint -q {at}; do kill -0 $! || exit 1; sleep 0.02; done
@@ -62,13 +66,12 @@ def fill_image(lab, *files):
 def pack_image(lab):
     lab.call("mksquashfs", "contents", "image.sqfs", "-noD", "-noF", "-no-progress")
     shutil.rmtree(lab.dir / "contents")
-    return ["unshare", "--mount", "sh", "-c", WITH_FUSE, "sh", *AS_NOBODY]
 
 
 def in_image(lab, admits="its namespace"):
     """A prefix for an ordinary user who mounts the image, in namespaces of their own."""
-    isolate = ["unshare", "--user", "--map-root-user", "--mount"]
-    return [*pack_image(lab), *isolate, "sh", "-c", MOUNTS[admits], "sh"]
+    pack_image(lab)
+    return [*AS_FUSE_USER, *ISOLATE, "sh", "-c", MOUNTS[admits], "sh"]
 
 
 def torch_from(lab, directory):
@@ -116,7 +119,13 @@ def assert_traced(lab, job, pid):
 
 
 @pytest.mark.parametrize(
-    ("admits", "disabled"), [*((it, "") for it in MOUNTS), ("its namespace", "uprobe_multi")]
+    ("admits", "disabled"),
+    [
+        ("its namespace", ""),
+        pytest.param("its namespace", "uprobe_multi", marks=pytest.mark.full),
+        pytest.param("its owner", "", marks=pytest.mark.full),
+        pytest.param("an overlay", "", marks=pytest.mark.full),
+    ],
 )
 def test_a_program_in_an_image_gets_its_probes_symbols_and_source(lab, admits, disabled):
     source = JOBS / "native_sites.cc"
@@ -171,6 +180,31 @@ def test_the_agent_traces_a_job_in_an_image_and_lets_go_of_it(lab):
 
 
 @pytest.mark.full
+def test_a_library_that_changes_on_a_users_own_mount_loses_its_probes(lab):
+    source = """
+        cuda = Cuda("image/libcuda.so.1")
+        report(address=cuda.address("cuMemAlloc_v2"))
+        pause()
+        os.utime("image/libcuda.so.1", (1, 1))
+        os.stat("image/libcuda.so.1")
+        pause()
+        """
+    contents = fill_image(lab, SIMULATOR / "libcuda.so.1")
+    os.chown(contents / "libcuda.so.1", 65534, 65534)
+    mount = MOUNTS["its owner"].replace("squashfuse", "bindfs").replace("image.sqfs", "contents")
+    job = lab.start(*AS_FUSE_USER, *ISOLATE, "sh", "-c", mount, "sh", *lab.python(source))
+    address = job.result()["address"]
+    tracker = lab.track("--pid", job.pid)
+    time.sleep(3)
+    assert has_breakpoint(job.pid, address), "a check of the unchanged file took it for changed"
+    job.resume()
+
+    wait_until(lambda: not has_breakpoint(job.pid, address), "the probe to go")
+    assert tracker.finish(signal.SIGINT) == 0
+    assert "modification time changed" in " ".join(tracker.output.split())
+
+
+@pytest.mark.full
 def test_pytorch_in_an_image_is_read_by_root_and_by_its_user_or_the_cause_is_given(lab):
     files, command = torch_from(lab, lab.dir / "image")
     fill_image(lab, *files)
@@ -198,15 +232,16 @@ def test_pytorch_under_apptainer_is_read_and_traced(lab):
     lab.env["PATH"] += f":{CACHE}/apptainer/bin"
     # Apptainer finds its files through its first mount namespace, which this shell keeps alive.
     apptainer = ["sh", "-c", '"$@"; exit', "sh", "apptainer", "exec", "--userns", "--no-home"]
-    as_user, command = pack_image(lab), [*apptainer, "--bind", binds, "image.sqfs", *command]
-    job, pid = start_training(lab, *as_user, *command)
+    pack_image(lab)
+    command = [*apptainer, "--bind", binds, "image.sqfs", *command]
+    job, pid = start_training(lab, *AS_FUSE_USER, *command)
 
     assert_whole(dump(lab, pid, *with_least_privilege()))
     assert_whole(dump(lab, pid, *AS_NOBODY))
     assert_traced(lab, job, pid)
     assert job.finish() == 0
 
-    lab.call(*as_user, MEMPROF, "run", "-o", "run.memprof", "--", *command)
+    lab.call(*AS_FUSE_USER, MEMPROF, "run", "-o", "run.memprof", "--", *command)
     processes = lab.analyze("run.memprof").summary["processes"]
     (site,) = [it for process in processes for it in process["sites"] if it["device"] == "gpu:0"]
     assert (site["live_bytes"], site["allocations"]) == (70 * MIB, 2)
@@ -217,9 +252,8 @@ def test_on_linux_4_18_a_user_reads_a_job_in_its_own_mounts_and_a_deleted_librar
     files, command = torch_from(lab, lab.dir / "image")
     fill_image(lab, *files)
     old = [lab.compile("linux_4_18.c"), *AS_NOBODY]
-    isolate = ["unshare", "--user", "--map-root-user", "--mount"]
     bind = ["sh", "-c", 'mount --bind contents image && exec "$@"', "sh"]
-    _, pid = start_training(lab, *old, *isolate, *bind, *command)
+    _, pid = start_training(lab, *old, *ISOLATE, *bind, *command)
 
     assert_whole(dump(lab, pid, *old))
     lab.call(*old, MEMPROF, "track", "--pid", pid, "--duration", 0.3, "-o", lab.recording)

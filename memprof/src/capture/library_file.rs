@@ -28,7 +28,7 @@ pub enum LibraryUse {
 
 /// Returns the file's path. The error gives the cause and the fix.
 pub fn install_library(purpose: LibraryUse) -> Result<PathBuf> {
-    ensure!(HAS_LIBRARY, "the preloaded library is built only for x86-64 with glibc");
+    ensure!(HAS_LIBRARY, "the preloaded library is built only for x86-64 and aarch64, with glibc");
     let variable = |name| std::env::var_os(name).map(PathBuf::from);
     // `/tmp` comes first, as the one that a child of another user or in a container most often has.
     let parents = [
