@@ -6,9 +6,9 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 use memprof_common::block::{self, BlockRequest};
 use memprof_common::python::Memory as _;
 
+use crate::arch::Frame;
 use crate::memory::{Checked, Trusted, word};
-use crate::sys::PAGE_BYTES;
-use crate::x86_64::Frame;
+use crate::sys::MIN_PAGE_BYTES;
 
 /// After the registers, this many words of the caller's frame may point to the block.
 const FRAME_WORDS: u32 = 64;
@@ -18,7 +18,7 @@ const MAX_FAILED_SEARCHES: u32 = 8;
 const SEARCH_INTERVAL: u32 = 1024;
 /// A page that held a block is taken to be mapped until the time changes above this bit: 0.13 s.
 const PERIOD_SHIFT: u32 = 27;
-const PAGE_MASK: u64 = PAGE_BYTES as u64 - 1;
+const PAGE_MASK: u64 = MIN_PAGE_BYTES as u64 - 1;
 
 /// The place that last pointed to the block.
 static PLACE: AtomicU32 = AtomicU32::new(0);

@@ -9,8 +9,8 @@ use core::sync::atomic::{AtomicUsize, Ordering};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 
-use crate::sys::{self, PAGE_BYTES};
-use crate::x86_64::{R_ABSOLUTE, R_GLOB_DAT, R_JUMP_SLOT, R_RELATIVE};
+use crate::arch::{R_ABSOLUTE, R_GLOB_DAT, R_JUMP_SLOT, R_RELATIVE};
+use crate::sys;
 
 // From `elf.h`.
 const DT_NEEDED: u64 = 1;
@@ -202,15 +202,16 @@ impl Object {
     /// Replaces one of the object's pointers, even if the linker has made it read-only.
     pub fn overwrite(&self, pointer: &AtomicUsize, value: usize) -> bool {
         let address = pointer.as_ptr() as usize;
-        let page = address & !(PAGE_BYTES - 1);
+        let page_bytes = sys::page_bytes();
+        let page = address & !(page_bytes - 1);
         let protect = |protection: c_int| {
             // SAFETY: the page is the object's data, and stays readable.
-            unsafe { libc::syscall(libc::SYS_mprotect, page, PAGE_BYTES, protection) == 0 }
+            unsafe { libc::syscall(libc::SYS_mprotect, page, page_bytes, protection) == 0 }
         };
         // The linker leaves a last, partial page writable.
         let is_protected = self
             .ranges(libc::PT_GNU_RELRO)
-            .any(|(it, _)| page + PAGE_BYTES > it.start && page + PAGE_BYTES <= it.end);
+            .any(|(it, _)| page + page_bytes > it.start && page + page_bytes <= it.end);
         let is_data = self
             .ranges(libc::PT_LOAD)
             .any(|(it, flags)| it.contains(&address) && flags & libc::PF_W != 0);

@@ -1,7 +1,7 @@
 //! Notices the libraries that matter as they load, and redirects their pointers to the stubs.
 
 use core::ffi::{c_int, c_void};
-use core::sync::atomic::Ordering::{Acquire, Relaxed};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use core::{mem, ptr};
 
@@ -176,7 +176,7 @@ fn hook_interpreter(config: &Config) -> bool {
     let dealloc =
         unsafe { AtomicUsize::from_ptr((interpreter.code_type + TYPE_TP_DEALLOC) as *mut _) };
     slots::install(const { hook_index(Action::CodeFreed) }, dealloc.load(Acquire), |stub| {
-        dealloc.store(stub, Relaxed);
+        dealloc.store(stub, Release);
         true
     });
     hook_imports(&object, Place::InterpreterImport, config);

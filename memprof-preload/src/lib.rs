@@ -7,6 +7,7 @@
 
 #![no_std]
 
+mod arch;
 mod block;
 mod elf;
 mod endings;
@@ -25,9 +26,10 @@ mod slots;
 mod symtab;
 mod sys;
 mod wait;
-mod x86_64;
 
 use core::ffi::{CStr, c_char};
+
+use self::arch as x86_64;
 
 /// The C runtime's start file calls this, if it exists, as each library begins to initialize. By
 /// then all that a `dlopen` loads is relocated, and none of this library's constructors has run.

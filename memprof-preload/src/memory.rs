@@ -2,7 +2,7 @@
 
 use memprof_common::python::Memory;
 
-use crate::sys::{self, PAGE_BYTES};
+use crate::sys::{self, MIN_PAGE_BYTES};
 
 /// For what is known to be there, such as the calling thread's frames.
 pub struct Trusted;
@@ -13,7 +13,7 @@ pub struct Checked;
 impl Memory for Trusted {
     #[inline(always)]
     fn read(&self, address: u64, into: &mut [u8]) -> i64 {
-        if address < PAGE_BYTES as u64 {
+        if address < MIN_PAGE_BYTES as u64 {
             return fault(into);
         }
         // SAFETY: users of this type follow only pointers that their owner keeps valid.
@@ -36,8 +36,8 @@ impl Memory for Trusted {
 impl Memory for Checked {
     fn read(&self, address: u64, into: &mut [u8]) -> i64 {
         let (first, end) =
-            (address & !(PAGE_BYTES as u64 - 1), address.saturating_add(into.len() as u64));
-        if (first..end).step_by(PAGE_BYTES).all(sys::is_readable) {
+            (address & !(MIN_PAGE_BYTES as u64 - 1), address.saturating_add(into.len() as u64));
+        if (first..end).step_by(MIN_PAGE_BYTES).all(sys::is_readable) {
             Trusted.read(address, into)
         } else {
             fault(into)

@@ -3,9 +3,9 @@
 use memprof_common::python::Memory as _;
 use memprof_common::{Header, NativePage};
 
+use crate::arch::Frame;
 use crate::memory::Trusted;
 use crate::session::Session;
-use crate::x86_64::Frame;
 use crate::{python, sys};
 
 #[cold]

@@ -13,7 +13,7 @@ use memprof_common::{Cookie, Header};
 use crate::shared_file::SharedFile;
 use crate::sys::{self, Descriptor};
 use crate::wait::{self, Collector};
-use crate::{slots, x86_64};
+use crate::{arch, slots};
 
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 /// The collector polls slowly, and is woken once this many chunks are unread.
@@ -227,7 +227,7 @@ fn create(settings: &'static Settings) -> Option<NonNull<Session>> {
             (sys::pid(), sys::now(), forked_from != 0);
 
         (*fields).has_thread_ids = sys::is_readable(libc::pthread_self() + PTHREAD_TID)
-            && x86_64::stored_thread_id() == sys::thread_id();
+            && arch::stored_thread_id() == sys::thread_id();
         (*fields).reports_tensors = settings.config.reports(Group::Tensor);
 
         let control = session.as_ref().control();
@@ -300,7 +300,7 @@ impl Session {
     #[inline(always)]
     pub fn thread_id(&self) -> u32 {
         // SAFETY: another thread of this process has been seen to have it there.
-        if self.has_thread_ids { unsafe { x86_64::stored_thread_id() } } else { sys::thread_id() }
+        if self.has_thread_ids { unsafe { arch::stored_thread_id() } } else { sys::thread_id() }
     }
 
     /// `address` is the hooked function's.
@@ -342,7 +342,7 @@ impl Session {
         // SAFETY: the entry has room for it, and records need no more than a word's alignment.
         unsafe { entry.start().cast::<T>().write(*record) };
         // The collector has zeroed these lines, and the job's next lock would wait for them to come over.
-        x86_64::prefetch_for_write(entry.start().wrapping_add(PREFETCH_BYTES));
+        arch::prefetch_for_write(entry.start().wrapping_add(PREFETCH_BYTES));
         let is_behind =
             self.ring.chunk_started_by(&entry).is_some_and(|chunk| chunk >= WAKE_CHUNKS);
         entry.submit();

@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::x86_64::{self, STUBS};
+use crate::arch::{self, STUBS};
 
 /// User addresses are below this bit, so a slot is one word: the hook above, the original below.
 const HOOK_SHIFT: u32 = 56;
@@ -21,14 +21,14 @@ pub fn get(slot: usize) -> (usize, usize) {
 
 /// Makes `redirect` store the address of a stub that runs `hook` and then `original`.
 pub fn install(hook: usize, original: usize, redirect: impl FnOnce(usize) -> bool) {
-    if original == 0 || (x86_64::stub(0)..x86_64::stub(STUBS)).contains(&original) {
+    if original == 0 || (arch::stub(0)..arch::stub(STUBS)).contains(&original) {
         return;
     }
     let word = hook << HOOK_SHIFT | original;
     let takes = |slot: &AtomicUsize| {
         slot.compare_exchange(0, word, Release, Relaxed).err().is_none_or(|it| it == word)
     };
-    if SLOTS.iter().position(takes).is_some_and(|slot| redirect(x86_64::stub(slot))) {
+    if SLOTS.iter().position(takes).is_some_and(|slot| redirect(arch::stub(slot))) {
         INSTALLED.fetch_or(1 << hook, Relaxed);
     }
 }

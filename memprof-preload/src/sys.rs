@@ -4,7 +4,8 @@ use core::ffi::{CStr, c_int, c_long};
 use core::ptr::{self, NonNull};
 use core::sync::atomic::AtomicU32;
 
-pub const PAGE_BYTES: usize = 4096;
+/// Every page size is a multiple of this.
+pub const MIN_PAGE_BYTES: usize = 4096;
 pub const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 /// Closes when dropped.
@@ -43,6 +44,11 @@ pub fn now() -> u64 {
     // SAFETY: `time` outlives the call.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
     time.tv_sec as u64 * NANOS_PER_SECOND + time.tv_nsec as u64
+}
+
+pub fn page_bytes() -> usize {
+    // SAFETY: the call takes a number.
+    (unsafe { libc::getauxval(libc::AT_PAGESZ) } as usize).max(MIN_PAGE_BYTES)
 }
 
 pub fn pid() -> u32 {

@@ -12,7 +12,7 @@ use crate::allocator::MemoryReader;
 use crate::allocator::torch::CachingAllocator;
 use crate::analysis::whatif::{Run, Scenario, what_if};
 use crate::analysis::{Detail, PlotData, Report};
-use crate::binary::x86_64;
+use crate::binary::{aarch64, x86_64};
 use crate::cpython::line_table;
 use crate::export::Sink;
 use crate::ledger::Ledger;
@@ -124,7 +124,8 @@ fn probe_points(code: &[u8]) {
     let points = x86_64::exits(code).returns.into_iter().chain([x86_64::entry_probe_offset(code)]);
     points.for_each(|point| assert!(point == 0 || point < code.len() as u64));
     std::hint::black_box((x86_64::wrapped_functions(code), x86_64::returned_field_offset(code)));
-    std::hint::black_box(x86_64::deleted_size(code));
+    std::hint::black_box((x86_64::deleted_size(code), aarch64::deleted_size(code)));
+    std::hint::black_box(aarch64::truncated_double_field(code));
 }
 
 /// Memory that starts at [`Heap::BASE`].

@@ -1,9 +1,11 @@
 """The wheel in a clean environment, as root and as an ordinary user, and the other packages."""
 
 import json
+import shutil
 import signal
 import sys
 import tarfile
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,10 @@ from PIL import Image
 
 from support import (
     AS_NOBODY,
+    CACHE,
+    CPU_TORCHES,
     DIST,
+    GPU_CHECK,
     INSTALLED,
     INTERPRETERS,
     JOBS,
@@ -21,8 +26,11 @@ from support import (
     TORCH,
     TORCH_PYTHON,
 )
+from support.events import line_of
 from support.lab import wait_until
 
+WHEEL = "*-manylinux_2_28_x86_64.whl"
+TARBALL = "*-x86_64-linux.tar.gz"
 NO_GPU = {"LD_LIBRARY_PATH": None}
 SUMMARY_KEYS = """device total_functions_profiled total_function_calls total_execution_time
     total_memory_allocated total_memory_freed net_memory_change peak_memory_usage
@@ -32,7 +40,7 @@ SUMMARY_KEYS = """device total_functions_profiled total_function_calls total_exe
 
 def install(lab, python, extras=""):
     """Returns the new environment's `bin`. It borrows only the framework that `python` has."""
-    (wheel,), venv = DIST.glob("*.whl"), lab.dir / "venv"
+    (wheel,), venv = DIST.glob(WHEEL), lab.dir / "venv"
     lab.call(python, "-m", "venv", "--without-pip", venv)
     for site_packages in Path(python).parent.parent.glob("lib/python3.*/site-packages"):
         (next(venv.glob("lib/*/site-packages")) / "framework.pth").write_text(str(site_packages))
@@ -169,8 +177,53 @@ def test_the_watchdog_really_frees_memory(lab):
     assert "cleanup" in [it["event_type"] for it in json.loads((lab.dir / "x.json").read_text())]
 
 
+def with_oldest_glibc(lab, python):
+    """Returns a command prefix under which glibc 2.28 is the system's only one."""
+    (glibc,), libraries = CACHE.glob("sysroots/x86_64/*/sysroot/lib64"), lab.dir / "lib64"
+    shutil.copytree(glibc, libraries, symlinks=True)
+    # Debian's needs Debian's glibc.
+    shutil.copy(python.parent.parent / "lib/libgcc_s.so.1", libraries)
+    mounts = f"mount --bind /dev/null /etc/ld.so.cache && mount --bind {libraries} /lib64"
+    return ["unshare", "--mount", "sh", "-c", f'{mounts} && exec "$@"', "sh"]
+
+
+def test_the_wheel_traces_pytorch_under_glibc_2_28(lab, slow_capture):
+    python = CPU_TORCHES["3.12"]
+    programs, old_system = install(lab, python), with_oldest_glibc(lab, python)
+    job = lab.python(
+        """
+        import torch
+        kept = [torch_bytes(MIB, "cpu") for _ in range(3)]  # Kept.
+        maps = [open(f"/proc/{pid}/maps").read() for pid in (os.getpid(), os.getppid())]
+        report(is_old=["/libc-2.28.so" in it for it in maps])
+        """,
+        python,
+    )
+    run = [programs / "memprof", *lab.run_command()[1:]]
+    finished = lab.call(*old_system, *run, *job, env=NO_GPU)
+    trace = lab.analyze(finished=finished)
+
+    assert trace.result["is_old"] == [True, True]
+    site, holder = trace.process()["sites"][0], trace.device("cpu")["held_by"][0]
+    assert line_of(job[1], "# Kept.") in [frame["line"] for frame in site["stack"]]
+    assert (site["live_bytes"], holder["path"], holder["bytes"]) == (3 * MIB, "kept[*]", 3 * MIB)
+
+
+def test_the_program_that_is_tested_is_the_one_in_each_package():
+    with zipfile.ZipFile(next(DIST.glob(WHEEL))) as wheel:
+        (name,) = [it for it in wheel.namelist() if it.endswith("/scripts/memprof")]
+        shipped = [wheel.read(name)]
+    with tarfile.open(next(DIST.glob(TARBALL))) as archive:
+        (name,) = [it for it in archive.getnames() if it.endswith("/bin/memprof")]
+        shipped.append(archive.extractfile(name).read())
+    with zipfile.ZipFile(GPU_CHECK) as script:
+        shipped.append(script.read("memprof"))
+
+    assert [it == MEMPROF.read_bytes() for it in shipped] == [True] * 3
+
+
 def test_the_tarball_has_the_programs_completions_and_manual(lab):
-    with tarfile.open(next(DIST.glob("*.tar.gz"))) as archive:
+    with tarfile.open(next(DIST.glob(TARBALL))) as archive:
         archive.extractall(lab.dir, filter="data")
     (prefix,) = lab.dir.glob("memprof-*")
 

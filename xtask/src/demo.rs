@@ -9,7 +9,9 @@ pub fn run() -> Result<()> {
     if !machine::has_program("python3") {
         machine::install(&["python3"])?;
     }
-    let memprof = workspace::build_memprof()?;
+    // The shipped build would need downloads that the demo does not.
+    workspace::cargo().args(["build", "--release", "--locked", "--package", "memprof"]).run()?;
+    let memprof = workspace::target().join("release/memprof");
     let has_gpu = Command::new("python3")
         .args(["-c", "import ctypes; exit(ctypes.CDLL('libcuda.so.1').cuInit(0))"])
         .succeeds();

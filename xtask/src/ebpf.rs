@@ -60,7 +60,7 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
     let mut cargo = workspace::cargo();
     if Command::new("rustc").arg("--version").read()?.split(' ').nth(1) == Some(RUST_VERSION) {
         // This variable points cargo at a standard library that rustup did not install.
-        cargo.envs(fetch_rust_source()?.map(|source| ("__CARGO_TESTS_ONLY_SRC_ROOT", source)));
+        cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", workspace::std_source()?);
     } else {
         let components = ["--profile", "minimal", "--component", "rust-src,clippy"];
         Command::new("rustup")
@@ -87,18 +87,6 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
         "-Zbuild-std=core",
     ]);
     Ok(cargo)
-}
-
-/// Downloads the standard library's source from conda-forge, which leaves the toolchain unchanged.
-/// Returns `None` if the toolchain already has it.
-fn fetch_rust_source() -> Result<Option<PathBuf>> {
-    const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    if Path::new(&Command::new("rustc").args(["--print", "sysroot"]).read()?).join(LIBRARY).is_dir()
-    {
-        return Ok(None);
-    }
-    workspace::provision()?.args(["--rust-src", RUST_VERSION]).run()?;
-    Ok(Some(workspace::cache()?.join("rust-src").join(LIBRARY)))
 }
 
 /// Returns the directory that holds `bpf-linker`.

@@ -8,12 +8,15 @@ mod gpu_check;
 mod laptops;
 mod lint;
 mod machine;
+mod manylinux;
 mod test;
 mod workspace;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use crate::manylinux::Cpu;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Builds, tests and demonstrates memprof")]
@@ -36,8 +39,12 @@ enum Task {
         /// recordings, heap, growth, replay
         names: Vec<String>,
     },
-    /// Build the wheel and the tarball
-    Dist,
+    /// Build the wheels and the tarballs, which run on glibc 2.28 or later
+    Dist {
+        /// The CPUs to build for
+        #[arg(long, value_delimiter = ',', default_value = "x86_64,aarch64")]
+        cpu: Vec<Cpu>,
+    },
     /// Compile memprof for macOS, and build it for Windows
     Laptops,
     /// Pack one script that checks memprof on a real GPU
@@ -63,7 +70,7 @@ fn main() -> ExitCode {
         Task::Demo => demo::run(),
         Task::Test { full, pytest } => test::run(full, &pytest),
         Task::Bench { names } => test::bench(&names),
-        Task::Dist => dist::build().map(drop),
+        Task::Dist { cpu } => dist::build(&cpu).map(drop),
         Task::Laptops => laptops::build(),
         Task::GpuCheck => gpu_check::pack().map(drop),
         Task::Fuzz { seconds } => fuzz::run(seconds),

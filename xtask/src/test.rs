@@ -5,6 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::machine::{self, CommandExt as _};
+use crate::manylinux::Cpu;
 use crate::{dist, gpu_check, laptops, workspace};
 
 const PACKAGES: &[&str] = &[
@@ -25,8 +26,12 @@ const PACKAGES: &[&str] = &[
     "squashfs-tools",
     "squashfuse",
     "sudo",
+    "systemd",
     "tmux",
 ];
+/// What the slow tests need too.
+const FULL_PACKAGES: &[&str] =
+    &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "qemu-system-arm"];
 const UNIT_TESTS: &str = "tests/unit";
 const PYTEST: [&str; 4] = ["-m", "pytest", "-p", "no:cacheprovider"];
 
@@ -74,7 +79,9 @@ fn env_as_root(full: bool) -> Result<Command> {
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".pyenv")));
     let installed = workspace::target().join("installed");
+    let cpus: &[Cpu] = if full { &[Cpu::X86_64, Cpu::Aarch64] } else { &[Cpu::NATIVE] };
     if full {
+        machine::install(FULL_PACKAGES)?;
         install_last_commit(&installed)?;
         laptops::build()?;
     }
@@ -89,7 +96,7 @@ fn env_as_root(full: bool) -> Result<Command> {
             workspace::build_simulator("gpusim-torch", Some(&torch_python))?,
         ),
         ("MEMPROF_TEST_CACHE", cache),
-        ("MEMPROF_TEST_DIST", dist::build()?),
+        ("MEMPROF_TEST_DIST", dist::build(cpus)?),
         ("MEMPROF_TEST_GPU_CHECK", gpu_check::pack()?),
         ("MEMPROF_TEST_RUSTC", sysroot.join("bin/rustc")),
         ("MEMPROF_TEST_PYENV", pyenv.unwrap_or_default()),

@@ -7,6 +7,7 @@ use std::{env, fs};
 use anyhow::{Context as _, Result};
 
 use crate::machine::{self, CommandExt as _};
+use crate::manylinux::{self, Cpu};
 
 pub fn root() -> PathBuf {
     // Cargo sets this for each run. The value at build time could be another clone's.
@@ -32,10 +33,21 @@ pub fn cargo() -> Command {
     cargo
 }
 
-/// Builds the release binaries, and returns the path of `memprof`.
+/// Builds the binaries that are shipped for this CPU, and returns the path of `memprof`.
 pub fn build_memprof() -> Result<PathBuf> {
-    cargo().args(["build", "--release", "--locked", "--package", "memprof", "--bins"]).run()?;
-    Ok(target().join("release/memprof"))
+    manylinux::build(Cpu::NATIVE)
+}
+
+/// The standard library's source: the toolchain's own, or else conda-forge's of the same version.
+pub fn std_source() -> Result<PathBuf> {
+    const LIBRARY: &str = "lib/rustlib/src/rust/library";
+    let own = Path::new(&Command::new("rustc").args(["--print", "sysroot"]).read()?).join(LIBRARY);
+    if own.is_dir() {
+        return Ok(own);
+    }
+    let version = Command::new("rustc").arg("--version").read()?;
+    provision()?.arg("--rust-src").args(version.split(' ').nth(1)).run()?;
+    Ok(cache()?.join("rust-src").join(LIBRARY))
 }
 
 /// Builds the examples as `cargo test` does, and returns their directory.

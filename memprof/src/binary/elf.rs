@@ -12,6 +12,8 @@ use object::read::elf::{FileHeader as _, ProgramHeader as _, SectionHeader as _,
 use object::{LittleEndian, Pod};
 use rustc_hash::FxHashSet;
 
+use super::{aarch64, arch};
+
 /// Far more than the tables of JAX's plugin, the largest that we read.
 const MAX_SECTION_BYTES: u64 = 1 << 30;
 /// Tables are read in chunks of this size, a multiple of `Elf64_Sym` and `Elf64_Rela` (`elf.h`).
@@ -24,7 +26,7 @@ const LE: LittleEndian = LittleEndian;
 
 type Section = SectionHeader64<LittleEndian>;
 
-/// An x86-64 executable or shared library. It is read, not mapped: its owner may truncate it.
+/// An executable or shared library for this CPU. It is read, not mapped: its owner may truncate it.
 pub struct Elf<'a> {
     file: &'a File,
     segments: Vec<ProgramHeader64<LittleEndian>>,
@@ -47,8 +49,9 @@ impl<'a> Elf<'a> {
         let data = &ReadCache::new(file);
         let header = FileHeader64::<LittleEndian>::parse(data)?;
         ensure!(
-            header.is_little_endian() && header.e_machine(LE) == elf::EM_X86_64,
-            "it is not built for x86-64"
+            header.is_little_endian() && header.e_machine(LE) == arch::ELF_MACHINE,
+            "it is not built for {}",
+            arch::NAME
         );
         ensure!(
             header.phnum(LE, data)? <= MAX_HEADERS && header.shnum(LE, data)? <= MAX_HEADERS,
@@ -111,6 +114,16 @@ impl<'a> Elf<'a> {
         found
     }
 
+    /// The mangled name of the function that starts at `address`.
+    pub(crate) fn function_at(&self, address: u64) -> Option<String> {
+        let table = self.sections_of(elf::SHT_SYMTAB).next()?;
+        let names = self.sections.get(table.sh_link(LE) as usize)?;
+        let symbols = self.entries::<Sym64<LittleEndian>>(table);
+        let here = symbols.filter(|it| it.st_value(LE) == address && it.st_type() == elf::STT_FUNC);
+        let mut names = here.take(MAX_MATCHES).map(|it| self.name(names, it.st_name(LE)));
+        names.find(|name| !aarch64::is_mapping_symbol(name))
+    }
+
     /// Where in the file the instruction at `address` is.
     pub fn code_offset(&self, address: u64) -> Option<u64> {
         self.offset(address, elf::PF_X)
@@ -149,7 +162,7 @@ impl<'a> Elf<'a> {
             .take(2)
             .flat_map(|section| self.entries::<Rela64<LittleEndian>>(section));
         let mut relocations =
-            relocations.filter(|relocation| relocation.r_type(LE, false) == elf::R_X86_64_RELATIVE);
+            relocations.filter(|relocation| relocation.r_type(LE, false) == arch::R_RELATIVE);
         let relocated = relocations.find(|relocation| relocation.r_offset.get(LE) == address);
         relocated
             .map(|relocation| relocation.r_addend.get(LE) as u64)

@@ -2,8 +2,11 @@
 //! to unwind through them.
 //! The files are the job's, so every size in them is checked.
 
+pub(crate) mod aarch64;
+pub(crate) mod arch;
 mod elf;
 mod module;
+mod optional_field;
 mod unwind_rule;
 pub mod x86_64;
 

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd as _;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use blazesym::symbolize::source::{self, Source};
 use blazesym::symbolize::{CodeInfo, Input, Symbolizer};
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
@@ -15,12 +15,13 @@ use framehop::{ExplicitModuleSectionInfo, FrameAddress, Unwinder as _};
 
 use memmap2::{Mmap, MmapOptions};
 
-use super::Elf;
+use super::{Elf, aarch64, arch};
 use crate::model::Frame;
 
 /// C++ templates can make a name of any length.
 const MAX_NAME_CHARS: usize = 300;
 
+/// The instruction, stack and frame pointers, on either CPU.
 pub type Registers = UnwindRegsX86_64;
 
 pub struct Module {
@@ -109,6 +110,7 @@ impl Module {
         registers: &mut Registers,
         stack: impl Fn(u64) -> Option<u64>,
     ) -> Result<Option<u64>> {
+        ensure!(!arch::IS_AARCH64, "unwind tables are read only on x86-64");
         let address = FrameAddress::from_instruction_pointer(address);
         Ok(self.unwinder.unwind_frame(address, registers, &mut context.rules, &mut |address| {
             stack(address).ok_or(())
@@ -135,6 +137,16 @@ impl Module {
             .iter()
             .rev()
             .map(|inlined| frame(Some(&inlined.name), inlined.code_info.as_ref()));
-        inlined.chain([frame(Some(&symbol.name), symbol.code_info.as_deref())]).collect()
+        // BOLT gives a mapping symbol its function's size, and blazesym then picks either.
+        let name = match aarch64::is_mapping_symbol(&symbol.name) {
+            true => self.function_at(symbol.addr),
+            false => Some(symbol.name.to_string()),
+        };
+        inlined.chain([frame(name.as_deref(), symbol.code_info.as_deref())]).collect()
+    }
+
+    fn function_at(&self, address: u64) -> Option<String> {
+        let name = Elf::read(&self.file).ok()?.function_at(address)?;
+        Some(name)
     }
 }

@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::module::{Module, Registers, UnwindContext};
+use super::{aarch64, arch};
 
 // The rule is found by unwinding from made-up registers, which lie far apart.
 const PROBE_STACK_POINTER: u64 = 1 << 40;
@@ -57,6 +58,9 @@ impl Location {
 
 impl UnwindRule {
     pub fn find(module: &Module, context: &mut UnwindContext, address: u64) -> Self {
+        if arch::IS_AARCH64 {
+            return Self::by_frame_records(address);
+        }
         let mut registers = Registers::new(address, PROBE_STACK_POINTER, PROBE_FRAME_POINTER);
         let return_address =
             match module.caller(context, address, &mut registers, |at| Some(at ^ LOADED)) {
@@ -73,6 +77,22 @@ impl UnwindRule {
         })
     }
 
+    /// On aarch64 every function that calls another keeps a frame record, and framehop cannot read
+    /// the tables of one that signs its return address.
+    ///
+    /// A stack begins at a function's entry, where the hook has pushed the return address. Every
+    /// other address is a call's last byte.
+    fn by_frame_records(address: u64) -> Self {
+        use Location::{FramePointer, StackPointer};
+        let (stack_pointer, return_address, frame_pointer) =
+            if address.is_multiple_of(aarch64::INSTRUCTION_BYTES) {
+                (StackPointer(8), StackPointer(0), None)
+            } else {
+                (FramePointer(16), FramePointer(8), Some(FramePointer(0)))
+            };
+        Self::Step { stack_pointer, return_address, frame_pointer }
+    }
+
     /// Changes `registers` to the caller's. `stack` reads a word of the stack.
     pub fn apply(self, registers: &mut Registers, stack: impl Fn(u64) -> Option<u64>) -> Caller {
         let Self::Step { stack_pointer, return_address, frame_pointer } = self else {
@@ -86,7 +106,7 @@ impl UnwindRule {
         let saved =
             frame_pointer.map(|it| it.address(registers)).filter(|&it| it >= registers.sp());
         let frame_pointer = saved.map_or(Some(registers.bp()), &stack);
-        match (stack(return_address.address(registers)), frame_pointer) {
+        match (stack(return_address.address(registers)).map(arch::return_address), frame_pointer) {
             (Some(0), _) => Caller::None,
             (Some(caller), Some(frame_pointer)) if stack_pointer > registers.sp() => {
                 *registers = Registers::new(caller, stack_pointer, frame_pointer);
@@ -103,6 +123,23 @@ mod tests {
 
     use super::*;
     use crate::binary::Elf;
+
+    #[test]
+    fn frame_records_lead_from_an_entry_to_the_outermost_frame() {
+        // The hook's return address, then two records, each after its function's other words.
+        let words = [0x104, 0, 0x7020, 0x208, 0, 0, 0x30c];
+        let stack = |at: u64| words.get((at as usize - 0x6ff8) / 8).copied();
+        let (mut registers, mut address) = (Registers::new(0x500, 0x6ff8, 0x7008), 0x500);
+        let mut callers = Vec::new();
+        let end = loop {
+            match UnwindRule::by_frame_records(address).apply(&mut registers, stack) {
+                Caller::ReturnAddress(caller) => address = caller - 1,
+                end => break end,
+            }
+            callers.push(address + 1);
+        };
+        assert_eq!((callers, end), (vec![0x104, 0x208, 0x30c], Caller::None));
+    }
 
     /// The loader has functions with and without a frame pointer, and the outermost one.
     #[test]

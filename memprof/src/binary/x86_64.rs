@@ -8,6 +8,7 @@ use iced_x86::{
     OpAccess, OpKind, Register,
 };
 
+pub(crate) use super::optional_field::OptionalField;
 #[doc(hidden)]
 pub use crate::compat::binary::x86_64::*;
 
@@ -145,13 +146,6 @@ pub fn returned_field_offset(code: &[u8]) -> Option<u64> {
         _ => (instruction.memory_base() == Register::RSI)
             .then(|| instruction.memory_displacement64()),
     })
-}
-
-/// The offsets of a field, and of the `bool` that says whether it is set.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct OptionalField {
-    pub value: u64,
-    pub flag: u64,
 }
 
 /// The field in which a setter stores a `double` as an integer, and then marks it as set.

@@ -10,7 +10,6 @@ use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
-const PAGE_BYTES: u64 = 4096;
 /// The most spans that one call takes (glibc's `bits/uio_lim.h`).
 const IOV_MAX: usize = 1024;
 /// In an entry of `/proc/PID/pagemap`, the page is in RAM (`fs/proc/task_mmu.c`).
@@ -87,19 +86,24 @@ impl ProcessMemory {
 
     /// The parts of `range` that are in RAM. Reading the rest would fault it in.
     pub fn resident(&self, range: Range<u64>) -> Vec<Range<u64>> {
-        let mut entries = vec![0_u64; ((range.end - range.start) / PAGE_BYTES) as usize];
+        // gVisor has no `pagemap`. There `heaps` gives only ranges that are nearly all in RAM.
+        if super::confinement::is_in_gvisor() {
+            return vec![range];
+        }
+        let page_bytes = procfs::page_size();
+        let mut entries = vec![0_u64; ((range.end - range.start) / page_bytes) as usize];
         let _ = File::open(format!("/proc/{}/pagemap", self.pid)).and_then(|pagemap| {
             pagemap.read_exact_at(
                 bytemuck::cast_slice_mut(&mut entries),
-                range.start / PAGE_BYTES * PAGEMAP_ENTRY_BYTES,
+                range.start / page_bytes * PAGEMAP_ENTRY_BYTES,
             )
         });
         let mut parts: Vec<Range<u64>> = Vec::new();
-        let pages = range.step_by(PAGE_BYTES as usize).zip(entries);
+        let pages = range.step_by(page_bytes as usize).zip(entries);
         for (page, _) in pages.filter(|(_, entry)| entry & PM_PRESENT != 0) {
             match parts.last_mut() {
-                Some(part) if part.end == page => part.end += PAGE_BYTES,
-                _ => parts.push(page..page + PAGE_BYTES),
+                Some(part) if part.end == page => part.end += page_bytes,
+                _ => parts.push(page..page + page_bytes),
             }
         }
         parts

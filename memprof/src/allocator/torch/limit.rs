@@ -4,7 +4,7 @@
 //! that keep the limit. The setter's code shows where they are.
 
 use crate::allocator::MemoryReader;
-use crate::binary::x86_64::{self, OptionalField};
+use crate::binary::arch::{self, OptionalField};
 
 /// `setMemoryFraction` (c10/cuda/CUDACachingAllocator.cpp). The backend's may inline the device's.
 #[rustfmt::skip]
@@ -29,7 +29,7 @@ impl LimitLayout {
     pub fn find(memory: &impl MemoryReader, setters: &[u64]) -> Option<Self> {
         setters.iter().find_map(|&setter| {
             let code = memory.words(setter, SETTER_WORDS);
-            x86_64::truncated_double_field(bytemuck::cast_slice(&code)).map(Self)
+            arch::truncated_double_field(bytemuck::cast_slice(&code)).map(Self)
         })
     }
 

@@ -28,6 +28,7 @@ pub use self::program::Program;
 pub use self::ring::RingBuffer;
 pub use self::seccomp::return_probes_are_safe;
 pub use self::watcher::ProcessWatcher;
+use crate::host::confinement;
 use crate::model::HostInfo;
 
 /// The object is committed, so a build needs no eBPF toolchain. `cargo xtask build-ebpf` rebuilds
@@ -53,8 +54,14 @@ pub fn check_probes() -> Result<()> {
 
 /// Loads the programs, without attaching them. The error gives the cause and the fix.
 pub fn load(ring_bytes: u32, allow_multi: bool) -> Result<(Programs, RingBuffer, ProcessWatcher)> {
+    ensure!(
+        cfg!(target_arch = "x86_64"),
+        "probes are off on {}, as the kernel's uprobes have corrupted GPU jobs on Arm. Only \
+         `memprof run` traces allocations here, and only PyTorch's",
+        std::env::consts::ARCH
+    );
+    ensure!(!confinement::is_in_gvisor(), confinement::NO_PROBES_IN_GVISOR);
     let attempt = || {
-        ensure!(cfg!(target_arch = "x86_64"), "probes are built for x86-64 only");
         // Enterprise kernels backport what we need, so only older ones are refused untried.
         ensure!(!is_older_than(4, 18), "it has no BPF ring buffer");
         let (programs, ring) = Programs::load(ring_bytes, allow_multi)?;

@@ -1,7 +1,4 @@
-//! The stubs that redirected pointers lead to, under the System V calling convention on x86-64.
-//!
-//! A stub leaves by a jump unless its hook needs the return. Its unwind rules have no personality,
-//! so a C++ exception passes through as if it were not there. Rust code is never on the stack then.
+//! The System V calling convention on x86-64.
 
 use core::arch::{asm, global_asm};
 use core::mem::{MaybeUninit, offset_of};
@@ -9,16 +6,13 @@ use core::mem::{MaybeUninit, offset_of};
 use memprof_common::Hit;
 use memprof_common::offsets::PTHREAD_TID;
 
+use super::{STACK_ARGUMENTS, STUB_BYTES, STUBS};
+
 // Relocation types (`elf.h`).
 pub const R_ABSOLUTE: u32 = 1;
 pub const R_GLOB_DAT: u32 = 6;
 pub const R_JUMP_SLOT: u32 = 7;
 pub const R_RELATIVE: u32 = 8;
-
-pub const STUBS: usize = 128;
-const STUB_BYTES: usize = 16;
-/// More than any hooked function takes.
-const STACK_ARGUMENTS: usize = 8;
 
 /// A call in progress, on its thread's stack.
 #[repr(C)]
@@ -39,14 +33,6 @@ pub struct Frame {
 /// With the return address, a multiple of 16.
 const FRAME_BYTES: usize = size_of::<Frame>().next_multiple_of(16) + 8;
 
-/// How a stub goes on.
-#[repr(C)]
-pub struct Resume {
-    pub original: usize,
-    /// Not 0 if the hook needs the return.
-    pub returns: usize,
-}
-
 impl Frame {
     /// As it was at the function's first byte, so it points to the return address.
     #[inline(always)]
@@ -58,18 +44,8 @@ impl Frame {
         self.candidates[0]
     }
 
-    /// Only once the function has returned.
-    pub fn result(&mut self) -> &mut u64 {
-        // SAFETY: the stub has stored it by then.
-        unsafe { self.results[0].assume_init_mut() }
-    }
-}
-
-pub fn stub(slot: usize) -> usize {
-    unsafe extern "C" {
-        fn memprof_stubs();
-    }
-    memprof_stubs as *const () as usize + slot * STUB_BYTES
+    /// Here the address of the object that a function returns is its first argument already.
+    pub fn prepend_result_address(&mut self) {}
 }
 
 /// # Safety
@@ -93,21 +69,6 @@ pub fn prefetch_for_write(address: *const u8) {
         asm!("prefetchw [{0}]", "prefetchw [{0} + 64]", in(reg) address, options(nostack, preserves_flags))
     };
 }
-
-/// Defines the stubs, which call `$enter(&mut Frame) -> Resume` and `$leave(&mut Frame)`.
-macro_rules! stubs {
-    ($enter:path, $leave:path) => {
-        core::arch::global_asm!(
-            ".globl memprof_enter, memprof_leave",
-            ".hidden memprof_enter, memprof_leave",
-            "memprof_enter: jmp {enter}",
-            "memprof_leave: jmp {leave}",
-            enter = sym $enter,
-            leave = sym $leave,
-        );
-    };
-}
-pub(crate) use stubs;
 
 global_asm!(
     r"
