@@ -7,12 +7,12 @@ use memprof_common::block::is_gpu_allocation;
 use memprof_common::preload::{Action, Group, HOOKS, Hook, hook_index};
 use memprof_common::{ExtraRead, Flags, Header, Hit, Name, Return, StringArgument, StringType};
 
+use crate::arch::{Frame, Resume};
 use crate::memory::{Trusted, copy_text, word};
 use crate::session::{self, Session};
-use crate::x86_64::{Frame, Resume};
 use crate::{block, endings, lookups, native, python, ranges, slots, sys};
 
-crate::x86_64::stubs!(enter, leave);
+crate::arch::stubs!(enter, leave);
 
 extern "C" fn enter(frame: &mut Frame) -> Resume {
     // The caches are cold at each of a step's allocations, so these get code of their own.
@@ -41,6 +41,9 @@ fn enter_block<const HOOK: usize>(frame: &Frame, original: usize) -> usize {
 /// Returns whether the hook needs the function's return.
 #[inline(never)]
 fn enter_rare(frame: &mut Frame, index: usize, original: usize) -> bool {
+    if matches!(HOOKS[index].action, Action::RangeEnter | Action::BackwardEnter) {
+        frame.prepend_result_address();
+    }
     let (hook, [first, second, ..]) = (&HOOKS[index], frame.arguments);
     match hook.action {
         Action::Dlsym => {
