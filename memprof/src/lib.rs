@@ -27,13 +27,22 @@
 //! # anyhow::Ok(())
 //! ```
 
+#![cfg_attr(
+    not(target_os = "linux"),
+    allow(dead_code, unused_imports, reason = "the Linux half uses more of the portable half")
+)]
+
 // The portable half.
 pub mod analysis;
+#[doc(hidden)]
+pub mod cli;
 pub mod export;
+mod files;
 pub mod import;
 pub mod ledger;
 pub mod model;
 pub mod recording;
+mod tui;
 #[doc(hidden)]
 pub mod view;
 
@@ -51,12 +60,7 @@ pub mod binary;
 pub mod capture;
 #[cfg(target_os = "linux")]
 #[doc(hidden)]
-pub mod cli;
-#[cfg(target_os = "linux")]
-#[doc(hidden)]
 pub mod cpython;
-#[cfg(target_os = "linux")]
-mod files;
 #[cfg(target_os = "linux")]
 mod heap;
 #[cfg(target_os = "linux")]

@@ -37,7 +37,7 @@ pub fn partition(directory: &Path, ledger: &Ledger) -> Result<PathBuf> {
     let started = session.started.saturating_add(ledger.resumed.unwrap_or(0));
     let date = &humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_nanos(started))
         .to_string()[..10];
-    let directory = directory.join(format!("host={host}/date={date}"));
+    let directory = directory.join(format!("host={host}")).join(format!("date={date}"));
     output::create_directory(&directory)
         .with_context(|| format!("cannot create {}", directory.display()))?;
     Ok(directory.join(format!("{started}.parquet")))

@@ -4,3 +4,13 @@ pub mod exports;
 pub mod input;
 pub mod output;
 pub mod plots;
+
+#[cfg(unix)]
+mod unix;
+#[cfg(windows)]
+mod windows;
+
+#[cfg(unix)]
+use self::unix as os;
+#[cfg(windows)]
+use self::windows as os;

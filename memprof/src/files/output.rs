@@ -3,14 +3,14 @@
 use std::fmt::Display;
 use std::fs;
 use std::io::{self, ErrorKind, Write as _};
-use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 
-use crate::host::SudoUser;
+use super::os::{self, FileId, file_id};
+pub use super::os::{create_private, give_to_sudo_user};
 use crate::model::{Event, Fact, ProcessId};
 use crate::recording::{self, Writer};
 
@@ -28,13 +28,9 @@ pub fn protect_input(input: &Path) {
     inputs().extend(file_id(input));
 }
 
-fn inputs() -> MutexGuard<'static, Vec<(u64, u64)>> {
-    static INPUTS: Mutex<Vec<(u64, u64)>> = Mutex::new(Vec::new());
+fn inputs() -> MutexGuard<'static, Vec<FileId>> {
+    static INPUTS: Mutex<Vec<FileId>> = Mutex::new(Vec::new());
     INPUTS.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn file_id(path: &Path) -> Option<(u64, u64)> {
-    fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
 }
 
 /// A reader that closes the pipe early, such as `head`, is not an error.
@@ -67,10 +63,8 @@ pub fn write_with(path: &Path, fill: impl FnOnce(&mut fs::File) -> Result<()>) -
         fill(file).map_err(|error| error.downcast().map_or_else(|other| other, failed))
     };
     // /dev/stdout and the like are written to, not replaced.
-    if fs::metadata(path).is_ok_and(|existing| !existing.is_file())
-        || path.starts_with("/dev") && path.is_symlink()
-    {
-        return fill(&mut fs::File::create(path).map_err(failed)?);
+    if os::names_device(path) || fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
+        return fill(&mut os::open_device(path).map_err(failed)?);
     }
     let mut file = tempfile::NamedTempFile::new_in(parent_directory(path)).map_err(failed)?;
     fill(file.as_file_mut())?;
@@ -85,15 +79,14 @@ pub fn parent_directory(path: &Path) -> &Path {
 /// Creates a private directory and its parents, unless it exists.
 pub fn create_directory(path: &Path) -> io::Result<()> {
     if !path.is_dir() {
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-        give_to_sudo_user(&fs::File::open(path)?);
+        os::create_private_directory(path)?;
     }
     Ok(())
 }
 
 /// Whether `path` is a directory, or is written as one.
 pub fn names_directory(path: &Path) -> bool {
-    path.is_dir() || path.as_os_str().as_encoded_bytes().ends_with(b"/")
+    path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator)
 }
 
 /// Finds out before a long trace that its result can be written.
@@ -171,16 +164,6 @@ pub fn copy_recording(from: &Path, to: &Path) -> Result<()> {
     writer.close()
 }
 
-/// Creates a private file, which must not exist.
-pub fn create_private(path: &Path) -> io::Result<fs::File> {
-    fs::File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(path)
-        .inspect(give_to_sudo_user)
-}
-
 /// A time for a file's name, such as `20261225T101500Z`.
 pub fn compact_time(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time).to_string().replace(['-', ':'], "")
@@ -194,15 +177,6 @@ pub fn file_name_chars(text: &str) -> impl Iterator<Item = char> {
 fn default_stem(label: &str, time: SystemTime) -> String {
     let label: String = file_name_chars(label).take(40).collect();
     format!("memprof-{label}-{}", compact_time(time))
-}
-
-/// Files are private, so one that stayed root's would need sudo to read.
-pub fn give_to_sudo_user(file: &fs::File) {
-    if let Some(user) = SudoUser::current()
-        && let Err(error) = nix::unistd::fchown(file, Some(user.uid), Some(user.gid))
-    {
-        log::warn!("the output is owned by root, as it cannot be given to {}: {error}", user.name);
-    }
 }
 
 fn cannot_write(path: &Path, error: &io::Error) -> anyhow::Error {

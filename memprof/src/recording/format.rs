@@ -51,6 +51,9 @@ pub fn checksum(integers: &[i64], payload: &[u8]) -> i64 {
 
 /// Opens without locks: cluster file systems often lack them, and no reader may stall the writer.
 pub fn connect(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
+    // Windows opens a path of over 260 characters only in its canonical form, `\\?\C:\...`.
+    let canonical = cfg!(windows).then(|| path.canonicalize().ok()).flatten();
+    let path = canonical.as_deref().unwrap_or(path);
     let mut uri = String::from("file:");
     for &byte in path.as_os_str().as_encoded_bytes() {
         let _ = write!(uri, "%{byte:02X}");

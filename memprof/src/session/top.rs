@@ -1,30 +1,23 @@
-//! The event loop of `memprof top`: feeds the screen, and carries out what its keys ask for.
+//! `memprof top` on Linux, where its source can be the live node.
 
-use std::io::IsTerminal as _;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, bail, ensure};
-use nix::sys::signalfd::SignalFd;
-use ratatui::DefaultTerminal;
-use ratatui::crossterm::event::{self, Event as Input, KeyEventKind};
+use anyhow::Result;
 
 use super::diagnose::{self, Status, Tool};
 use super::feed::Feed;
 use super::selection::{TargetQuery, TargetSelection};
 use super::signals;
-use crate::analysis::{Detail, Report};
 use crate::capture::Target;
-use crate::files::{input, output, plots};
+use crate::files::output;
 use crate::host::{Gpus, process};
 use crate::model::{HostInfo, Level};
 use crate::recording;
-use crate::view::plot::{Kind, Style};
-use crate::view::top::{self, Action, ScreenData, ScreenHeaps, State};
+use crate::tui::{self, Recording, Reports, Source};
+use crate::view::top::Action;
 
-const REDRAW_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_HOST_PROCESSES: usize = 20;
 
 pub struct TopConfig {
@@ -34,59 +27,30 @@ pub struct TopConfig {
     pub interval: Duration,
 }
 
-enum Source {
-    Live(Feed),
-    File(PathBuf, Arc<Report>),
-}
-
-struct App {
-    source: Source,
+struct LiveNode {
+    feed: Feed,
     traced: Option<(u32, Feed)>,
     /// A running `memprof diagnose`, and the path of its bundle.
     diagnosis: Option<(Child, PathBuf)>,
-    state: State,
     interval: Duration,
 }
 
-pub fn run(config: &TopConfig) -> Result<()> {
-    ensure!(
-        std::io::stdout().is_terminal(),
-        "top needs a terminal. For text, use `memprof dump` or `memprof analyze`"
-    );
+pub fn run(&TopConfig { ref file, ref target, interval }: &TopConfig) -> Result<()> {
+    tui::require_terminal("`memprof dump` or `memprof analyze`")?;
     let signals = signals::block()?;
-    let source = match &config.file {
-        Some(path) => {
-            let detail =
-                Detail { timeline_points: Some(top::TIMELINE_POINTS), ..Detail::default() };
-            Source::File(
-                path.clone(),
-                Arc::new(input::summary(std::slice::from_ref(path), detail)?),
-            )
+    let should_stop = || {
+        while let Some(received) = signals.read_signal()? {
+            if signals::TERMINATING.iter().any(|&it| it as u32 == received.ssi_signo) {
+                return Ok(true);
+            }
         }
-        None => {
-            Source::Live(Feed::start(select(&config.target)?, Level::Counters, config.interval)?)
-        }
+        Ok(false)
     };
-    let mut app = App {
-        source,
-        traced: None,
-        diagnosis: None,
-        state: State::default(),
-        interval: config.interval,
-    };
-    let level = log::max_level();
-    log::set_max_level(log::LevelFilter::Off);
-    // This also restores the terminal after a panic.
-    let outcome = ratatui::try_init().map_err(Into::into).and_then(|terminal| {
-        // Dropping `terminal` would panic once the terminal has gone.
-        let mut terminal = std::mem::ManuallyDrop::new(terminal);
-        let outcome = app.run(&mut terminal, &signals);
-        let _ = terminal.show_cursor();
-        outcome
-    });
-    let _ = ratatui::try_restore();
-    log::set_max_level(level);
-    outcome
+    if let Some(path) = file {
+        return tui::run(&mut Recording::read(path)?, &should_stop);
+    }
+    let feed = Feed::start(select(target)?, Level::Counters, interval)?;
+    tui::run(&mut LiveNode { feed, traced: None, diagnosis: None, interval }, &should_stop)
 }
 
 /// With no GPU, the node's largest processes stand in for those on one.
@@ -102,96 +66,49 @@ fn select(query: &TargetQuery) -> Result<TargetSelection> {
     Ok(selection)
 }
 
-impl App {
-    fn run(&mut self, terminal: &mut DefaultTerminal, signals: &SignalFd) -> Result<()> {
-        // Input has a thread of its own, as crossterm never returns from reading a terminal that has gone.
-        let (sender, inputs) = mpsc::sync_channel(0);
-        std::thread::spawn(move || while sender.send(event::read()).is_ok() {});
-        loop {
-            while let Some(received) = signals.read_signal()? {
-                if signals::TERMINATING.iter().any(|&it| it as u32 == received.ssi_signo) {
-                    return Ok(());
-                }
-            }
-            self.poll_diagnosis()?;
-            let (summary, is_live) = match &self.source {
-                Source::Live(feed) => (feed.summary(), true),
-                Source::File(_, summary) => (Arc::clone(summary), false),
-            };
-            let traced = self.traced.as_ref().map(|(pid, feed)| (*pid, feed.summary()));
-            let is_tracing = self.traced.as_ref().is_some_and(|it| it.1.is_running());
-            let screen = ScreenData {
-                summary: &summary,
-                traced: traced.as_ref().map(|(pid, it)| (*pid, &***it)),
-                is_tracing,
-                is_live,
-            };
-            let heaps = ScreenHeaps {
-                main: &summary.heaps,
-                traced: &traced.as_ref().map_or(&summary, |it| &it.1).heaps,
-            };
-            terminal.draw(|frame| top::draw_with(frame, &self.state, &screen, heaps))?;
-            if !std::io::stdout().is_terminal() {
-                return Ok(());
-            }
-            if let Ok(input) = inputs.recv_timeout(REDRAW_INTERVAL)
-                && let Input::Key(key) = input?
-                && key.kind == KeyEventKind::Press
-            {
-                let (opened, action) = (self.state.opened_pid(), self.state.press(key, &screen));
-                if let (None, Some(pid), Source::Live(feed)) =
-                    (opened, self.state.opened_pid(), &self.source)
-                {
-                    feed.walk_heap(pid);
-                }
-                match action {
-                    Some(Action::Quit) => return Ok(()),
-                    Some(action) => {
-                        self.state.message =
-                            self.act(action).unwrap_or_else(|error| format!("{error:#}"))
-                    }
-                    None => {}
-                }
-            }
+impl Source for LiveNode {
+    fn reports(&self) -> Reports {
+        Reports {
+            main: self.feed.summary(),
+            traced: self.traced.as_ref().map(|(pid, feed)| (*pid, feed.summary())),
+            is_tracing: self.traced.as_ref().is_some_and(|it| it.1.is_running()),
+            is_live: true,
         }
     }
 
-    /// Returns the message to show.
     fn act(&mut self, action: Action) -> Result<String> {
-        let name = |extension| {
-            PathBuf::from(format!(
-                "memprof-top-{}.{extension}",
-                output::compact_time(SystemTime::now())
-            ))
-        };
-        let feed = match (&self.traced, &self.source) {
-            (Some((_, feed)), _) | (None, Source::Live(feed)) => Ok(feed),
-            (None, Source::File(path, _)) => Err(path),
-        };
-        match (action, feed) {
-            (Action::Plot, feed) => {
-                let (data, path) = (
-                    feed.map_or_else(
-                        |path| input::plot_data(std::slice::from_ref(path)),
-                        Feed::plot_data,
-                    )?,
-                    name("html"),
-                );
-                plots::write(&data, Kind::Dashboard, &Style::default(), &path)
-                    .map(|()| format!("Saved {}", path.display()))
-            }
-            (_, Err(_)) => bail!("That needs a live node, and this is a recording."),
-            (Action::Save, Ok(feed)) => {
-                let path = name(recording::EXTENSION);
+        let feed = self.traced.as_ref().map_or(&self.feed, |it| &it.1);
+        match action {
+            Action::Plot => tui::save_dashboard(&feed.plot_data()?),
+            Action::Save => {
+                let path = tui::output_path(recording::EXTENSION);
                 output::copy_recording(&feed.recording(), &path)
                     .map(|()| format!("Saved {}", path.display()))
             }
-            (Action::ToggleTrace(pid), _) => self.toggle_trace(pid),
+            Action::ToggleTrace(pid) => self.toggle_trace(pid),
             _ if self.diagnosis.is_some() => Ok("diagnose is still running.".into()),
             _ => self.start_diagnosis(),
         }
     }
 
+    fn poll(&mut self) -> Result<Option<String>> {
+        let Some((child, bundle)) = &mut self.diagnosis else { return Ok(None) };
+        let Some(exit) = child.try_wait()? else { return Ok(None) };
+        let status = exit.code().and_then(Status::from_exit_code).unwrap_or(Status::Failed);
+        let message = match bundle.exists() {
+            true => format!("{}  Artifact: {}", status.line(), bundle.display()),
+            false => status.line(),
+        };
+        self.diagnosis = None;
+        Ok(Some(message))
+    }
+
+    fn on_open(&self, pid: u32) {
+        self.feed.walk_heap(pid);
+    }
+}
+
+impl LiveNode {
     fn toggle_trace(&mut self, pid: u32) -> Result<String> {
         if let Some((traced, feed)) = self.traced.as_mut().filter(|it| it.1.is_running()) {
             return feed
@@ -215,19 +132,5 @@ impl App {
             .spawn()?;
         self.diagnosis = Some((child, bundle.into()));
         Ok("Running diagnose for 5 s…".into())
-    }
-
-    fn poll_diagnosis(&mut self) -> Result<()> {
-        if let Some((child, bundle)) = &mut self.diagnosis
-            && let Some(exit) = child.try_wait()?
-        {
-            let status = exit.code().and_then(Status::from_exit_code).unwrap_or(Status::Failed);
-            self.state.message = match bundle.exists() {
-                true => format!("{}  Artifact: {}", status.line(), bundle.display()),
-                false => status.line(),
-            };
-            self.diagnosis = None;
-        }
-        Ok(())
     }
 }

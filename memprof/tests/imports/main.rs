@@ -15,6 +15,7 @@ const LAYERS: &[&[&str]] = &[
     &["cli"],
     &["agent"],
     &["session"],
+    &["tui"],
     &["files", "capture"],
     &["heap"],
     &["allocator", "cpython"],

@@ -1,20 +1,15 @@
 //! Parsers for the values of flags. Each error says what a good value looks like.
 
-use std::net::{SocketAddr, ToSocketAddrs as _};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use nix::sys::signal::Signal;
 use strum::VariantArray as _;
 
 use crate::analysis::{Increase, Kind, NewKind, Severity, Trigger, whatif};
-use crate::model::Level;
 
 /// A smaller number is surely one of MiB or GiB, without its unit.
 const MIN_CAPACITY: u64 = 1 << 20;
 const MAX_CAPACITY: u64 = 1 << 50;
-const MIN_INTERVAL: Duration = Duration::from_millis(10);
 /// A longer time could overflow an `Instant`.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
@@ -58,23 +53,6 @@ pub fn alloc_conf(text: &str) -> Result<String, String> {
     whatif::check_alloc_conf(conf).map(|()| conf.into()).map_err(|error| error.to_string())
 }
 
-pub fn level() -> impl TypedValueParser<Value = Level> {
-    let values = Level::ALL.map(|level| {
-        PossibleValue::new(level.name()).help(match level {
-            Level::Counters => {
-                "Memory counters of the GPU, the host and the framework. Needs no eBPF"
-            }
-            Level::Driver => "Counters, CUDA and HIP calls, and OOM errors",
-            Level::Tensor => {
-                "Counters, driver calls, and every allocation of PyTorch, TensorFlow and JAX"
-            }
-        })
-    });
-    PossibleValuesParser::new(values).try_map(|name| {
-        Level::ALL.into_iter().find(|level| level.name() == name).ok_or("no such level")
-    })
-}
-
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
@@ -83,25 +61,6 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     parsed
         .filter(|time| !time.is_zero() && *time < MAX_DURATION)
         .ok_or("give a positive time, such as 0.5, 200ms or 10m")
-}
-
-pub fn duration_or_zero(text: &str) -> Result<Duration, &'static str> {
-    if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { duration(text) }
-}
-
-pub fn interval(text: &str) -> Result<Duration, &'static str> {
-    Some(duration(text)?)
-        .filter(|&time| time >= MIN_INTERVAL)
-        .ok_or("polling faster than every 10ms would stall the job")
-}
-
-pub fn ring_size(text: &str) -> Result<u32, &'static str> {
-    let size = text
-        .parse::<ByteSize>()
-        .ok()
-        .filter(|size| (ByteSize::kib(4)..=ByteSize::gib(1)).contains(size));
-    size.map(|size| (size.as_u64() as u32).next_power_of_two())
-        .ok_or("give a size from 4KiB to 1GiB")
 }
 
 /// A value of `--fail-on`.
@@ -146,17 +105,15 @@ pub fn points(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|size| (2.0..=72.0).contains(size)).ok_or("give a size from 2 to 72")
 }
 
-pub fn signal(text: &str) -> Result<Signal, &'static str> {
-    let by_name = || format!("SIG{}", text.to_uppercase().trim_start_matches("SIG")).parse().ok();
-    let by_number = text.parse::<i32>().ok().and_then(|number| Signal::try_from(number).ok());
-    by_number.or_else(by_name).ok_or("give a signal's name or number, such as USR1, SIGTERM or 10")
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// A port alone means that port on loopback.
-pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let on_loopback =
-        text.trim_start_matches(':').parse::<u16>().ok().map(|port| ([127, 0, 0, 1], port).into());
-    on_loopback
-        .or_else(|| text.to_socket_addrs().ok()?.next())
-        .ok_or("give an address and a port, such as 127.0.0.1:9477")
+    #[test]
+    fn an_increase_needs_a_percent_sign_or_a_unit() {
+        assert!(matches!(increase("25%"), Ok(Increase::Share(0.25))));
+        assert!(matches!(increase("1KiB"), Ok(Increase::Bytes(1024))));
+        assert!(matches!(increase("0"), Ok(Increase::Bytes(0))));
+        assert!(increase("5").is_err() && increase("-5%").is_err());
+    }
 }

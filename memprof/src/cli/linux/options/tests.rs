@@ -4,7 +4,6 @@ use clap::Parser;
 use nix::sys::signal::Signal;
 
 use super::*;
-use crate::analysis::Increase;
 use crate::session::{FlightRecorderConfig, PipelineConfig, ProbeConfig};
 
 #[derive(Parser)]
@@ -61,14 +60,6 @@ fn sizes_keep_their_units_apart() {
     assert!(parse::mebibytes("-1").is_err());
     assert_eq!(parse::ring_size("5MiB"), Ok(8 << 20));
     assert!(parse::ring_size("2GiB").is_err());
-}
-
-#[test]
-fn an_increase_needs_a_percent_sign_or_a_unit() {
-    assert!(matches!(parse::increase("25%"), Ok(Increase::Share(0.25))));
-    assert!(matches!(parse::increase("1KiB"), Ok(Increase::Bytes(1024))));
-    assert!(matches!(parse::increase("0"), Ok(Increase::Bytes(0))));
-    assert!(parse::increase("5").is_err() && parse::increase("-5%").is_err());
 }
 
 #[test]

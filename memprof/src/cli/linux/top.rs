@@ -9,6 +9,7 @@ use clap::Args;
 use super::options::{TargetOptions, parse};
 use crate::session::top::{self, TopConfig};
 
+/// Show GPUs and processes in an interactive terminal UI, live or from a recording
 #[derive(Args)]
 pub struct Arguments {
     /// A recording to browse [default: this node, live]

@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
 use crate::analysis::Detail;
-use crate::cli::diagnose;
-use crate::cli::options::{self, parse};
+use crate::cli::linux::diagnose;
+use crate::cli::linux::options::{self, parse};
 use crate::export::legacy;
 use crate::files::{input, output, plots};
 use crate::session::PipelineConfig;

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::{Args, value_parser};
 use nix::sys::signal::Signal;
 
 use super::parse;
-use crate::model::Thresholds;
+use crate::cli::options::ThresholdOptions;
 use crate::session::{AlertConfig, FlightRecorderConfig, HeapPolicy, PipelineConfig};
 
 #[derive(Args)]
@@ -66,46 +66,6 @@ impl AlertOptions {
             watchdog: self.watchdog,
             watchdog_signal: self.watchdog_signal,
         })
-    }
-}
-
-#[derive(Args)]
-pub struct ThresholdOptions {
-    /// Percent of a GPU, not counting idle caches, at which to warn [default: 80]
-    #[arg(long, value_name = "PERCENT", value_parser = parse::thousandths)]
-    warning_threshold: Option<u16>,
-    /// Percent of a GPU, not counting idle caches, at which a warning is critical [default: 95]
-    #[arg(long, value_name = "PERCENT", value_parser = parse::thousandths)]
-    critical_threshold: Option<u16>,
-    /// Alert when one process holds more than this on one device, in MiB or with a unit
-    #[arg(long, value_name = "MIB", value_parser = parse::mebibytes)]
-    pub threshold: Option<u64>,
-}
-
-impl ThresholdOptions {
-    pub fn if_given(&self) -> Result<Option<Thresholds>> {
-        let default = Thresholds::default();
-        let (warning, critical) = match (self.warning_threshold, self.critical_threshold) {
-            (None, None) if self.threshold.is_none() => return Ok(None),
-            (Some(warning), Some(critical)) if warning > critical => {
-                bail!("--warning-threshold is above --critical-threshold. Swap them")
-            }
-            (Some(warning), critical) => {
-                (warning, critical.unwrap_or(default.critical.max(warning)))
-            }
-            (None, critical) => (
-                default.warning.min(critical.unwrap_or(default.critical)),
-                critical.unwrap_or(default.critical),
-            ),
-        };
-        if warning < 10 {
-            log::warn!(
-                "the thresholds are percentages, so {} is not {}%",
-                f64::from(warning) / 10.0,
-                warning * 10
-            );
-        }
-        Ok(Some(Thresholds { warning, critical, bytes: self.threshold }))
     }
 }
 

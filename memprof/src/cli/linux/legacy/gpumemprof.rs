@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
 use crate::analysis::Detail;
-use crate::cli::diagnose;
-use crate::cli::options::{Format, PipelineOptions, ReportOptions, parse};
+use crate::cli::linux::diagnose;
+use crate::cli::linux::options::{Format, PipelineOptions, ReportOptions, parse};
 use crate::export::legacy;
 use crate::files::{input, output, plots};
 use crate::session::PipelineConfig;
