@@ -11,6 +11,7 @@ pub mod offsets;
 pub mod preload;
 pub mod python;
 mod record;
+pub mod thread_list;
 
 #[doc(hidden)]
 #[expect(deprecated, reason = "it is a released name")]

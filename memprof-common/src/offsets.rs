@@ -1,7 +1,7 @@
 //! The offsets that differ between CPython versions, for x86-64 builds with the GIL.
 //!
-//! Each is `offsetof` with `Py_BUILD_CORE` in 3.9.23, 3.10.22, 3.11.17, 3.12.15, 3.13.16 and 3.14.8.
-//! [`Layout`] gives the header of each of its fields.
+//! Each is `offsetof` with `Py_BUILD_CORE` in 3.9.23, 3.10.22, 3.11.17, 3.12.15, 3.13.16, 3.14.8
+//! and 3.15.1. [`Layout`] gives the header of each of its fields.
 
 use crate::python::Layout;
 
@@ -9,7 +9,7 @@ use crate::python::Layout;
 pub const VERSION_SYMBOLS: [&str; 3] = ["Py_Version", "PyAIter_Check", "PyFrame_GetBack"];
 /// The minor version's position in `PY_VERSION_HEX` (`Include/patchlevel.h`).
 pub const MINOR_VERSION_SHIFT: u32 = 16;
-/// `PyTypeObject.tp_basicsize` (`Include/cpython/object.h`, 3.9 to 3.14).
+/// `PyTypeObject.tp_basicsize` (`Include/cpython/object.h`, 3.9 to 3.15).
 pub const TYPE_TP_BASICSIZE: u64 = 32;
 /// `PyTypeObject.tp_dealloc`, in the same header and versions.
 pub const TYPE_TP_DEALLOC: u64 = 48;
@@ -80,6 +80,10 @@ pub fn layout(minor_version: u8) -> Option<(Layout, u64)> {
         code_first_traceable: 192, // PyCodeObject._co_firsttraceable
         ..v13
     };
+    let v15 = Layout {
+        thread_id: 176,            // PyThreadState.thread_id
+        ..v14
+    };
     Some(match minor_version {
         9 => (v9, 176),
         10 => (v10, 176),
@@ -87,6 +91,7 @@ pub fn layout(minor_version: u8) -> Option<(Layout, u64)> {
         12 => (v12, 192),
         13 => (v13, 200),
         14 => (v14, 208),
+        15 => (v15, 208),
         _ => return None,
     })
 }
@@ -94,7 +99,7 @@ pub fn layout(minor_version: u8) -> Option<(Layout, u64)> {
 /// Offsets into the global state.
 ///
 /// `_PyRuntimeState` is in `Include/internal/pycore_runtime.h`, and `PyInterpreterState` in
-/// `pycore_interp.h`. In 3.14 they are in `pycore_runtime_structs.h` and `pycore_interp_structs.h`.
+/// `pycore_interp.h`. From 3.14 they are in `pycore_runtime_structs.h` and `pycore_interp_structs.h`.
 #[derive(Clone, Copy, Debug)]
 pub struct RuntimeOffsets {
     /// `_PyRuntimeState._finalizing`.
@@ -115,7 +120,8 @@ impl RuntimeOffsets {
             11 => Self { finalizing: 24, interpreters_main: 48, threads_head: 16, gc_collecting: 848 },
             12 => Self { finalizing: 24, interpreters_main: 48, threads_head: 72, gc_collecting: 312 },
             13 => Self { finalizing: 608, interpreters_main: 640, threads_head: 7344, gc_collecting: 7600 },
-            _ => Self { finalizing: 784, interpreters_main: 816, threads_head: 7344, gc_collecting: 7600 },
+            14 => Self { finalizing: 784, interpreters_main: 816, threads_head: 7344, gc_collecting: 7600 },
+            _ => Self { finalizing: 912, interpreters_main: 944, threads_head: 7336, gc_collecting: 7512 },
         }
     }
 }

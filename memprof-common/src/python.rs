@@ -33,13 +33,13 @@ const PTHREAD_KEY_DATA_BYTES: usize = 16;
 /// `struct pthread_key_data.data`.
 const PTHREAD_KEY_DATA_DATA: usize = 8;
 
-// `enum _frameowner`, in `Include/internal/pycore_frame.h` (3.14: `pycore_interpframe_structs.h`).
+// `enum _frameowner`, in `Include/internal/pycore_frame.h` (from 3.14: `pycore_interpframe_structs.h`).
 /// From 3.11: the frame is on its thread's data stack.
 const FRAME_OWNED_BY_THREAD: u8 = 0;
 /// Entry frames have this owner or a higher one. It is `FRAME_OWNED_BY_CSTACK` in 3.12 and 3.13,
-/// and `FRAME_OWNED_BY_INTERPRETER` in 3.14.
+/// and `FRAME_OWNED_BY_INTERPRETER` from 3.14.
 const MIN_ENTRY_FRAME_OWNER: u8 = 3;
-/// In 3.14 `f_executable` is a tagged pointer (`Include/internal/pycore_stackref.h`).
+/// From 3.14 `f_executable` is a tagged pointer (`Include/internal/pycore_stackref.h`).
 const PY_TAG_BITS: u64 = 3;
 /// Before 3.11, `PyFrameObject.f_lasti` is an `int` (`Include/cpython/frameobject.h`).
 const F_LASTI_MASK: u64 = 0xffff_ffff;
@@ -47,7 +47,7 @@ const F_LASTI_MASK: u64 = 0xffff_ffff;
 const F_LOCALSPLUS_3_9: u64 = 360;
 const F_LOCALSPLUS_3_10: u64 = 352;
 
-// These hold from 3.9 to 3.14, in builds with the GIL.
+// These hold from 3.9 to 3.15, in builds with the GIL.
 /// `PyObject.ob_type` (`Include/object.h`).
 const OBJECT_OB_TYPE: u64 = 8;
 /// `PyVarObject.ob_size` (`Include/object.h`).
@@ -90,7 +90,7 @@ pub trait Memory {
 /// | `thread_*`, `c_frame_*` | `PyThreadState`, `_PyCFrame` | `cpython/pystate.h` |
 /// | `frame_*`, 3.9 and 3.10 | `PyFrameObject` | `cpython/frameobject.h` |
 /// | `frame_*`, 3.11 to 3.13 | `_PyInterpreterFrame` | `internal/pycore_frame.h` |
-/// | `frame_*`, 3.14 | `_PyInterpreterFrame` | `internal/pycore_interpframe_structs.h` |
+/// | `frame_*`, from 3.14 | `_PyInterpreterFrame` | `internal/pycore_interpframe_structs.h` |
 /// | `code_*` | `PyCodeObject` | `cpython/code.h` |
 /// | `*_text` | `PyASCIIObject`, `PyCompactUnicodeObject` | `cpython/unicodeobject.h` |
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -190,7 +190,7 @@ fn word(memory: &impl Memory, address: u64, faults: &mut i64) -> u64 {
 /// The start for [`walk`], for the thread whose `struct pthread` is at `thread`, if it has run Python.
 ///
 /// Its `PyThreadState` is the thread-specific value whose `thread_id` points back to the thread. The
-/// GIL's holder is no guide, because PyTorch releases the GIL.
+/// GIL's holder is no guide, because PyTorch releases the GIL. From 3.15, use [`crate::thread_list`].
 #[inline(always)]
 pub fn current_frame(
     memory: &impl Memory,
@@ -257,6 +257,16 @@ pub fn innermost_frame(memory: &impl Memory, layout: &Layout, current: u64) -> u
         11 | 12 => word(memory, current.wrapping_add(layout.c_frame_frame.into()), &mut 0),
         _ => current,
     }
+}
+
+/// Whether a thread is in any Python code. `current` is as for [`walk`].
+#[inline(always)]
+pub fn has_frames(memory: &impl Memory, layout: &Layout, current: u64) -> bool {
+    let frame = innermost_frame(memory, layout, current);
+    // From 3.15 each chain ends in `PyThreadState.base_frame`, which an idle thread has too.
+    frame != 0
+        && (layout.minor_version < 15
+            || word(memory, frame.wrapping_add(layout.frame_previous.into()), &mut 0) != 0)
 }
 
 /// The first argument of the function that runs in `frame`, or 0.

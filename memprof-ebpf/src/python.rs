@@ -7,6 +7,7 @@ use aya_ebpf::helpers::generated::bpf_get_current_task;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{HashMap, LruHashMap, PerCpuArray};
 use memprof_common::python::{self, Buffer, MAX_FRAMES, Memory as _};
+use memprof_common::thread_list::{self, LastSearch};
 use memprof_common::{
     Header, Interpreter, ModuleStack, PythonCode, PythonLineTable, TracedInterpreter,
 };
@@ -27,6 +28,10 @@ static SENT_STACKS: LruHashMap<u64, u8> = LruHashMap::with_max_entries(1 << 16, 
 /// The code objects already sent, by the interpreter's seed and the code's address.
 #[map]
 static SENT_CODE: LruHashMap<[u64; 2], u8> = LruHashMap::with_max_entries(1 << 15, 0);
+
+/// By a hash of the interpreter's seed and the thread.
+#[map]
+static THREAD_STATES: LruHashMap<u64, LastSearch> = LruHashMap::with_max_entries(1 << 13, 0);
 
 #[map]
 static WORKSPACE: PerCpuArray<Workspace> = PerCpuArray::with_max_entries(WORKSPACES_PER_CPU, 0);
@@ -57,14 +62,20 @@ pub fn invalidate_code(pid: u32, code: u64) {
 pub fn is_collecting(pid: u32) -> bool {
     let Some(traced) = INTERPRETERS.get_ptr_mut(pid) else { return false };
     // SAFETY: at worst the collector replaces it meanwhile, or another thread makes the same change.
-    let Interpreter { collecting_flag: [pointer, offset], main, layout, .. } =
-        unsafe { &mut (*traced).interpreter };
+    let interpreter = unsafe { &mut (*traced).interpreter };
+    let flag = main_interpreter(interpreter).wrapping_add(interpreter.collecting_flag[1]);
+    // `gc.collecting` is an `int`, which is 1 during a collection.
+    user::read::<u32>(flag) == Some(1)
+}
+
+#[inline(always)]
+fn main_interpreter(interpreter: &mut Interpreter) -> u64 {
+    let Interpreter { collecting_flag: [pointer, _], main, layout, .. } = interpreter;
     // Before 3.11 the main interpreter is on the heap, and may be re-created.
     if *main == 0 || layout.minor_version < 11 {
         *main = user::read(*pointer).unwrap_or(0);
     }
-    // `gc.collecting` is an `int`, which is 1 during a collection.
-    user::read::<u32>(main.wrapping_add(*offset)) == Some(1)
+    *main
 }
 
 /// The stack's id, or 0 if there is none.
@@ -76,7 +87,8 @@ pub fn stack(header: &Header) -> u64 {
     let Some(workspace) = claim_workspace() else { return 0 };
     // SAFETY: the claim makes it ours.
     let Workspace { record, buffer, .. } = unsafe { &mut *workspace };
-    let is_known = walk(traced, record, buffer)
+    let frame = current_frame(header, &mut traced.interpreter, buffer);
+    let is_known = walk(traced, frame, record, buffer)
         && (SENT_STACKS.get_ptr(record.stack.id).is_some() || send_stack(header, traced, record));
     let id = if is_known { record.stack.id } else { 0 };
     // SAFETY: it is a map's value.
@@ -105,9 +117,13 @@ fn claim_workspace() -> Option<*mut Workspace> {
 
 /// False if the thread is in no Python code.
 #[inline(never)]
-fn walk(traced: &TracedInterpreter, record: &mut ModuleStack, buffer: &mut Buffer) -> bool {
+fn walk(
+    traced: &TracedInterpreter,
+    frame: u64,
+    record: &mut ModuleStack,
+    buffer: &mut Buffer,
+) -> bool {
     let (interpreter, ModuleStack { stack, module }) = (&traced.interpreter, record);
-    let Some(frame) = current_frame(interpreter, buffer) else { return false };
     stack.epoch = interpreter.epoch;
     let seed = python::mix(interpreter.seed, stack.epoch);
     // The call's frame stays in memory, where the verifier does not follow each value that it can have.
@@ -138,13 +154,33 @@ fn walk(traced: &TracedInterpreter, record: &mut ModuleStack, buffer: &mut Buffe
     stack.frames.volatile_count() != 0
 }
 
+/// Where the walk starts, or 0.
+#[inline(never)]
+fn current_frame(header: &Header, interpreter: &mut Interpreter, buffer: &mut Buffer) -> u64 {
+    let Some(thread) = thread_pointer() else { return 0 };
+    if interpreter.layout.minor_version < thread_list::MIN_MINOR_VERSION {
+        return python::current_frame(&UserMemory, &interpreter.layout, thread, buffer)
+            .unwrap_or(0);
+    }
+    // A new thread often gets an old one's `struct pthread`, but not its id.
+    let key = python::mix(interpreter.seed, header.thread.into());
+    // SAFETY: a map's value outlives the program, and any bytes make a valid one.
+    let before = THREAD_STATES.get_ptr(key).map_or_else(LastSearch::default, |it| unsafe { *it });
+    let (main, mut last) = (main_interpreter(interpreter), before);
+    let frame =
+        thread_list::current_frame(&UserMemory, &interpreter.layout, main, thread, &mut last);
+    if last != before {
+        let _ = THREAD_STATES.insert(key, last, 0);
+    }
+    frame
+}
+
+/// The address of the calling thread's `struct pthread`.
 #[inline(always)]
-fn current_frame(interpreter: &Interpreter, buffer: &mut Buffer) -> Option<u64> {
+fn thread_pointer() -> Option<u64> {
     let offset = ring::SETTINGS.get(0)?.thread_pointer_offset;
     // SAFETY: the helper checks the address.
-    let thread =
-        unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.ok()?;
-    python::current_frame(&UserMemory, &interpreter.layout, thread, buffer)
+    unsafe { bpf_probe_read_kernel((bpf_get_current_task() + offset) as *const u64) }.ok()
 }
 
 #[inline(never)]

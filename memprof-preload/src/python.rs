@@ -34,6 +34,8 @@ pub struct Interpreter {
     /// `PyGILState_GetThisThreadState` and `PyGILState_Check`, which need no GIL.
     thread_state: extern "C" fn() -> u64,
     holds_gil: extern "C" fn() -> i32,
+    /// `Py_IsInitialized`, which needs none either.
+    is_initialized: extern "C" fn() -> i32,
 }
 
 #[inline(always)]
@@ -53,19 +55,24 @@ pub fn find() -> Option<Object> {
     };
     let ((layout, code_size), code_type) = (offsets::layout(minor)?, address("PyCode_Type")?);
     (word(&Trusted, code_type + offsets::TYPE_TP_BASICSIZE) == code_size).then_some(())?;
-    let holds_gil = object.address_of(b"PyGILState_Check")?;
+    let predicate = |name| {
+        // SAFETY: both functions that are asked for have this type.
+        Some(unsafe {
+            core::mem::transmute::<usize, extern "C" fn() -> i32>(object.address_of(name)?)
+        })
+    };
     INTERPRETER.set(Interpreter {
         layout,
         code_type,
         runtime: address("_PyRuntime")?,
         offsets: RuntimeOffsets::of(minor),
         ignore_environment: address("Py_IgnoreEnvironmentFlag").unwrap_or(0),
-        // SAFETY: these are the functions' types.
+        // SAFETY: this is the function's type.
         thread_state: unsafe {
             core::mem::transmute::<usize, extern "C" fn() -> u64>(thread_state)
         },
-        // SAFETY: likewise.
-        holds_gil: unsafe { core::mem::transmute::<usize, extern "C" fn() -> i32>(holds_gil) },
+        holds_gil: predicate(b"PyGILState_Check")?,
+        is_initialized: predicate(b"Py_IsInitialized")?,
     });
     Some(object)
 }
@@ -94,11 +101,12 @@ impl Interpreter {
     /// Whether this thread runs the interpreter, and no Python code.
     pub fn is_between_programs(&self) -> bool {
         let state = if self.is_finalizing() { 0 } else { (self.thread_state)() };
-        if state == 0 || (self.holds_gil)() == 0 {
+        // The interpreter's start-up also frees code outside any frame.
+        if state == 0 || (self.holds_gil)() == 0 || (self.is_initialized)() == 0 {
             return false;
         }
         let current = word(&Trusted, state + u64::from(self.layout.thread_frame));
-        python::innermost_frame(&Trusted, &self.layout, current) == 0
+        !python::has_frames(&Trusted, &self.layout, current)
     }
 }
 

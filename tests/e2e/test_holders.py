@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import CPU_TORCHES, JOBS, MIB, TORCH
+from support import CACHE, CPU_TORCHES, JOBS, MIB, TORCH
 from support.lab import wait_until
 
 CYCLE = "a reference cycle that awaits gc: Tree.trunk → Tree.branches[*]"
@@ -19,13 +19,19 @@ STATEMENTS = {
     "mask → lru_cache": "mask.cache_clear()",
     "positions → lru_cache[77]": "positions.cache_clear()",
     "bound.args": "bound.__setstate__((print, (), bound.keywords, None))",
+    "frozen['table']": "global frozen; del frozen",
     "objects[2]": "objects[2] = None",
     "<context> → variable": "variable.set(None)",
     "serve → held[0]": "held.clear()",
 }
-BUILDS = {"gpu": (TORCH, "cuda"), "gpu-jemalloc": (TORCH, "cuda"), "3.11": (TORCH, "cpu")} | {
-    version: ([python], "cpu") for version, python in CPU_TORCHES.items()
-}
+TORCH_3_15 = [TORCH[0], CACHE / "venvs/torch-3.15/bin/python"]
+BUILDS = {
+    "gpu": (TORCH, "cuda"),
+    "gpu-jemalloc": (TORCH, "cuda"),
+    "gpu-3.15": (TORCH_3_15, "cuda"),
+    "3.11": (TORCH, "cpu"),
+    "3.15": (TORCH_3_15, "cpu"),
+} | {version: ([python], "cpu") for version, python in CPU_TORCHES.items()}
 QUICK_BUILDS = ["gpu", "3.9", "3.12", "3.14"]
 
 
@@ -86,7 +92,7 @@ def test_each_kind_of_holder_is_named_and_deleting_it_frees_what_was_said(lab, b
 
 
 @pytest.mark.parametrize(
-    "build", ["3.11", *[pytest.param(it, marks=pytest.mark.full) for it in CPU_TORCHES]]
+    "build", ["3.11", *[pytest.param(it, marks=pytest.mark.full) for it in [*CPU_TORCHES, "3.15"]]]
 )
 def test_a_stale_pointer_in_uninitialized_memory_holds_nothing(lab, build):
     lab.call("cc", "-O2", "-shared", "-fPIC", "-o", "stale.so", JOBS / "stale_pointers.c")

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from support import CACHE, INTERPRETERS, JOBS, MIB, PYTHON, TESTS
+from support import CACHE, INTERPRETERS, JOBS, MIB, PYTHON, SIMULATOR, TESTS, TORCH
 from support.events import allocations, line_of, python_frames
 
 # Whatever pyenv has built here is tested too.
 PYENV = Path(os.environ.get("MEMPROF_TEST_PYENV", "/nonexistent"))
 ALL_INTERPRETERS = INTERPRETERS | {
     f"pyenv-{path.parent.parent.name}": path
-    for minor in range(9, 15)
+    for minor in range(9, 16)
     for path in PYENV.glob(f"versions/3.{minor}.*[0-9]/bin/python")
 }
 
@@ -65,7 +65,7 @@ def test_an_embedded_interpreter_of_any_name(lab, version, library):
     assert_stacks_are_pythons_own(lab, trace)
 
 
-@pytest.mark.parametrize("interpreter", ["3.9", "debian", "3.14"])
+@pytest.mark.parametrize("interpreter", ["3.9", "debian", "3.15"])
 def test_a_process_that_allocates_once_and_exits_gets_its_names(lab, interpreter):
     command = lab.python(ALLOCATE_ONCE, INTERPRETERS[interpreter])
     job = lab.start_paused(*command)
@@ -85,6 +85,79 @@ def test_a_process_that_allocates_once_and_exits_gets_its_names(lab, interpreter
         line_of(command[1], "# here"),
     )
     assert site["source"].endswith("# here") and site["stack"][0]["function"] == "cuMemAlloc_v2"
+
+
+def test_a_native_thread_has_the_frames_of_each_call_into_python(lab):
+    """Like autograd's threads, it gets a new thread state for each call, and has none between."""
+    thread = """
+        #include <pthread.h>
+        #include <stdint.h>
+        int cuMemAlloc_v2(uint64_t *, uint64_t);
+        static void *turns(void *callback) {
+            for (uint64_t turn = 1, pointer; turn <= 4; turn++) {
+                ((void (*)(int))callback)(turn);
+                cuMemAlloc_v2(&pointer, turn << 10);
+            }
+            return 0;
+        }
+        void run(void *callback) {
+            pthread_t thread;
+            pthread_create(&thread, 0, turns, callback);
+            pthread_join(thread, 0);
+        }
+        """
+    lab.script(thread, "thread.c")
+    link = [f"-L{SIMULATOR}", "-l:libcuda.so.1", "-pthread"]
+    lab.call("cc", "-shared", "-fPIC", "-o", "thread.so", "thread.c", *link)
+    source = """
+        import ctypes, threading
+        cuda, done = Cuda(), threading.Event()
+        def callback(turn):
+            cuda.use(0)
+            # Newer threads come first in the interpreter's list.
+            for _ in range(20):
+                threading.Thread(target=done.wait).start()
+            cuda.allocate(turn * MIB)
+        ctypes.CDLL("./thread.so").run(ctypes.CFUNCTYPE(None, ctypes.c_int)(callback))
+        done.set()
+        """
+    lab.run(*lab.python(source, INTERPRETERS["3.15"]))
+
+    seen = {a["size"]: "callback" in str(python_frames(a["stack"])) for a in allocations(lab)}
+    assert seen == {turn * unit: unit == MIB for turn in range(1, 5) for unit in [1 << 10, MIB]}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("flag", "ending", "code"), [("-u", "", 0), ("-I", "", 0), ("-u", "sys.exit(3)", 3)]
+)
+def test_python_3_15_has_its_lines_and_its_holders_at_the_end(lab, capture, flag, ending, code):
+    source = f"""\
+        import sys, torch
+        kept = []
+        def main():
+            local = torch.empty({MIB}, dtype=torch.uint8, device=0)
+            kept.append(torch.empty({2 * MIB}, dtype=torch.uint8, device=0))  # here
+            {ending}
+        main()
+        """
+    script = lab.script(source)
+    trace = lab.run(TORCH[0], CACHE / "venvs/torch-3.15/bin/python", flag, script, code=code)
+
+    site = trace.process()["sites"][0]
+    assert (site["function"], site["line"]) == ("main", line_of(script, "# here"))
+    holders = [it["path"] for it in trace.device()["held_by"]]
+    assert holders == ["kept[0]"] + ["<exception> → main → local"] * bool(ending)
+
+
+@pytest.mark.parametrize("interpreter", ["3.9", "3.15"])
+def test_the_start_of_an_isolated_interpreter_is_not_taken_for_its_end(lab, interpreter):
+    """The launcher preloads a GPU library, so the trace is open before Python starts."""
+    source = f"import sys; sys.path += {lab.env['PYTHONPATH'].split(':')}; import kit"
+    command = [INTERPRETERS[interpreter], "-IBc", f"{source}; kit.Cuda().allocate({MIB})"]
+    trace = lab.run(TORCH[0], *command, flags=["--capture", "ebpf"])
+
+    assert trace.device()["allocated_bytes"] == MIB
 
 
 def test_a_stack_too_deep_keeps_its_inner_frames_and_is_marked(lab):

@@ -4,6 +4,7 @@ It reports the path, the count, the dtype and the shape of each. Then it runs ea
 input, and reports how many bytes that has freed.
 """
 
+import builtins
 import collections
 import contextvars
 import ctypes
@@ -169,6 +170,8 @@ pair = collections.namedtuple("Pair", "left right")(None, at("pair[1]"))
 space = types.SimpleNamespace(item=at("space.item"))
 grouped = collections.defaultdict(list, train=[at("grouped['train'][0]")])
 by_tensor = collections.OrderedDict({at("by_tensor.keys()[*]"): None})
+if sys.version_info >= (3, 15):
+    frozen = builtins.frozendict(table=at("frozen['table']"))
 local = threading.local()
 local.scratch = at("local.scratch")
 variable = contextvars.ContextVar("variable")

@@ -38,7 +38,7 @@ impl Build {
             _ => return Some(Err("this Python is older than 3.9".into())),
         };
         let Some((layout, code_size)) = offsets::layout(minor) else {
-            return Some(Err(format!("this memprof knows Python 3.9 to 3.14, and not 3.{minor}")));
+            return Some(Err(format!("this memprof knows Python 3.9 to 3.15, and not 3.{minor}")));
         };
         let build = || {
             elf.word(code_type.wrapping_add(TYPE_TP_BASICSIZE))

@@ -4,7 +4,7 @@
 /// `sizeof(_Py_CODEUNIT)` (`Include/cpython/code.h`; under `Include/internal/` from 3.13).
 pub(super) const CODE_UNIT_BYTES: u64 = 2;
 
-// `_PyCodeLocationInfoKind` (`Include/cpython/code.h`, 3.11 to 3.14).
+// `_PyCodeLocationInfoKind` (`Include/cpython/code.h`, 3.11 to 3.15).
 const LOCATION_INFO_ONE_LINE0: u8 = 10;
 const LOCATION_INFO_ONE_LINE2: u8 = 12;
 const LOCATION_INFO_NO_COLUMNS: u8 = 13;

@@ -1,4 +1,4 @@
-//! CPython 3.9 to 3.14 from outside: which build a file is, and what a frame's numbers mean.
+//! CPython 3.9 to 3.15 from outside: which build a file is, and what a frame's numbers mean.
 //! The walk itself is in `memprof_common::python`, where both captures share it.
 
 mod build;

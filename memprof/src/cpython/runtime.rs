@@ -6,7 +6,7 @@ use super::Build;
 use crate::host::ProcessMemory;
 
 const MAX_THREADS: usize = 4096;
-/// `PyThreadState.next` (`Include/cpython/pystate.h`, 3.9 to 3.14).
+/// `PyThreadState.next` (`Include/cpython/pystate.h`, 3.9 to 3.15).
 const THREAD_STATE_NEXT: u64 = 8;
 
 #[derive(Clone, Copy, Debug)]

@@ -5,6 +5,7 @@
 use bytemuck::Zeroable as _;
 use memprof_common::offsets;
 use memprof_common::python::{self, Buffer, Code, Frames, MAX_FRAMES, Memory};
+use memprof_common::thread_list::{self, LastSearch};
 use proptest::prelude::*;
 
 use super::{Build, Function};
@@ -63,9 +64,9 @@ fn walk(memory: &FakeMemory, minor_version: u8, current: u64) -> (Vec<(u64, u64)
 }
 
 #[test]
-fn only_3_9_to_3_14_are_supported() {
+fn only_3_9_to_3_15_are_supported() {
     let supported = (0..=u8::MAX).filter(|&minor| offsets::layout(minor).is_some());
-    assert_eq!(Vec::from_iter(supported), [9, 10, 11, 12, 13, 14]);
+    assert_eq!(Vec::from_iter(supported), [9, 10, 11, 12, 13, 14, 15]);
 }
 
 #[test]
@@ -82,6 +83,66 @@ fn the_thread_state_is_the_key_value_that_points_back_to_the_thread() {
     memory.set(pthread, &[(0x508, state)]);
     memory.set(state, &[(72, 0xf00), (152, pthread)]);
     assert_eq!(current_frame(&memory), Some(0xf00));
+}
+
+/// A 3.15 interpreter at `BASE`, whose list has the states of the threads 3, 2 and 1.
+fn three_threads() -> (FakeMemory, [u64; 3]) {
+    let (mut memory, states) = (FakeMemory::new(), [0x3000, 0x4000, 0x5000].map(|it| BASE + it));
+    let [first, second, third] = states;
+    memory.set(BASE, &[(7328, 3), (7336, third), (7352, first)]);
+    memory.set(third, &[(8, second), (72, 0xf3), (80, 0xb3), (176, 3)]);
+    memory.set(second, &[(0, third), (8, first), (72, 0xf2), (80, 0xb2), (176, 2)]);
+    memory.set(first, &[(0, second), (72, 0xf1), (80, 0xb1), (176, 1)]);
+    (memory, states)
+}
+
+fn listed_frame(memory: &FakeMemory, thread: u64, last: &mut LastSearch) -> u64 {
+    thread_list::current_frame(memory, &build(15).layout, BASE, thread, last)
+}
+
+#[test]
+fn from_3_15_the_thread_state_is_in_the_interpreters_list() {
+    let (memory, _) = three_threads();
+    let frames = [1, 2, 3, 4].map(|it| listed_frame(&memory, it, &mut LastSearch::default()));
+    assert_eq!(frames, [0xf1, 0xf2, 0xf3, 0]);
+}
+
+#[test]
+fn a_freed_thread_state_gives_way_to_the_threads_next_one() {
+    let ((mut memory, [_, second, third]), mut last) = (three_threads(), LastSearch::default());
+    assert_eq!(listed_frame(&memory, 3, &mut last), 0xf3);
+    memory.set(third, &[(72, 0xb3)]);
+    assert_eq!(listed_frame(&memory, 3, &mut last), 0);
+
+    let next = BASE + 0x6000;
+    memory.set(next, &[(8, second), (72, 0xf4), (80, 0xb4), (176, 3)]);
+    memory.set(BASE, &[(7336, next)]);
+    assert_eq!(listed_frame(&memory, 3, &mut last), 0, "no search until a state is created");
+    memory.set(BASE, &[(7328, 4)]);
+    assert_eq!(listed_frame(&memory, 3, &mut last), 0xf4);
+}
+
+#[test]
+fn a_search_of_a_list_that_was_changing_is_made_again() {
+    let ((mut memory, [_, second, third]), mut last) = (three_threads(), LastSearch::default());
+    memory.set(third, &[(0, 0xdead), (8, 0)]);
+    assert_eq!(listed_frame(&memory, 2, &mut last), 0);
+    assert_eq!(listed_frame(&memory, 1, &mut LastSearch::default()), 0xf1);
+
+    memory.set(BASE, &[(7336, second)]);
+    memory.set(second, &[(0, 0)]);
+    assert_eq!(listed_frame(&memory, 2, &mut last), 0xf2);
+}
+
+#[test]
+fn from_3_15_a_thread_with_only_its_base_frame_runs_no_code() {
+    let (base_frame, frame) = (BASE, BASE + 0x1000);
+    let mut memory = FakeMemory::new();
+    memory.set(frame, &[(8, base_frame)]);
+    let has_frames = |minor| {
+        [0, base_frame, frame].map(|it| python::has_frames(&memory, &build(minor).layout, it))
+    };
+    assert_eq!((has_frames(14), has_frames(15)), ([false, true, true], [false, false, true]));
 }
 
 #[test]
@@ -200,7 +261,7 @@ proptest! {
     #![proptest_config(crate::seeded(60))]
 
     #[test]
-    fn memory_that_is_no_interpreter_gives_no_names(words in prop::collection::vec(prop_oneof![(1..64_u64).prop_map(|n| n * 8), any::<u64>()], 64), minor in 9..=14_u8) {
+    fn memory_that_is_no_interpreter_gives_no_names(words in prop::collection::vec(prop_oneof![(1..64_u64).prop_map(|n| n * 8), any::<u64>()], 64), minor in 9..=15_u8) {
         let build = build(minor);
         let (memory, mut stack, mut code) = (WrappingMemory(words), Frames::zeroed(), Code::zeroed());
         python::walk(&memory, &build.layout, 8, 0, &mut Buffer::zeroed(), &mut stack);

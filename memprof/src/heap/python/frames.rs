@@ -19,7 +19,7 @@ const STACK_TOP: u64 = 64;
 const OWNED_BY_FRAME_OBJECT: u8 = 2;
 /// `PyGenObject.gi_frame`, up to 3.10.
 const GENERATOR_FRAME_OBJECT: u64 = 16;
-/// In 3.14 a slot with both bits is an integer, and one with the low bit is borrowed
+/// From 3.14 a slot with both bits is an integer, and one with the low bit is borrowed
 /// (`Include/internal/pycore_stackref.h`).
 const TAG_BITS: u64 = 3;
 const TAG_BORROWED: u64 = 1;
@@ -100,7 +100,9 @@ impl Python<'_> {
         self.handled_references(generator + self.offsets.generator_handled, Label::Hidden, out);
         if self.version() < 11 {
             out.python(Label::Hidden, self.pages.word(generator, GENERATOR_FRAME_OBJECT));
-        } else if (self.pages.byte(generator, self.offsets.generator_state) as i8) < 0 {
+        } else if (self.pages.byte(generator, self.offsets.generator_state) as i8)
+            < self.offsets.generator_executing
+        {
             let frame = generator + self.offsets.generator_frame;
             self.frame_references(frame, out);
         }

@@ -35,6 +35,8 @@ pub struct Offsets {
     /// `PyGenObject.gi_iframe` and `.gi_frame_state`, from 3.11 (`cpython/genobject.h`).
     pub generator_frame: u64,
     pub generator_state: u64,
+    /// Not an offset: `FRAME_EXECUTING`. A lower state is that of a generator that waits.
+    pub generator_executing: i8,
     /// `PyGenObject.gi_exc_state`.
     pub generator_handled: u64,
     /// `PyFunctionObject.func_code`, `.func_globals` and `.func_defaults` (`cpython/funcobject.h`).
@@ -62,7 +64,7 @@ impl Offsets {
             frame_globals: 48, frame_locals_dict: 56,
             frame_function: 0,
             code_stack_size: 32, code_names: &[72, 88, 80],
-            generator_frame: 0, generator_state: 0, generator_handled: 64,
+            generator_frame: 0, generator_state: 0, generator_executing: 0, generator_handled: 64,
             function_code: 16, function_globals: 24, function_defaults: 32,
             exception_traceback: 32, cached_keys: 0, dict_values: 0, tuple_items: 24,
         };
@@ -98,13 +100,20 @@ impl Offsets {
             modules: 7688, gc_lists: [7432, 7456, 7480, 7504], tuple_items: 32,
             ..v13
         };
+        let v15 = Self {
+            modules: 7592, gc_lists: [7408, 7432, 7456, 7480],
+            thread_dict: 152, thread_exc_info: 144, thread_context: 232, thread_raised: &[136],
+            generator_executing: 4, cached_keys: 888,
+            ..v14
+        };
         match minor_version {
             ..=9 => v9,
             10 => v10,
             11 => v11,
             12 => v12,
             13 => v13,
-            _ => v14,
+            14 => v14,
+            _ => v15,
         }
     }
 }

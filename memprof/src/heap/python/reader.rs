@@ -52,7 +52,7 @@ impl<'a> Python<'a> {
 
     /// `None` unless there is a live object at `address`.
     pub fn type_of(&self, object: u64) -> Option<Rc<Type>> {
-        // A freed object begins with 0 or with a pointer. 3.14 has flags in the top two bytes.
+        // A freed object begins with 0 or with a pointer. From 3.14 the top two bytes are flags.
         let count = self.pages.word(object, 0) << 16 >> 16;
         if count == 0 || count > u32::MAX.into() {
             return None;

@@ -3,7 +3,7 @@
 use super::offsets::{OB_SIZE, OB_TYPE, Offsets};
 use crate::heap::pages::Pages;
 
-// `PyTypeObject` (`Include/cpython/object.h`, 3.9 to 3.14).
+// `PyTypeObject` (`Include/cpython/object.h`, 3.9 to 3.15).
 const TP_NAME: u64 = 24;
 const TP_BASICSIZE: u64 = 32;
 const TP_ITEMSIZE: u64 = 40;
@@ -201,6 +201,7 @@ fn shape_of(name: &str, is_static: bool) -> Option<Shape> {
         "code" => Shape::Code,
         "module" => Shape::Module,
         "set" | "frozenset" => Shape::Set,
+        "frozendict" => Shape::Dict,
         "function" => Shape::Function,
         "builtin_function_or_method" => Shape::BuiltinFunction,
         "cell" => Shape::Cell,
