@@ -26,6 +26,7 @@ TRAINING = """
 # The image's server ends with the job, so the job also waits at its end.
 PAUSE = """
     #include <unistd.h>
+    asm(".pushsection .before_debug; .fill 4 << 20; .popsection");
     [[gnu::constructor, gnu::destructor]] static void wait_for_test() {
       char line;
       if (write(1, "PAUSED\\n", 7) != 7 || read(0, &line, 1) < 0) _exit(1);
@@ -34,7 +35,8 @@ PAUSE = """
 # Distributions let any user open this device. The change is in the job's own mount namespace.
 WITH_FUSE = "mount -t tmpfs none dev && mknod -m 666 dev/fuse c 10 229 && "
 WITH_FUSE += 'mount --bind dev/fuse /dev/fuse && exec "$@"'
-AS_FUSE_USER = ["unshare", "--mount", "sh", "-c", WITH_FUSE, "sh", *AS_NOBODY]
+ALLOW_FUSE = ["unshare", "--mount", "sh", "-c", WITH_FUSE, "sh"]
+AS_FUSE_USER = [*ALLOW_FUSE, *AS_NOBODY]
 ISOLATE = ["unshare", "--user", "--map-root-user", "--mount"]
 MOUNT = """
     LD_PRELOAD= setpriv --pdeathsig KILL squashfuse -f {options} image.sqfs {at} &
@@ -68,10 +70,10 @@ def pack_image(lab):
     shutil.rmtree(lab.dir / "contents")
 
 
-def in_image(lab, admits="its namespace"):
+def in_image(lab, admits="its namespace", user=AS_NOBODY):
     """A prefix for an ordinary user who mounts the image, in namespaces of their own."""
     pack_image(lab)
-    return [*AS_FUSE_USER, *ISOLATE, "sh", "-c", MOUNTS[admits], "sh"]
+    return [*ALLOW_FUSE, *user, *ISOLATE, "sh", "-c", MOUNTS[admits], "sh"]
 
 
 def torch_from(lab, directory):
@@ -131,9 +133,14 @@ def test_a_program_in_an_image_gets_its_probes_symbols_and_source(lab, admits, d
     source = JOBS / "native_sites.cc"
     flags = ["-g", f"-fdebug-prefix-map={JOBS}={lab.dir}/image", lab.script(PAUSE, "pause.cc")]
     program = lab.compile(source.name, *flags)
+    # Read-ahead must not bring the debug information into the page cache.
+    lab.call("truncate", "--size=4M", "padding")
+    lab.call("objcopy", "--add-section", ".after_debug=padding", program)
     fill_image(lab, source, program, SIMULATOR / "libcuda.so.1")
     command = ["env", "LD_LIBRARY_PATH=image", "image/native_sites"]
-    job = lab.start_paused(*in_image(lab, admits), *command)
+    # The symbolizer would by default be `nobody`, who must be a stranger to the image.
+    user = ["setpriv", "--reuid=60001", "--regid=60001", "--clear-groups"]
+    job = lab.start_paused(*in_image(lab, admits, user), *command)
     env = {"MEMPROF_DISABLE": disabled}
     tracker = lab.track("--pid", job.pid, prefix=with_least_privilege(), env=env)
     job.resume()
@@ -219,7 +226,8 @@ def test_pytorch_in_an_image_is_read_by_root_and_by_its_user_or_the_cause_is_giv
 
 
 @pytest.mark.full
-def test_pytorch_under_apptainer_is_read_and_traced(lab):
+@pytest.mark.parametrize("flags", [[], ["--underlay"]], ids=["overlay", "FUSE alone"])
+def test_pytorch_under_apptainer_is_read_and_traced(lab, flags):
     files, command = torch_from(lab, "/opt")
     contents = fill_image(lab)
     for name in ["opt", "etc", "usr", "tmp", "dev", "proc", "sys"]:
@@ -233,7 +241,7 @@ def test_pytorch_under_apptainer_is_read_and_traced(lab):
     # Apptainer finds its files through its first mount namespace, which this shell keeps alive.
     apptainer = ["sh", "-c", '"$@"; exit', "sh", "apptainer", "exec", "--userns", "--no-home"]
     pack_image(lab)
-    command = [*apptainer, "--bind", binds, "image.sqfs", *command]
+    command = [*apptainer, *flags, "--bind", binds, "image.sqfs", *command]
     job, pid = start_training(lab, *AS_FUSE_USER, *command)
 
     assert_whole(dump(lab, pid, *with_least_privilege()))
