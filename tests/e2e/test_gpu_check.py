@@ -145,6 +145,15 @@ def test_without_root_the_checks_use_the_preloaded_library(lab):
 
 
 @pytest.mark.full
+def test_the_checks_run_in_gvisor(lab):
+    flags = ["--network=none", "--ignore-cgroups", "--root", lab.dir / "runsc"]
+    gvisor = ["runsc", *flags, "do", "--force-overlay=false", "--cwd", lab.dir]
+    finished = check(lab, "tensors", "dump", "cublas", prefix=gvisor)
+
+    assert outcomes(finished) == {"tensors": "passed", "dump": "passed", "cublas": "not run"}
+
+
+@pytest.mark.full
 def test_overhead_is_measured_and_a_job_that_dies_is_a_failure(lab):
     """The simulated GPU has no graphs, and the ratio of its steps is not judged here."""
     finished = check(lab, "overhead", "graphs", code=1)

@@ -29,6 +29,14 @@ impl PendingProcessInfo {
         &self.command
     }
 
+    /// Without eBPF no exec is reported, and forks would inherit the command from before it.
+    pub fn refresh_command(&mut self) {
+        let command = process::command(self.id.pid());
+        if !command.is_empty() {
+            self.command = command;
+        }
+    }
+
     pub fn set_parent(&mut self, parent: u32) {
         self.parent = Some(parent);
     }

@@ -144,6 +144,9 @@ impl Tracer {
             // Forks that opened no ring may lie between the two.
             stat.inspect(|stat| traced.info.set_parent(stat.parent));
         }
+        if !self.has_ebpf() && ring.forked_from().is_none() {
+            self.processes.entry(pid).and_modify(|traced| traced.info.refresh_command());
+        }
         ring.watch_exit(self.processes[&pid].id);
         let is_fork = ring.forked_from().is_some();
         self.rings.active.insert(pid, ring);
