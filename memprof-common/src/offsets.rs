@@ -13,8 +13,8 @@ pub const MINOR_VERSION_SHIFT: u32 = 16;
 pub const TYPE_TP_BASICSIZE: u64 = 32;
 /// `PyTypeObject.tp_dealloc`, in the same header and versions.
 pub const TYPE_TP_DEALLOC: u64 = 48;
-/// `struct pthread.tid` (glibc's `nptl/descr.h`, as of 2.36).
-pub const PTHREAD_TID: u64 = 0x2d0;
+/// `struct pthread.tid` (glibc's `nptl/descr.h`, as of 2.36). The header before it depends on the CPU.
+pub const PTHREAD_TID: u64 = if cfg!(target_arch = "aarch64") { 0xd0 } else { 0x2d0 };
 
 /// The layout of threads, frames, code and strings, and `PyCode_Type.tp_basicsize`. That size is
 /// `sizeof(PyCodeObject)` up to 3.10, and the offset of `PyCodeObject.co_code_adaptive` from 3.11.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use crate::binary::x86_64;
+use crate::binary::arch;
 use crate::heap::pages::Pages;
 use crate::heap::reference::Kind;
 
@@ -115,7 +115,7 @@ impl<'a> Classes<'a> {
             let function = self.pages.word(vtable, slot * 8);
             let words = self.pages.words(function & !7, MAX_DESTRUCTOR_WORDS);
             let code = &bytemuck::cast_slice(&words)[function as usize % 8..];
-            x86_64::deleted_size(code).filter(|size| (8..=MAX_OBJECT_BYTES).contains(size))
+            arch::deleted_size(code).filter(|size| (8..=MAX_OBJECT_BYTES).contains(size))
         })
     }
 }
