@@ -241,7 +241,7 @@ impl TracedProcess {
         match library {
             Library::Python if interpreter.is_none() && library_at(path).is_some() => {
                 vec![note(format!(
-                    "No Python stacks from {path}: this memprof knows Python 3.9 to 3.14, with the GIL."
+                    "No Python stacks from {path}: this memprof knows Python 3.9 to 3.15, with the GIL."
                 ))]
             }
             _ if library.is_gpu_api() => {
