@@ -29,8 +29,6 @@ mod wait;
 
 use core::ffi::{CStr, c_char};
 
-use self::arch as x86_64;
-
 /// The C runtime's start file calls this, if it exists, as each library begins to initialize. By
 /// then all that a `dlopen` loads is relocated, and none of this library's constructors has run.
 /// A wrapper around `dlopen` would come too late for those, and change whose `RUNPATH` applies.

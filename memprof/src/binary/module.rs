@@ -147,6 +147,6 @@ impl Module {
 
     fn function_at(&self, address: u64) -> Option<String> {
         let name = Elf::read(&self.file).ok()?.function_at(address)?;
-        Some(name)
+        cpp_demangle::Symbol::new(&name).ok().and_then(|it| it.demangle().ok()).or(Some(name))
     }
 }
