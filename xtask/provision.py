@@ -29,6 +29,9 @@ CPU_TORCH_VERSIONS = {
     "3.13": "2.8.0",
     "3.14": "2.10.0",
 }
+# conda-forge has no PyTorch for this CPython, and PyPI only the CUDA build.
+NEWEST_PYTHON = "3.15"
+NEWEST_PYTHON_PACKAGES = ["numpy>=2,<3", "filelock", "sympy", "typing-extensions"]
 JAX_PLUGIN_VERSIONS = ["0.4.35", "0.12.1"]
 CUDA_DRIVER = "cuda-compat-impl=595.45.04"
 OLDEST_GLIBC = "2.28"
@@ -105,6 +108,22 @@ def from_wheel(
                         (directory / Path(name).name).write_bytes(wheel.read(name))
 
     provide(directory, f"{package} {patterns}", make)
+
+
+def torch_for_newest_python(cache: Path) -> None:
+    """The `torch` environment's PyTorch, whose gigabytes of CUDA libraries it shares."""
+    (torch,) = re.findall(r"^torch==.*", (REQUIREMENTS / "torch.txt").read_text(), re.MULTILINE)
+    (cuda,) = cache.resolve().glob("venvs/torch/lib/*/site-packages/nvidia")
+
+    def make(directory: Path) -> None:
+        run(cache / "pythons" / NEWEST_PYTHON / "bin/python", "-m", "venv", directory)
+        pip = [directory / "bin/python", "-m", "pip", "install", "-q", "--no-cache-dir"]
+        run(*pip, "--only-binary", ":all:", *NEWEST_PYTHON_PACKAGES)
+        run(*pip, "--no-deps", torch)
+        (directory / f"lib/python{NEWEST_PYTHON}/site-packages/nvidia").symlink_to(cuda)
+
+    recipe = f"{torch} {NEWEST_PYTHON_PACKAGES} {cuda}"
+    provide(cache / "venvs" / f"torch-{NEWEST_PYTHON}", recipe, make)
 
 
 def without_dependencies(directory: Path, packages: list[str]) -> None:
@@ -227,6 +246,7 @@ def for_tests(cache: Path, full: bool) -> None:
     if full:
         conda(cache / "apptainer", "apptainer=1.4.5")
         venv(cache, "kubernetes")
+        torch_for_newest_python(cache)
         aarch64_machine(cache)
         debian_kernel(cache / "kernels/5.10", "5.10", suite="bullseye")
 

@@ -30,7 +30,7 @@ TENSORFLOW_PYTHON = CACHE / "venvs/tensorflow/bin/python"
 TORCH = [TORCH_SIMULATOR / "gpusim", TORCH_PYTHON]
 INTERPRETERS = {"debian": PYTHON} | {
     version: CACHE / f"pythons/{version}/bin/python"
-    for version in ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14"]
+    for version in ["3.9", "3.10", "3.11", "3.12", "3.13", "3.14", "3.15"]
 }
 # Each CPython with a PyTorch of its time, built for the CPU. `TORCH` has the current one on 3.11.
 CPU_TORCHES = {
