@@ -25,7 +25,7 @@ SOURCE = """
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kernel", ["linux"])
+@pytest.mark.parametrize("kernel", ["linux", "gvisor"])
 def test_it_has_its_tensors_and_its_parents_command(lab, kernel):
     flags = ["--network=none", "--ignore-cgroups", "--root", lab.dir / "runsc"]
     gvisor = ["runsc", *flags, "do", "--force-overlay=false", "--cwd", lab.dir]

@@ -33,7 +33,8 @@ impl Listener {
         [self.socket.as_fd(), self.identity.as_fd()]
     }
 
-    /// The files that have come, each with its sender's PID in the collector's namespace.
+    /// The files that have come, each with its sender's PID in the collector's namespace. That is
+    /// 0 if it has none there, which in gVisor is so once it has exited.
     pub fn receive(&self) -> Vec<(u32, File)> {
         self.identity.incoming().take(MAX_MESSAGES_PER_ROUND).map_while(Result::ok).for_each(drop);
         let messages = std::iter::from_fn(|| self.receive_one().ok());
@@ -56,6 +57,6 @@ impl Listener {
                 _ => {}
             }
         }
-        Ok(pid.zip(file).filter(|&(pid, _)| pid != 0 && u64::from_ne_bytes(token) == self.token))
+        Ok(pid.zip(file).filter(|_| u64::from_ne_bytes(token) == self.token))
     }
 }

@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::listener::Listener;
 use super::memory::{Controls, SharedMemory};
 use super::ring::SharedRing;
 use crate::capture::collector::process_event::{ProcessChange, ProcessEvent};
+use crate::host::process;
 
 #[derive(Default)]
 pub struct SharedRings {
@@ -31,6 +33,8 @@ impl SharedRings {
         for (pid, file) in self.listener.iter().flat_map(Listener::receive) {
             match SharedMemory::map(&file).map(Arc::new) {
                 Ok(memory) => {
+                    let known = Some(pid).filter(|&pid| pid != 0);
+                    let Some(pid) = known.or_else(|| exited_fork(&memory)) else { continue };
                     self.controls.add(&memory);
                     self.arrived.push((SharedRing::new(pid, memory), false));
                 }
@@ -75,4 +79,11 @@ impl SharedRings {
     pub fn release(&mut self) {
         self.active.values_mut().for_each(SharedRing::release);
     }
+}
+
+/// The PID that a fork gives for itself, unless that is a running process's.
+fn exited_fork(memory: &SharedMemory) -> Option<u32> {
+    let control = memory.ring.control();
+    let (pid, parent) = (control.pid.load(Relaxed), control.forked_from.load(Relaxed));
+    (pid != 0 && parent != 0 && process::stat(pid).is_none()).then_some(pid)
 }
