@@ -58,7 +58,10 @@ def same_blocks(result, process):
 
 
 def holders_of(process):
-    require(process.gpu["held_by"], f"there are no holders: {process['heap_error']}")
+    walk, reason = process.gpu["heap"], process["heap_error"] or "no walk found any"
+    if walk and walk["is_cut"]:
+        reason = f"the walk stopped at its limit, after {walk['objects']} objects"
+    require(process.gpu["held_by"], f"there are no holders: {reason}")
     return process.gpu["held_by"]
 
 
