@@ -52,7 +52,7 @@ fn build_startup_objects(into: &Path) -> Result<()> {
             .env("RUSTC_BOOTSTRAP", "1")
             .args(["--target", WINDOWS, "--emit=obj", "--cap-lints=allow", "--out-dir"])
             .arg(into)
-            .arg(std_source()?.join(format!("rtstartup/{name}.rs")))
+            .arg(workspace::std_source()?.join(format!("rtstartup/{name}.rs")))
             .run()?;
     }
     Ok(())
@@ -66,21 +66,9 @@ fn cargo(subcommand: &str, target: &str) -> Result<Command> {
     cargo.args(["--target", target, "--target-dir"]).arg(directory().join("build"));
     cargo
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", std_source()?)
+        .env("__CARGO_TESTS_ONLY_SRC_ROOT", workspace::std_source()?)
         .env("CARGO_ENCODED_RUSTFLAGS", "-Dwarnings")
         .env("CARGO_PROFILE_DEV_DEBUG", "false")
         .env("CARGO_INCREMENTAL", "0");
     Ok(cargo)
-}
-
-/// The standard library's source: the toolchain's own, or else conda-forge's of the same version.
-fn std_source() -> Result<PathBuf> {
-    const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let own = Path::new(&Command::new("rustc").args(["--print", "sysroot"]).read()?).join(LIBRARY);
-    if own.is_dir() {
-        return Ok(own);
-    }
-    let version = Command::new("rustc").arg("--version").read()?;
-    workspace::provision()?.arg("--rust-src").args(version.split(' ').nth(1)).run()?;
-    Ok(workspace::cache()?.join("rust-src").join(LIBRARY))
 }
