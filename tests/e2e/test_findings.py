@@ -95,7 +95,9 @@ def test_a_fault_gets_its_kind_cause_and_line(lab, name):
 
 
 @pytest.mark.usefixtures("slow_capture")
-@pytest.mark.parametrize("name", [*FAULTS, *NOT_FAULTS])
+@pytest.mark.parametrize(
+    "name", [*(pytest.param(it, marks=pytest.mark.full) for it in FAULTS), *NOT_FAULTS]
+)
 def test_a_healthy_job_raises_no_warning(lab, name):
     trace = run_case(lab, name, "repaired")
 

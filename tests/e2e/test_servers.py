@@ -88,6 +88,7 @@ def test_a_pool_that_woke_counts_once_and_its_sleep_is_remembered(lab):
     assert (device["unmapped_bytes"], device["last_sleep"]["unmapped_bytes"]) == (0, 4 * GIB)
     assert parts(device["last_sleep"]["breakdown"]) == (64 * MIB, 40 * MIB, 32 * MIB, CONTEXT)
     assert trace.summary["findings"] == trace.summary["recordings"][0]["alerts"] == []
+    assert "puts its pools to sleep" in lab.memprof("whatif", lab.recording, code=1).stderr
 
 
 @pytest.mark.full

@@ -9,7 +9,9 @@ pub(super) fn node_notes(ledger: &Ledger) -> Vec<String> {
     for (index, gpu) in (0..=GpuIndex::MAX).zip(node) {
         let name = DeviceName::Gpu(index);
         if ledger.has_unified_memory(index) {
-            notes.push(format!("{name} shares the host's memory, so its totals are the host's."));
+            notes.push(format!(
+                "{name} shares the host's memory, so its totals include all else on the host."
+            ));
         }
         let instances = gpu.mig_instances(node).map(|it| DeviceName::Gpu(it).to_string());
         let instances = instances.collect::<Vec<_>>().join(", ");

@@ -75,6 +75,10 @@ impl DeviceView<'_> {
         self.process.sleep(Device::Gpu(self.ordinal?))
     }
 
+    pub fn has_slept(&self) -> bool {
+        self.sleep().is_some_and(|sleep| sleep.last.is_some()) || self.unmapped().reserved > 0
+    }
+
     /// The pool's allocated and reserved bytes, less those that were traced being unmapped.
     pub fn mapped_totals(&self) -> (Option<u64>, Option<u64>) {
         let pool = &self.account.pool;

@@ -38,7 +38,10 @@ fn dump_with(summary: &Summary, report: &Report) -> impl Display {
             write_heaps(out, process, heaps, lists_tensors)?;
             process.devices.iter().try_for_each(|device| write_blocks(out, device))?;
             write_threads(out, &process.threads)?;
-            process.notes.iter().try_for_each(|note| writeln!(out, "\n  {}", plain(note)))?;
+            process
+                .notes
+                .iter()
+                .try_for_each(|note| write!(out, "\n{}", format::hanging("  ", note)))?;
         }
         for recording in &summary.recordings {
             write_gpu_breakdowns(out, recording, &processes, report)?;

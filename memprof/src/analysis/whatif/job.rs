@@ -34,8 +34,12 @@ impl Card {
 }
 
 impl<'a> Job<'a> {
-    /// Every process and device that has tensor events.
+    /// Every process and device that can be replayed.
     pub fn all(ledger: &'a Ledger, play: &'a Play<'a>) -> impl Iterator<Item = Self> {
+        Self::with_tensors(ledger, play).filter(|job| !job.view.has_slept())
+    }
+
+    fn with_tensors(ledger: &'a Ledger, play: &'a Play<'a>) -> impl Iterator<Item = Self> {
         let views = ledger.processes().iter().flat_map(|process| device_views(ledger, process));
         views
             .map(move |view| Self { view, play })
@@ -50,6 +54,12 @@ impl<'a> Job<'a> {
         jobs.sort_by_key(|job| std::cmp::Reverse((job.has_oom(), job.peak())));
         if !jobs.is_empty() {
             return Ok(jobs);
+        }
+        if Self::with_tensors(ledger, play).any(|job| job.view.has_slept()) {
+            bail!(
+                "the job puts its pools to sleep, which the replay does not model. `memprof \
+                 analyze` gives its peak of used memory, and what stays during sleep"
+            );
         }
         let cause = match ledger.level() {
             _ if ledger.is_imported() => "it was made by another tool".into(),

@@ -22,7 +22,7 @@ pub enum Urgency {
     Routine,
     /// A process may have started on any GPU.
     Searching,
-    /// A caller waits for the sample, so the driver gets no pause.
+    /// A caller waits for the sample, so every GPU is listed at once.
     Awaited,
 }
 
@@ -87,7 +87,8 @@ impl GpuPoller {
             self.used.insert(gpu, (used, now));
             let is_unchanged = used.is_some() && last.is_some_and(|(before, _)| before == used);
             let is_stale = self.listed.get(&gpu).is_none_or(|&at| now - at >= OTHER_LIST_INTERVAL);
-            if has_list && (is_watched || !is_unchanged || is_stale) {
+            if has_list && (is_watched || !is_unchanged || is_stale || urgency == Urgency::Awaited)
+            {
                 let list = driver.usage_by_pid(gpu);
                 match &list {
                     Ok(list) => self.usage.insert(gpu, list.clone()),
