@@ -10,6 +10,7 @@ import pytest
 
 from support import MEMPROF, MIB, TESTS
 from support.agent import Agent
+from support.deploy import daemon_pod, start_prometheus, with_least_privilege
 from support.lab import children, pick, wait_until
 
 CONTAINER, POD = "c0ffee" + "0" * 58, "12345678-90ab-cdef-1234-567890abcdef"
@@ -73,6 +74,7 @@ def test_a_job_in_its_own_namespaces_is_traced_and_labelled(lab, pod_cgroup):
 
     labels = wait_until(lambda: agent.series("process_used_bytes", pid=pid)[0], "its series")
     expected = {"container": CONTAINER, "container_pid": "1", "pod": "trainer-0", "rank": "3"}
+    expected |= {"workload_container_id": CONTAINER, "workload_pod": "trainer-0"}
     assert pick(labels, expected) == expected and labels["job_id"] == "run7"
     assert tracker.finish(signal.SIGINT) == 0
     assert "pod trainer-0, container c0ffee000000, inner PID 1" in tracker.output
@@ -80,6 +82,32 @@ def test_a_job_in_its_own_namespaces_is_traced_and_labelled(lab, pod_cgroup):
     assert (site["live_bytes"], Path(site["file"]).name) == (5 * MIB, "kit.py")
     stored = lab.recording.read_bytes()
     assert b"run7" in stored and b"secret" not in stored
+
+
+@pytest.mark.full
+def test_a_pods_names_come_from_the_kubelet_and_survive_a_kubernetes_scraper(lab, pod_cgroup):
+    enter = ["sh", "-c", f'echo $$ > {pod_cgroup}/cgroup.procs && exec "$@"', "sh"]
+    job = lab.start_paused(*enter, *lab.python(HOLD), env={"HOSTNAME": "node-7"})
+    links = "/var/log/containers"
+    assert links in [it["mountPath"] for it in daemon_pod()["containers"][0]["volumeMounts"]]
+    kubelet = f"mount -t tmpfs none /var/log && mkdir {links} && "
+    kubelet += f'ln -s /gone {links}/trainer-0_team-a_main-{CONTAINER}.log && exec "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", kubelet, "sh", *with_least_privilege()]
+    agent = Agent(lab, "--interval", 0.1, prefix=prefix)
+    of_agent = {"namespace": "monitoring", "pod": "memprof-agent-x", "container": "agent"}
+    query = start_prometheus(lab, agent, of_agent)
+
+    selector = f'memprof_process_used_bytes{{pid="{job.pid}",device="gpu:0"}}'
+    (series,) = wait_until(lambda: query(selector), "its series")
+    expected = of_agent | {
+        "workload_namespace": "team-a",
+        "workload_pod": "trainer-0",
+        "workload_container": "main",
+        "workload_container_id": CONTAINER,
+        "exported_pod": "trainer-0",
+        "exported_container": CONTAINER,
+    }
+    assert pick(series["metric"], expected) == expected
 
 
 def test_track_takes_a_job_or_a_user(lab):

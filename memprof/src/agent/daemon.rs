@@ -84,7 +84,8 @@ pub fn run(config: AgentConfig) -> Result<()> {
         why_no_gpus: session.why_no_gpus(),
         recording: RollingRecording::new(&directory, config.retention),
         investigator: config.investigation.map(|it| Investigator::new(&directory, it, probes.sudo)),
-        metrics: Metrics::new(config.max_processes),
+        metrics: Metrics::new(config.max_processes)
+            .with_container_names(crate::host::container_name),
         publisher: http::serve(listener, interval)?,
         ooms: OomHistory::default(),
         seen_walks: BTreeMap::new(),

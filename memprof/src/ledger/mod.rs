@@ -25,6 +25,7 @@ mod library_loops;
 mod loops;
 mod memory;
 mod memory_checkpoint;
+mod memory_sleep;
 mod node_context;
 mod notes;
 mod oom_events;

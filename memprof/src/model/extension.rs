@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::device::{Device, Gpu};
 use super::fact::Fact;
 use super::heap::{HeapWalk, WalkFailure};
+use super::pool::ReadFailure;
 use super::resumed::ResumedProcess;
 use super::stack::{FrameId, StackId};
 
@@ -62,54 +63,6 @@ pub enum Extension {
     EmptyCache,
     /// The node's GPUs, after a driver has started late. Those already listed keep their indices.
     Gpus(Vec<Gpu>),
-}
-
-/// Why a process's allocator could not be read, where [`super::PoolReadError`] has no variant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum ReadFailure {
-    Exited,
-    MemoryUnreadable,
-    LibraryUnreadable,
-    SymbolsMissing,
-    Searching,
-    TimedOut,
-    LibraryRefused,
-    LibraryReplaced,
-    Sandboxed,
-}
-
-impl ReadFailure {
-    pub fn reason(self) -> &'static str {
-        match self {
-            Self::Exited => "the process ended before its allocator was read",
-            Self::MemoryUnreadable => {
-                "the process's memory could not be opened; --verbose says why"
-            }
-            Self::LibraryUnreadable => {
-                "a library of the job could not be opened or parsed; --verbose says why"
-            }
-            Self::LibraryRefused => {
-                "the job's libraries are on a file system that admits only the job, such as a FUSE image; \
-                 run memprof as the job's user, or as root with CAP_SETUID and CAP_SETGID"
-            }
-            Self::LibraryReplaced => {
-                "a library was deleted or replaced after the job loaded it; run memprof as root, \
-                 which can still open it"
-            }
-            Self::Sandboxed => {
-                "the process is a gVisor sandbox, which hides its jobs; run memprof inside it"
-            }
-            Self::SymbolsMissing => {
-                "the framework's library lacks the allocator's symbols; it may be stripped"
-            }
-            Self::Searching => "the search for the allocator in the process's heap did not finish",
-            Self::TimedOut => {
-                "reading the process timed out; check for a file system that hangs, such as NFS"
-            }
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

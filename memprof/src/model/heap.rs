@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::device::Device;
-use super::pool::PoolReadError;
+use super::pool::{PoolReadError, ReadFailure};
 use super::units::{Nanos, total};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +54,7 @@ pub enum WalkFailure {
     UnknownLayout,
     TimedOut,
     /// The interpreter's file could not be read.
-    Unreadable(super::ReadFailure),
+    Unreadable(ReadFailure),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -297,7 +297,7 @@ impl WalkFailure {
         match self {
             Self::NoPermission => PoolReadError::NoPermission.reason(),
             Self::Exited => "the process ended before its heap was read",
-            Self::NoPython => "the process has no CPython 3.9 to 3.14 with the GIL",
+            Self::NoPython => "the process has no CPython 3.9 to 3.15 with the GIL",
             Self::NoTorch => "the process has not imported PyTorch",
             Self::UnknownLayout => {
                 "this build of Python or PyTorch lays out its objects in a new way"

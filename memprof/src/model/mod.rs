@@ -28,7 +28,7 @@ pub use event::{
     DriverChange, Event, EventKind, Mark, MemoryKind, OUT_OF_MEMORY, PoolTotals, Sample,
 };
 pub(crate) use extension::torch_release;
-pub use extension::{ExitStatus, Extension, ReadFailure};
+pub use extension::{ExitStatus, Extension};
 pub use fact::{Ending, Fact, FunctionId, Level, Library, LossReason, Region, SessionInfo};
 pub use gap::Gap;
 pub(crate) use gap::{UNTRACED_ALLOCATIONS, WITHOUT_EBPF};
@@ -42,7 +42,8 @@ pub use node::{CounterSource, GpuMemory, HostInfo, HostMemory, NodeReadings};
 pub(crate) use numbering::{DEVICE_ORDER, FASTEST_FIRST};
 pub use numbering::{VISIBILITY_VARIABLES, Visibility};
 pub use pool::{
-    Block, BlockState, BlockTable, Counts, PeakStat, Polled, PoolReadError, Segment, TableReason,
+    Block, BlockState, BlockTable, Counts, PeakStat, Polled, PoolReadError, ReadFailure, Segment,
+    TableReason,
 };
 pub use process::{ProcessId, title};
 pub use request::{Request, RequestReader};

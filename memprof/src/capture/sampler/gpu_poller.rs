@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use super::usage::UsageByGpu;
+use super::usage::{Lists, UsageByGpu};
 use crate::host::{Gpus, UsageByPid};
 use crate::model::{GpuIndex, GpuMemory};
 
@@ -52,9 +52,6 @@ pub struct GpuPoller {
     last_cost: Duration,
     paused_until: Option<Instant>,
 }
-
-/// The lists that one round read, or why the driver gave none.
-pub type Lists = BTreeMap<GpuIndex, Result<UsageByPid, String>>;
 
 impl GpuPoller {
     pub fn used(&self) -> impl Iterator<Item = (GpuIndex, Option<u64>)> {

@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::gpu_poller::Lists;
-use crate::host::{Gpus, UsageByPid};
+use crate::host::{Gpus, UsageByPid, confinement};
 use crate::model::{Event, Fact, GpuIndex, HostMemory, ProcessId, Sample};
-
-const PID_NAMESPACE_NOTE: &str = "memprof has a PID namespace of its own, so it sees only the processes in that, and a driver \
-     before 565 may give their memory under other PIDs. For the whole node, run it in the host's (--pid=host, hostPID).";
 
 /// Usage by PID, for each GPU whose driver lists its processes.
 pub type UsageByGpu = BTreeMap<GpuIndex, UsageByPid>;
+/// The lists that one round read, or why the driver gave none.
+pub type Lists = BTreeMap<GpuIndex, Result<UsageByPid, String>>;
 
 /// The total memory in use on each GPU and on the host.
 pub fn read_node(gpus: &Gpus) -> Vec<Sample> {
@@ -39,9 +37,7 @@ pub fn read_usage(gpus: &mut Gpus, notes: &mut Vec<Event>) -> UsageByGpu {
 pub fn keep_answers(gpus: &Gpus, lists: Lists, notes: &mut Vec<Event>) -> UsageByGpu {
     let mut usage = UsageByGpu::new();
     let mut note = |text: String| notes.push(Event::fact(0, ProcessId::NODE, Fact::Note { text }));
-    if !gpus.list.is_empty() && !crate::host::process::is_in_root_pid_namespace() {
-        note(PID_NAMESPACE_NOTE.into());
-    }
+    confinement::notes(!gpus.list.is_empty()).into_iter().for_each(|text| note(text.into()));
     if let Some(reason) = gpus.nvml_failure() {
         note(format!("Used bytes on NVIDIA's GPUs are unknown until NVML starts: {reason}."));
     }

@@ -94,7 +94,11 @@ fn at_most(max: usize, mut lines: Vec<String>) -> Vec<String> {
 
 /// A path that can be pasted into a shell.
 fn quoted(path: &str) -> String {
-    let is_safe = |c: char| c.is_alphanumeric() || "/._-+:,=@%".contains(c);
-    let path = plain(path);
-    if path.chars().all(is_safe) { path } else { format!("'{}'", path.replace('\'', r"'\''")) }
+    let safe = if cfg!(windows) { r"\/._-+:" } else { "/._-+:,=@%" };
+    match plain(path) {
+        path if path.chars().all(|c| c.is_alphanumeric() || safe.contains(c)) => path,
+        // cmd.exe knows only double quotes, which no name on Windows can hold.
+        path if cfg!(windows) => format!("\"{path}\""),
+        path => format!("'{}'", path.replace('\'', r"'\''")),
+    }
 }

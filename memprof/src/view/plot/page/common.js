@@ -42,6 +42,6 @@ function labelOf(track) {
   const recording = DATA.recordings[track.recording];
   if (DATA.recordings.length === 1) return track.label;
   const hosts = new Set(DATA.recordings.map((each) => each.hostname));
-  const where = hosts.size > 1 ? recording.hostname : recording.summary.path.split("/").pop();
+  const where = hosts.size > 1 ? recording.hostname : recording.summary.path.split(/[\\/]/).pop();
   return DATA.overlay ? track.label : `${track.label}, ${where}`;
 }

@@ -43,7 +43,7 @@ function header() {
     DATA.lostEvents ? `${DATA.lostEvents.toLocaleString("en")} lost` : "none lost",
     first.started_at?.slice(0, 19).replace("T", " ").concat(" UTC"),
   ];
-  const title = DATA.recordings.length > 1 ? `${DATA.recordings.length} recordings` : (first.path?.split("/").pop() ?? "live");
+  const title = DATA.recordings.length > 1 ? `${DATA.recordings.length} recordings` : (first.path?.split(/[\\/]/).pop() ?? "live");
   document.title = `memprof: ${title}`;
   return el("header", {}, el("h1", {}, document.title), el("div", { className: "muted" }, parts.filter((part) => part).join(" · ")));
 }
