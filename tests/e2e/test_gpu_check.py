@@ -186,6 +186,16 @@ def test_the_checks_go_on_after_memprof_hangs(lab, checked):
     assert outcomes(finished) == {"tensors": "FAILED", "dump": "passed"}
 
 
+@pytest.mark.full
+def test_a_run_that_the_time_limit_cuts_short_is_no_success(lab, checked):
+    hanging = lab.script("#!/bin/sh\nexec sleep 100", "hanging")
+    hanging.chmod(0o755)
+    flags = ["--recheck", checked[1], "--memprof", hanging, "--time-limit", 25]
+    finished = lab.call(PYTHON, GPU_CHECK, *flags, "dump", "tensors", env=NO_GPU, code=1)
+
+    assert outcomes(finished) == {"dump": "passed", "tensors": "not run"}
+
+
 def test_past_the_time_limit_nothing_passes(lab):
     finished = check(lab, "--time-limit", 0, "tensors", code=1)
 

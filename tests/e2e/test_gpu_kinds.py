@@ -48,6 +48,27 @@ def test_a_job_that_fills_its_mig_instance_is_judged_by_that_alone(lab):
     assert info["notes"][-1] == "gpu:0 is in MIG mode. Its instances are gpu:1, gpu:2."
 
 
+@pytest.mark.full
+def test_the_agent_follows_mig_instances_that_come_and_go(lab):
+    switch = lab.env["GPUSIM_NVML_NO_INSTANCES_FILE"] = lab.script("", "unpartitioned")
+    lab.env["GPUSIM_MIG"] = 1
+    job = lab.start_paused(*lab.python("Cuda().allocate(MIB)\npause()"))
+    agent = Agent(lab, "--interval", "0.1", "--level", "counters")
+
+    def used():
+        return agent.value("process_used_bytes", pid=job.pid, device="gpu:1")
+
+    assert used() is None
+    switch.unlink()
+    wait_until(lambda: used() == CONTEXT + MIB, "a reading of the new instance")
+    switch.touch()
+    wait_until(lambda: used() is None, "the end of the readings")
+    assert agent.process.finish(signal.SIGTERM) == 0
+    (recorded,) = lab.analyze(agent.recordings()[-1]).summary["recordings"]
+    assert [device["uuid"][:4] for device in recorded["devices"][:2]] == ["GPU-", "MIG-"]
+    assert "gpu:1: this MIG instance no longer exists." in recorded["notes"]
+
+
 def test_unified_memory_is_judged_against_the_hosts_and_warns_before_it_runs_out(lab):
     # The host has 16,000 MiB, of which others use 9,000. It loses what the job allocates.
     write_meminfo = """

@@ -1,5 +1,6 @@
 """What inference servers do: pools that sleep, private pools, and compiled code."""
 
+import shlex
 import signal
 import textwrap
 
@@ -88,6 +89,44 @@ def test_a_pool_that_woke_counts_once_and_its_sleep_is_remembered(lab):
     assert (device["unmapped_bytes"], device["last_sleep"]["unmapped_bytes"]) == (0, 4 * GIB)
     assert parts(device["last_sleep"]["breakdown"]) == (64 * MIB, 40 * MIB, 32 * MIB, CONTEXT)
     assert trace.summary["findings"] == trace.summary["recordings"][0]["alerts"] == []
+    assert "puts its pools to sleep" in lab.memprof("whatif", lab.recording, code=1).stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_attached", [False, True])
+def test_at_level_driver_a_pool_that_woke_counts_once(lab, is_attached):
+    source = """
+        pause()
+        time.sleep(3)
+        plugin.pool_sleep()
+        time.sleep(0.5)
+        assert plugin.pool_wake() == 0
+        time.sleep(0.5)
+        """
+    if is_attached:
+        job = lab.start_paused(*server(lab, source + "pause()"))
+        tracker = lab.track("--pid", job.pid, "--level", "driver")
+        job.resume()
+        job.wait_for_pause()
+        tracker.finish(signal.SIGINT)
+        device = lab.analyze().device()
+    else:
+        job = server(lab, source.replace("pause()", ""))
+        device = lab.run(*job, flags=["--level", "driver"]).device()
+
+    library = 0 if is_attached else 32 * MIB
+    rest = CONTEXT + 32 * MIB - library
+    assert parts(device["breakdown"]) == (4 * GIB + 64 * MIB, 40 * MIB, library, rest)
+    assert (device["unmapped_bytes"], device["last_sleep"]["unmapped_bytes"]) == (0, 4 * GIB)
+    assert parts(device["last_sleep"]["breakdown"]) == (64 * MIB, 40 * MIB, library, rest)
+
+
+@pytest.mark.full
+def test_whatif_does_not_answer_for_a_trainer_alone_beside_a_server_that_slept(lab):
+    trainer = lab.torch("import torch\nkept = torch_bytes(MIB)")
+    both = ["sh", "-c", f"{shlex.join(map(str, trainer))} && exec \"$@\"", "sh"]
+    lab.run(*both, *server(lab, "plugin.pool_sleep()"))
+
     assert "puts its pools to sleep" in lab.memprof("whatif", lab.recording, code=1).stderr
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from archive import Archive
 from checks import CHECKS
 from evidence import Evidence, Failed, NotRun
-from harness import Harness, time_limit, unpacked
+from harness import OUT_OF_TIME, Harness, time_limit, unpacked
 from machine import describe_machine
 from scenarios import SCENARIOS
 
@@ -66,6 +66,7 @@ def judge(check, evidence, timeout, deadline):
 def run_checks(arguments, harness, archive):
     evidence = Evidence(harness, SCENARIOS if archive else None)
     outcomes, lines = dict.fromkeys(arguments.names or CHECKS, NOT_RUN), []
+    was_cut_short = False
 
     def say(line):
         lines.append(line)
@@ -76,6 +77,7 @@ def run_checks(arguments, harness, archive):
             began = time.monotonic()
             outcome, detail = judge(CHECKS[name], evidence, arguments.timeout, harness.deadline)
             outcomes[name] = outcome
+            was_cut_short |= detail == OUT_OF_TIME
             say(f"{name:18}{outcome:8}{time.monotonic() - began:4.0f} s  {detail}")
             harness.stop_all()
             if archive:
@@ -84,7 +86,7 @@ def run_checks(arguments, harness, archive):
         counts = Counter(outcomes.values())
         say("\n" + ", ".join(f"{counts[it]} {it}" for it in OUTCOMES))
         (harness.evidence / "outcomes.txt").write_text("\n".join(lines) + "\n")
-    return counts[PASSED] > 0 and counts[FAILED] == 0
+    return counts[PASSED] > 0 and counts[FAILED] == 0 and not was_cut_short
 
 
 def main():

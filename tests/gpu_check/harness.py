@@ -19,13 +19,15 @@ from evidence import Failed, NotRun, require
 # other variables would change the allocators whose defaults are checked.
 DROPPED_VARIABLES = ("SUDO_", "PYTORCH_CUDA_ALLOC", "PYTORCH_ALLOC", "XLA_PYTHON_CLIENT_")
 
+OUT_OF_TIME = "the time limit was reached"
+
 
 @contextmanager
 def time_limit(seconds, deadline):
     """What outlasts its own `seconds` has failed. What the whole run's deadline cuts has not."""
     left, error = deadline - time.monotonic(), Failed(f"it did not end in {seconds:g} s")
     if left < seconds:
-        seconds, error = left, NotRun("the time limit was reached")
+        seconds, error = left, NotRun(OUT_OF_TIME)
     if seconds <= 0:
         raise error
 

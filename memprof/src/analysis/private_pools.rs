@@ -8,7 +8,7 @@ use super::attribution::site;
 use super::breakdown::{Breakdown, library_shares};
 use super::device_view::DeviceView;
 use super::units::seconds;
-use crate::ledger::Sleep;
+use crate::ledger::{Sleep, TotalsSource};
 use crate::model::words::{duration, size};
 use crate::model::{BlockState, Device, Frame, Segment, total};
 
@@ -173,11 +173,15 @@ impl DeviceView<'_> {
     /// By how much the memory that seems mapped exceeds what the device charges.
     fn excess(&self) -> Option<u64> {
         let (used, reserved) = (self.used().series()?, &self.account.pool.reserved);
-        // A sample from before the pool grew only lags.
-        self.gpu().filter(|_| used.last_set() >= reserved.peak_time())?;
+        // A sample from before the last growth only lags.
+        let grown = reserved.last_rise().max(self.account.driver.bytes.last_rise());
+        self.gpu().filter(|_| used.last_set() >= grown)?;
+        // Until the next block table, a polled pool's new segment may pass for a library's too.
+        let is_polled = self.account.pool.totals_source() == TotalsSource::Polled;
+        let libraries = if is_polled { 0 } else { self.account.library_calls.live() };
         let unmapped = self.sleep().map_or(0, |sleep| sleep.unmapped);
         let charged = total([used.current()?, unmapped, self.account.managed]);
-        let held = total([reserved.current()?, self.account.library_calls.live()]);
+        let held = total([reserved.current()?, libraries]);
         held.checked_sub(charged).filter(|&excess| excess > 0)
     }
 

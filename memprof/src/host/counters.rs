@@ -10,6 +10,11 @@ pub type UsageByPid = BTreeMap<u32, Option<u64>>;
 /// One vendor's memory counters. `index` is a position in the list that `gpus` returned.
 pub(super) trait Counters: Send {
     fn gpus(&self) -> Vec<Gpu>;
+    /// The GPUs as they are now, if they can have changed. Each keeps its index.
+    fn rescan(&mut self) -> Option<Vec<Gpu>> {
+        None
+    }
+
     fn version(&self) -> Option<String>;
     fn memory(&self, index: usize) -> GpuMemory;
     /// The error says why there is no list.

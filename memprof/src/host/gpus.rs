@@ -16,6 +16,7 @@ const SLOW_TO_OPEN: &str = "it has not started within 8 s; check that nvidia-smi
      (nvidia-smi -pm 1)";
 const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
+const RESCAN_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Gpus {
     pub list: Vec<Gpu>,
@@ -26,6 +27,7 @@ pub struct Gpus {
     /// `None` once NVML has started.
     nvml: Option<NvmlStart>,
     retry_delay: Duration,
+    scanned: Instant,
 }
 
 enum NvmlStart {
@@ -42,6 +44,7 @@ impl Gpus {
             vendor_indices: Vec::new(),
             nvml: None,
             retry_delay: MIN_RETRY_DELAY,
+            scanned: Instant::now(),
         };
         gpus.wait_for_nvml(Opening::start(Nvidia::open), OPEN_TIMEOUT);
         gpus.add("AMD KFD", Amd::open(Path::new("/sys/class")));
@@ -63,6 +66,32 @@ impl Gpus {
         };
         self.wait_for_nvml(opening, Duration::ZERO);
         self.nvml.is_none()
+    }
+
+    /// Adds new MIG instances at the end of the list, and returns whether the list has changed.
+    /// Instances do not survive a reboot, so they may be made after the agent has started.
+    pub(crate) fn follow_partitions(&mut self) -> bool {
+        if self.scanned.elapsed() < RESCAN_INTERVAL {
+            return false;
+        }
+        self.scanned = Instant::now();
+        let before = self.list.clone();
+        for (vendor, counters) in self.vendors.iter_mut().enumerate() {
+            for (index, gpu) in counters.rescan().into_iter().flatten().enumerate() {
+                match self.vendor_indices.iter().position(|&it| it == (vendor, index)) {
+                    // An instance belongs to the GPU of its minor number, and to none once it is gone.
+                    Some(known) if self.list[known].is_mig_instance() => {
+                        self.list[known].minor = gpu.uuid.and(gpu.minor)
+                    }
+                    Some(_) => {}
+                    None => {
+                        self.list.push(gpu);
+                        self.vendor_indices.push((vendor, index));
+                    }
+                }
+            }
+        }
+        self.list != before
     }
 
     /// Why NVML has not started, on a node that has it.

@@ -70,11 +70,14 @@ fn serve(
     start: BorrowedFd,
     open: impl FnOnce() -> io::Result<(File, FileStatus)>,
 ) -> io::Result<()> {
+    // The child must not outlive memprof, even if a close hangs or the user stops it.
+    let die_with_parent = || nix::sys::prctl::set_pdeathsig(Signal::SIGKILL);
+    die_with_parent()?;
     let kept = [socket.as_fd(), start].into_iter().chain(user.namespace());
     let opened = close_all_but(&Vec::from_iter(kept.map(|it| it.as_raw_fd()))).and_then(|()| {
         user.assume_for_good().map_err(|_| Errno::EACCES)?;
-        // The user could stop the child, and so keep it for ever.
-        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        // A change of user clears the signal.
+        die_with_parent()?;
         open()
     });
     send_file(socket, opened.as_ref().ok().map(|(file, _)| file.as_fd()))?;
@@ -88,7 +91,11 @@ fn serve(
 /// `close_range` needs Linux 5.9.
 fn close_all_but(kept: &[RawFd]) -> io::Result<()> {
     let names = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
-    let open: Vec<RawFd> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+    let mut open: Vec<RawFd> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+    // Closing a file can wait for another job's FUSE server, so probes and sockets go first.
+    open.sort_by_cached_key(|it| {
+        fs::read_link(format!("/proc/self/fd/{it}")).is_ok_and(|target| target.is_absolute())
+    });
     for descriptor in open.into_iter().filter(|it| !kept.contains(it)) {
         // SAFETY: the child exits without using or dropping the owners of these.
         unsafe { libc::close(descriptor) };

@@ -18,6 +18,7 @@ const SLOW_LISTS_INTERVAL: Duration = Duration::from_secs(2);
 const PID_MAX_LIMIT: u32 = 1 << 22;
 const MAX_GPUS: u32 = 256;
 const MAX_MIG_DEVICES: u32 = 64;
+const MAX_DEVICES: usize = 1024;
 
 pub(super) const NOT_INSTALLED: &str =
     "libnvidia-ml.so.1 is not installed; it comes with NVIDIA's driver";
@@ -47,18 +48,36 @@ impl Nvidia {
         })?;
         let count =
             nvml.device_count().map_err(|error| format!("cannot count the GPUs: {error}"))?;
-        let (mut devices, mut instances) = (Vec::new(), Vec::new());
-        for index in 0..count.min(MAX_GPUS) {
-            let parent = nvml.device_by_index(index).ok();
-            let parent = parent.filter(|it| it.mig_mode().is_ok_and(|mode| mode.current != 0));
-            let is_in_mig_mode = parent.is_some();
-            devices.push(NvidiaDevice { index, is_in_mig_mode, ..NvidiaDevice::default() });
-            instances.extend(parent.iter().flat_map(mig_instances).map(|mig_devices| {
-                NvidiaDevice { index, is_in_mig_mode, mig_devices, slow_lists: None }
-            }));
+        let gpu = |index| NvidiaDevice { index, ..NvidiaDevice::default() };
+        let mut nvidia = Self { nvml, devices: (0..count.min(MAX_GPUS)).map(gpu).collect() };
+        nvidia.find_mig_instances();
+        Ok(nvidia)
+    }
+
+    /// Appends the instances that are new. One that is gone keeps its place.
+    fn find_mig_instances(&mut self) {
+        let mut found = Vec::new();
+        for gpu in self.devices.iter_mut().filter(|it| it.mig_devices.is_empty()) {
+            let (index, Ok(parent)) = (gpu.index, self.nvml.device_by_index(gpu.index)) else {
+                continue;
+            };
+            gpu.is_in_mig_mode = parent.mig_mode().map_or(gpu.is_in_mig_mode, |it| it.current != 0);
+            if gpu.is_in_mig_mode {
+                found.extend(mig_instances(&parent).into_iter().map(|mig_devices| NvidiaDevice {
+                    index,
+                    is_in_mig_mode: true,
+                    mig_devices,
+                    slow_lists: None,
+                }));
+            }
         }
-        devices.extend(instances);
-        Ok(Self { nvml, devices })
+        for instance in found {
+            match self.devices.iter().position(|known| known.mig_uuid() == instance.mig_uuid()) {
+                Some(known) => self.devices[known].mig_devices = instance.mig_devices,
+                None if self.devices.len() < MAX_DEVICES => self.devices.push(instance),
+                None => {}
+            }
+        }
     }
 
     /// The total bytes, and how they are divided.
@@ -77,6 +96,10 @@ impl Nvidia {
 }
 
 impl NvidiaDevice {
+    fn mig_uuid(&self) -> Option<&str> {
+        self.mig_devices.first().map(|(_, uuid)| uuid.as_str())
+    }
+
     /// The GPU's one handle, or one for each compute instance.
     fn handles<'a>(&self, nvml: &'a Nvml) -> Result<Vec<Device<'a>>, NvmlError> {
         let gpu = nvml.device_by_index(self.index)?;
@@ -158,6 +181,11 @@ impl Counters for Nvidia {
         self.devices.iter().enumerate().map(describe).collect()
     }
 
+    fn rescan(&mut self) -> Option<Vec<Gpu>> {
+        self.find_mig_instances();
+        self.devices.iter().any(|it| it.mig_uuid().is_some()).then(|| self.gpus())
+    }
+
     fn version(&self) -> Option<String> {
         let driver = self.nvml.sys_driver_version().ok()?;
         Some(match self.nvml.sys_cuda_driver_version() {
@@ -173,7 +201,12 @@ impl Counters for Nvidia {
     fn usage_by_pid(&mut self, index: usize) -> Result<UsageByPid, String> {
         let explain = |error: NvmlError| format!("NVML lists no processes: {error}");
         let device = &mut self.devices[index];
-        let handles = device.handles(&self.nvml).map_err(explain)?;
+        let handles = device.handles(&self.nvml).map_err(|error| match error {
+            NvmlError::NotFound if device.mig_uuid().is_some() => {
+                "this MIG instance no longer exists".to_owned()
+            }
+            error => explain(error),
+        })?;
         let compute: Result<Vec<_>, _> = handles.iter().map(compute_processes).collect();
         let compute = compute.map_err(explain)?;
 

@@ -82,6 +82,10 @@ impl<C: Counters + 'static> Counters for WithTimeout<C> {
         self.gpus.clone()
     }
 
+    fn rescan(&mut self) -> Option<Vec<Gpu>> {
+        self.call(C::rescan).flatten()
+    }
+
     fn version(&self) -> Option<String> {
         self.version.clone()
     }

@@ -79,6 +79,7 @@ impl ProcessMemory {
             self.pool(device).reconcile(at, reason, table);
         }
         self.pool(device).table = Some((at.time, table.clone()));
+        self.claim_polled_segments(at, device);
     }
 
     pub fn apply_driver_change(&mut self, at: &ChangeContext, change: DriverChange) {

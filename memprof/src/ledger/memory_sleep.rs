@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::change_context::ChangeContext;
 use super::memory::ProcessMemory;
 use super::sleep::Residue;
-use super::{AllocationSite, Pool};
+use super::{AllocationSite, Pool, TotalsSource};
 use crate::model::{BlockState, Device, Nanos, total};
 
 impl ProcessMemory {
@@ -23,6 +23,33 @@ impl ProcessMemory {
         }
     }
 
+    /// Below level `tensor`, only a block table shows which ranges are a pool's segments.
+    pub fn claim_polled_segments(&mut self, at: &ChangeContext, device: Device) {
+        let segments: Vec<_> = polled_private_segments(self.pool(device)).collect();
+        for (address, size) in segments {
+            let Some(unmapped) = self.virtual_memory.unmapped_if_unclaimed(address, size) else {
+                continue;
+            };
+            self.virtual_memory.claim_segment(device, address, size, Some(unmapped));
+            self.virtual_memory.give_to_pool(&mut self.accounts, at, address, size);
+            if unmapped > 0 {
+                let sleep = self.sleeps.entry(device).or_default();
+                sleep.unmapped = sleep.unmapped.saturating_add(unmapped);
+            }
+        }
+    }
+
+    /// The device, address and size of a segment from before the trace that holds `address`.
+    fn earlier_segment_at(&self, address: u64) -> Option<(Device, u64, u64)> {
+        self.allocations.inherited_segment_at(address).or_else(|| {
+            let accounts = self.accounts.iter().filter(|_| !self.virtual_memory.has_range(address));
+            let mut segments = accounts.flat_map(|(&device, account)| {
+                polled_private_segments(&account.pool).map(move |it| (device, it.0, it.1))
+            });
+            segments.find(|&(_, start, _)| start == address)
+        })
+    }
+
     /// Runs `change`, which maps `mapped` bytes at `address`, or else unmaps or frees what is there.
     pub fn change_segment(
         &mut self,
@@ -31,7 +58,7 @@ impl ProcessMemory {
         mapped: Option<u64>,
         change: impl FnOnce(&mut Self),
     ) {
-        if let Some((device, start, size)) = self.allocations.inherited_segment_at(address) {
+        if let Some((device, start, size)) = self.earlier_segment_at(address) {
             self.virtual_memory.claim_segment(device, start, size, None);
         }
         let Some((device, before)) = self.virtual_memory.unmapped_at(address) else {
@@ -111,4 +138,12 @@ impl ProcessMemory {
             unattributed: account.unattributed,
         })
     }
+}
+
+/// The address and size of each segment of `pool` that a pluggable allocator may have mapped.
+fn polled_private_segments(pool: &Pool) -> impl Iterator<Item = (u64, u64)> {
+    let tables = pool.table.iter().filter(|_| pool.totals_source() == TotalsSource::Polled);
+    (tables.flat_map(|(_, table)| &table.segments))
+        .filter(|segment| segment.private_pool.is_some() && segment.reservation.is_none())
+        .map(|segment| (segment.address, segment.size()))
 }

@@ -12,6 +12,7 @@ pub struct TimeSeries {
     peak: Option<(u64, Nanos)>,
     /// A peak from before the trace.
     earlier_peak: Option<u64>,
+    last_rise: Option<Nanos>,
     /// The integral of the value over time, the time that it covers, and the time that it ends at.
     area: (u128, Nanos, Nanos),
     /// A span in which the value was not set is left out.
@@ -58,6 +59,10 @@ impl TimeSeries {
         self.current.map(|_| self.area.2)
     }
 
+    pub(crate) fn last_rise(&self) -> Option<Nanos> {
+        self.last_rise
+    }
+
     pub(super) fn earlier_peak(&self) -> Option<u64> {
         self.earlier_peak
     }
@@ -74,6 +79,9 @@ impl TimeSeries {
     /// `None` says that the value is unknown from now on.
     pub fn set(&mut self, time: Nanos, value: Option<u64>) {
         self.area = self.area_until(time);
+        if value > self.current {
+            self.last_rise = Some(time);
+        }
         self.current = value;
         if value > self.traced_peak() {
             self.peak = value.map(|value| (value, time));

@@ -8,7 +8,7 @@ use super::Accounts;
 use super::change_context::ChangeContext;
 use super::checkpoint_writer::CheckpointWriter;
 use super::pool::{SegmentChange, SegmentUse};
-use crate::model::{Device, DriverChange, EventKind};
+use crate::model::{Device, DriverChange, EventKind, total};
 
 /// Identifies physical memory, since the driver may reuse a handle while its memory is mapped. Its
 /// bitwise inverse is a key that no address can equal.
@@ -169,17 +169,24 @@ impl VirtualMemory {
             return;
         }
         range.pool = Some(device);
-        let (size, end) = (range.size, start.saturating_add(range.size));
-        let mapped = self
-            .mappings
-            .range(start..end)
-            .fold(0, |sum, (_, mapping)| mapping.size.saturating_add(sum));
+        let size = range.size;
+        let mapped = self.mapped_in(start, size);
         accounts.entry(device).or_default().pool.resize(at, SegmentChange::Found(mapped));
         // An expandable segment's range is larger than the GPU.
         if mapped == size {
             self.claim_segment(device, start, size, None);
             self.give_to_pool(accounts, at, start, size);
         }
+    }
+
+    /// The unmapped bytes of exactly this range, if it is known and no pool has it.
+    pub fn unmapped_if_unclaimed(&self, address: u64, size: u64) -> Option<u64> {
+        self.ranges.get(&address).filter(|range| range.size == size && range.pool.is_none())?;
+        Some(size.saturating_sub(self.mapped_in(address, size)))
+    }
+
+    pub fn has_range(&self, address: u64) -> bool {
+        self.ranges.contains_key(&address)
     }
 
     /// Marks a range that a block table shows as that of `device`'s pool.
@@ -250,6 +257,10 @@ impl VirtualMemory {
     /// The device of the memory that is mapped at `address`.
     pub fn device_at(&self, address: u64) -> Option<Device> {
         Some(self.physical.get(&self.mapped_at(address)?)?.device)
+    }
+
+    fn mapped_in(&self, address: u64, size: u64) -> u64 {
+        total(self.mappings.range(address..address.saturating_add(size)).map(|(_, it)| it.size))
     }
 
     fn mapped_at(&self, address: u64) -> Option<PhysicalId> {

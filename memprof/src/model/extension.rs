@@ -61,7 +61,8 @@ pub enum Extension {
     },
     /// The job called `torch.cuda.empty_cache()`, which acts on all its devices.
     EmptyCache,
-    /// The node's GPUs, after a driver has started late. Those already listed keep their indices.
+    /// The node's GPUs, after a late start of a driver or a change of MIG instances. Those already
+    /// listed keep their indices.
     Gpus(Vec<Gpu>),
 }
 

@@ -1,12 +1,38 @@
 use super::*;
 use crate::analysis::{Breakdown, CacheSummary};
-use crate::model::{Fact, GpuProcess, GpuSnapshot};
+use crate::model::{
+    Block, BlockState, BlockTable, Device, EventKind, Fact, GpuProcess, GpuSnapshot, Sample,
+    Segment, TableReason,
+};
 use crate::testing::{CONTEXT_BYTES, NCCL};
 
 const SIGNED_MIB: i64 = MIB as i64;
 
 fn process_breakdown(trace: &Trace) -> Breakdown {
     trace.summary().processes[0].devices[0].breakdown.clone().unwrap()
+}
+
+#[test]
+fn a_sample_from_before_a_private_pool_grew_is_no_sign_of_sleep() {
+    let mut trace = torch_job(Level::Tensor);
+    trace.temporary(4 * GIB).empty_cache().advance(SECOND).sample().advance(MILLISECOND);
+    let address = trace.alloc(GIB);
+    let segment = Segment {
+        address,
+        stream: 0,
+        is_small: false,
+        private_pool: Some([0, 1]),
+        reservation: None,
+        blocks: vec![Block { size: GIB, requested: GIB, state: BlockState::ActiveAllocated }],
+    };
+    let table = BlockTable { segments: vec![segment] };
+    trace.event(Fact::Blocks { device: Device::Gpu(0), purpose: TableReason::Look, table });
+    assert_eq!(process_breakdown(&trace).tensors_bytes, Some(GIB));
+
+    trace
+        .advance(SECOND)
+        .event(EventKind::Sample(Sample::Gpu { gpu: 0, used: Some(CONTEXT_BYTES) }));
+    assert_eq!(process_breakdown(&trace).tensors_bytes, Some(0));
 }
 
 #[test]

@@ -52,14 +52,16 @@ impl<'a> Job<'a> {
         let mut jobs: Vec<_> =
             Self::all(ledger, play).filter(|it| it.view.name != DeviceName::Cpu).collect();
         jobs.sort_by_key(|job| std::cmp::Reverse((job.has_oom(), job.peak())));
+        // An answer for the other processes alone could say that the job fits when it does not.
+        if let Some(job) = Self::with_tensors(ledger, play).find(|job| job.view.has_slept()) {
+            bail!(
+                "process {} puts its pools to sleep, which the replay does not model. `memprof \
+                 analyze` gives its peak of used memory, and what stays during sleep",
+                job.view.process.id.pid()
+            );
+        }
         if !jobs.is_empty() {
             return Ok(jobs);
-        }
-        if Self::with_tensors(ledger, play).any(|job| job.view.has_slept()) {
-            bail!(
-                "the job puts its pools to sleep, which the replay does not model. `memprof \
-                 analyze` gives its peak of used memory, and what stays during sleep"
-            );
         }
         let cause = match ledger.level() {
             _ if ledger.is_imported() => "it was made by another tool".into(),

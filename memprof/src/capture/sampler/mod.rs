@@ -242,8 +242,11 @@ impl Poller {
 
     /// Returns a snapshot of each GPU whose processes were listed anew.
     fn poll_gpus(&mut self, urgency: Urgency, events: &mut Vec<Event>) -> Vec<GpuSnapshot> {
-        if self.gpus.adopt_late_nvml() {
+        let has_started = self.gpus.adopt_late_nvml();
+        if has_started {
             log::info!("NVML has started.");
+        }
+        if has_started || self.gpus.follow_partitions() {
             let gpus = Extension::Gpus(self.gpus.list.clone());
             events.push(Event::fact(0, ProcessId::NODE, gpus.into()));
         }

@@ -1,4 +1,4 @@
-//! Where CPython keeps references, for x86-64 builds with the GIL.
+//! Where CPython keeps references, for 64-bit builds with the GIL.
 //!
 //! Each value is `offsetof` in the versions that `cpython::offsets` names, and the headers are in
 //! CPython's `Include/`. Whatever is read through one is checked to be an object of a fitting type.

@@ -76,6 +76,7 @@ impl Process {
             EventKind::Sample(sample) => self.usage.record(time, self.training.step, sample),
             EventKind::Polled(Polled::Bytes { device, allocated, reserved }) => {
                 self.memory.pool(device).poll_bytes(at, allocated, reserved);
+                self.memory.update_mapped_peaks(device);
             }
             EventKind::Polled(Polled::Counts { device, counts }) => {
                 let pool = self.memory.pool(device);

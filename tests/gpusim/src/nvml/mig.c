@@ -23,7 +23,7 @@ nvml_status_t nvmlDeviceGetMigDeviceHandleByIndex(nvml_device_t device, unsigned
     if (device != MIG_PARENT || index >= 2u * machine()->gpu_count) {
         return NVML_INVALID_ARGUMENT;
     }
-    if (index % 2 == 0) {
+    if (index % 2 == 0 || is_switched_on("GPUSIM_NVML_NO_INSTANCES_FILE")) {
         return NVML_NOT_FOUND;
     }
     *instance = gpu_handle(index / 2);

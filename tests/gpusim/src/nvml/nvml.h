@@ -50,6 +50,9 @@ bool handle_is_valid(nvml_device_t device);
 int handle_gpu(nvml_device_t device);
 nvml_device_t gpu_handle(int gpu);
 
+/* Whether the file that this variable names exists now. */
+bool is_switched_on(const char *variable);
+
 nvml_status_t read_memory(nvml_device_t device, struct memory_v1 *memory);
 
 /* `row_size` is the size of the caller's process struct. */

@@ -26,8 +26,7 @@ static bool is_unsupported(const char *feature)
     return false;
 }
 
-/* Whether the file that this variable names exists now. */
-static bool is_switched_on(const char *variable)
+bool is_switched_on(const char *variable)
 {
     const char *path = getenv(variable);
     return path && access(path, F_OK) == 0;
