@@ -1,6 +1,6 @@
 //! Reads a process's memory as 64-bit words.
 
-use crate::host::ProcessMemory;
+use crate::host::{ProcessMemory, confinement};
 
 pub const WORD: u64 = 8;
 
@@ -17,6 +17,11 @@ pub trait MemoryReader {
     /// Like [`Self::words`], into a buffer.
     fn fill(&self, address: u64, words: &mut [u64]) {
         words.copy_from_slice(&self.words(address, words.len()));
+    }
+
+    /// Whether each call costs far more than the bytes that it copies.
+    fn has_costly_calls(&self) -> bool {
+        false
     }
 
     fn word_at(&self, address: u64) -> u64 {
@@ -43,6 +48,10 @@ impl MemoryReader for ProcessMemory {
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(words);
         bytes.fill(0);
         self.read_spans([(address, bytes.len())].into_iter(), bytes);
+    }
+
+    fn has_costly_calls(&self) -> bool {
+        confinement::is_in_gvisor()
     }
 }
 

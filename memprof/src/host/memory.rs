@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::ops::Range;
 use std::os::unix::fs::FileExt as _;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use memprof_common::python::Memory;
 use nix::errno::Errno;
@@ -21,17 +22,23 @@ pub struct ProcessMemory {
     pid: u32,
     /// The file stays bound to the address space that it was opened on, even after an `exec`.
     file: Option<File>,
+    /// A seccomp filter or an old gVisor refuses `process_vm_readv`, but lets the file be read.
+    lacks_readv: AtomicBool,
 }
 
 impl ProcessMemory {
     /// The caller needs the permission to ptrace the process.
     pub fn open(pid: u32) -> io::Result<Self> {
-        File::open(format!("/proc/{pid}/mem")).map(|file| Self { pid, file: Some(file) })
+        File::open(format!("/proc/{pid}/mem")).map(|file| Self::new(pid, Some(file)))
     }
 
     /// Like [`Self::open`], but on an error every later read fails.
     pub fn open_or_empty(pid: u32) -> Self {
-        Self::open(pid).unwrap_or(Self { pid, file: None })
+        Self::open(pid).unwrap_or(Self::new(pid, None))
+    }
+
+    fn new(pid: u32, file: Option<File>) -> Self {
+        Self { pid, file, lacks_readv: AtomicBool::new(false) }
     }
 
     /// False once the process has exited or called `exec`.
@@ -67,11 +74,17 @@ impl ProcessMemory {
         while let Some(first) = rest.first() {
             let batch = &rest[..rest.len().min(IOV_MAX)];
             let pid = Pid::from_raw(self.pid as i32);
-            let mut count = match process_vm_readv(pid, &mut [IoSliceMut::new(into)], batch) {
-                Ok(count) => count,
-                Err(Errno::EFAULT | Errno::ESRCH) => 0,
-                // A container's seccomp filter can forbid that call and allow this one.
-                Err(_) => file.read_at(&mut into[..first.len], first.base as u64).unwrap_or(0),
+            let read = (!self.lacks_readv.load(Ordering::Relaxed))
+                .then(|| process_vm_readv(pid, &mut [IoSliceMut::new(into)], batch));
+            let mut count = match read {
+                Some(Ok(count)) => count,
+                Some(Err(Errno::EFAULT | Errno::ESRCH)) => 0,
+                _ => {
+                    if matches!(read, Some(Err(Errno::ENOSYS | Errno::EPERM))) {
+                        self.lacks_readv.store(true, Ordering::Relaxed);
+                    }
+                    file.read_at(&mut into[..first.len], first.base as u64).unwrap_or(0)
+                }
             };
             // The call stops at the first fault, and the rest of that span is skipped.
             for span in batch {
