@@ -124,7 +124,7 @@ def test_at_level_driver_a_pool_that_woke_counts_once(lab, is_attached):
 @pytest.mark.full
 def test_whatif_does_not_answer_for_a_trainer_alone_beside_a_server_that_slept(lab):
     trainer = lab.torch("import torch\nkept = torch_bytes(MIB)")
-    both = ["sh", "-c", f"{shlex.join(map(str, trainer))} && exec \"$@\"", "sh"]
+    both = ["sh", "-c", f'{shlex.join(map(str, trainer))} && exec "$@"', "sh"]
     lab.run(*both, *server(lab, "plugin.pool_sleep()"))
 
     assert "puts its pools to sleep" in lab.memprof("whatif", lab.recording, code=1).stderr
