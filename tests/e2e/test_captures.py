@@ -178,6 +178,14 @@ def test_without_ebpf_workers_are_traced_and_their_copies_of_the_pool_are_not(la
     assert on_gpu == [(0, 3 * MIB), (5, 3 * MIB)]
 
 
+def test_a_program_that_replaces_the_command_and_ends_between_samples_has_its_own_name(lab):
+    job = lab.python(f"import ctypes\nctypes.CDLL('{TORCH_DIR}/lib/libc10.so')")
+    wrapper = ["sh", "-c", 'sleep 0.3; exec "$@"', "sh"]
+    trace = lab.run(*wrapper, *job, flags=[*PRELOAD, "--interval", "60"])
+
+    assert trace.summary["processes"][0]["command"] == " ".join(map(str, job))
+
+
 def test_a_noexec_temporary_directory_is_passed_over(lab):
     cover = 'mount -t tmpfs -o noexec none /tmp/memprof-0 && exec "$@"'
     lab.memprof("run", "-qo", "first", "--", "true")

@@ -29,11 +29,14 @@ impl PendingProcessInfo {
         &self.command
     }
 
-    /// Without eBPF no exec is reported, and forks would inherit the command from before it.
-    pub fn refresh_command(&mut self) {
+    /// Without eBPF no exec is reported, and the new program may end before it is next sampled.
+    pub fn refresh_command(&mut self, time: Nanos, events: &mut Vec<Event>) {
         let command = process::command(self.id.pid());
         if !command.is_empty() {
-            self.command = command;
+            (self.command, self.is_command_pending) = (command, false);
+            if self.is_announced() {
+                events.push(Event::fact(time, self.id, self.process_fact()));
+            }
         }
     }
 
@@ -68,7 +71,7 @@ impl PendingProcessInfo {
         }
     }
 
-    /// `name` is the new program's, and if known, and stands in if its command line can no longer be read.
+    /// `name` is the new program's, if known. It stands in for a command line that cannot be read.
     pub fn on_exec(&mut self, time: Nanos, name: String, events: &mut Vec<Event>) {
         (self.command, self.is_command_pending) = (vec![name], true);
         match &mut self.unsent {
@@ -81,13 +84,8 @@ impl PendingProcessInfo {
     }
 
     pub fn read_command(&mut self, time: Nanos, events: &mut Vec<Event>) {
-        let command =
-            if self.is_command_pending { process::command(self.id.pid()) } else { return };
-        if !command.is_empty() {
-            (self.command, self.is_command_pending) = (command, false);
-            if self.is_announced() {
-                events.push(Event::fact(time, self.id, self.process_fact()));
-            }
+        if self.is_command_pending {
+            self.refresh_command(time, events);
         }
     }
 

@@ -145,7 +145,8 @@ impl Tracer {
             stat.inspect(|stat| traced.info.set_parent(stat.parent));
         }
         if !self.has_ebpf() && ring.forked_from().is_none() {
-            self.processes.entry(pid).and_modify(|traced| traced.info.refresh_command());
+            let traced = self.processes.entry(pid);
+            traced.and_modify(|it| it.info.refresh_command(time, &mut self.events));
         }
         ring.watch_exit(self.processes[&pid].id);
         let is_fork = ring.forked_from().is_some();
