@@ -25,7 +25,7 @@ pub fn parse(input: &[u8]) {
     match input {
         [b'r', rest @ ..] => recording(rest),
         [b'd', rest @ ..] => damaged_recording(rest),
-        [b'i', rest @ ..] => legacy_file(rest),
+        [b'i', rest @ ..] => imported_file(rest),
         [b'l', a, b, rest @ ..] => line_tables(rest, u16::from_le_bytes([*a, *b]).into()),
         [b'a', rest @ ..] => allocator(rest),
         [b'h', rest @ ..] => damaged_heap(rest),
@@ -109,9 +109,12 @@ fn damaged_heap(changes: &[u8]) {
     }
 }
 
-fn legacy_file(bytes: &[u8]) {
-    let hosts = import::from_bytes(Path::new("/nonexistent/file"), bytes);
-    hosts.unwrap_or_default().iter().take(3).for_each(|events| report(events));
+fn imported_file(bytes: &[u8]) {
+    if let Ok(import::Content::Traces(traces)) =
+        import::from_reader(Path::new("/nonexistent/file"), bytes)
+    {
+        traces.into_iter().take(3).for_each(|trace| report(&trace.into_events()));
+    }
 }
 
 fn line_tables(table: &[u8], offset: u64) {

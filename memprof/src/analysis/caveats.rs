@@ -4,7 +4,7 @@ use super::attribution::omits_stacks;
 use super::completeness;
 use super::device_view::{DeviceView, used_block_sets};
 use crate::ledger::{Ledger, Trend};
-use crate::model::{Level, Nanos};
+use crate::model::{ImportedFile, Level, Nanos};
 
 /// Fewer points than this cannot show a steady rise.
 const MIN_TREND_POINTS: usize = 6;
@@ -18,6 +18,14 @@ pub(super) fn has_history(views: &[DeviceView]) -> bool {
     let is_long = |trend: &Trend| trend.points().len() >= MIN_TREND_POINTS;
     views.iter().any(|view| {
         let observed = view.ledger.end_of(view.process) - view.process.first_seen;
+        match view.ledger.imported_file() {
+            Some(ImportedFile::SnapshotWithoutHistory) => return false,
+            Some(ImportedFile::JobLog) => return is_long(&view.account.pool.trend),
+            Some(ImportedFile::GpuLog | ImportedFile::ProcessLog) => {
+                return view.process.usage.gpu_trends.values().any(is_long);
+            }
+            _ => {}
+        }
         let allocations = view.block_sets().iter().map(|set| set.attribution.allocations).max();
         is_long(&view.account.pool.trend)
             || allocations >= Some(MIN_ALLOCATIONS)
@@ -38,8 +46,12 @@ pub(super) fn list(ledger: &Ledger, views: &[DeviceView]) -> Vec<&'static str> {
     let is_imported = ledger.is_imported();
     let caveats = [
         (
-            is_imported,
+            is_imported && ledger.imported_file().is_none(),
             "An imported file has only samples: it has no call sites, and misses spikes between samples.",
+        ),
+        (
+            !ledger.has_times() && has_history(views),
+            "The file has no timestamps, so a time gives only the order of events.",
         ),
         (
             ledger.level() == Level::Counters && ledger.duration > 0 && !is_imported,
@@ -70,8 +82,45 @@ pub(super) fn list(ledger: &Ledger, views: &[DeviceView]) -> Vec<&'static str> {
             "A process's call sites have over 500,000 frames in all, so JSON gives stack traces only for the largest sites. An export to pprof has all.",
         ),
     ];
-    let too_short =
-        (!has_history(views)).then_some("The recording is too short to show a leak or growth.");
+    let of_file = ledger.imported_file().map(of_imported_file);
+    let is_a_moment = matches!(
+        ledger.imported_file(),
+        Some(ImportedFile::SnapshotWithoutHistory | ImportedFile::JobLog)
+    );
+    let too_short = (!has_history(views) && !is_a_moment)
+        .then_some("The recording is too short to show a leak or growth.");
     let others = caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text));
-    too_short.into_iter().chain(completeness::caveats(ledger)).chain(others).collect()
+    too_short
+        .into_iter()
+        .chain(of_file)
+        .chain(completeness::caveats(ledger))
+        .chain(others)
+        .collect()
+}
+
+/// What the file cannot show, and the command that would.
+fn of_imported_file(file: ImportedFile) -> &'static str {
+    match file {
+        ImportedFile::Snapshot => {
+            "A snapshot has only PyTorch's pool. `memprof run -- COMMAND` also names the variables that hold the tensors, and shows the rest of the GPU."
+        }
+        ImportedFile::SnapshotWithoutHistory => {
+            "Without history, a snapshot shows one moment, and no peak, leak or OOM. Call torch.cuda.memory._record_memory_history() as the job starts, or use `memprof run -- COMMAND`."
+        }
+        ImportedFile::ProfilerTrace => {
+            "A profiler trace has only PyTorch's pool, while the profiler ran. `memprof run -- COMMAND` also names the variables that hold the tensors, and shows the rest of the GPU."
+        }
+        ImportedFile::MemoryTimeline => {
+            "A memory timeline has only the tensors that the profiler saw, with no call sites or cache, and does not name its device. `memprof run -- COMMAND` shows those."
+        }
+        ImportedFile::GpuLog => {
+            "This log has each GPU's total, so all its processes count as one job. It cannot tell tensors from idle cache, and misses spikes between samples. `memprof top` shows the processes and their tensors, and `memprof run -- COMMAND` the lines."
+        }
+        ImportedFile::ProcessLog => {
+            "nvidia-smi cannot tell tensors from idle cache, and misses spikes between samples. `memprof dump --pid PID` names a running job's tensors, and `memprof run -- COMMAND` their lines."
+        }
+        ImportedFile::JobLog => {
+            "A log has rounded totals, from the moments that it printed. It cannot show which lines and variables hold the memory, whether that is a leak, or which change would fit: the line that fails is often not the cause. `memprof run -- COMMAND` shows those."
+        }
+    }
 }

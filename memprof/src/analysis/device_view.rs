@@ -10,6 +10,8 @@ use crate::ledger::{
 use crate::model::{Device, GpuIndex, Level, Library, total};
 
 const NOT_IMPORTED: &str = "the imported file does not have it";
+/// Stands in for a GPU whose size a file lacks, so that a small job's slack is no finding.
+const SMALL_GPU_BYTES: u64 = 8 << 30;
 
 /// One process on one device.
 pub(super) struct DeviceView<'a> {
@@ -296,6 +298,8 @@ impl<'a> DeviceView<'a> {
     pub fn share(&self, bytes: u64) -> f64 {
         let Account { pool, driver, .. } = self.account;
         let peak = pool.reserved.peak().max(pool.allocated.bytes.peak()).max(driver.bytes.peak());
+        let is_roomy = self.ledger.imported_file().is_some() && pool.out_of_memory == 0;
+        let peak = peak.max(is_roomy.then_some(SMALL_GPU_BYTES));
         bytes as f64 / self.capacity().or(peak).unwrap_or(0).max(1) as f64
     }
 

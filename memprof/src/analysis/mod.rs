@@ -1,6 +1,7 @@
 //! Answers questions from a ledger, one file a question. The structures here are the public JSON.
 
 mod alerts;
+mod allocation_counts;
 mod attribution;
 mod blocks;
 mod breakdown;
@@ -43,6 +44,7 @@ mod units;
 pub mod whatif;
 
 pub use alerts::{AlertSummary, Alerts};
+pub(crate) use allocation_counts::AllocationCounts;
 pub use attribution::{AllocationStats, FunctionSummary, RangeSummary, SiteSummary, live_blocks};
 pub use blocks::{BlockSummary, CacheSummary, SegmentSummary};
 pub use breakdown::{Breakdown, GpuBreakdown};

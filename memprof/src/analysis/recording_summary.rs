@@ -74,7 +74,7 @@ pub(super) fn summarize_recording(
         imported_from: session.and_then(|it| it.imported_from.clone()),
         started: session.map_or(0, |it| it.started),
         clock_error_seconds: session.and_then(|it| it.clock_error).map(seconds),
-        started_at: session.map(|it| {
+        started_at: session.filter(|_| ledger.has_times()).map(|it| {
             humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(it.started))
                 .to_string()
         }),

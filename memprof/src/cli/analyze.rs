@@ -14,8 +14,9 @@ use crate::view;
 #[derive(Args)]
 #[command(mut_arg("threshold", |it| it.hide(true)))]
 pub struct Arguments {
-    /// Recordings, bundles, directories of them, or files from gpumemprof and tfmemprof
-    #[arg(required = true, value_name = "FILE")]
+    /// Recordings, bundles or directories; PyTorch's snapshots, profiler traces or logs with an OOM; nvidia-smi's logs; or gpumemprof's files. - is standard input
+    #[arg(required = !input::has_piped_input(), default_value = input::has_piped_input().then_some("-"), value_name = "FILE")]
+    #[arg(hide_default_value = true)]
     files: Vec<PathBuf>,
     #[command(flatten)]
     result: ReportOptions,
@@ -72,8 +73,8 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         is_brief: false,
     };
     let optimizes = arguments.optimize || arguments.report.is_some();
-    let read = if optimizes { input::optimized_summary } else { input::summary };
-    let mut summary = read(&arguments.files, detail)?;
+    let traces = input::traces(&arguments.files)?;
+    let mut summary = input::report(&traces, detail, optimizes)?;
     summary.lists_tensors = arguments.tensors;
     let verdict = format!("\n{}\n", view::leak_verdict(&summary));
     if let Some(path) = &arguments.report {
@@ -87,7 +88,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         .result
         .write(&summary, format_args!("{}{verdict}", arguments.text.render(&summary)))?;
     if arguments.visualization {
-        plots::write_all(&input::plot_data(&arguments.files)?, &arguments.plot_dir)?;
+        plots::write_all(&input::plots(&traces)?, &arguments.plot_dir)?;
     }
     arguments.budget.check(&summary)
 }

@@ -31,10 +31,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments) -> Result<ExitCode> {
-    let read = |path| input::summary(std::slice::from_ref(path), Detail::default());
-    let (before, after) = (read(&arguments.before)?, read(&arguments.after)?);
+    let open = |path| input::traces(std::slice::from_ref(path));
+    let traces = [open(&arguments.before)?, open(&arguments.after)?];
+    let read = |traces| input::report(traces, Detail::default(), false);
+    let (before, after) = (read(&traces[0])?, read(&traces[1])?);
     let comparison = analysis::compare(&before, &after)?;
-    let overlay = |path| plots::write_overlay(&arguments.before, &arguments.after, path);
+    let overlay = |path| plots::write_overlay(&traces[0], &traces[1], path);
     match (arguments.result.plot_path(), &arguments.plot) {
         (Some(path), _) => overlay(path)?,
         (None, path) => {

@@ -12,7 +12,7 @@ use crate::files::{exports, input, output};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Recordings to export. More than one needs --format parquet and a directory as --output
+    /// Recordings, or any other files that `memprof analyze` takes. More than one needs --format parquet and a directory as --output
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Output format [default: from the extension of --output]

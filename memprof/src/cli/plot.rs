@@ -11,7 +11,7 @@ use crate::view::plot::{Kind, Metric, Palette, Style};
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Recordings, bundles, directories of them, or files from gpumemprof and tfmemprof
+    /// Recordings, or any other files that `memprof analyze` takes
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Output file, ending in .html, .png or .svg

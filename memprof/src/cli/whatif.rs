@@ -13,7 +13,7 @@ use crate::view;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// A recording at level tensor. For the largest batch, give two with different batch sizes
+    /// A recording at level tensor, or PyTorch's snapshot or profiler trace. For the largest batch, give two with different batch sizes
     #[arg(required = true, value_name = "FILE", num_args = 1..=2)]
     files: Vec<PathBuf>,
     /// Find the largest batch that fits. Give each recording's batch size or sequence length, such as 4,7

@@ -9,6 +9,7 @@ use super::cell::cell;
 use super::options::{Options, Table};
 use super::source::Source;
 use crate::analysis::{AllocationStats, Detail, DeviceName, Replay, SampleRow, Summary, seconds};
+use crate::model::Level;
 
 const DEFAULT_INTERVAL_NS: u64 = 100_000_000;
 
@@ -92,7 +93,11 @@ fn samples(
     let session = source.ledger.session.as_ref();
     // An imported file has few samples, so all are kept.
     let default =
-        if session.is_some_and(|it| it.imported_from.is_some()) { 1 } else { DEFAULT_INTERVAL_NS };
+        if session.is_some_and(|it| it.imported_from.is_some() && it.level == Level::Counters) {
+            1
+        } else {
+            DEFAULT_INTERVAL_NS
+        };
     let mut replay = Replay::new(options.interval.map_or(default, |it| it.as_nanos() as u64));
     let mut write_all = |rows: Vec<SampleRow>| {
         rows.into_iter().filter(|row| options.includes(row.process)).try_for_each(|row| {

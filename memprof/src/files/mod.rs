@@ -4,6 +4,8 @@ pub mod exports;
 pub mod input;
 pub mod output;
 pub mod plots;
+mod progress;
+mod trace;
 
 #[cfg(unix)]
 mod unix;

@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::{Context as _, Result};
 use clap::ValueEnum as _;
 
-use super::{input, output};
+use super::input::{self, Trace};
+use super::output;
 use crate::analysis::Plots;
 use crate::view::plot::{self, Format, Kind, Style};
 
@@ -43,13 +44,14 @@ pub fn write_all(data: &Plots, directory: &Path) -> Result<()> {
 }
 
 /// Draws the main timelines of two runs over each other.
-pub fn write_overlay(before: &Path, after: &Path, path: &Path) -> Result<()> {
+pub fn write_overlay(before: &[Trace], after: &[Trace], path: &Path) -> Result<()> {
     let mut both = Plots::default();
-    for (name, file) in [("before", before), ("after", after)] {
-        let mut data = input::plot_data(&[file.to_owned()])?;
+    for (name, traces) in [("before", before), ("after", after)] {
+        let mut data = input::plots(traces)?;
         let Some(mut track) = data.main_track().map(|index| data.tracks.swap_remove(index)) else {
             continue;
         };
+        let file = &traces[track.recording].path;
         both.summary.recordings.push(data.summary.recordings.swap_remove(track.recording));
         track.recording = both.tracks.len();
         track.label = format!("{name}: {}", file.file_name().unwrap_or_default().display());

@@ -1,6 +1,8 @@
 //! Files on Linux and macOS: identified by inode, and private by mode.
 
-use std::os::unix::fs::{DirBuilderExt as _, MetadataExt as _, OpenOptionsExt as _};
+use std::os::unix::fs::{
+    DirBuilderExt as _, FileTypeExt as _, MetadataExt as _, OpenOptionsExt as _,
+};
 use std::path::Path;
 use std::{fs, io};
 
@@ -48,3 +50,12 @@ pub fn give_to_sudo_user(file: &fs::File) {
 /// Only tracing needs sudo.
 #[cfg(not(target_os = "linux"))]
 pub fn give_to_sudo_user(_: &fs::File) {}
+
+pub fn is_pipe(path: &Path) -> bool {
+    path.metadata().is_ok_and(|it| it.file_type().is_fifo())
+}
+
+pub fn has_piped_input() -> bool {
+    let input = Path::new("/dev/stdin");
+    is_pipe(input) || input.is_file()
+}

@@ -31,3 +31,11 @@ pub fn create_private(path: &Path) -> io::Result<fs::File> {
 }
 
 pub fn give_to_sudo_user(_: &fs::File) {}
+
+pub fn is_pipe(_: &Path) -> bool {
+    false
+}
+
+pub fn has_piped_input() -> bool {
+    !std::io::IsTerminal::is_terminal(&std::io::stdin())
+}

@@ -1,9 +1,9 @@
 //! The rule for whether a job has recovered from a failed request.
 
+use crate::model::MAX_SMALL_BLOCK_BYTES;
+
 /// A handler that only logs and gives up makes a few small tensors at most.
 pub(super) const MIN_GRANTS_TO_RECOVER: u64 = 100;
-/// PyTorch's own limit for a small block.
-const MAX_SMALL_BLOCK_BYTES: u64 = 1 << 20;
 
 /// What a job has been granted since a request failed.
 #[derive(Clone, Copy, Debug, Default)]

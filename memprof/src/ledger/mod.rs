@@ -88,8 +88,9 @@ pub use self::usage::Usage;
 #[doc(hidden)]
 pub use crate::compat::ledger::*;
 use crate::model::{
-    Alert, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, GpuIndex, Level, Library,
-    LossReason, Nanos, ProcessId, Request, SessionInfo, Thresholds, WITHOUT_EBPF,
+    Alert, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, GpuIndex, ImportedFile, Level,
+    Library, LossReason, Nanos, ProcessId, Provenance, Request, SessionInfo, Thresholds,
+    WITHOUT_EBPF,
 };
 
 const MAX_ALERTS: usize = 1000;
@@ -124,6 +125,7 @@ pub struct Ledger {
     /// The processes whose last OOM a GPU snapshot may still describe, with its time.
     recent_ooms: BTreeMap<ProcessId, Nanos>,
     gaps: Gaps,
+    provenance: Option<Provenance>,
     /// The first this many processes were there at the last gap or loss.
     marked_processes: usize,
     /// Stacks were retired since the last were forgotten.
@@ -164,6 +166,16 @@ impl Ledger {
 
     pub fn is_imported(&self) -> bool {
         self.session.as_ref().is_some_and(|session| session.imported_from.is_some())
+    }
+
+    /// The kind of file that the trace was imported from, unless it is gpu-memory-profiler's.
+    pub(crate) fn imported_file(&self) -> Option<ImportedFile> {
+        self.provenance.map(|it| it.file)
+    }
+
+    /// Whether the events' times are real, and not just their order.
+    pub(crate) fn has_times(&self) -> bool {
+        self.provenance.is_none_or(|it| it.has_times)
     }
 
     pub fn level(&self) -> Level {
@@ -222,6 +234,7 @@ impl Ledger {
             gpus,
             is_unprobed: self.level_of(&self.processes[position]) == Level::Counters
                 || self.gaps.is_collector_dead(),
+            is_imported: self.provenance.is_some(),
             stacks: &self.stacks,
             gpu_snapshots: &self.cards,
         };
@@ -319,6 +332,7 @@ impl Ledger {
                         session.gpus = gpus;
                     }
                 }
+                Some(Extension::Imported(provenance)) => self.provenance = Some(provenance),
                 Some(Extension::CollectorRecovered) => self.gaps.on_collector_recovered(),
                 Some(Extension::Retired { stacks, frames }) => {
                     self.stacks.retire(stacks, frames);

@@ -32,6 +32,8 @@ pub struct OomEvent {
     pub holes: Option<FreeBlocks>,
     /// Each GPU's first snapshot after the OOM or, until that arrives, the last one before it.
     pub cards: BTreeMap<GpuIndex, GpuSnapshot>,
+    /// What the device had free, where an imported file states it.
+    pub(crate) stated_free: Option<u64>,
     /// The GPUs whose snapshot from after the OOM has arrived.
     refreshed_gpus: Vec<GpuIndex>,
     /// `allocated` and `reserved` come from an older poll.
@@ -60,6 +62,8 @@ pub struct OomEvents {
     pub(super) recoveries: BTreeMap<Device, Recovery>,
     /// The work since `pending`, which a stream-ordered pool never follows with an OOM.
     pub(super) pending_recovery: Option<Recovery>,
+    /// The next OOM's [`OomEvent::stated_free`].
+    pub(super) next_free: Option<u64>,
 }
 
 impl OomEvents {
@@ -70,7 +74,9 @@ impl OomEvents {
         memory: &ProcessMemory,
         snapshots: &BTreeMap<GpuIndex, GpuSnapshot>,
     ) {
-        let capture = || OomEvent::new(request, memory, snapshots.clone());
+        let stated_free = self.next_free.take();
+        let capture =
+            || OomEvent { stated_free, ..OomEvent::new(request, memory, snapshots.clone()) };
         if matches!(request.failure, OomKind::PoolCall(_)) {
             self.pending_recovery = Some(Recovery::new(request, self.count, training));
             return self.pending = Some(capture());
@@ -186,6 +192,11 @@ impl OomEvent {
         })
     }
 
+    /// The most that the pool could have had, where an imported file states what was free.
+    pub(crate) fn stated_room(&self) -> Option<u64> {
+        Some(total([self.stated_free?, self.reserved?]))
+    }
+
     fn new(
         request: OomRequest,
         memory: &ProcessMemory,
@@ -221,6 +232,7 @@ impl OomEvent {
             library_bytes: account.library_calls.live(),
             holes: table.map(|table| FreeBlocks::of(&table, pool)),
             cards: snapshots,
+            stated_free: None,
             refreshed_gpus: Vec::new(),
             awaits_totals: !has_own_totals && !pool.allocated.is_used(),
             awaits_used: true,

@@ -39,6 +39,8 @@ pub(crate) struct LoopTurns {
     pub block_rises: u64,
     pub last_block_rise: u64,
     pub max_blocks: u64,
+    /// The live blocks as the first turn began, which are from before a checkpoint.
+    pub first_blocks: u64,
     /// How many turns had each kind of work.
     pub turns_with: Work,
     work: Work,
@@ -104,6 +106,7 @@ impl LoopTurns {
             block_rises,
             last_block_rise,
             max_blocks: blocks,
+            first_blocks: blocks,
             turns_with,
             work: at.loops.work,
         }

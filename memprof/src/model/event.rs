@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Device, Extension, Fact, FunctionId, GpuIndex, Nanos, Polled, ProcessId, RangeId, StackId,
+    BEFORE_TRACING, Device, Extension, Fact, FunctionId, GpuIndex, Nanos, Polled, ProcessId,
+    RangeId, StackId,
 };
 
 /// The status that CUDA and HIP both return for an OOM.
@@ -179,6 +180,12 @@ impl Event {
             **fact = Extension::Heap(walk).into();
         }
         self
+    }
+
+    /// Whether this allocation is older than the trace. An imported one may still have its stack,
+    /// and is then marked by having no thread.
+    pub(crate) fn is_before_tracing(&self, is_imported: bool) -> bool {
+        self.stack == BEFORE_TRACING || is_imported && self.thread == 0 && self.kind.takes_memory()
     }
 
     pub fn as_fact(&self) -> Option<&Fact> {

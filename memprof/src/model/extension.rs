@@ -11,6 +11,7 @@ use super::device::{Device, Gpu};
 use super::fact::Fact;
 use super::heap::{HeapWalk, WalkFailure};
 use super::pool::ReadFailure;
+use super::provenance::Provenance;
 use super::resumed::ResumedProcess;
 use super::stack::{FrameId, StackId};
 
@@ -64,6 +65,13 @@ pub enum Extension {
     /// The node's GPUs, after a late start of a driver or a change of MIG instances. Those already
     /// listed keep their indices.
     Gpus(Vec<Gpu>),
+    Imported(Provenance),
+    /// One attempt to grow the pool for the next request has failed. It stands for the driver call,
+    /// which an imported file lacks. `free` is what the device had, if the request ended in an OOM.
+    PoolExhausted {
+        device: Device,
+        free: Option<u64>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! The data types that all else shares: events, processes and devices. No I/O.
 
 mod alert;
+mod allocator_settings;
 #[cfg(test)]
 pub mod arbitrary;
 mod device;
@@ -14,6 +15,7 @@ mod node;
 mod numbering;
 mod pool;
 mod process;
+mod provenance;
 mod request;
 mod resumed;
 mod stack;
@@ -23,6 +25,7 @@ pub mod words;
 #[doc(hidden)]
 pub use crate::compat::model::*;
 pub use alert::{Alert, AlertKind, Thresholds};
+pub(crate) use allocator_settings::{AllocatorSettings, MAX_SMALL_BLOCK_BYTES};
 pub use device::{Device, Gpu, GpuIndex, GpuProcess, GpuSnapshot, Vendor};
 pub use event::{
     DriverChange, Event, EventKind, Mark, MemoryKind, OUT_OF_MEMORY, PoolTotals, Sample,
@@ -46,6 +49,7 @@ pub use pool::{
     TableReason,
 };
 pub use process::{ProcessId, title};
+pub use provenance::{ImportedFile, Provenance};
 pub use request::{Request, RequestReader};
 pub use resumed::{ResumedDevice, ResumedProcess};
 pub use stack::{

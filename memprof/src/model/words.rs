@@ -29,6 +29,15 @@ pub fn counted(number: u64, one: &str, many: &str) -> String {
     format!("{} {}", count(number), if number == 1 { one } else { many })
 }
 
+/// As in `process 4242 (python train.py)`. An imported file may have no title, or no PID.
+pub fn process_name(pid: u32, title: &str) -> String {
+    match (pid, title) {
+        (0, _) => "the job".into(),
+        (_, "") => format!("process {pid}"),
+        _ => format!("process {pid} ({title})"),
+    }
+}
+
 pub fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)
 }

@@ -2,7 +2,7 @@
 //! at each interval.
 
 use std::fs::File;
-use std::io::{BufWriter, Write as _};
+use std::io::{self, BufWriter, IsTerminal as _, Write as _};
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -16,11 +16,13 @@ use super::node;
 use super::pipeline::EventPipeline;
 use super::selection::TargetQuery;
 use crate::analysis::{DeviceName, DeviceTotals};
-use crate::export::legacy::{EventType, Telemetry};
+use crate::export::legacy::{EventType, Telemetry, TelemetrySample};
 use crate::files::output;
 use crate::ledger::Ledger;
 use crate::model::words::{count, duration, size};
 use crate::model::{Alert, AlertKind, Event, Fact, Level, ProcessId};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct TelemetryConfig<'a> {
     pub pids: &'a [u32],
@@ -31,7 +33,11 @@ pub struct TelemetryConfig<'a> {
     pub pipeline: PipelineConfig,
     /// Whether each tick gives an event, changed or not.
     pub is_sampled: bool,
+    pub describe: Describe,
 }
+
+/// Words the running figure, which a pipe gets in place of the terminal's status line.
+pub type Describe = fn(&Telemetry, &TelemetrySample) -> String;
 
 struct Ticker {
     until_exit: UntilExit,
@@ -43,6 +49,8 @@ struct Ticker {
     /// gpu-memory-profiler applies this to the device's total, not to each process.
     threshold: Option<u64>,
     is_over_threshold: bool,
+    describe: Option<Describe>,
+    last_progress: Option<Instant>,
 }
 
 /// Traces, calls `write` to fill the output file, and prints the totals.
@@ -50,8 +58,16 @@ pub fn run(
     config: TelemetryConfig,
     write: impl FnOnce(&Telemetry, &mut BufWriter<&mut File>) -> Result<()>,
 ) -> Result<()> {
-    let TelemetryConfig { pids, device, duration, interval, output, mut pipeline, is_sampled } =
-        config;
+    let TelemetryConfig {
+        pids,
+        device,
+        duration,
+        interval,
+        output,
+        mut pipeline,
+        is_sampled,
+        describe,
+    } = config;
     let selection = TargetQuery { pids: pids.into(), ..TargetQuery::default() }.resolve()?;
     let device = node::device_or_host(device)
         .map(|wanted| node::select_device(&mut node::describe(true), wanted))
@@ -75,6 +91,8 @@ pub fn run(
         last_tick: None,
         threshold,
         is_over_threshold: false,
+        describe: (!io::stdout().is_terminal()).then_some(describe),
+        last_progress: None,
     };
     let stopped = session.run(&mut ticker, duration)?;
     ticker.tick(&stopped.ledger);
@@ -124,6 +142,17 @@ impl Ticker {
         self.telemetry.tick(&totals);
     }
 
+    fn print_progress(&mut self) {
+        let is_due = self.last_progress.is_none_or(|last| last.elapsed() >= PROGRESS_INTERVAL);
+        if let (Some(describe), Some(now), true) =
+            (self.describe, self.telemetry.moments.last(), is_due)
+        {
+            self.last_progress = Some(Instant::now());
+            // The closing report meets the same error, after the output file is written.
+            let _ = output::print(describe(&self.telemetry, now) + "\n");
+        }
+    }
+
     fn check_threshold(&mut self, pipeline: &mut EventPipeline) {
         let totals = self.totals(&pipeline.ledger);
         let (bytes, limit) = (totals.current().allocated, self.threshold);
@@ -165,6 +194,7 @@ impl SessionHandler for Ticker {
             self.last_tick = Some(Instant::now());
             self.check_threshold(pipeline);
             self.tick(&pipeline.ledger);
+            self.print_progress();
         }
         self.until_exit.on_tick(pipeline)
     }

@@ -6,6 +6,9 @@ use crate::model::{Gap, LossReason};
 
 /// As in `4.1 s on node-1 at level tensor: 14,318 events, none lost`.
 pub(super) fn coverage(recording: &RecordingSummary) -> String {
+    if let (Some(file), None) = (&recording.imported_from, &recording.started_at) {
+        return format!("From {}", plain(file));
+    }
     let level = match &recording.imported_from {
         Some(layout) => format!("from {}", plain(layout)),
         None => format!("at level {}", recording.level.map_or(UNKNOWN, |level| level.name())),

@@ -5,6 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use super::findings::write_frame;
 use super::format::{count, counted, plain, size, wrapped};
 use crate::analysis::whatif::{BatchBasis, BatchSearch, ReplayFailure, WhatIf};
+use crate::model::words::process_name;
 
 const MAX_FAILING_BATCHES: usize = 8;
 
@@ -31,10 +32,9 @@ pub fn what_if(answer: &WhatIf) -> impl Display {
             Some(reason) => format!("This is an estimate, because {reason}."),
         };
         let replayed = format!(
-            "{check} The replay covers {}{steps} of process {} ({}) on {}.",
+            "{check} The replay covers {}{steps} of {} on {}.",
             counted(answer.allocations, "allocation", "allocations"),
-            answer.pid,
-            answer.command,
+            process_name(answer.pid, &answer.command),
             answer.device
         );
         [&replayed]
@@ -126,7 +126,7 @@ fn write_verdict(out: &mut Formatter, answer: &WhatIf) -> fmt::Result {
     let rows = [
         ("Peak allocated", Some(size(answer.peak_allocated_bytes))),
         ("Peak reserved", Some(size(answer.peak_reserved_bytes))),
-        ("Context and driver", Some(size(answer.overhead_bytes))),
+        ("Context and driver", Some(answer.overhead_bytes).filter(|&it| it > 0).map(size)),
         ("Other processes", (others > 0).then(|| size(others))),
         ("Retries", Some(count(answer.retries))),
         ("Settings", Some(settings)),

@@ -58,9 +58,12 @@ impl GrowthRate {
     }
 
     /// The rate as text, such as `2.0 MiB a step`.
-    pub fn describe(&self) -> String {
+    pub fn describe(&self, view: &DeviceView) -> String {
         match self.per_turn {
             Some((bytes, unit)) => format!("{} {}", size(bytes.round() as u64), unit.words()[0]),
+            None if !view.ledger.has_times() => {
+                format!("{} a sample", size(self.per_second as u64))
+            }
             None => format!("{} a minute", size((self.per_second * 60.0) as u64)),
         }
     }
@@ -70,7 +73,8 @@ impl GrowthRate {
     pub fn forecast(&self, mut finding: Finding, view: &DeviceView, scale: f64) -> Finding {
         let headroom =
             view.headroom().map(|it| it.saturating_sub(temporary_bytes(view)) as f64 / scale);
-        let seconds_left = headroom.map(|headroom| headroom / self.per_second);
+        let per_second = Some(self.per_second).filter(|_| view.ledger.has_times());
+        let seconds_left = headroom.zip(per_second).map(|(headroom, rate)| headroom / rate);
         let turns_left =
             headroom.zip(self.per_turn).map(|(headroom, (bytes, it))| (headroom / bytes, it));
         let grown = (finding.wasted_bytes as f64 * scale) as u64;
@@ -92,7 +96,7 @@ impl GrowthRate {
         finding
             .with_evidence("bytes_per_step", self.per_turn.map(|it| it.0.round() as u64))
             .with_evidence("step_unit", self.per_turn.map(|it| <&str>::from(it.1)))
-            .with_evidence("bytes_per_minute", (self.per_second * 60.0).round() as u64)
+            .with_evidence("bytes_per_minute", per_second.map(|it| (it * 60.0).round() as u64))
             .with_evidence("steps_until_full", turns_left.map(|(left, _)| left as u64))
             .with_evidence("seconds_until_full", seconds_left)
     }

@@ -75,7 +75,7 @@ fn private_growth(view: &DeviceView, has_gpu_leak: bool) -> Option<Finding> {
     let rate = GrowthRate::of_counter(&growth);
     let mut summary = format!(
         "The process's private host memory rises {}: from {} to {}.",
-        rate.describe(),
+        rate.describe(view),
         size(growth.base),
         size(growth.base.saturating_add(growth.bytes))
     );

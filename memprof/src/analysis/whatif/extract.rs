@@ -9,8 +9,8 @@ use super::turn_builder::{Consumer, Evidence, MAX_REQUEST_BYTES, TurnBuilder};
 use crate::analysis::device_view::device_views;
 use crate::ledger::{Phase, Training};
 use crate::model::{
-    BEFORE_TRACING, BlockTable, Device, DriverChange, Event, EventKind, Extension, Fact, Library,
-    Mark, MemoryKind, Nanos, OUT_OF_MEMORY, Owner, PoolTotals, Request, RequestReader, TableReason,
+    BlockTable, Device, DriverChange, Event, EventKind, Extension, Fact, Library, Mark, MemoryKind,
+    Nanos, OUT_OF_MEMORY, Owner, PoolTotals, Request, RequestReader, TableReason,
 };
 
 pub(super) struct Extractor<'a, C> {
@@ -115,6 +115,9 @@ impl<'a, C: Consumer> Extractor<'a, C> {
             }
             _ => match Extension::of(fact) {
                 Some(Extension::EmptyCache) => self.turns.add(Op::EmptyCache),
+                Some(Extension::PoolExhausted { device, .. }) if self.is_mine(device) => {
+                    self.refusals = self.refusals.saturating_add(1)
+                }
                 Some(Extension::AllocatorSettings { conf, at_run_time: true }) => {
                     self.turns.add(Op::Settings(conf.into()))
                 }
@@ -188,7 +191,7 @@ impl<'a, C: Consumer> Extractor<'a, C> {
 
     /// Ends the turn first, if this request begins the next.
     fn phase(&mut self, event: &Event) -> Phase {
-        if event.stack == BEFORE_TRACING {
+        if event.is_before_tracing(self.job.view.ledger.is_imported()) {
             return Phase::BeforeTracing;
         }
         let stack = self.job.view.ledger.stacks.stack(event.stack);

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use crate::analysis::device_name::DeviceName;
 use crate::analysis::device_view::{DeviceView, device_views};
 use crate::ledger::{Ledger, TimeSeries};
-use crate::model::{Event, Level, Library, total};
+use crate::model::{Event, ImportedFile, Level, Library, total};
 
 /// Plays a trace's events, with their requests, from its start. A replay may call it many times.
 pub type Play<'a> = dyn Fn(&mut dyn FnMut(&Event)) -> Result<()> + 'a;
@@ -42,6 +42,7 @@ impl<'a> Job<'a> {
     fn with_tensors(ledger: &'a Ledger, play: &'a Play<'a>) -> impl Iterator<Item = Self> {
         let views = ledger.processes().iter().flat_map(|process| device_views(ledger, process));
         views
+            .filter(|_| ledger.imported_file() != Some(ImportedFile::SnapshotWithoutHistory))
             .map(move |view| Self { view, play })
             .filter(|job| job.view.account.pool.allocated.is_used() || job.uses_driver_pool())
     }
@@ -64,7 +65,12 @@ impl<'a> Job<'a> {
             return Ok(jobs);
         }
         let cause = match ledger.level() {
-            _ if ledger.is_imported() => "it was made by another tool".into(),
+            _ if let Some(file) = ledger.imported_file()
+                && file != ImportedFile::ProfilerTrace =>
+            {
+                format!("it is {}", file.name())
+            }
+            Level::Counters if ledger.is_imported() => "it was made by another tool".into(),
             Level::Tensor if ledger.lost_events() > 0 || ledger.gaps().next().is_some() => {
                 "events are missing from it".into()
             }
@@ -144,6 +150,13 @@ impl<'a> Job<'a> {
         });
         let listed = snapshot.into_iter().flat_map(|it| &it.tenants);
         total(listed.filter(|it| it.pid != process.id.pid()).filter_map(|it| it.used))
+    }
+
+    /// The most that the pool could have had at its last OOM, where an imported file says so.
+    pub fn stated_room(&self) -> Option<u64> {
+        let mut ooms = self.view.process.incidents.kept.iter();
+        let last = ooms.rfind(|it| it.request.device == self.view.device())?;
+        last.stated_room().map(|it| it.min(UNLIMITED))
     }
 
     fn driver_reserved(&self) -> u64 {

@@ -10,8 +10,8 @@ use super::survey::Survey;
 use super::turn::Turn;
 use super::turn_builder::Consumer;
 use crate::analysis::harness::Harness;
-use crate::model::Library;
 use crate::model::words::{count, counted};
+use crate::model::{ImportedFile, Library};
 
 pub(super) struct Tape<'a> {
     pub job: Job<'a>,
@@ -116,7 +116,8 @@ impl<'a> Tape<'a> {
     }
 
     fn sampled_room(&self) -> u64 {
-        self.job.own_card().room.saturating_sub(self.job.used_by_others())
+        let sampled = self.job.own_card().room.saturating_sub(self.job.used_by_others());
+        self.job.stated_room().unwrap_or(sampled)
     }
 
     /// Why a replay may differ from a rerun. `None` if it reproduces the recording.
@@ -125,6 +126,10 @@ impl<'a> Tape<'a> {
         let has_no_request = survey.unknown_requests > 0 && survey.conf.is_none();
         Some(if !self.job.has_caching_allocator() {
             "the job uses another allocator than PyTorch's caching allocator".into()
+        } else if view.ledger.imported_file() == Some(ImportedFile::ProfilerTrace) {
+            "a profiler trace has no requested sizes or streams".into()
+        } else if view.ledger.resumed.is_some() && view.ledger.is_imported() {
+            "the snapshot's history lacks the job's start".into()
         } else if view.ledger.resumed.is_some() {
             "the recording is a part of a longer trace, and lacks the pool's history".into()
         } else if view.attached_late(Library::is_framework) {

@@ -4,9 +4,7 @@ use super::state::Process;
 use crate::ledger::change_context::ChangeContext;
 use crate::ledger::node_context::NodeContext;
 use crate::ledger::{Account, OomKind, Phase, Trend};
-use crate::model::{
-    BEFORE_TRACING, Device, DriverChange, Event, EventKind, IN_COLLECTION, Owner, Polled, Sample,
-};
+use crate::model::{Device, DriverChange, Event, EventKind, IN_COLLECTION, Owner, Polled, Sample};
 
 impl Process {
     /// Whether a call with this owner only makes room for a tensor, which has its own event.
@@ -24,7 +22,7 @@ impl Process {
         }
         let (time, sequence, stack) = (event.time, self.sequence, event.stack);
         let had_loop = self.training.has_loop;
-        let (phase, range_path) = if stack == BEFORE_TRACING {
+        let (phase, range_path) = if event.is_before_tracing(context.is_imported) {
             (Phase::BeforeTracing, 0)
         } else if event.kind.takes_memory() {
             let known = stacks.stack(stack);

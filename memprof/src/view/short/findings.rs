@@ -6,6 +6,7 @@ use super::folding::{ProcessFinding, devices_label, fold_findings, processes_lab
 use super::holders::{site_rows, variable_rows, write_rows};
 use crate::analysis::{Cause, Finding, Heaps, Kind, PostMortem, Report};
 use crate::model::Frame;
+use crate::model::words::process_name;
 use crate::view::findings::{heading, other_remedies, write_holder, write_other_sites};
 use crate::view::format::{
     WRAP_COLUMNS, count, hanging, listed, location, place, plain, shortened, size, unbroken,
@@ -157,7 +158,7 @@ fn write_post_mortem(
         .other_processes
         .iter()
         .take(MAX_OOM_NEIGHBOURS)
-        .map(|it| (format!("process {} ({})", it.pid, plain(&it.title)), it.used_bytes));
+        .map(|it| (process_name(it.pid, &plain(&it.title)), it.used_bytes));
     let unlisted = (state.libraries.iter().skip(MAX_OOM_NEIGHBOURS).map(|it| it.bytes))
         .chain(state.other_processes.iter().skip(MAX_OOM_NEIGHBOURS).filter_map(|it| it.used_bytes))
         .fold(state.unattributed_bytes, u64::saturating_add);

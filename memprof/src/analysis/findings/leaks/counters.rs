@@ -34,7 +34,7 @@ pub fn find(view: &DeviceView) -> Option<Finding> {
     let rate = GrowthRate::of_counter(&growth);
     let summary = format!(
         "After warm-up, the baseline of {counter} memory rises {}: from {} to {}.",
-        rate.describe(),
+        rate.describe(view),
         size(growth.base),
         size(growth.base.saturating_add(growth.bytes))
     );

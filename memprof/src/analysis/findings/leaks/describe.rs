@@ -43,7 +43,7 @@ impl Leak<'_> {
         let what = if is_pinned { " of pinned host memory" } else { "" };
         let summary = format!(
             "{subject} {}, and has accumulated {}{what}.{}",
-            rate.describe(),
+            rate.describe(view),
             size(held),
             explanation(self, view).map(|it| format!(" {it}")).unwrap_or_default()
         );

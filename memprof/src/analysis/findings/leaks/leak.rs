@@ -62,8 +62,9 @@ impl<'a> Leak<'a> {
             let in_model = leak.lines.iter().filter(|it| {
                 !it.is_joined && view.ledger.stacks.stack(it.line.stack).module_call.is_some()
             });
-            let blocks_per_turn =
-                in_model.map(|it| it.turns.max_blocks / it.turns.block_rises.max(1));
+            let blocks_per_turn = in_model.map(|it| {
+                (it.turns.max_blocks - it.turns.first_blocks) / it.turns.block_rises.max(1)
+            });
             leak.has_activations =
                 !source_line::is_without_grad(&view.ledger.stacks, leak.first().line.stack)
                     && total(blocks_per_turn) >= MIN_GRAPH_BLOCKS

@@ -12,14 +12,24 @@ const MIN_FULL_POOL_SHARE: f64 = 0.7;
 /// The shares of the device from which a cache that starves a library, or anything else, is blamed.
 const MIN_BLAMED_CACHE_SHARE: f64 = 0.05;
 const MIN_BLAMED_SHARE: f64 = 0.1;
+/// A segment's rounding and the driver's own needs are less than this.
+const MAX_DRIVER_MARGIN_BYTES: u64 = 64 << 20;
+
+/// What was outside the pool and the listed processes, beyond a context.
+pub(super) fn unlisted_bytes(oom: &OomEvent, state: &PostMortem) -> u64 {
+    state.unattributed_bytes.saturating_sub(oom.unattributed.max(MAX_CONTEXT_BYTES))
+}
 
 /// Returns the cause, and the bytes that it holds.
 pub(super) fn cause(view: &DeviceView, oom: &OomEvent, state: &PostMortem) -> (Cause, u64) {
     let requested = state.requested_bytes.unwrap_or(0);
     let idle = state.idle_cache_bytes.unwrap_or(0);
     let live = oom.allocated.unwrap_or(oom.library_bytes);
-    if state.total_bytes.is_some_and(|capacity| requested > capacity) {
+    if state.total_bytes.or(oom.stated_room()).is_some_and(|capacity| requested > capacity) {
         return (Cause::OversizedRequest, 0);
+    }
+    if oom.stated_free >= Some(total([requested, MAX_DRIVER_MARGIN_BYTES])) {
+        return (Cause::MemoryLimit, 0);
     }
     // Without eBPF, the library reports PyTorch's own calls, unless they are linked into it.
     let are_pool_calls_hooked = view.ledger.lacks_ebpf()
@@ -47,7 +57,7 @@ pub(super) fn cause(view: &DeviceView, oom: &OomEvent, state: &PostMortem) -> (C
     let candidates = [
         (if is_library_call { Cause::CachedByFramework } else { Cause::Fragmentation }, idle),
         (Cause::OutsideFramework, if oom.allocated.is_some() { outside } else { 0 }),
-        (Cause::OtherProcess, others),
+        (Cause::OtherProcess, total([others, unlisted_bytes(oom, state)])),
     ];
     // A cause must be large, and either cover the shortfall or exceed the job's own needs.
     let explains_oom = |&(_, bytes): &(Cause, u64)| {

@@ -1,6 +1,6 @@
 //! Words an OOM's finding, and picks the call site to blame.
 
-use super::cause::cause;
+use super::cause::{cause, unlisted_bytes};
 use super::state::state_at;
 use crate::analysis::device_name::DeviceName;
 use crate::analysis::device_view::DeviceView;
@@ -9,8 +9,8 @@ use crate::analysis::findings::finding::{Finding, Kind, Severity};
 use crate::analysis::findings::post_mortem::{Cause, PostMortem};
 use crate::analysis::harness::Harness;
 use crate::ledger::{AllocationSite, OomEvent};
-use crate::model::total;
-use crate::model::words::size;
+use crate::model::words::{process_name, size};
+use crate::model::{AllocatorSettings, total};
 
 struct Explanation<'a> {
     /// `None` blames the site of the failed request.
@@ -62,8 +62,34 @@ fn explain_cause<'a>(
     cause: Cause,
     bytes: u64,
 ) -> Explanation<'a> {
-    let (held, capacity) = (size(bytes), state.total_bytes.map_or("device's memory".into(), size));
+    let room = oom.stated_room().map(|it| format!("{} that the pool could have", size(it)));
+    let capacity = state.total_bytes.map(size).or(room).unwrap_or("device's memory".into());
+    let (held, limit) = (size(bytes), view.process.allocator_config.limits.get(&view.device()));
     match cause {
+        Cause::OversizedRequest if state.total_bytes.is_none() => Explanation {
+            site: None,
+            reason: format!("That is more than all {capacity}."),
+            advice: "Check the shapes on this line for an unintended broadcast or size, or do the \
+                     work in chunks. If the GPU is much larger, another process held the rest.",
+        },
+        Cause::MemoryLimit if oom.stated_free.is_some() && limit.is_none() => Explanation {
+            site: None,
+            reason: format!(
+                "The GPU had {} free, so a limit refused it, or the memory was freed just after.",
+                state.free_bytes.map_or("enough".into(), size)
+            ),
+            advice: "Look for a limit: torch.cuda.set_per_process_memory_fraction, MPS, a shared \
+                     GPU's quota or, on Windows, the page file's size.",
+        },
+        Cause::OtherProcess if unlisted_bytes(oom, state) > bytes / 2 => Explanation {
+            site: None,
+            reason: format!(
+                "About {held} of the {capacity} is held by other processes{}.",
+                if oom.unattributed > 0 { "" } else { ", or by this one outside PyTorch's pool" }
+            ),
+            advice: "Run `memprof top` on the node to see who holds it. Stop or move that process, \
+                     or choose another GPU with CUDA_VISIBLE_DEVICES.",
+        },
         Cause::OversizedRequest => Explanation {
             site: None,
             reason: format!("That is more than all {capacity} of {}.", view.name),
@@ -111,7 +137,7 @@ fn explain_cause<'a>(
         Cause::OtherProcess => {
             let largest = state.other_processes.first();
             let largest =
-                largest.map(|it| format!(", most of it process {} ({})", it.pid, it.title));
+                largest.map(|it| format!(", most of it {}", process_name(it.pid, &it.title)));
             Explanation {
                 site: None,
                 reason: format!(
@@ -154,7 +180,9 @@ fn explain_fragmentation<'a>(view: &DeviceView, oom: &'a OomEvent, idle: &str) -
     if let Some(blocker) = blocker {
         reason += &format!(": {}", describe_blocker(blocker));
     }
-    let is_expandable = free_blocks.is_some_and(|free| free.is_expandable);
+    let conf = view.process.allocator_config.last_conf().and_then(|it| it.parse().ok());
+    let is_set = conf.is_some_and(|it: AllocatorSettings| it.expandable_segments);
+    let is_expandable = free_blocks.map_or(is_set, |free| free.is_expandable);
     Explanation {
         site: blocker.and_then(|blocker| blocker.site.as_ref()),
         reason: reason + ".",

@@ -42,6 +42,9 @@ pub(super) fn state_at(view: &DeviceView, oom: &OomEvent) -> PostMortem {
         total(other_processes.iter().filter_map(|other| other.used_bytes)),
         snapshot.and_then(|snapshot| snapshot.reserved).unwrap_or(0),
     ]);
+    let rest = gpu_capacity.map(|capacity| capacity.saturating_sub(used));
+    // A file that states what was free need not list all that held the rest.
+    let unlisted = rest.zip(oom.stated_free).map_or(0, |(rest, free)| rest.saturating_sub(free));
     let failed = match request.failure {
         OomKind::Call(function) | OomKind::PoolCall(function) => {
             ledger.functions.get(&function).map_or("a driver call", String::as_str)
@@ -56,14 +59,14 @@ pub(super) fn state_at(view: &DeviceView, oom: &OomEvent) -> PostMortem {
         requested_at: frame(ledger, ledger.stacks.stack(request.stack).site.frame),
         stack: frames(&ledger.stacks, request.stack),
         total_bytes: view.capacity(),
-        free_bytes: gpu_capacity.map(|capacity| capacity.saturating_sub(used)),
+        free_bytes: if ledger.imported_file().is_some() { oom.stated_free } else { rest },
         allocated_bytes: oom.allocated,
         idle_cache_bytes: oom
             .reserved
             .zip(oom.allocated)
             .map(|(all, live)| all.saturating_sub(live)),
         largest_free_block_bytes: oom.holes.as_ref().map(|free| free.largest),
-        unattributed_bytes: unattributed,
+        unattributed_bytes: unattributed.saturating_add(unlisted),
         sites: oom.tensors.iter().map(consumer).collect(),
         libraries: oom.libraries.iter().map(consumer).collect(),
         other_processes,

@@ -10,7 +10,7 @@ use super::finding::{Finding, Kind, Severity};
 use crate::analysis::device_view::DeviceView;
 use crate::analysis::harness::Harness;
 use crate::ledger::{Ledger, TimeSeries};
-use crate::model::words::{percent, size};
+use crate::model::words::{percent, process_name, size};
 use crate::model::{ExitStatus, GpuIndex, GpuProcess, Thresholds, title, total};
 
 const MAX_NAMED_PROCESSES: usize = 3;
@@ -143,12 +143,14 @@ fn check(users: &GpuUsers, thresholds: Thresholds) -> Option<Finding> {
     let named: Vec<_> = processes
         .iter()
         .take(MAX_NAMED_PROCESSES)
-        .map(|(bytes, pid, title)| format!("{} by process {pid} ({title})", size(*bytes)))
+        .map(|(bytes, pid, title)| format!("{} by {}", size(*bytes), process_name(*pid, title)))
         .collect();
+    let lacks_pools = largest.ledger.is_imported() && !largest.account.pool.is_known();
     let summary = format!(
-        "{} of {} is in use, excluding idle caches ({} of {}): {}.",
+        "{} of {} is in use{} ({} of {}): {}.",
         percent(largest.share(peak)),
         largest.name,
+        if lacks_pools { ", with any idle caches" } else { ", excluding idle caches" },
         size(peak),
         size(capacity),
         named.join(", ")
@@ -157,6 +159,8 @@ fn check(users: &GpuUsers, thresholds: Thresholds) -> Option<Finding> {
     let advice = if is_vllm && largest_use.peak >= peak / 2 {
         "vLLM fills its share of the GPU with its KV cache by design. To leave more free, lower \
          gpu_memory_utilization."
+    } else if lacks_pools {
+        "Much of that may be a framework's cache. `memprof top` on the node shows how much."
     } else if largest_use.peak >= peak / 2 {
         "A larger batch or a longer input will fail. `memprof analyze --optimize` ranks what would \
          save the most."

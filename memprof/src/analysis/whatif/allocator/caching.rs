@@ -1,11 +1,9 @@
 //! Which block serves a request, when the pool grows, and what it gives back when it cannot.
 
 use super::blocks::{Blocks, Slot, State};
-use super::settings::Settings;
+use crate::model::{AllocatorSettings as Settings, MAX_SMALL_BLOCK_BYTES};
 
 // The constants of `c10/core/AllocatorConfig.h`.
-const MIN_BLOCK_BYTES: u64 = 512;
-const MAX_SMALL_BYTES: u64 = 1 << 20;
 const SMALL_SEGMENT_BYTES: u64 = 2 << 20;
 /// From this size on, a request gets a segment of its own size.
 const MIN_OWN_SEGMENT_BYTES: u64 = 10 << 20;
@@ -91,8 +89,8 @@ impl CachingAllocator {
     }
 
     pub fn allocate(&mut self, request: Placement) -> Result<Slot, Shortfall> {
-        let size = self.round(request.size);
-        let pool = 2 * u32::from(request.stream) + u32::from(size > MAX_SMALL_BYTES);
+        let size = self.settings.round(request.size);
+        let pool = 2 * u32::from(request.stream) + u32::from(size > MAX_SMALL_BLOCK_BYTES);
         let search = Search { size, pool, address: request.address };
         if !is_small(pool) && self.collection_threshold().is_some() {
             self.blocks.clock += 1;
@@ -101,13 +99,7 @@ impl CachingAllocator {
             Some(slot) => slot,
             None => self.grow_with_retries(search)?,
         };
-        let whole = self.blocks[found].size;
-        let splits = if is_small(pool) || self.settings.expandable_segments {
-            whole - size >= MIN_BLOCK_BYTES
-        } else {
-            !self.is_oversize(size) && whole - size > MAX_SMALL_BYTES
-        };
-        let size = if splits { size } else { whole };
+        let size = self.settings.taken_of(self.blocks[found].size, size);
         self.allocated += size;
         self.peak_allocated = self.peak_allocated.max(self.allocated);
         Ok(self.blocks.change(found, 0, size, State::Allocated))
@@ -136,19 +128,6 @@ impl CachingAllocator {
         }
     }
 
-    fn round(&self, size: u64) -> u64 {
-        let divisions = self.settings.divisions(size);
-        if divisions > 1 && size > MIN_BLOCK_BYTES.saturating_mul(divisions) {
-            size.next_multiple_of((1 << size.ilog2()) / divisions)
-        } else {
-            size.max(1).next_multiple_of(MIN_BLOCK_BYTES)
-        }
-    }
-
-    fn is_oversize(&self, size: u64) -> bool {
-        self.settings.max_split_size.is_some_and(|max| size >= max)
-    }
-
     fn page_size(&self, pool: u32) -> u64 {
         if is_small(pool) { SMALL_SEGMENT_BYTES } else { self.settings.large_segment_size }
     }
@@ -170,10 +149,10 @@ impl CachingAllocator {
             best = next;
         }
         let Settings { max_non_split_rounding, large_segment_size, .. } = self.settings;
-        let is_too_large = if self.is_oversize(size) {
+        let is_too_large = if self.settings.is_oversize(size) {
             blocks[best].size >= size + max_non_split_rounding.unwrap_or(large_segment_size)
         } else {
-            self.is_oversize(blocks[best].size)
+            self.settings.is_oversize(blocks[best].size)
         };
         (!is_too_large).then_some(best)
     }

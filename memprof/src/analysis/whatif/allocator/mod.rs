@@ -3,8 +3,7 @@
 mod blocks;
 mod caching;
 mod free_set;
-mod settings;
 
 pub use self::blocks::Slot;
 pub use self::caching::{CachingAllocator, Placement, SegmentOrder, Shortfall};
-pub use self::settings::Settings;
+pub(crate) use crate::model::AllocatorSettings as Settings;

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 
+use super::progress;
 use crate::analysis::Detail;
 use crate::cli::linux::diagnose;
 use crate::cli::linux::options::{Format, PipelineOptions, ReportOptions, parse};
@@ -13,7 +14,7 @@ use crate::files::{input, output, plots};
 use crate::session::PipelineConfig;
 use crate::session::diagnose::Tool;
 use crate::session::node::device_or_host;
-use crate::session::telemetry::{self, TelemetryConfig};
+use crate::session::telemetry::{self, Describe, TelemetryConfig};
 use crate::view;
 
 /// Monitors GPU memory, with the commands and files of gpu-memory-profiler. For call sites and OOM causes, use `memprof`.
@@ -113,7 +114,12 @@ impl Sampling {
         })
     }
 
-    fn config(&self, duration: Option<Duration>, pipeline: PipelineConfig) -> TelemetryConfig<'_> {
+    fn config(
+        &self,
+        duration: Option<Duration>,
+        pipeline: PipelineConfig,
+        describe: Describe,
+    ) -> TelemetryConfig<'_> {
         TelemetryConfig {
             pids: &self.pid,
             device: self.device.as_deref(),
@@ -122,6 +128,7 @@ impl Sampling {
             output: self.output.as_deref(),
             pipeline,
             is_sampled: false,
+            describe,
         }
     }
 }
@@ -135,18 +142,21 @@ impl Cli {
                 &pid,
             ),
             Command::Monitor { sampling, duration } => telemetry::run(
-                sampling.config(Some(duration), PipelineConfig::default()),
+                sampling.config(
+                    Some(duration),
+                    PipelineConfig::default(),
+                    progress::gpumemprof_monitor,
+                ),
                 |telemetry, out| {
                     let exported =
                         output::compact_time(SystemTime::now()).replace('T', "_").replace('Z', "");
                     legacy::write_snapshots(telemetry, &exported, sampling.is_json(), out)
                 },
             ),
-            Command::Track { sampling, duration, pipeline } => {
-                telemetry::run(sampling.config(duration, pipeline.config()?), |telemetry, out| {
-                    legacy::write_events(&telemetry.events, sampling.is_json(), out)
-                })
-            }
+            Command::Track { sampling, duration, pipeline } => telemetry::run(
+                sampling.config(duration, pipeline.config()?, progress::gpumemprof_track),
+                |telemetry, out| legacy::write_events(&telemetry.events, sampling.is_json(), out),
+            ),
             Command::Analyze { file, output, format, visualization, plot_dir } => analyze(
                 file,
                 &ReportOptions { format: Some(format), output },
@@ -159,10 +169,11 @@ impl Cli {
 }
 
 fn analyze(file: PathBuf, report: &ReportOptions, plot_dir: Option<&Path>) -> Result<()> {
-    let (files, timeline_points) =
-        ([file], (report.format() == Format::Txt).then_some(view::TIMELINE_COLUMNS));
-    let summary =
-        input::optimized_summary(&files, Detail { timeline_points, ..Detail::default() })?;
+    let (traces, timeline_points) = (
+        input::traces(&[file])?,
+        (report.format() == Format::Txt).then_some(view::TIMELINE_COLUMNS),
+    );
+    let summary = input::report(&traces, Detail { timeline_points, ..Detail::default() }, true)?;
     report.write(&summary, view::full_report(&summary))?;
-    plot_dir.map_or(Ok(()), |directory| plots::write_all(&input::plot_data(&files)?, directory))
+    plot_dir.map_or(Ok(()), |directory| plots::write_all(&input::plots(&traces)?, directory))
 }

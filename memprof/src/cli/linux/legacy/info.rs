@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
-use crate::analysis::{Detail, Summary};
+use crate::analysis::{Detail, DeviceInfo, NodeInfo, Summary};
 use crate::export::legacy;
 use crate::files::output;
-use crate::host::process;
+use crate::host::{Multiprocessors, process};
 use crate::ledger::Ledger;
+use crate::model::Vendor;
 use crate::session::{frameworks, node};
 use crate::view::format::plain;
 use crate::{capture, view};
@@ -20,10 +21,11 @@ pub fn run(device: Option<&str>, detailed: bool, pids: &[u32]) -> Result<()> {
     let versions = frameworks::installed_versions().to_string();
     let versions: String = versions.lines().map(|line| plain(line) + "\n").collect();
     output::print(format_args!(
-        "{}\nPlatform: Linux\nDetected Backend: {backend}\n{}{}",
+        "{}\nPlatform: Linux\nDetected Backend: {backend}\n{}{}{}",
         view::info(&node, detailed),
         rocm.unwrap_or_default(),
-        versions
+        versions,
+        multiprocessors(&node)
     ))?;
     if processes.is_empty() {
         return Ok(());
@@ -34,4 +36,15 @@ pub fn run(device: Option<&str>, detailed: bool, pids: &[u32]) -> Result<()> {
         Detail::default(),
     );
     output::print(format_args!("\n{}", view::dump(&summary)))
+}
+
+fn multiprocessors(node: &NodeInfo) -> String {
+    let gpus: Vec<_> = node.devices.iter().filter(|it| it.vendor == Some(Vendor::Nvidia)).collect();
+    let counts = (!gpus.is_empty()).then(Multiprocessors::read);
+    let line = |gpu: &DeviceInfo| {
+        let count = counts.as_ref().zip(gpu.uuid.as_deref()).and_then(|(all, uuid)| all.of(uuid));
+        let count = count.map_or("unknown, as CUDA does not show it".into(), |it| it.to_string());
+        format!("{} Multiprocessors: {count}\n", gpu.device)
+    };
+    gpus.into_iter().map(line).collect()
 }

@@ -2,6 +2,7 @@
 
 mod gpumemprof;
 mod info;
+mod progress;
 mod tfmemprof;
 
 pub use gpumemprof::Cli as Gpumemprof;

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-use crate::analysis::Detail;
+use super::progress;
+use crate::analysis::{AllocationCounts, Detail};
 use crate::cli::linux::diagnose;
 use crate::cli::linux::options::{self, parse};
 use crate::export::legacy;
@@ -129,6 +130,11 @@ impl Sampling {
             output,
             pipeline,
             is_sampled: true,
+            describe: if has_events {
+                progress::tfmemprof_track
+            } else {
+                progress::tfmemprof_monitor
+            },
         };
         telemetry::run(config, |telemetry, out| {
             legacy::write_tensorflow(telemetry, threshold, has_events, out)
@@ -138,13 +144,16 @@ impl Sampling {
 
 impl Analysis {
     fn run(&self) -> Result<()> {
-        let files = std::slice::from_ref(&self.input);
-        let mut summary = input::optimized_summary(
-            files,
+        let traces = input::traces(std::slice::from_ref(&self.input))?;
+        let mut summary = input::report(
+            &traces,
             Detail { timeline_points: Some(view::TIMELINE_COLUMNS), ..Detail::default() },
+            true,
         )?;
-        let (basics, verdict) =
-            (view::peak_and_average(&summary), format!("\n{}\n", view::leak_verdict(&summary)));
+        let mut counts = AllocationCounts::default();
+        traces.iter().try_for_each(|trace| trace.play(&mut |event| counts.observe(event)))?;
+        let basics = format!("{}{}", view::peak_and_average(&summary), counts.lines(&summary));
+        let verdict = format!("\n{}\n", view::leak_verdict(&summary));
         if let Some(path) = &self.report {
             output::write_file(
                 path,
@@ -162,7 +171,7 @@ impl Analysis {
         ))?;
         if self.visualize {
             plots::write(
-                &input::plot_data(files)?,
+                &input::plots(&traces)?,
                 Kind::Timeline,
                 &Style::default(),
                 Path::new("memory_timeline.png"),

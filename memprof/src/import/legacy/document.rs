@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::fs::{self, File};
-use std::io::Read as _;
+use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
@@ -10,19 +10,9 @@ use encoding_rs::UTF_8;
 use serde_json::Value;
 
 use super::table;
-use crate::model::words;
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 const MAX_DEPTH: usize = 32;
-
-/// Whether `path` starts as text does. A recording has NULs in its header even when it is damaged,
-/// and so is left to the recording reader and its messages.
-pub fn is_text(path: &Path) -> bool {
-    let mut start = Vec::new();
-    let is_read = path.is_file()
-        && File::open(path).and_then(|file| file.take(512).read_to_end(&mut start)).is_ok();
-    is_read && !start.is_empty() && !UTF_8.decode(&start).0.contains('\0')
-}
 
 pub fn load(path: &Path) -> Result<Value> {
     parse(&decode(path, &read_bytes(path)?))
@@ -33,18 +23,19 @@ pub fn load_optional(path: &Path) -> Value {
     load(path).unwrap_or_default()
 }
 
-pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
+fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     // A pipe in a bundle would never end.
     ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
-    let file = File::open(path)?;
-    let size = file.metadata()?.len();
-    ensure!(
-        size <= MAX_FILE_BYTES,
-        "it has {}, and the limit for such files is 256 MiB. Split it",
-        words::size(size)
-    );
+    read_all(File::open(path)?)
+}
+
+pub fn read_all(input: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    input.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_FILE_BYTES,
+        "it is too large, and the limit for such files is 256 MiB. Split it"
+    );
     Ok(bytes)
 }
 
@@ -62,12 +53,15 @@ pub fn decode<'a>(path: &Path, bytes: &'a [u8]) -> Cow<'a, str> {
     text
 }
 
+pub fn is_json(text: &str) -> bool {
+    text.trim_start().strip_prefix(['[', '{']).is_some_and(|rest| {
+        rest.trim_start().starts_with(['[', ']', '{', '}', '"']) || !text.contains('\n')
+    })
+}
+
 /// A table or JSON Lines becomes a list of objects.
 pub fn parse(text: &str) -> Result<Value> {
-    let is_json = text.trim_start().strip_prefix(['[', '{']).is_some_and(|rest| {
-        rest.trim_start().starts_with(['[', ']', '{', '}', '"']) || !text.contains('\n')
-    });
-    if !is_json {
+    if !is_json(text) {
         return table::parse(text);
     }
     let values: Vec<Value> = serde_json::Deserializer::from_str(text)

@@ -7,7 +7,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::Value;
 
 use super::bundle::main_file;
-use super::{document, number};
+use super::document;
+use crate::import::number;
 use crate::model::total;
 
 const MIB: f64 = 1_048_576.0;
@@ -167,7 +168,7 @@ pub fn read(path: &Path, value: Value) -> Result<Contents> {
         bail!("it holds no data. Record again while the job runs")
     } else {
         bail!(
-            "it is JSON, but holds no measurements in a layout of gpumemprof or tfmemprof. Give a recording, or a file from their monitor or track"
+            "it is JSON, but holds no measurements in a layout of gpumemprof, tfmemprof or PyTorch's profiler. Give a recording, or one of their files"
         )
     })
 }

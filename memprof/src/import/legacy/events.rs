@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Result, ensure};
 
 use super::layouts::{Contents, ImportedSample};
+use crate::import::session;
 use crate::model::{
-    Device, Event, EventKind, Fact, Gpu, Identity, Level, PeakStat, Polled, PoolTotals, ProcessId,
-    Region, Sample, SessionInfo, Vendor,
+    Device, Event, EventKind, Fact, Identity, Level, PeakStat, Polled, PoolTotals, ProcessId,
+    Region, Sample, SessionInfo,
 };
 
 /// Returns one list of events for each host.
@@ -38,24 +39,11 @@ fn host_events(contents: &Contents, samples: &[&ImportedSample]) -> Vec<Event> {
         .filter_map(|sample| sample.gpu)
         .max()
         .map_or(u8::from(samples.is_empty()), |last| last + 1);
-    let gpu = |index| Gpu {
-        vendor: Vendor::Nvidia,
-        name: None,
-        uuid: None,
-        pci_address: None,
-        minor: None,
-        total_bytes: capacity(Some(index)),
-    };
+    let gpus = (0..count).map(|index| session::gpu(None, capacity(Some(index)))).collect();
     let session = SessionInfo {
-        started,
-        level: Level::Counters,
-        memprof_version: env!("CARGO_PKG_VERSION").into(),
         hostname: samples.first().and_then(|sample| sample.host.clone()),
-        kernel: None,
         host_total_bytes: capacity(None),
-        gpus: (0..count).map(gpu).collect(),
-        imported_from: Some(contents.layout.into()),
-        clock_error: None,
+        ..session::session(contents.layout, started, Level::Counters, gpus)
     };
     let mut events = vec![Event::fact(0, ProcessId::NODE, Fact::Session(session))];
     let id_of = |sample: &ImportedSample| {

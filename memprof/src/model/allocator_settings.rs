@@ -1,4 +1,5 @@
-//! The allocator's settings, in the syntax of `PYTORCH_ALLOC_CONF` (`c10/core/AllocatorConfig.h`).
+//! The settings of PyTorch's allocator, in the syntax of `PYTORCH_ALLOC_CONF`, and the size of block
+//! that they give a request (`c10/core/AllocatorConfig.h`).
 
 use std::ops::RangeInclusive;
 use std::str::FromStr;
@@ -6,6 +7,9 @@ use std::str::FromStr;
 use anyhow::{Context as _, Result, bail, ensure};
 
 const MIB: u64 = 1 << 20;
+const MIN_BLOCK_BYTES: u64 = 512;
+/// A larger block belongs to the large pool.
+pub const MAX_SMALL_BLOCK_BYTES: u64 = MIB;
 const DEFAULT_LARGE_SEGMENT_BYTES: u64 = 20 * MIB;
 /// Larger sizes are cut to this, so that no sum of them overflows.
 const MAX_MIB: u64 = 1 << 28;
@@ -30,7 +34,7 @@ const OTHER_KEYS: [&str; 13] = [
 ];
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Settings {
+pub struct AllocatorSettings {
     pub expandable_segments: bool,
     pub max_split_size: Option<u64>,
     pub large_segment_size: u64,
@@ -40,7 +44,7 @@ pub struct Settings {
     divisions: [u64; INTERVALS],
 }
 
-impl Default for Settings {
+impl Default for AllocatorSettings {
     fn default() -> Self {
         Self {
             expandable_segments: false,
@@ -54,7 +58,7 @@ impl Default for Settings {
     }
 }
 
-impl FromStr for Settings {
+impl FromStr for AllocatorSettings {
     type Err = anyhow::Error;
 
     fn from_str(conf: &str) -> Result<Self> {
@@ -62,7 +66,7 @@ impl FromStr for Settings {
     }
 }
 
-impl Settings {
+impl AllocatorSettings {
     /// The defaults, with or without expandable segments.
     pub fn plain(expandable_segments: bool) -> Self {
         Self { expandable_segments, ..Self::default() }
@@ -106,6 +110,29 @@ impl Settings {
     /// Into how many equal steps the sizes between two powers of two are rounded. 0 is not at all.
     pub fn divisions(&self, size: u64) -> u64 {
         self.divisions[interval(size / MIB)]
+    }
+
+    pub fn round(&self, size: u64) -> u64 {
+        let divisions = self.divisions(size);
+        if divisions > 1 && size > MIN_BLOCK_BYTES.saturating_mul(divisions) {
+            size.next_multiple_of((1 << size.ilog2()) / divisions)
+        } else {
+            size.max(1).next_multiple_of(MIN_BLOCK_BYTES)
+        }
+    }
+
+    pub fn is_oversize(&self, size: u64) -> bool {
+        self.max_split_size.is_some_and(|max| size >= max)
+    }
+
+    /// What a request of `rounded` bytes takes of a free block: all, if the rest is not split off.
+    pub fn taken_of(&self, free: u64, rounded: u64) -> u64 {
+        let splits = if rounded <= MAX_SMALL_BLOCK_BYTES || self.expandable_segments {
+            free - rounded >= MIN_BLOCK_BYTES
+        } else {
+            !self.is_oversize(rounded) && free - rounded > MAX_SMALL_BLOCK_BYTES
+        };
+        if splits { rounded } else { free }
     }
 
     fn set(&mut self, key: &str, value: &str) -> Result<()> {

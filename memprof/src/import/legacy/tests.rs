@@ -4,6 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::analysis::{Detail, Summary};
+use crate::import::{is_text, read};
 use crate::ledger::Ledger;
 use crate::model::{EventKind, Polled};
 
@@ -113,7 +114,7 @@ fn utf8_utf16_and_latin1_files_are_text_and_give_the_same_samples() {
 
 #[test]
 fn a_recording_is_not_text_even_with_a_damaged_header() {
-    let intact = include_bytes!("../../tests/format-1.memprof");
+    let intact = include_bytes!("../../../tests/format-1.memprof");
     for start in [&b""[..], b"garbage garbage garbage", b"\xff\xfe", b"\xfe\xff"] {
         assert!(!is_text_file(&[start, &intact[start.len()..]].concat()), "{start:?}");
     }

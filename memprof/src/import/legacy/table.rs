@@ -6,20 +6,21 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 /// Each layout has one of these columns.
-const KEY_COLUMNS: [&str; 4] =
+pub const KEY_COLUMNS: [&str; 4] =
     ["allocator_allocated_bytes", "allocated_memory", "memory_allocated", "gpu_memory_mb"];
 const MAX_LINES_TO_HEADER: usize = 50;
 
-pub fn parse(text: &str) -> Result<Value> {
-    // Old Macs end lines with a carriage return alone.
-    let text = &if text.contains('\n') { text.into() } else { text.replace('\r', "\n") };
+pub fn has_header(text: &str) -> bool {
+    find_header(text).is_some()
+}
+
+/// Where the header starts, and its delimiter.
+fn find_header(text: &str) -> Option<(usize, u8)> {
     let starts = text
-        .split_inclusive('\n')
+        .split_inclusive(['\n', '\r'])
         .scan(0, |start, line| Some((std::mem::replace(start, *start + line.len()), line)));
-    let header = starts
-        .filter(|(_, line)| !line.trim().is_empty())
-        .take(MAX_LINES_TO_HEADER)
-        .find_map(|(start, line)| {
+    starts.filter(|(_, line)| !line.trim().is_empty()).take(MAX_LINES_TO_HEADER).find_map(
+        |(start, line)| {
             let is_header = |&delimiter: &u8| {
                 line.contains(char::from(delimiter))
                     && line
@@ -27,10 +28,15 @@ pub fn parse(text: &str) -> Result<Value> {
                         .any(|cell| KEY_COLUMNS.contains(&&*name(cell)))
             };
             Some((start, b",;\t|".iter().copied().find(is_header)?))
-        });
-    let (start, delimiter) = header.with_context(|| {
-        format!("it is not a memprof recording, nor JSON or CSV from gpumemprof or tfmemprof. A CSV file needs a header with one of {}", KEY_COLUMNS.join(", "))
-    })?;
+        },
+    )
+}
+
+pub fn parse(text: &str) -> Result<Value> {
+    // Old Macs end lines with a carriage return alone.
+    let text = &if text.contains('\n') { text.into() } else { text.replace('\r', "\n") };
+    let (start, delimiter) = find_header(text)
+        .with_context(|| format!("it has no header with one of {}", KEY_COLUMNS.join(", ")))?;
     let mut records = csv::ReaderBuilder::new()
         .delimiter(delimiter)
         .has_headers(false)
