@@ -104,7 +104,9 @@ fn a_wrong_file_gets_its_cause_and_its_fix() {
         (&recording[..recording.len() / 2], "is damaged", "copy the original"),
         (b"", "is empty", "record again"),
         (b"time,bytes\n", "not a memprof recording", "needs a header"),
-        (b"\x1f\x8b\x00", "not a memprof recording", "memprof run"),
+        (b"\x7fELF\x00", "not a memprof recording", "memprof run"),
+        (b"\x1f\x8b\x00", "gzip data is cut off", "Copy it again"),
+        (b"PK\x03\x04\x00", "a zip archive", "_dump_snapshot"),
     ] {
         fs::write(workspace.path("wrong"), contents).unwrap();
         workspace.fails("analyze wrong", cause, fix);

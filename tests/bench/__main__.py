@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support.lab import Lab
 
-from . import fleet, growth, heap, launched, replay, step_time, throughput
+from . import fleet, growth, heap, launched, replay, snapshot, step_time, throughput
 
 BENCHMARKS = {
     "run": launched.steps,
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "heap": heap.walks,
     "growth": growth.tenfold,
     "replay": replay.whatif,
+    "snapshot": snapshot.gigabyte,
 }
 
 if not set(sys.argv[1:]) <= set(BENCHMARKS):

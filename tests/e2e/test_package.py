@@ -91,6 +91,7 @@ def test_every_command_sees_the_job(lab, user):
 
     info = call("gpumemprof", "info", "--device", 0, "--detailed")
     assert "PyTorch Version: 2." in info and "Detected Backend: cuda" in info
+    assert "Python Version: 3." in info and "gpu:0 Multiprocessors: 108" in info
     brief = ["--duration", 0.4, "--interval", 0.1, "--output"]
     for program, verb, name, *flags in [
         ("gpumemprof", "monitor", "a.csv"),
@@ -102,12 +103,18 @@ def test_every_command_sees_the_job(lab, user):
         ("tfmemprof", "track", "g.json", "--device", "/GPU:0"),
         ("tfmemprof", "diagnose", "h", "--pid", job.pid),
     ]:
-        call(program, "-v", verb, *brief, name, *flags)
+        printed = call(program, "-v", verb, *brief, name, *flags)
+        running = "Memory: 0.59 GB" if program == "gpumemprof" else ": 600.0 MB"
+        assert verb == "diagnose" or running in printed.splitlines()[0], printed
         assert peak_in(lab, name) == 600 * MIB, name
     assert json.loads((lab.dir / "f.json").read_text())["alerts"][0]["threshold_mb"] == 500
     assert json.loads(call("gpumemprof", "analyze", "d", "--visualization"))["findings"] == []
     flags = ["--detect-leaks", "--optimize", "--visualize", "--report", "report.txt"]
     assert "600.0" in call("tfmemprof", "analyze", "--input", "g.json", *flags)
+    samples = {"timestamps": [1, 2, 3, 4, 5], "memory_usage": [1, 3, 3, 2, 5]}
+    (lab.dir / "i.json").write_text(json.dumps(samples))
+    counts = "Memory Allocations: 2\nMemory Deallocations: 1\n"
+    assert counts in call("tfmemprof", "analyze", "--input", "i.json")
     for name in ["plots/dashboard.html", "memory_timeline.png", "report.txt"]:
         assert (lab.dir / name).stat().st_size
     assert "interval" in call("gpu-profiler", "--help")

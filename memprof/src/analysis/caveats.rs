@@ -111,7 +111,7 @@ fn of_imported_file(file: ImportedFile) -> &'static str {
             "A profiler trace has only PyTorch's pool, while the profiler ran. `memprof run -- COMMAND` also names the variables that hold the tensors, and shows the rest of the GPU."
         }
         ImportedFile::MemoryTimeline => {
-            "A memory timeline has only the tensors that the profiler saw, with no call sites or cache, and does not name its device. `memprof run -- COMMAND` shows those."
+            "A memory timeline has only the tensors that the profiler saw, with no call sites, steps or cache, so one forward pass can look like growth. `memprof run -- COMMAND` shows those."
         }
         ImportedFile::GpuLog => {
             "This log has each GPU's total, so all its processes count as one job. It cannot tell tensors from idle cache, and misses spikes between samples. `memprof top` shows the processes and their tensors, and `memprof run -- COMMAND` the lines."

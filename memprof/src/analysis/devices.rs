@@ -14,7 +14,7 @@ use super::units::seconds;
 use crate::ledger::{
     Account, AllocationCounter, Ledger, Log2Histogram, Process, TimeSeries, TotalsSource,
 };
-use crate::model::{Frame, Library, Nanos, PoolReadError};
+use crate::model::{Frame, ImportedFile, Library, Nanos, PoolReadError};
 
 // The values of `allocated_from`.
 const FROM_FRAMEWORK: &str = "framework";
@@ -192,8 +192,13 @@ impl DeviceView<'_> {
             });
         let [allocated_bytes, reserved_bytes, used_bytes] =
             [&allocated, &reserved, &used].map(|reading| reading.value(TimeSeries::current));
-        let traced_ooms = (pool.out_of_memory > 0 || self.has(Library::is_framework))
-            .then_some(pool.out_of_memory);
+        let has_history = matches!(
+            self.ledger.imported_file(),
+            Some(ImportedFile::Snapshot | ImportedFile::ProfilerTrace)
+        );
+        let traced_ooms =
+            (pool.out_of_memory > 0 || self.has(Library::is_framework) || has_history)
+                .then_some(pool.out_of_memory);
         let table = pool.table.as_ref();
         let blocks = self
             .block_sets()

@@ -9,6 +9,8 @@ mod profiler;
 mod session;
 mod snapshot;
 mod stacks;
+#[cfg(test)]
+mod testing;
 mod trace;
 
 use std::fs::File;

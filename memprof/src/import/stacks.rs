@@ -10,6 +10,11 @@ pub const MAX_FRAMES: usize = 1024;
 
 pub type Interner<T> = IndexSet<T, FxBuildHasher>;
 
+/// A path with Linux's separators, by which a frame's package is known.
+pub fn portable_path(path: &str) -> String {
+    path.replace('\\', "/")
+}
+
 #[derive(Default)]
 pub struct StackTable {
     frames: Interner<Frame>,

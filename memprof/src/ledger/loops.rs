@@ -96,7 +96,8 @@ impl Loops {
         if stack.module_call.is_some() {
             let is_call = last.is_none_or(|(last, _)| last != id);
             // Without a module's address, a second layer looks like a second call.
-            if is_call && jump == Jump::REPEAT && stack.module.is_none() {
+            if (is_call || stack.is_in_submodule) && jump == Jump::REPEAT && stack.module.is_none()
+            {
                 return;
             }
             flow.call_start = id;

@@ -45,6 +45,8 @@ pub struct KnownStack {
     pub(super) functions: Vec<FrameId>,
     /// For a stack inside a `torch.nn.Module` call, the frame that made the outermost such call.
     pub(crate) module_call: Option<FrameId>,
+    /// That call has called another module.
+    pub(super) is_in_submodule: bool,
     /// The stack is inside a training library's evaluation loop.
     pub(super) in_evaluation_loop: bool,
     /// The stack builds, moves or loads a model.
@@ -205,6 +207,8 @@ impl Stacks {
                 .unwrap_or(&frames[outermost])
                 .0
         });
+        let is_in_submodule =
+            frames.iter().position(|frame| is_named(frame, &["_call_impl"])) != outermost_call;
         let in_evaluation_loop = frames.iter().any(|&(_, frame, _)| is_library_loop(frame));
         let is_loading = frames.iter().any(|frame| is_named(frame, &LOADERS));
         let depth = if stack.is_cut { 0 } else { frames.len() - outermost_call.unwrap_or(0) };
@@ -216,6 +220,7 @@ impl Stacks {
                 site,
                 functions,
                 module_call,
+                is_in_submodule,
                 path,
                 in_evaluation_loop,
                 is_loading,

@@ -214,6 +214,7 @@ fn python_origin(file: &str) -> Origin {
         Some(package) if FRAMEWORK_PACKAGES.contains(&package) => Origin::Framework,
         Some(_) => Origin::Package,
         None if file.starts_with("<frozen ")
+            || file.get(1..3) == Some(":/") && file.contains("/Lib/")
             || file.split('/').zip(file.split('/').skip(1)).any(is_version_dir) =>
         {
             Origin::Runtime
@@ -253,6 +254,7 @@ mod tests {
         for (frame, origin) in [
             (python("/usr/lib/python3.11/threading.py"), Origin::Runtime),
             (python("<frozen runpy>"), Origin::Runtime),
+            (python("C:/Python312/Lib/threading.py"), Origin::Runtime),
             (
                 python("/v/lib/python3.11/site-packages/torch/nn/modules/linear.py"),
                 Origin::Framework,

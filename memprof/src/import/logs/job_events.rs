@@ -67,7 +67,11 @@ impl Builder {
 
     fn add_oom(&mut self, mut message: OomMessage, frames: Vec<Frame>) {
         self.find_own_process(&mut message);
-        self.add_notes(&message);
+        self.leave_out_unmapped(&mut message);
+        if message.idle_in_private_pools > 0 {
+            let idle = size(message.idle_in_private_pools);
+            self.notes.insert("private", format!("{idle} of the cache is in private pools, as of CUDA graphs, and serves nothing else."));
+        }
         let OomMessage { gpu, requested, capacity, free, allocated, reserved, limit, used, .. } =
             message;
         let device = Device::Gpu(gpu);
@@ -126,16 +130,20 @@ impl Builder {
         }
     }
 
-    fn add_notes(&mut self, message: &OomMessage) {
-        if message.used.or(message.capacity).is_some_and(|it| message.allocated > it + it / 100) {
-            let text = "PyTorch counts more than the GPU charges it. Part of its pool is asleep, as under vLLM's \
-                        sleep mode, or in the host's memory, as on Windows.";
-            self.notes.insert("more", text.into());
-        }
-        if message.idle_in_private_pools > 0 {
-            let idle = size(message.idle_in_private_pools);
-            self.notes.insert("private", format!("{idle} of the cache is in private pools, as of CUDA graphs, and serves nothing else."));
-        }
+    fn leave_out_unmapped(&mut self, message: &mut OomMessage) {
+        let in_use = message.capacity.map(|it| it.saturating_sub(message.free.unwrap_or(0)));
+        let Some(charged) = message.used.or(in_use).filter(|&it| message.allocated > it + it / 100)
+        else {
+            return;
+        };
+        let text = format!(
+            "PyTorch counts {} of tensors, but only what the GPU charges is shown. The rest is asleep, as \
+             under vLLM's sleep mode, or in the host's memory, as on Windows.",
+            size(message.allocated)
+        );
+        self.notes.insert("unmapped", text);
+        let idle = message.reserved.map_or(0, |it| it - message.allocated);
+        (message.allocated, message.reserved) = (charged.saturating_sub(idle), Some(charged));
     }
 
     fn add_summary(&mut self, summary: MemorySummary) {
@@ -177,8 +185,8 @@ impl Builder {
         if let Some((idle, stuck)) = idle.zip(non_releasable).filter(|it| it.0 > 0) {
             let retried = retries.filter(|&it| it > 0).map(|it| {
                 format!(
-                    " The allocator has emptied its cache {} to find room, which slows the job.",
-                    counted(it, "time", "times")
+                    " The allocator has made {}, emptying its cache for each, which slows the job.",
+                    counted(it, "retry", "retries")
                 )
             });
             let text = format!(

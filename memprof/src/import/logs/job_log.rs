@@ -20,6 +20,8 @@ const MAX_MESSAGE_CHARS: usize = 16 << 10;
 /// The prefixes of torch.distributed and `srun --label`, and of Ray and vLLM.
 static RANK: LazyLock<Regex> = LazyLock::new(|| pattern(r"\[rank([0-9]+)\]|^ *([0-9]+): "));
 static PID: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\([^()]*pid=([0-9]+)"));
+static PREFIX: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"\[rank[0-9]+\]:?|^ *[0-9]+: |^\([^()]*pid=[^()]*\)"));
 static BARE_OOM: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         "(?:CUDA|HIP) error: out of memory|OOM when allocating|RESOURCE_EXHAUSTED|_ALLOC_FAILED",
@@ -122,7 +124,7 @@ impl JobLog {
 
     fn continue_message(&mut self, writer: Writer, open: &mut Open, text: &str) {
         let Some(mut partial) = open.message.take() else { return };
-        let text = RANK.replace(text, "");
+        let text = PREFIX.replace(text, "");
         partial.text.extend(oom_message::squeezed(&text).take(MAX_MESSAGE_CHARS));
         partial.lines += 1;
         match oom_message::parse(&partial.text) {

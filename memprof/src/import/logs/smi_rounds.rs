@@ -10,8 +10,10 @@ use crate::import::session::MAX_GPUS;
 const MAX_UNNAMED_GPUS: usize = 16;
 /// The time between two rounds, or the difference between two GPUs, is this many times that within one.
 const MIN_CONTRAST: u64 = 4;
-/// A process's row that comes this much later than the last is of another round.
-const MIN_PROCESS_INTERVAL_NS: u64 = 50_000_000;
+/// A row that comes this much later than the last is of another round. Where rows name no GPU,
+/// nothing else tells, so the second is less than any usual interval.
+const MAX_PAUSE_NS: u64 = 500_000_000;
+const MAX_UNNAMED_PAUSE_NS: u64 = 50_000_000;
 
 impl GpuLabel {
     fn has_id(&self) -> bool {
@@ -108,7 +110,7 @@ fn unnamed_gpu_count(rows: &[Row], stated: Option<u64>, notes: &mut Vec<String>)
     let found = match times {
         Some(times) => {
             let by_pauses = counts.clone().rfind(|&count| has_pauses_every(&times, count));
-            let is_one_round = times[times.len() - 1].abs_diff(times[0]) < MIN_PROCESS_INTERVAL_NS;
+            let is_one_round = times[times.len() - 1].abs_diff(times[0]) < MAX_UNNAMED_PAUSE_NS;
             by_pauses.or((is_a_round || is_one_round).then_some(longest.len()))
         }
         None => is_a_round.then_some(longest.len()),
@@ -150,18 +152,19 @@ fn has_pauses_every(times: &[u64], count: usize) -> bool {
 
 /// Splits rows of one kind, GPUs' or processes', into rounds.
 pub fn rounds(rows: &[Row], are_gpus_named: bool) -> impl Iterator<Item = &[Row]> {
+    // A process has a row for each of its GPUs, so unless they are named a repeat is the last resort.
+    let has_other_signs = rows.iter().skip(1).any(|it| it.follows_header || it.time.is_some());
+    let (splits_at_repeats, max_pause) = match are_gpus_named {
+        true => (true, MAX_PAUSE_NS),
+        false => (!has_other_signs, MAX_UNNAMED_PAUSE_NS),
+    };
     let mut seen = FxHashSet::default();
     rows.chunk_by(move |last, next| {
         seen.insert((last.gpu, last.process));
-        let pause = last.time.zip(next.time).map(|(last, next)| next.abs_diff(last));
-        let is_late = next.process.is_some() && pause >= Some(MIN_PROCESS_INTERVAL_NS);
-        // A process has a row for each of its GPUs, so without their names a repeat proves nothing.
-        let may_repeat = !are_gpus_named && next.process.is_some() && pause.is_some();
-        let is_repeat = seen.contains(&(next.gpu, next.process)) && !may_repeat;
-        let is_same = !(next.follows_header
-            || is_repeat
-            || is_late && !are_gpus_named
-            || pause >= Some(10 * MIN_PROCESS_INTERVAL_NS) && is_late);
+        let is_late =
+            last.time.zip(next.time).is_some_and(|(last, next)| next.abs_diff(last) >= max_pause);
+        let is_repeat = splits_at_repeats && seen.contains(&(next.gpu, next.process));
+        let is_same = !(next.follows_header || is_repeat || is_late);
         if !is_same {
             seen.clear();
         }

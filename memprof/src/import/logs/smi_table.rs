@@ -300,8 +300,12 @@ fn integer(cell: &str) -> Result<u64> {
     }
 }
 
-/// As in `2026/05/17 10:00:00.000`, or with the dashes of ISO 8601.
+/// As in `2026/05/17 10:00:00.000` or, from a loop in the shell, as `date` prints it: in ISO 8601, or
+/// in seconds since 1970.
 fn timestamp(cell: &str) -> Result<u64> {
+    if let Ok(seconds @ 1e9..4e9) = cell.parse::<f64>() {
+        return Ok((seconds * 1e6).round() as u64 * 1000);
+    }
     let time = humantime::parse_rfc3339_weak(&cell.replace('/', "-").replace(',', "."));
     let since = time.ok().and_then(|it| it.duration_since(UNIX_EPOCH).ok());
     since.and_then(|it| it.as_nanos().try_into().ok()).with_context(|| {

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::patterns::pattern;
-use crate::import::stacks::MAX_FRAMES;
+use crate::import::stacks::{MAX_FRAMES, portable_path};
 use crate::model::Frame;
 use crate::model::words::shortened;
 
@@ -41,7 +41,7 @@ impl Traceback {
             let mut parts = frame.iter().skip(1).flatten().map(|it| it.as_str());
             let (file, line, function) = (parts.next(), parts.next(), parts.next());
             let frame_of_line = Frame {
-                file: file.map(String::from),
+                file: file.map(portable_path),
                 line: line.and_then(|it| it.parse().ok()),
                 function: Some(function.unwrap_or("<module>").into()),
                 ..Frame::default()

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::trace_file::{Span, SpanKind};
-use crate::import::stacks::{Interner, StackTable};
+use crate::import::stacks::{Interner, StackTable, portable_path};
 use crate::model::{Frame, FrameId};
 
 /// The profiler cuts each path at its entry of `sys.path`, so only its name shows an installed package.
@@ -54,7 +54,8 @@ fn parse(name: &str) -> Option<Frame> {
     };
     let (place, function) = name.rsplit_once("): ")?;
     let (file, line) = place.rsplit_once('(')?;
-    let is_in = |names: &str| names.split(' ').any(|it| Some(it) == file.split(['/', '\\']).next());
+    let file = portable_path(file);
+    let is_in = |names: &str| names.split(' ').any(|it| Some(it) == file.split('/').next());
     let directory = match (is_in(PACKAGES), is_in(STANDARD_LIBRARY)) {
         (true, _) => "site-packages/",
         (_, true) => "lib/python3/",

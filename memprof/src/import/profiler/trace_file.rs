@@ -225,7 +225,9 @@ impl<'de> Visitor<'de> for &mut TraceFile {
     fn visit_seq<A: SeqAccess<'de>>(self, mut events: A) -> Result<(), A::Error> {
         while let Some(event) = events.next_element()? {
             self.add(event).ok_or_else(|| {
-                serde::de::Error::custom("a memory event lacks its address, size or totals")
+                serde::de::Error::custom(
+                    "a memory event lacks its address or totals, as before PyTorch 1.10",
+                )
             })?;
         }
         Ok(())

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::folder::{FileFrame, Folded};
 use super::objects::{Objects, Value};
 use super::source_lines::SourceLines;
-use crate::import::stacks::{MAX_FRAMES, StackTable};
+use crate::import::stacks::{MAX_FRAMES, StackTable, portable_path};
 use crate::model::{Frame, FrameId, Origin, StackId};
 
 /// What one of the file's stacks says of the job.
@@ -58,7 +58,8 @@ impl Frames {
                 let FileFrame { file, line, function } = folded.frames[index as usize];
                 let KnownFrame { frame, origin, id } =
                     known.entry((index, has_native)).or_insert_with(|| {
-                        let frame = frame(text(file), line, text(function), has_native);
+                        let frame =
+                            frame(portable_path(&text(file)), line, text(function), has_native);
                         KnownFrame { origin: frame.origin(), frame, id: None }
                     });
                 let (path, name) = (frame.file.as_deref(), frame.function.as_deref());

@@ -236,6 +236,7 @@ impl<R: BufRead, F: Folder> Unpickler<'_, R, F> {
         self.read_text::<1>()?;
         let is_negative = self.text.last().is_some_and(|&it| it >= 0x80);
         let mut word = [if is_negative { 0xff } else { 0 }; 8];
+        while self.text.pop_if(|it| *it == word[0]).is_some() {}
         let Some(low) = word.get_mut(..self.text.len()) else { return Ok(Value::Other) };
         low.copy_from_slice(&self.text);
         Ok(Value::Integer(i64::from_le_bytes(word)))

@@ -73,7 +73,9 @@ pub(super) fn write_numbers(
         ),
         (Measure::Used, device.peak_used_bytes, device.used_bytes, &used),
     ];
-    let timeline = timeline(device);
+    let recording = &summary.recordings[process.recording];
+    let timeline =
+        timeline(device).filter(|_| recording.started_at.is_some() || recording.has_history);
     // The host has no pool.
     let numbers = numbers.into_iter().filter(|it| !is_host || it.0 != Measure::Reserved);
     let rows = numbers.map(|(measure, peak, end, meaning)| {

@@ -1,0 +1,2 @@
+mod job_logs;
+mod nvidia_smi;
