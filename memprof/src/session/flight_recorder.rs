@@ -35,6 +35,8 @@ pub struct FlightRecorder {
     config: FlightRecorderConfig,
     /// Whether a heap walk follows an OOM.
     awaits_walks: bool,
+    /// While this is set, the pending bundles wait for [`Self::flush`].
+    pub is_held: bool,
     /// The state before the first of `recent`.
     earlier: Ledger,
     recent: VecDeque<Event>,
@@ -71,6 +73,7 @@ impl FlightRecorder {
         Ok(Self {
             config,
             awaits_walks,
+            is_held: false,
             earlier: Ledger::default(),
             recent: VecDeque::new(),
             requests: 0,
@@ -82,6 +85,23 @@ impl FlightRecorder {
             writer: None,
             newest: None,
         })
+    }
+
+    /// For a trace that has begun. Its earlier OOMs get no bundle.
+    pub fn from_now(config: FlightRecorderConfig, ledger: &Ledger) -> Result<Self> {
+        let mut recorder = Self::new(config, true)?;
+        recorder.earlier = Ledger::from_iter(&ledger.checkpoint(ledger.duration));
+        ledger.processes().iter().for_each(|process| _ = recorder.ooms.take_new(process));
+        Ok(recorder)
+    }
+
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// The newest bundle if it is written, unless an earlier call returned it. This never waits.
+    pub fn take_written(&mut self) -> Option<PathBuf> {
+        self.writer.take_if(|it| it.is_finished())?.join().ok()?
     }
 
     /// `ledger` has just applied `event`.
@@ -118,7 +138,8 @@ impl FlightRecorder {
             .pending
             .extract_if(.., |&id, (since, _)| {
                 let awaits_walk = self.awaits_walks && ledger.process(id).is_some_and(lacks_walk);
-                is_last || since.elapsed() >= if awaits_walk { WALK_TIMEOUT } else { WRITE_DELAY }
+                let delay = if awaits_walk { WALK_TIMEOUT } else { WRITE_DELAY };
+                is_last || !self.is_held && since.elapsed() >= delay
             })
             .collect();
         for (process, (_, blocks)) in

@@ -31,6 +31,9 @@ pub struct HeapSchedule {
     target: Target,
     processes: BTreeMap<ProcessId, Walked>,
     requested: Vec<ProcessId>,
+    awaited: Option<WalkRequest>,
+    /// Whether the collector walks at an OOM even if the policy has no walks.
+    pub walks_at_ooms: bool,
     next_check: Instant,
     next_growth_check: Instant,
 }
@@ -55,6 +58,8 @@ impl HeapSchedule {
             target,
             processes,
             requested: Vec::new(),
+            awaited: None,
+            walks_at_ooms: false,
             next_check: now,
             next_growth_check: now,
         }
@@ -63,7 +68,7 @@ impl HeapSchedule {
     /// `None` if there are no walks.
     pub fn scope(&self) -> Option<WalkScope> {
         match self.policy {
-            HeapPolicy::Never => None,
+            HeapPolicy::Never => self.walks_at_ooms.then_some(WalkScope::Whole),
             HeapPolicy::Agent { .. } => Some(WalkScope::Modest),
             HeapPolicy::Trace | HeapPolicy::OnDemand => Some(WalkScope::Whole),
         }
@@ -74,10 +79,17 @@ impl HeapSchedule {
         self.requested.push(process);
     }
 
+    /// Makes a walk due at once and under any policy, for a job that waits for it.
+    pub fn request_now(&mut self, process: ProcessId, reason: WalkReason) {
+        self.awaited = Some(WalkRequest { process, reason, scope: WalkScope::Whole });
+    }
+
     pub fn due(&mut self, ledger: &Ledger, now: Instant) -> Vec<WalkRequest> {
-        let Some(scope) = self.scope().filter(|_| now >= self.next_check) else {
-            return Vec::new();
-        };
+        if let Some(request) = self.awaited.take() {
+            return vec![request];
+        }
+        let is_due = self.policy != HeapPolicy::Never && now >= self.next_check;
+        let Some(scope) = self.scope().filter(|_| is_due) else { return Vec::new() };
         self.next_check = now + MIN_CHECK_INTERVAL;
         self.processes.retain(|&id, _| ledger.process(id).is_some_and(|it| it.exited.is_none()));
         let checks_growth = now >= self.next_growth_check;

@@ -236,6 +236,7 @@ async fn event_loop<H: SessionHandler>(
     if H::RESTARTS_COLLECTOR {
         capture.restart_dead_collectors();
     }
+    let mut walk_scope = pipeline.heap_schedule.scope();
     while handler.on_tick(pipeline).is_continue() {
         tokio::select! {
             events = capture.next() => handler.on_events(pipeline, events.context("the sampler died")?),
@@ -262,6 +263,10 @@ async fn event_loop<H: SessionHandler>(
             () = &mut deadline, if duration.is_some() => break,
         }
         pipeline.capture = capture.health();
+        if walk_scope != pipeline.heap_schedule.scope() {
+            walk_scope = pipeline.heap_schedule.scope();
+            capture.enable_walks(walk_scope);
+        }
         let due = pipeline.heap_schedule.due(&pipeline.ledger, std::time::Instant::now());
         due.into_iter().for_each(|request| capture.walk_heap(request));
     }

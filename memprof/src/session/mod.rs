@@ -14,6 +14,8 @@ pub mod launch;
 mod lifecycle;
 pub mod node;
 mod pipeline;
+pub mod python_holders;
+pub mod python_profile;
 pub mod python_server;
 mod selection;
 mod signal_relay;

@@ -21,7 +21,7 @@ pub struct EventPipeline {
     recorder: Option<Recorder>,
     redact_commands: bool,
     alerts: AlertDispatcher,
-    flight_recorder: Option<FlightRecorder>,
+    pub(super) flight_recorder: Option<FlightRecorder>,
     interval: Duration,
     last_alert_check: Option<Instant>,
 }
@@ -55,9 +55,19 @@ impl EventPipeline {
         self.recorder = Some(recorder);
     }
 
+    /// The trace goes on unrecorded, and the caller closes the recording.
+    pub(super) fn take_recorder(&mut self) -> Option<Recorder> {
+        self.recorder.take()
+    }
+
     /// Applies `events`, and records them.
     pub fn push(&mut self, events: Vec<Event>) {
-        let events = self.apply(events);
+        self.push_with(events, |_, _| {});
+    }
+
+    /// [`Self::push`], with the `observe` of [`Self::apply_with`].
+    pub(super) fn push_with(&mut self, events: Vec<Event>, observe: impl FnMut(&Event, &Ledger)) {
+        let events = self.apply_with(events, observe);
         if let Some(recorder) = &mut self.recorder {
             recorder.record(events);
         }

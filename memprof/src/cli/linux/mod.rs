@@ -6,6 +6,7 @@ mod dump;
 mod info;
 pub(super) mod legacy;
 mod options;
+mod package;
 mod run;
 mod serve;
 pub mod top;
@@ -53,6 +54,9 @@ pub enum Command {
     /// Answer the requests of the Python package
     #[command(hide = true)]
     Serve(serve::Arguments),
+    /// Answer one request of the Python package
+    #[command(hide = true, subcommand)]
+    Package(package::Command),
     /// Run the collector, which is the only part that may need root
     #[command(hide = true)]
     Collect {
@@ -96,6 +100,7 @@ pub fn dispatch(command: Command, describe: fn() -> clap::Command) -> Result<Exi
         Command::Monitor(arguments) => track::run(arguments, ProbeConfig::at(Level::Counters)),
         Command::Agent(arguments) => agent::run(arguments),
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Package(command) => package::run(&command),
         Command::Manual { directory } => Ok(clap_mangen::generate_to(describe(), directory)?),
         Command::Dump(arguments) => dump::run(&arguments),
         Command::Diagnose(arguments) => return diagnose::run(arguments, Tool::Memprof),
