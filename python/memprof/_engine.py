@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import json
 import os
+import select
 import subprocess
 import tempfile
 import threading
@@ -16,6 +17,8 @@ from . import _program, _watchdog
 from ._program import MemprofError
 
 _PR_SET_PTRACER = 0x59616D61
+# The slowest reply is one that waits for a heap walk, which the engine gives up after 12 s.
+_TIMEOUT_SECONDS = 30
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
@@ -24,12 +27,13 @@ class Engine:
 
     def __init__(self, *flags: object) -> None:
         _watchdog.listen()
+        program = _program.path()
         self.pid = os.getpid()
         self._lock = threading.RLock()
         self._pending_responses = 0
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._child = subprocess.Popen(
-            [_program.path(), "serve", "--pid", str(self.pid), *map(str, flags)],
+            [program, "serve", "--pid", str(self.pid), *map(str, flags)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -38,11 +42,17 @@ class Engine:
         )
         assert self._child.stdin and self._child.stdout
         self._requests = self._child.stdin
-        self._responses = open(self._child.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
+        self._responses = self._child.stdout
+        self._unread = b""
+        self._has_timed_out = False
         self.close = weakref.finalize(self, _shut_down, self._child, self._log, self.pid)
         _engines.add(self)
-        _allow_ptrace_by_children()
+        allow_ptrace_by_children()
         self._send("")
+
+    @property
+    def is_running(self) -> bool:
+        return self.close.alive and self._child.poll() is None
 
     def request(self, op: str, **fields: object) -> Any:
         with self._lock:
@@ -50,14 +60,25 @@ class Engine:
             # An interrupted request leaves its response in the pipe.
             self._pending_responses += 1
             while self._pending_responses:
-                line = self._responses.readline()
+                while b"\n" not in self._unread:
+                    self._unread += self._receive()
+                line, _, self._unread = self._unread.partition(b"\n")
                 self._pending_responses -= 1
-            if not line.endswith(b"\n"):
-                raise self._stopped_error()
             return json.loads(line)
 
+    def _receive(self) -> bytes:
+        poll = select.poll()
+        poll.register(self._responses, select.POLLIN)
+        # Waiting a second at a time leaves out the time for which the job itself is suspended.
+        if not any(poll.poll(1000) for _ in range(_TIMEOUT_SECONDS)):
+            self._has_timed_out = True
+            self._child.kill()
+        elif data := self._responses.read(1 << 16):
+            return data
+        raise self._stopped_error()
+
     def _send(self, line: str) -> None:
-        if not self.close.alive or self._child.poll() is not None:
+        if self._has_timed_out or not self.is_running:
             raise self._stopped_error()
         try:
             self._requests.write(line.encode() + b"\n")
@@ -65,7 +86,9 @@ class Engine:
             raise self._stopped_error() from None
 
     def _stopped_error(self) -> MemprofError:
-        log = b"" if self._log.closed else os.pread(self._log.fileno(), 4096, 0)
+        if self._has_timed_out:
+            return MemprofError(f"memprof has stopped: it gave no answer in {_TIMEOUT_SECONDS} s")
+        log = b"" if self._log.closed else os.pread(self._log.fileno(), 4096, 0).rstrip()
         return MemprofError(f"memprof has stopped: {log.decode(errors='replace') or 'it ended'}")
 
 
@@ -76,7 +99,7 @@ def load_hooks(path: str, config: str) -> None:
         ctypes.PyDLL(path, ctypes.RTLD_GLOBAL).memprof_attach(config.encode())
 
 
-def _allow_ptrace_by_children() -> None:
+def allow_ptrace_by_children() -> None:
     """Yama lets only ancestors read a process. Naming it as its own ptracer adds its children."""
     with contextlib.suppress(OSError, AttributeError):
         arguments = map(ctypes.c_ulong, [_launcher() or os.getpid(), 0, 0, 0])

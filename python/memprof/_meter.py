@@ -76,8 +76,10 @@ class Meter:
     @staticmethod
     def shared(with_probes: bool) -> Meter:
         key = (os.getpid(), with_probes)
-        meter = _shared.get(key) or _shared.setdefault(key, Meter(with_probes))
-        return meter
+        meter = _shared.get(key)
+        if meter and not meter.engine.is_running:
+            _shared.pop(key, None)
+        return _shared.get(key) or _shared.setdefault(key, Meter(with_probes))
 
     def read(self) -> Reading:
         with self._lock:

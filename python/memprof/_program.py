@@ -28,14 +28,18 @@ def path() -> str:
     return os.path.abspath(found)
 
 
-def run(*arguments: object) -> str:
-    finished = subprocess.run(
-        [path(), *map(str, arguments)],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-    )
+def run(*arguments: object, input: str = "", timeout: float | None = None) -> str:
+    try:
+        finished = subprocess.run(
+            [path(), *map(str, arguments)],
+            input=input,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired:
+        raise MemprofError(f"memprof gave no answer in {timeout} s") from None
     if finished.returncode != 0:
         raise MemprofError(finished.stderr.strip().removeprefix("memprof: error: "))
     return finished.stdout

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from . import _profile_file, _program
+from . import _profile, _program
 from .profiler import GPUMemoryProfiler
 from .records import ProfileResult
 from .utils import format_bytes
@@ -90,8 +90,8 @@ class MemoryAnalyzer:
 
     def _profile(self, results: Sequence[ProfileResult] | None) -> dict[str, Any]:
         if results is None and self.profiler:
-            return _profile_file.contents(self.profiler.results[:], self.profiler.snapshots[:])
-        return _profile_file.contents(results or [], [])
+            return _profile.contents(self.profiler.results[:], self.profiler.snapshots[:])
+        return _profile.contents(results or [], [])
 
 
 def analyze(profile: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def analyze(profile: dict[str, Any]) -> dict[str, Any]:
     if not profile["results"] and not profile["snapshots"]:
         no_advice = {"scores": {"overall": None}, "recommendations": []}
         return {"processes": [], "findings": [], "optimization": no_advice}
-    with _profile_file.temporary(profile) as file:
+    with _profile.recording(profile) as file:
         return dict(json.loads(_program.run("analyze", file, "--optimize", "--format=json")))
 
 

@@ -10,7 +10,7 @@ import webbrowser
 from pathlib import Path
 from typing import Any, BinaryIO, Union
 
-from . import _profile_file, _program
+from . import _profile, _program
 
 PathLike = Union[str, os.PathLike[str]]
 
@@ -61,11 +61,11 @@ class Figure:
             "title-size": style["title_size"],
             "label-size": style["label_size"],
         }
-        with _profile_file.temporary(self._profile) as file:
-            try:
+        try:
+            with _profile.recording(self._profile) as file:
                 _program.run("plot", file, *(f"--{name}={value}" for name, value in flags.items()))
-            except _program.MemprofError as error:
-                raise ValueError(str(error)) from None
+        except _program.MemprofError as error:
+            raise ValueError(str(error)) from None
         return path
 
     def savefig(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Optional
 
-from . import _profile_file
+from . import _profile
 from .figure import Figure, PathLike, default_style
 from .profiler import GPUMemoryProfiler
 from .records import MemorySnapshot, ProfileResult
@@ -94,7 +94,7 @@ class MemoryVisualizer:
         if self.profiler:
             results = self.profiler.results if results is None else results
             snapshots = self.profiler.snapshots if snapshots is None else snapshots
-        return _profile_file.contents(list(results or []), list(snapshots or []))
+        return _profile.contents(list(results or []), list(snapshots or []))
 
 
 def write_csv(path: PathLike, columns: list[str], rows: list[dict[str, Any]]) -> None:

@@ -24,12 +24,17 @@ def response(name: str) -> str:
 
 
 def main(command: str, *arguments: str) -> None:
-    log("commands", [command, *arguments])
+    if arguments[:1] != ("record",):
+        log("commands", [command, *arguments])
     if command == "serve":
         sys.stdin.readline()
         for request in map(json.loads, sys.stdin):
             log("requests", request)
-            print(response(request["op"]), flush=True)
+            if not (STATE / "hangs").exists():
+                print(response(request["op"]), flush=True)
+        return
+    if command == "package" and arguments[0] == "record":
+        Path(arguments[1]).write_text(sys.stdin.read())
         return
     if command in ("analyze", "plot"):
         log("inputs", json.loads(Path(arguments[0]).read_text()))

@@ -28,7 +28,9 @@ class FakeMemprof:
         self.set_node(gpus=2)
         self.set_memory("cpu", used=70 * MIB)
         self.respond("tick", [])
-        self.respond("plot", None)
+        self.respond("check", {"leaks": None, "bundle": None})
+        for name in ["plot", "watch", "follow", "pause", "unfollow"]:
+            self.respond(name, None)
 
     def respond(self, name: str, value: object, once: bool = False) -> None:
         """Sets the response to a `serve` request, or the output of a command."""
@@ -37,6 +39,10 @@ class FakeMemprof:
     def fail(self, message: str) -> None:
         """Makes the binary exit with this error instead of responding."""
         self.path.with_name("error").write_text(message)
+
+    def hang(self) -> None:
+        """Makes the binary take requests, and answer none."""
+        self.path.with_name("hangs").touch()
 
     def set_node(self, gpus: int, first_gpu: int = 0, sees_host_tensors: bool = False) -> None:
         self._node = {
@@ -66,7 +72,7 @@ class FakeMemprof:
         return [request for request in self._log("requests") if request["op"] == op]
 
     def inputs(self) -> list[dict[str, Any]]:
-        """Returns the contents of the files that `analyze` and `plot` were given."""
+        """Returns the samples and calls of the recordings that `analyze` and `plot` were given."""
         return self._log("inputs")
 
     def flags(self) -> dict[str, str]:

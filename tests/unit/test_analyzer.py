@@ -124,6 +124,6 @@ def test_the_profilers_data_is_analyzed_unless_results_are_given(fake: FakeMempr
     MemoryAnalyzer(profiler).analyze_memory_patterns(RESULTS)
 
     assert [
-        ([it["function_name"] for it in profile["results"]], len(profile["snapshots"]))
+        ([it["name"] for it in profile["calls"]], len(profile["samples"]))
         for profile in fake.inputs()
-    ] == [(["list"], 1), (["load", "step"], 0)]
+    ] == [(["list"], 1 + 3), (["load", "step"], 2 * 3)], "a call has three samples of its own"

@@ -2,17 +2,17 @@
 
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import memprof
 from fakes import FakeMemprof
-from memprof import MemprofError, _program
+from memprof import MemprofError, _engine, _program
 from memprof._engine import Engine
 from memprof._ticker import Ticker
 
@@ -60,7 +60,7 @@ def test_an_interrupted_requests_response_is_not_given_to_the_next_request(
     fake.respond("failure", "second")
     engine = Engine()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine, "_responses", SimpleNamespace(readline=interrupt))
+        patch.setattr(engine, "_receive", interrupt)
         engine.request("tick")
 
     assert engine.request("failure") == "second"
@@ -73,6 +73,22 @@ def test_every_request_to_a_dead_engine_raises_its_last_error(fake: FakeMemprof)
     for _ in range(2):
         with pytest.raises(MemprofError, match="memprof has stopped: no space left"):
             engine.request("read")
+
+
+def test_an_engine_that_hangs_is_killed_and_the_next_profiler_gets_another(
+    fake: FakeMemprof, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    first = memprof.GPUMemoryProfiler()
+    fake.hang()
+    with monkeypatch.context() as patch:
+        patch.setattr(_engine, "_TIMEOUT_SECONDS", 1)
+        for _ in range(2):
+            with pytest.raises(MemprofError, match="it gave no answer in 1 s"):
+                first.take_snapshot()
+    assert first._meter.engine._child.wait() == -signal.SIGKILL
+
+    fake.path.with_name("hangs").unlink()
+    assert memprof.GPUMemoryProfiler().take_snapshot().rss == 70 << 20
 
 
 def test_the_child_exits_when_the_engine_is_dropped(fake: FakeMemprof) -> None:

@@ -64,8 +64,8 @@ def test_the_decorator_and_the_context_use_the_global_profiler(fake: FakeMemprof
 def test_function_profiles_are_plotted_in_bytes(fake: FakeMemprof, data: object) -> None:
     MemoryVisualizer().plot_function_comparison(data)
 
-    sizes = {"memory_allocated": 1_572_864, "peak_memory": 2_097_152}
-    assert fake.inputs()[0]["results"] == [{"function_name": "step", "execution_time": 4} | sizes]
+    sizes = {"allocated": 1_572_864, "freed": 0, "peak": 2_097_152}
+    assert fake.inputs()[0]["calls"] == [{"name": "step", "nanos": 4_000_000_000} | sizes]
 
 
 def test_save_plots_draws_the_function_plots_only_if_there_are_functions(fake: FakeMemprof) -> None:

@@ -34,8 +34,9 @@ def test_the_style_and_the_data_reach_the_plot_command(fake: FakeMemprof) -> Non
         "title-size": "14",
         "label-size": "12",
     }
-    ((call,),) = [profile["results"] for profile in fake.inputs()]
-    assert (call["peak_memory_usage"], call["memory_diff"]) == (500, 200)
+    (profile,) = fake.inputs()
+    assert [(it["peak"], it["allocated"]) for it in profile["calls"]] == [(500, 200)]
+    assert [it["allocated"] for it in profile["samples"]] == [100, 500, 300]
     assert not Path(fake.commands()[0][1]).exists(), "the temporary input is deleted"
 
 
