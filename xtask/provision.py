@@ -131,6 +131,13 @@ def without_dependencies(directory: Path, packages: list[str]) -> None:
     provide(directory, str(packages), lambda directory: run(*pip, "--target", directory))
 
 
+def beside_torch(cache: Path, name: str) -> None:
+    """transformers imports what it finds, so these stay out of its environment."""
+    lines = (REQUIREMENTS / f"{name}.txt").read_text().splitlines()
+    packages = [line for line in lines if not line.startswith("#")]
+    without_dependencies(cache / "libraries" / name, packages)
+
+
 class Apt:
     """The machine's Debian sources, for any architecture. It changes nothing outside `home`."""
 
@@ -240,12 +247,14 @@ def for_tests(cache: Path, full: bool) -> None:
     # peft and transformers import this wherever they find it, so it stays out of their environment.
     without_dependencies(cache / "libraries/bitsandbytes", ["bitsandbytes==0.51.0"])
     without_dependencies(cache / "libraries/lightning", LIGHTNING_PACKAGES)
+    beside_torch(cache, "integrations")
     for version in JAX_PLUGIN_VERSIONS if full else []:
         directory = cache / "libraries" / f"jax-{version}"
         from_wheel(directory, f"jax-cuda12-pjrt=={version}", "3.12", ["xla_cuda_plugin.so"])
     if full:
         conda(cache / "apptainer", "apptainer=1.4.5")
         venv(cache, "kubernetes")
+        beside_torch(cache, "trackers")
         torch_for_newest_python(cache)
         aarch64_machine(cache)
         debian_kernel(cache / "kernels/5.10", "5.10", suite="bullseye")

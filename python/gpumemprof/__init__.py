@@ -1,4 +1,7 @@
-"""memprof under the names of gpu-memory-profiler."""
+"""memprof under the names of gpu-memory-profiler.
+
+PYTEST_DONT_REWRITE, as in `memprof`.
+"""
 
 from memprof import *  # noqa: F403
 from memprof import __all__ as __all__

@@ -1,6 +1,12 @@
-"""memprof's Python API. A `memprof` child process does the measuring, from outside the job."""
+"""memprof's Python API. A `memprof` child process does the measuring, from outside the job.
+
+PYTEST_DONT_REWRITE, or pytest would warn whenever this is imported before its plugin.
+"""
+
+from typing import Any
 
 from . import _watchdog
+from ._holders import Holder, holders
 from ._program import MemprofError
 from ._regions import region
 from .analyzer import MemoryAnalyzer, MemoryPattern, PerformanceInsight
@@ -23,6 +29,7 @@ __all__ = [
     "CPUMemoryTracker",
     "Figure",
     "GPUMemoryProfiler",
+    "Holder",
     "MemoryAnalyzer",
     "MemoryPattern",
     "MemorySnapshot",
@@ -39,10 +46,19 @@ __all__ = [
     "get_global_profiler",
     "get_gpu_info",
     "get_system_info",
+    "holders",
     "profile_context",
     "profile_function",
     "region",
     "set_global_profiler",
 ]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """IPython calls this at `%load_ext memprof`."""
+    from ._magics import register
+
+    register(shell)
+
 
 _watchdog.listen()

@@ -1,4 +1,7 @@
-"""memprof under the names of gpu-memory-profiler's TensorFlow package."""
+"""memprof under the names of gpu-memory-profiler's TensorFlow package.
+
+PYTEST_DONT_REWRITE, as in `memprof`.
+"""
 
 from memprof import __version__, get_system_info
 

@@ -3,10 +3,8 @@
 import json
 import shutil
 import signal
-import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -28,25 +26,14 @@ from support import (
 )
 from support.events import line_of
 from support.lab import wait_until
+from support.wheel import WHEEL, install
 
-WHEEL = "*-manylinux_2_28_x86_64.whl"
 TARBALL = "*-x86_64-linux.tar.gz"
 NO_GPU = {"LD_LIBRARY_PATH": None}
 SUMMARY_KEYS = """device total_functions_profiled total_function_calls total_execution_time
     total_memory_allocated total_memory_freed net_memory_change peak_memory_usage
     current_memory_usage baseline_memory_usage memory_change_from_baseline monitoring_active
     snapshots_collected function_summaries results peak_memory_mb average_memory_mb"""
-
-
-def install(lab, python, extras=""):
-    """Returns the new environment's `bin`. It borrows only the framework that `python` has."""
-    (wheel,), venv = DIST.glob(WHEEL), lab.dir / "venv"
-    lab.call(python, "-m", "venv", "--without-pip", venv)
-    for site_packages in Path(python).parent.parent.glob("lib/python3.*/site-packages"):
-        (next(venv.glob("lib/*/site-packages")) / "framework.pth").write_text(str(site_packages))
-    pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
-    lab.call(*pip, "install", "-q", "--no-index", f"{wheel}{extras}")
-    return venv / "bin"
 
 
 @pytest.fixture(params=["root", "nobody"])

@@ -12,7 +12,8 @@ manager = KernelManager(transport="ipc", ip="kernel")
 client = nbclient.NotebookClient(notebook, km=manager, allow_errors=True)
 client.execute(cleanup_kc=False)
 try:
-    report(kernel=manager.provisioner.pid, output=notebook.cells[-1].outputs[0].text)
+    outputs = [cell.outputs for cell in notebook.cells]
+    report(kernel=manager.provisioner.pid, output=outputs[-1][0].text, outputs=outputs)
     pause()
 finally:
     manager.shutdown_kernel()

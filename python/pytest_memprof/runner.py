@@ -1,0 +1,145 @@
+"""Runs tests under the engine, and fails those that are over their budgets."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+from memprof import _devices
+from memprof._meter import Meter
+from memprof._program import MemprofError
+
+from . import is_marked
+from .budget import Budget, Usage
+
+# Another thread can change the heap during a walk, which then cannot rule a holder out.
+_MAX_WALKS = 3
+
+
+class Runner:
+    def __init__(self) -> None:
+        self._meter: Meter | None = None
+        self._is_following = False
+        #: How many fixtures of a wider scope are being set up.
+        self._shared_fixtures = 0
+        #: Why the current test has no figures.
+        self._unknown: str | None = None
+        self._walk_failure: str | None = None
+
+    # A plugin that reruns tests takes this hook too, and must not get a test past its budget.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> bool | None:
+        """pytest keeps a test's fixtures until after its teardown, so the reports wait for that."""
+        if not (item.config.getoption("memprof") or is_marked(item)):
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        self._start()
+        reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        for report in reports:
+            if report.when == "call":
+                self._judge(item, report, teardown=reports[-1])
+        self._request("unfollow")
+        self._is_following = False
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, None, None]:
+        """What a fixture shares between tests is not charged to the first that uses it."""
+        is_shared = self._is_following and fixturedef.scope != "function"
+        if is_shared:
+            self._shared_fixtures += 1
+            self._request("pause", is_paused=True)
+        yield
+        if is_shared:
+            self._shared_fixtures -= 1
+            self._request("pause", is_paused=self._shared_fixtures > 0)
+
+    def pytest_unconfigure(self) -> None:
+        self._meter = None
+
+    def _start(self) -> None:
+        self._is_following, self._unknown = True, None
+        try:
+            if not (self._meter and self._meter.engine.is_running):
+                self._meter = Meter.shared(with_probes=True)
+            if self._meter.read().device(None) == _devices.HOST:
+                self._unknown = "no GPU is visible"
+        except (MemprofError, OSError) as error:
+            self._unknown = str(error)
+        self._request("follow")
+
+    def _request(self, op: str, **fields: object) -> Any:
+        """Returns None once the test's figures are unknown."""
+        try:
+            return (
+                None
+                if self._unknown or not self._meter
+                else self._meter.engine.request(op, **fields)
+            )
+        except MemprofError as error:
+            self._unknown = str(error)
+            return None
+
+    def _usage(self, with_walk: bool = False) -> list[Usage]:
+        response = self._request("new_blocks", with_walk=with_walk) or {}
+        self._unknown = self._unknown or response["unknown"]
+        self._walk_failure = response.get("walk_failure")
+        return list(response.get("devices", []))
+
+    def _judge(
+        self, item: pytest.Item, call: pytest.TestReport, teardown: pytest.TestReport
+    ) -> None:
+        # A failure's traceback holds the test's variables, which is no leak.
+        has_passed = teardown.passed and (call.passed or _is_strict_xpass(call))
+        try:
+            budget = Budget.of(item)
+        except ValueError as error:
+            return _fail(call, str(error)) if has_passed else None
+        devices = self._usage()
+        if has_passed and any(it["left"] for it in devices):
+            gc.collect()
+            devices = self._usage()
+        # Only a walk tells a library's workspace from a leak, but it takes about half a second.
+        for _ in range(_MAX_WALKS if has_passed else 0):
+            has_unnamed = any(it["path"] is None for one in devices for it in one["left"])
+            if has_unnamed and budget.breaches(devices):
+                devices = self._usage(with_walk=True)
+
+        figures: dict[str, object] = {"unknown": self._unknown}
+        if not self._unknown:
+            figures["peak_bytes"] = max((it["peak_bytes"] for it in devices), default=0)
+            teardown.user_properties.append(("memprof_peak_bytes", figures["peak_bytes"]))
+            if has_passed:
+                figures["left_bytes"] = sum(it["bytes"] for one in devices for it in one["left"])
+                figures["native_bytes"] = sum(it["native_bytes"] for it in devices)
+        vars(call)["memprof"] = figures
+
+        if not has_passed or budget == Budget():
+            return
+        if self._unknown:
+            advice = "Where that is expected, skip the test or give --no-memprof"
+            _fail(call, f"The test's GPU memory could not be measured: {self._unknown}. {advice}.")
+        elif breaches := budget.breaches(devices):
+            if self._walk_failure and any(not it["path"] for one in devices for it in one["left"]):
+                breaches.append(f"Not every holder is named: {self._walk_failure}.")
+            _fail(call, "\n\n".join(breaches))
+
+
+def _is_strict_xpass(report: pytest.TestReport) -> bool:
+    return isinstance(report.longrepr, str) and report.longrepr.startswith("[XPASS(strict)]")
+
+
+def _fail(report: pytest.TestReport, message: str) -> None:
+    if _is_strict_xpass(report):
+        report.wasxfail = str(report.longrepr).removeprefix("[XPASS(strict)]").strip()
+    report.outcome = "skipped" if hasattr(report, "wasxfail") else "failed"
+    report.longrepr = message
