@@ -30,7 +30,7 @@ use super::pipeline::EventPipeline;
 use super::python_holders;
 use super::selection::TargetQuery;
 use super::tracers::PreloadedLibrary;
-use crate::analysis::{self, DeviceName, DeviceTotals, HighWaterMarks, OomCounter, SampleRow};
+use crate::analysis::{DeviceName, DeviceTotals, HighWaterMarks, OomCounter, SampleRow};
 use crate::export::legacy::Telemetry;
 use crate::files::output;
 use crate::ledger::{Account, Ledger, Process};
@@ -210,7 +210,7 @@ impl Server {
                     return Some(WalkReason::End);
                 }
                 let ledger = &pipeline.ledger;
-                let bytes = analysis::growth_bytes(ledger, ledger.process(self.process)?);
+                let bytes = leak_watch::leaked_bytes(ledger, ledger.process(self.process)?);
                 self.leaks.is_walk_due(bytes, is_last).then_some(WalkReason::Growth)
             }
             Request::NewBlocks { with_walk: true } => Some(WalkReason::Request),

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::analysis::{Detail, Finding, Kind, Report};
-use crate::ledger::Ledger;
+use crate::analysis::{self, Detail, DeviceName, Finding, Kind, Report, Summary};
+use crate::ledger::{Ledger, Process};
 use crate::view;
 
 /// The job waits for each heap walk, so the next comes once the leaks are this many times as large.
@@ -35,10 +35,7 @@ impl LeakWatch {
             let line = || it.site.as_ref().map(|site| site.location());
             heaps.held_by(it).map(str::to_owned).or_else(line)
         };
-        report.findings.retain(|it| {
-            matches!(it.kind, Kind::LeakSuspected | Kind::HighMemoryGrowth)
-                && self.reported.insert(name(it))
-        });
+        report.findings.retain(|it| is_gpu_leak(it) && self.reported.insert(name(it)));
         report.recordings.iter_mut().for_each(|it| it.caveats.clear());
         let text = view::findings_with(&report, &heaps).to_string();
         // The first line is the heading of a report's section.
@@ -47,10 +44,26 @@ impl LeakWatch {
     }
 }
 
+/// What the leaks on the GPUs have gained, if there are any.
+pub fn leaked_bytes(ledger: &Ledger, process: &Process) -> Option<u64> {
+    // This is far cheaper than a summary, and rules a healthy job out.
+    analysis::growth_bytes(ledger, process)?;
+    let findings = Summary::of(None, ledger, Detail::default()).findings;
+    findings.into_iter().filter(is_gpu_leak).map(|it| it.wasted_bytes).reduce(u64::saturating_add)
+}
+
+/// On the host, a cache or a replay buffer that is still filling would be the usual finding.
+fn is_gpu_leak(finding: &Finding) -> bool {
+    matches!(finding.kind, Kind::LeakSuspected | Kind::HighMemoryGrowth)
+        && finding.device != DeviceName::Cpu
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::{Device, Level};
     use crate::testing::scenarios::leaking_job;
+    use crate::testing::{GIB, MIB, SECOND, Trace};
 
     #[test]
     fn growth_is_walked_once_it_goes_on_and_then_each_time_that_it_has_quadrupled() {
@@ -61,6 +74,26 @@ mod tests {
 
         assert!(LeakWatch::default().is_walk_due(Some(1), true));
         assert!(!LeakWatch::default().is_walk_due(None, true));
+    }
+
+    #[test]
+    fn growth_counts_only_on_a_gpu() {
+        let bytes = |device| {
+            let mut trace = Trace::new(Level::Tensor, 1, 8 * GIB);
+            trace.spawn(100, "python train.py").load_torch().on(device);
+            for _ in 0..40 {
+                trace.at(&[("train.py", 3, "main")]).temporary(MIB);
+                trace.at(&[("train.py", 4, "main")]).alloc(20 * MIB);
+                trace.advance(SECOND).sample();
+            }
+            let ledger = trace.ledger();
+            let process = &ledger.processes()[0];
+            (
+                analysis::growth_bytes(&ledger, process).is_some(),
+                leaked_bytes(&ledger, process).is_some(),
+            )
+        };
+        assert_eq!([Device::Gpu(0), Device::Cpu].map(bytes), [(true, true), (true, false)]);
     }
 
     #[test]
