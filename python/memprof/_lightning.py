@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._training import EVALUATE, TRAIN, MonitorOwner
+from ._training import EVALUATE, TRAIN, MonitorOwner, guarded
 
 
 class LightningHooks(MonitorOwner):
     _has_unlogged_steps = False
 
+    @guarded
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._has_unlogged_steps = False
         # `trainer.log_dir` is a collective.
@@ -19,8 +20,9 @@ class LightningHooks(MonitorOwner):
         self._stop()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._stop()
+        self._stop(has_failed=True)
 
+    @guarded
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self._has_unlogged_steps = True
         if not self._monitor or trainer.fit_loop._should_accumulate():
@@ -31,8 +33,9 @@ class LightningHooks(MonitorOwner):
         # A check can take a second, for which rank 0 should not wait.
         self._monitor.check()
 
+    @guarded
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._has_unlogged_steps:
+        if self._monitor and self._has_unlogged_steps:
             self._log(trainer, TRAIN, "", max(_step(trainer) - 1, 0))
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -48,6 +51,7 @@ class LightningHooks(MonitorOwner):
     def on_test_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_evaluation(trainer, "test_")
 
+    @guarded
     def _end_evaluation(self, trainer: Any, prefix: str) -> None:
         if not self._monitor:
             return

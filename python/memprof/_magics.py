@@ -72,8 +72,9 @@ class _Magic:
         path = (output or self._scratch(f"cell-{self._cells}.memprof")).absolute()
         meter = Meter.shared(with_probes=True)
         meter.read()
-        # Running a cell again replaces its recording, as it does its output.
-        path.unlink(missing_ok=True)
+        # Running a cell again replaces its recording, but no other kind of file.
+        if path.suffix == ".memprof":
+            path.unlink(missing_ok=True)
         if error := meter.engine.request("record", path=str(path)):
             raise MemprofError(error)
         self._trace = meter, path

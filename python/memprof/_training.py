@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -87,9 +88,10 @@ class Monitor:
             backoff = min((time.monotonic() - start) * _CHECK_BACKOFF, _MAX_CHECK_INTERVAL_SECONDS)
             self._next_check = time.monotonic() + max(backoff, _MIN_CHECK_INTERVAL_SECONDS)
 
-    def close(self) -> None:
+    def close(self, has_failed: bool = True) -> None:
+        """Shows the whole post-mortem only if the job may have died of its OOM."""
         atexit.unregister(self.close)
-        self._check(is_last=True)
+        self._check(is_last=True, shows_post_mortem=has_failed)
         self._meter = self._window = None
 
     @property
@@ -103,7 +105,7 @@ class Monitor:
                 earlier = self._unlogged.get(self._phase, {})
                 self._unlogged[self._phase] = _figures.merge(earlier, _figures.of_window(ended))
 
-    def _check(self, is_last: bool) -> None:
+    def _check(self, is_last: bool, shows_post_mortem: bool = False) -> None:
         with self._guarding_engine():
             if not self._meter or self._pid != os.getpid():
                 return
@@ -112,7 +114,7 @@ class Monitor:
             if news["leaks"]:
                 _log.warning("memprof: memory is leaking%s.\n%s", where, news["leaks"])
             if news["bundle"]:
-                text = _post_mortem(Path(news["bundle"])) if is_last else ""
+                text = _post_mortem(Path(news["bundle"])) if shows_post_mortem else ""
                 message = "memprof: an allocation failed%s. The post-mortem is in %s%s"
                 _log.warning(message, where, news["bundle"], text)
 
@@ -145,13 +147,27 @@ class MonitorOwner:
         is_local = directory is not None and "://" not in str(directory)
         self._monitor = Monitor(str(directory) if is_local else ".", is_on_gpu, phase)
 
-    def _stop(self) -> None:
+    def _stop(self, has_failed: bool = False) -> None:
         monitor, self._monitor = self._monitor, None
         if monitor:
-            monitor.close()
+            monitor.close(has_failed)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_monitor"}
+
+
+def guarded(hook: Callable[..., None]) -> Callable[..., None]:
+    """For a hook that relies on a trainer's internals, which another version may not have."""
+
+    @functools.wraps(hook)
+    def call(self: MonitorOwner, *args: Any, **kwargs: Any) -> None:
+        try:
+            hook(self, *args, **kwargs)
+        except Exception as error:
+            self._stop()
+            _log.warning("memprof: the job goes on, but its memory is not measured: %r", error)
+
+    return call
 
 
 def _post_mortem(bundle: Path) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
-from ._training import EVALUATE, TRAIN, MonitorOwner
+from ._training import EVALUATE, TRAIN, MonitorOwner, guarded
 
 __all__ = ["MemprofCallback"]
 
@@ -22,9 +22,10 @@ class MemprofCallback(MonitorOwner, TrainerCallback):
     #: The dict of the last log, and the keys that were added to it.
     _added: tuple[dict[str, Any], list[str]] | None = None
 
+    @guarded
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._run_before_loggers()
         self._is_training, self._has_unlogged_steps = True, False
+        self._run_before_loggers()
         phase = EVALUATE if getattr(args, "eval_on_start", False) else TRAIN
         self._start(args.output_dir, args.device.type == "cuda", phase)
 
@@ -46,10 +47,11 @@ class MemprofCallback(MonitorOwner, TrainerCallback):
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._monitor:
             self._monitor.enter(EVALUATE)
-        elif args.device.type == "cuda":
+        elif not self._is_training and args.device.type == "cuda":
             # The first batch has been missed, so this gives a post-mortem and no figures.
             self._start(args.output_dir, True, EVALUATE)
 
+    @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if not (self._monitor and self._is_training):
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 from collections.abc import Generator
 from typing import Any
 
@@ -18,6 +19,11 @@ from .budget import Budget, Usage
 
 # Another thread can change the heap during a walk, which then cannot rule a holder out.
 _MAX_WALKS = 3
+# A user's names for the paths by which pytest keeps a fixture's value and a test's instance.
+_ALIASES = {
+    r"^.*\['(\w+)'\]\[[\d*]+\]\.cached_result\[0\]": r"<fixture \1>",
+    r"^\w+ → (\S+\.)?(item|node)\._instance\b": "self",
+}
 
 
 class Runner:
@@ -93,7 +99,11 @@ class Runner:
         response = self._request("new_blocks", with_walk=with_walk) or {}
         self._unknown = self._unknown or response["unknown"]
         self._walk_failure = response.get("walk_failure")
-        return list(response.get("devices", []))
+        devices = list(response.get("devices", []))
+        for named in (it for device in devices for it in device["left"] if it["path"]):
+            for pattern, alias in _ALIASES.items():
+                named["path"] = re.sub(pattern, alias, named["path"])
+        return devices
 
     def _judge(
         self, item: pytest.Item, call: pytest.TestReport, teardown: pytest.TestReport

@@ -139,6 +139,7 @@ def test_an_oom_leaves_its_post_mortem_in_the_output_directory(lab, python, trai
     (bundle,) = lab.dir.glob("out/oom_dump_*")
 
     assert "torch.OutOfMemoryError" in errors and f"The post-mortem is in {bundle}" in errors
+    assert "Variables that held the most" in errors
     written = json.loads((bundle / "postmortem.json").read_text())["failure"]
     for failure in [written, lab.analyze(bundle).summary["findings"][0]]:
         holder = failure["post_mortem"]["held_by"][0]
@@ -189,11 +190,13 @@ def run_pytest(lab, python, *flags, **env):
 def test_pytest_fails_the_tests_that_leak_or_peak(lab, python, flags):
     output, tests = run_pytest(lab, python, "--memprof", *flags)
 
-    assert len(tests) == 11
+    assert len(tests) == 13
     assert {name: it["outcome"] for name, it in tests.items()} == {
         name: name.split("_")[1] for name in tests
     }
     assert re.search(r"48\.0 MiB  user_tests\.cache\[\S\]", tests["test_failed_leak"]["message"])
+    assert "4.0 MiB  <fixture shared>.grad" in tests["test_failed_gradient"]["message"]
+    assert "2.0 MiB  self.batch" in tests["test_failed_attribute"]["message"]
     spike = f"80.0 MiB  user_tests.py:{line_of(SCRIPTS / 'user_tests.py', '# Spikes.')} in"
     assert spike in tests["test_failed_spike"]["message"]
     assert "GPU memory" not in tests["test_failed_by_itself"]["message"]

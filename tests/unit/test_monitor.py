@@ -13,6 +13,7 @@ import pytest
 from fakes import MIB, FakeMemprof
 from memprof import _figures, _ranks
 from memprof._figures import Devices
+from memprof._lightning import LightningHooks
 from memprof._ranks import Exchange
 from memprof._training import EVALUATE, TRAIN, Monitor, MonitorOwner
 
@@ -103,6 +104,19 @@ def test_a_copy_of_a_running_callback_has_no_engine(fake: FakeMemprof) -> None:
     assert [copy.deepcopy(owner)._monitor, pickle.loads(pickle.dumps(owner))._monitor] == [None] * 2
     owner._stop()
     assert fake.requests("check") == [{"op": "check", "is_last": True}]
+
+
+def test_a_trainer_whose_internals_have_changed_costs_one_warning(
+    fake: FakeMemprof, caplog: pytest.LogCaptureFixture
+) -> None:
+    strategy = SimpleNamespace(root_device=SimpleNamespace(type="cuda"))
+    hooks, trainer = LightningHooks(), SimpleNamespace(default_root_dir=".", strategy=strategy)
+    hooks.setup(trainer, None, stage="fit")
+    for hook in [hooks.on_train_batch_end] * 2 + [hooks.on_validation_end, hooks.on_train_end]:
+        hook(trainer, None)
+
+    (message,) = caplog.messages
+    assert "fit_loop" in message and fake.requests("check") == [{"op": "check", "is_last": True}]
 
 
 def test_several_gpus_give_their_highest_figures_and_a_few_also_their_own() -> None:

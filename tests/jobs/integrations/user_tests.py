@@ -13,6 +13,11 @@ def weights():
     return torch_bytes(200 * MIB)
 
 
+@pytest.fixture(scope="session")
+def shared():
+    return torch.ones(MIB, device="cuda", requires_grad=True)
+
+
 @pytest.fixture
 def model():
     return torch.nn.Linear(1024, 1024, bias=False, device="cuda")
@@ -31,12 +36,17 @@ def test_passed_first_matmul():
 @no_leaks
 def test_failed_leak():
     older.clear()
-    cache.append(torch_bytes(48 * MIB))  # Leaks.
+    cache.append(torch_bytes(48 * MIB))
 
 
 @no_leaks
 def test_passed_fixtures(weights, model):
     model(torch.ones(8, 1024, device="cuda")).sum().backward()
+
+
+@no_leaks
+def test_failed_gradient(shared):
+    shared.sum().backward()
 
 
 @no_leaks
@@ -76,6 +86,12 @@ def test_passed_at_its_limit(weights):
 def test_failed_spike():
     kept = torch_bytes(40 * MIB)
     torch.empty(80 * MIB, dtype=torch.uint8, device=kept.device)  # Spikes.
+
+
+class TestStyle:
+    @no_leaks
+    def test_failed_attribute(self):
+        self.batch = torch_bytes(2 * MIB)
 
 
 def test_passed_unmarked():
