@@ -6,7 +6,7 @@
 //! |---|---|
 //! | [`model`] | The events, and the types in them |
 //! | [`recording`] | Read and write `.memprof` files |
-//! | [`import`] | Turn the files of `gpu-memory-profiler` into events |
+//! | [`import`] | Turn the files of PyTorch, nvidia-smi and `gpu-memory-profiler` into events |
 //! | [`ledger`] | Fold events into the state of each process and device |
 //! | [`analysis`] | Summaries and findings. A [`analysis::Report`] serializes to the JSON of `memprof analyze` |
 //! | [`export`] | Write a trace in another tool's format |

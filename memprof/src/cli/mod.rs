@@ -39,7 +39,7 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Live(os::Command),
-    /// Report the memory usage, leaks and OOMs in a recording, and what to change
+    /// Report the memory usage, leaks and OOMs in a recording, a PyTorch snapshot or a log, and what to change
     Analyze(analyze::Arguments),
     /// Replay a recording to see whether the job fits another GPU, other allocator settings or a larger batch
     Whatif(whatif::Arguments),
