@@ -151,6 +151,37 @@ def test_a_healthy_jobs_files_have_no_finding(lab, steps):
 
 
 @pytest.mark.full
+def test_a_leak_that_is_freed_just_before_the_dump_is_found_and_a_private_pool_is_named(lab):
+    source = """
+        import torch, traceback
+        def main(model, kept):
+            for _ in range(30):
+                kept.append(model(torch.ones(2048, 1024, device=0)).detach())
+        torch.cuda.memory._record_memory_history()
+        main(torch.nn.Linear(1024, 1024).cuda(), [])
+        torch.cuda.memory._dump_snapshot("returned")
+        pool = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(pool):
+            torch_bytes(5000 * MIB)
+            small = torch_bytes(2 * MIB)
+        try:
+            torch_bytes(4000 * MIB)
+        except torch.OutOfMemoryError:
+            traceback.print_exc(file=open("job.log", "w"))
+        torch.cuda.memory._dump_snapshot("private")
+        report(**torch_counters())
+        """
+    (result,) = results_in(lab.call(*lab.torch(source)).stdout)
+
+    assert [it[0] for it in diagnosis(lab.analyze("returned"))] == ["leak_suspected"]
+    for name in ["private", "job.log"]:
+        trace = lab.analyze(name)
+        assert "idle in private pools" in trace.summary["findings"][0]["summary"]
+        for figure in TOTALS[::2]:
+            assert trace.device()[figure] == pytest.approx(result[figure], abs=11 * MIB)
+
+
+@pytest.mark.full
 def test_the_layers_of_one_forward_pass_are_no_leak(lab):
     source = """
         import torch

@@ -10,6 +10,8 @@ use crate::model::{ImportedFile, Level, Nanos};
 const MIN_TREND_POINTS: usize = 6;
 /// This many traced allocations would show a leak, however short the recording.
 const MIN_ALLOCATIONS: u64 = 50;
+/// A leak shows at the start of this many turns of a loop.
+const MIN_TURNS: u64 = 4;
 /// A value that stayed constant for this long is known not to have grown.
 const MIN_OBSERVED_TIME: Nanos = 3_000_000_000;
 
@@ -19,8 +21,18 @@ pub(super) fn has_history(views: &[DeviceView]) -> bool {
     views.iter().any(|view| {
         let observed = view.ledger.end_of(view.process) - view.process.first_seen;
         match view.ledger.imported_file() {
-            Some(ImportedFile::SnapshotWithoutHistory) => return false,
-            Some(ImportedFile::JobLog) => return is_long(&view.account.pool.trend),
+            Some(ImportedFile::SnapshotWithoutHistory | ImportedFile::ShortMemoryTimeline) => {
+                return false;
+            }
+            Some(ImportedFile::JobLog) => {
+                return view.account.pool.counts.is_some() && is_long(&view.account.pool.trend);
+            }
+            // People often record one step, whose thousands of allocations cannot show a leak.
+            Some(ImportedFile::Snapshot | ImportedFile::ProfilerTrace)
+                if view.process.loops.has_calls() =>
+            {
+                return view.process.loops.turns() >= MIN_TURNS;
+            }
             Some(ImportedFile::GpuLog | ImportedFile::ProcessLog) => {
                 return view.process.usage.gpu_trends.values().any(is_long);
             }
@@ -110,8 +122,8 @@ fn of_imported_file(file: ImportedFile) -> &'static str {
         ImportedFile::ProfilerTrace => {
             "A profiler trace has only PyTorch's pool, while the profiler ran. `memprof run -- COMMAND` also names the variables that hold the tensors, and shows the rest of the GPU."
         }
-        ImportedFile::MemoryTimeline => {
-            "A memory timeline has only the tensors that the profiler saw, with no call sites, steps or cache, so one forward pass can look like growth. `memprof run -- COMMAND` shows those."
+        ImportedFile::MemoryTimeline | ImportedFile::ShortMemoryTimeline => {
+            "A memory timeline has only the tensors that the profiler saw, with no call sites or cache. `memprof run -- COMMAND` shows those."
         }
         ImportedFile::GpuLog => {
             "This log has each GPU's total, so all its processes count as one job. It cannot tell tensors from idle cache, and misses spikes between samples. `memprof top` shows the processes and their tensors, and `memprof run -- COMMAND` the lines."

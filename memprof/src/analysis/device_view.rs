@@ -252,7 +252,9 @@ impl<'a> DeviceView<'a> {
             DeviceName::Cpu if usage.resident.current().is_some() => {
                 Reading::Tracked(&usage.resident)
             }
-            _ if usage.gpus.is_empty() && self.ledger.is_imported() => {
+            name if (usage.gpus.is_empty() || name == DeviceName::Cpu)
+                && self.ledger.is_imported() =>
+            {
                 Reading::Unknown(NOT_IMPORTED)
             }
             DeviceName::Cpu => Reading::Unknown("the process ended before it was sampled"),

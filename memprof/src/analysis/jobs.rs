@@ -71,6 +71,8 @@ fn summarize_job<'a>(
     let summarize_rank = |&Rank { number, process, device, peak }: &Rank| {
         let hostname = &recordings[process.recording].hostname;
         let findings = risks.get(&(hostname, process.pid)).into_iter().flatten();
+        // Imported ranks may all lack a PID.
+        let findings = findings.filter(|it| it.pid != 0 || it.recording == process.recording);
         let oom_times =
             findings.clone().filter_map(|it| Some(offset(it.recording) + first_oom_seconds(it)?));
         RankSummary {
@@ -90,7 +92,10 @@ fn summarize_job<'a>(
         let ranks = ranks.iter().filter(move |it| it.findings.iter().copied().any(matches));
         ranks.map(|it| it.rank)
     };
-    let ooms = in_time_order(&ranks, |it| it.out_of_memory_seconds);
+    // Files with no timestamps cannot say which of several ranks was first.
+    let has_times = job_recordings.clone().all(|it| it.started_at.is_some());
+    let mut ooms = in_time_order(&ranks, |it| it.out_of_memory_seconds);
+    ooms.truncate(if has_times || ooms.len() == 1 { usize::MAX } else { 0 });
     let clock_error_seconds = if ranks.iter().all(|it| it.hostname == ranks[0].hostname) {
         Some(0.0)
     } else {
@@ -102,7 +107,10 @@ fn summarize_job<'a>(
         job: if let JobKey::Named(name) = key { Some(name) } else { None },
         first_out_of_memory: ooms.first().map(|it| it.1),
         lead_seconds: ooms.get(1).map(|second| second.0 - ooms[0].0),
-        first_to_peak: in_time_order(&ranks, |it| it.peak_seconds).first().map(|it| it.1),
+        first_to_peak: in_time_order(&ranks, |it| it.peak_seconds)
+            .first()
+            .filter(|_| has_times)
+            .map(|it| it.1),
         growing: ranks_with(Kind::is_growth).collect(),
         outlier: ranks_with(|kind| kind == Kind::RankImbalance).next(),
         clock_error_seconds,

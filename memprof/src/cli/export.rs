@@ -38,6 +38,14 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let traces = input::traces(files)?;
     let is_directory = output::names_directory(output) || traces.len() > 1;
     ensure!(
+        format == Format::Parquet
+            || traces.len() == 1
+            || traces.iter().any(|it| it.path != traces[0].path),
+        "{} has {} traces, one for each rank, host or tool. Export them with --format parquet to a directory",
+        traces[0].path.display(),
+        traces.len()
+    );
+    ensure!(
         !is_directory || format == Format::Parquet,
         "only --format parquet can export to a directory, or several recordings at once. Give one FILE, and a file as --output"
     );

@@ -15,8 +15,10 @@ use super::trace::ImportedTrace;
 use super::{legacy, logs, profiler, snapshot};
 
 const START_BYTES: u64 = 64 << 10;
-/// A recording's header has a NUL within this many bytes, even when it is damaged.
+/// A recording has many NULs within this many bytes, even when its header is damaged.
 const TEXT_START_BYTES: usize = 512;
+/// Text may have a stray one: PyTorch 2.3 ends its OOM message so.
+const MIN_BYTES_PER_NUL: usize = 50;
 /// After any decompression.
 const MAX_INPUT_BYTES: u64 = 16 << 30;
 const BUFFER_BYTES: usize = 256 << 10;
@@ -74,8 +76,7 @@ fn read_start(input: &mut impl Read) -> io::Result<Vec<u8>> {
 
 fn starts_as_text(start: &[u8]) -> bool {
     let text = UTF_8.decode(&start[..start.len().min(TEXT_START_BYTES)]).0;
-    // PyTorch 2.3 ends its OOM message with a NUL.
-    !start.is_empty() && (!text.contains('\0') || text.contains("out of memory"))
+    text.matches('\0').count() * MIN_BYTES_PER_NUL < text.len()
 }
 
 fn archive(start: &[u8]) -> Option<&'static str> {
@@ -101,7 +102,7 @@ pub fn from_reader<'a>(path: &Path, mut input: impl Read + 'a) -> Result<Content
 
 fn import(path: &Path, start: &[u8], rest: impl Read) -> Result<Vec<ImportedTrace>> {
     ensure!(!start.is_empty(), "it is empty");
-    let input = BufReader::with_capacity(BUFFER_BYTES, start.chain(rest));
+    let mut input = BufReader::with_capacity(BUFFER_BYTES, start.chain(rest));
     if snapshot::is_pickle(start) {
         let modified = path.metadata().and_then(|it| it.modified()).ok().filter(|_| path.is_file());
         return Ok(vec![ImportedTrace::Snapshot(Box::new(snapshot::read(
@@ -120,12 +121,15 @@ fn import(path: &Path, start: &[u8], rest: impl Read) -> Result<Vec<ImportedTrac
     } else if legacy::has_header(&text) && !text.contains("memory summary")
         || legacy::is_json(&text) && legacy::has_keys(&text)
     {
-        legacy::from_bytes(path, &legacy::read_all(input)?)?
+        let mut bytes = Vec::new();
+        legacy::read_all(input, &mut bytes)?;
+        legacy::from_bytes(path, &bytes)?
     } else if legacy::is_json(&text) {
         // A notebook, or a log in JSON Lines, can hold a job's messages.
-        let bytes = legacy::read_all(input)?;
-        legacy::from_bytes(path, &bytes)
-            .or_else(|error| logs::read(decoded(&bytes[..]))?.ok_or(error))?
+        let mut bytes = Vec::new();
+        let read = legacy::read_all(&mut input, &mut bytes)
+            .and_then(|()| legacy::from_bytes(path, &bytes));
+        read.or_else(|error| logs::read(decoded(bytes.chain(input)))?.ok_or(error))?
     } else if let Some(traces) = logs::read(decoded(input))? {
         traces
     } else if text.contains("GPU Memory Timeline HTML") {

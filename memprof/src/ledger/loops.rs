@@ -109,6 +109,11 @@ impl Loops {
         flow.jumps.push((jump, self.tick));
     }
 
+    /// How many backward passes there have been or, if none, calls of a model.
+    pub fn turns(&self) -> u64 {
+        if self.work.backwards > 0 { self.work.backwards } else { self.work.calls }
+    }
+
     pub fn has_calls(&self) -> bool {
         self.work.calls > 0
     }

@@ -34,6 +34,7 @@ pub struct OomEvent {
     pub cards: BTreeMap<GpuIndex, GpuSnapshot>,
     /// What the device had free, where an imported file states it.
     pub(crate) stated_free: Option<u64>,
+    pub(crate) idle_in_private_pools: u64,
     /// The GPUs whose snapshot from after the OOM has arrived.
     refreshed_gpus: Vec<GpuIndex>,
     /// `allocated` and `reserved` come from an older poll.
@@ -62,8 +63,8 @@ pub struct OomEvents {
     pub(super) recoveries: BTreeMap<Device, Recovery>,
     /// The work since `pending`, which a stream-ordered pool never follows with an OOM.
     pub(super) pending_recovery: Option<Recovery>,
-    /// The next OOM's [`OomEvent::stated_free`].
-    pub(super) next_free: Option<u64>,
+    /// What an imported file says of the next OOM: the free bytes, and the idle ones of private pools.
+    pub(super) stated: (Option<u64>, u64),
 }
 
 impl OomEvents {
@@ -74,9 +75,15 @@ impl OomEvents {
         memory: &ProcessMemory,
         snapshots: &BTreeMap<GpuIndex, GpuSnapshot>,
     ) {
-        let stated_free = self.next_free.take();
-        let capture =
-            || OomEvent { stated_free, ..OomEvent::new(request, memory, snapshots.clone()) };
+        let (stated_free, stated_idle) = std::mem::take(&mut self.stated);
+        let capture = || {
+            let oom = OomEvent::new(request, memory, snapshots.clone());
+            OomEvent {
+                stated_free,
+                idle_in_private_pools: oom.idle_in_private_pools.max(stated_idle),
+                ..oom
+            }
+        };
         if matches!(request.failure, OomKind::PoolCall(_)) {
             self.pending_recovery = Some(Recovery::new(request, self.count, training));
             return self.pending = Some(capture());
@@ -145,6 +152,7 @@ impl OomEvents {
             }
             if (oom.allocated, oom.reserved) == totals {
                 oom.holes = Some(FreeBlocks::of(table, pool));
+                oom.idle_in_private_pools = idle_in_private_pools(table);
             }
         }
     }
@@ -233,11 +241,17 @@ impl OomEvent {
             holes: table.map(|table| FreeBlocks::of(&table, pool)),
             cards: snapshots,
             stated_free: None,
+            idle_in_private_pools: last_table.map_or(0, idle_in_private_pools),
             refreshed_gpus: Vec::new(),
             awaits_totals: !has_own_totals && !pool.allocated.is_used(),
             awaits_used: true,
         }
     }
+}
+
+fn idle_in_private_pools(table: &BlockTable) -> u64 {
+    let private = table.segments.iter().filter(|it| it.private_pool.is_some());
+    total(private.map(|it| it.bytes_in(BlockState::Inactive)))
 }
 
 impl FreeBlocks {

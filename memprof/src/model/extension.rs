@@ -71,6 +71,8 @@ pub enum Extension {
     PoolExhausted {
         device: Device,
         free: Option<u64>,
+        /// 0 if a block table gives it.
+        idle_in_private_pools: u64,
     },
 }
 

@@ -18,6 +18,8 @@ pub enum ImportedFile {
     SnapshotWithoutHistory,
     ProfilerTrace,
     MemoryTimeline,
+    /// One of so few steps that their own rise would look like growth.
+    ShortMemoryTimeline,
     /// From `nvidia-smi --query-gpu`.
     GpuLog,
     /// From `nvidia-smi --query-compute-apps`.
@@ -33,7 +35,9 @@ impl ImportedFile {
             Self::Snapshot => "a PyTorch snapshot",
             Self::SnapshotWithoutHistory => "a PyTorch snapshot without history",
             Self::ProfilerTrace => "a PyTorch profiler trace",
-            Self::MemoryTimeline => "a PyTorch profiler memory timeline",
+            Self::MemoryTimeline | Self::ShortMemoryTimeline => {
+                "a PyTorch profiler memory timeline"
+            }
             Self::GpuLog => "an nvidia-smi log of GPUs",
             Self::ProcessLog => "an nvidia-smi log of processes",
             Self::JobLog => "a PyTorch job's log",

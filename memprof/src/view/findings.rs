@@ -76,8 +76,9 @@ pub(super) fn heading(finding: &Finding, rank: Option<u32>, host: Option<&str>) 
     let host = host.map(|host| format!(" of {}", plain(host))).unwrap_or_default();
     let pids: Vec<_> = finding.pids.iter().take(4).map(u32::to_string).collect();
     let subject = match (finding.pids.len(), rank) {
-        (1, Some(rank)) => format!("rank {rank} (process {})", finding.pid),
         // An imported file may have no PID.
+        (1, Some(rank)) if finding.pid == 0 => format!("rank {rank}"),
+        (1, Some(rank)) => format!("rank {rank} (process {})", finding.pid),
         (1, _) if finding.pid == 0 => "the job".into(),
         (1, _) => format!("process {}", finding.pid),
         (2..=4, _) => format!("processes {}", pids.join(", ")),

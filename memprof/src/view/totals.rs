@@ -20,6 +20,7 @@ pub(super) fn write_totals(out: &mut Formatter, process: &ProcessSummary) -> fmt
 pub(super) fn write_process_heading(out: &mut Formatter, process: &ProcessSummary) -> fmt::Result {
     let command = format::command(&process.command, COMMAND_WIDTH);
     match process.pid {
+        0 if let Some(rank) = process.identity.rank => return writeln!(out, "Rank {rank}"),
         0 => writeln!(out, "The job")?,
         pid => writeln!(out, "Process {pid}: {command}")?,
     }

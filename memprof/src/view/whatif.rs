@@ -83,7 +83,12 @@ fn write_batch(out: &mut Formatter, largest: u64, search: &BatchSearch) -> fmt::
 fn write_cards(out: &mut Formatter, answer: &WhatIf) -> fmt::Result {
     let Some(smallest) = answer.smallest_capacity_bytes else { return Ok(()) };
     let at_least = if answer.ends_in_oom { "at least " } else { "" };
-    writeln!(out, "The smallest GPU that the job needs has {at_least}{}.", mebibytes(smallest))?;
+    let context = if answer.overhead_bytes == 0 { ", plus its context" } else { "" };
+    writeln!(
+        out,
+        "The smallest GPU that the job needs has {at_least}{}{context}.",
+        mebibytes(smallest)
+    )?;
     match &answer.best_settings {
         Some(best) => writeln!(
             out,
@@ -116,7 +121,13 @@ fn write_verdict(out: &mut Formatter, answer: &WhatIf) -> fmt::Result {
              need more later."
         ),
     };
-    write!(out, "{}", wrapped(&verdict, 0))?;
+    let is_claimed = answer.capacity_bytes.is_some() && answer.fits != Some(false);
+    let doubt = if is_claimed && answer.overhead_bytes == 0 {
+        " That leaves out its context, which was not recorded."
+    } else {
+        ""
+    };
+    write!(out, "{}", wrapped(&format!("{verdict}{doubt}"), 0))?;
     let settings = match answer.alloc_conf.as_deref() {
         Some("") => "the defaults".into(),
         Some(conf) => plain(conf),

@@ -10,7 +10,7 @@ use crate::model::words::{counted, duration, size};
 const MAX_TURNS_LEFT: f64 = 200_000.0;
 const MAX_SECONDS_LEFT: f64 = 86_400.0;
 /// Growth that has already taken this much is a warning at any rate, on a card of any size.
-const MIN_WARNING_BYTES: u64 = 32 << 20;
+pub const MIN_WARNING_BYTES: u64 = 32 << 20;
 
 /// Samples fall anywhere in a step, so a rate by steps needs this many.
 const MIN_COUNTER_STEPS: u32 = 10;

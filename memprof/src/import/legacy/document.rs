@@ -26,17 +26,18 @@ pub fn load_optional(path: &Path) -> Value {
 fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     // A pipe in a bundle would never end.
     ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
-    read_all(File::open(path)?)
+    let mut bytes = Vec::new();
+    read_all(File::open(path)?, &mut bytes).map(|()| bytes)
 }
 
-pub fn read_all(input: impl Read) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    input.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+/// After an error, `bytes` has what was taken from `input`.
+pub fn read_all(input: impl Read, bytes: &mut Vec<u8>) -> Result<()> {
+    input.take(MAX_FILE_BYTES + 1).read_to_end(bytes)?;
     ensure!(
         bytes.len() as u64 <= MAX_FILE_BYTES,
         "it is too large, and the limit for such files is 256 MiB. Split it"
     );
-    Ok(bytes)
+    Ok(())
 }
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark. A file in a code page still has its figures,

@@ -16,9 +16,9 @@ use crate::model::{
 
 /// A trace for each process, since nothing says which of them shared a node.
 pub fn traces(log: JobLog) -> Vec<Vec<Event>> {
+    let has_messages = log.processes.values().flatten().any(|it| matches!(it.1, Reading::Oom(..)));
     let trace = |(writer, readings): (Writer, Vec<(usize, Reading)>)| {
         let process = session::process_id(writer.pid.unwrap_or(0), writer.rank.unwrap_or(0).into());
-        let has_messages = readings.iter().any(|it| matches!(it.1, Reading::Oom(..)));
         let (time, table, events, capacities, peaks, notes) = Default::default();
         let mut builder =
             Builder { process, has_messages, time, table, events, capacities, peaks, notes };
@@ -35,6 +35,9 @@ pub fn traces(log: JobLog) -> Vec<Vec<Event>> {
                 Reading::Oom(message, stack) => builder.add_oom(message, stack),
                 Reading::Summary(summary) => builder.add_summary(summary),
             }
+        }
+        if log.has_bare_oom && !has_messages {
+            builder.add_bare_oom();
         }
         if log.is_cut {
             builder.notes.insert(
@@ -72,8 +75,18 @@ impl Builder {
             let idle = size(message.idle_in_private_pools);
             self.notes.insert("private", format!("{idle} of the cache is in private pools, as of CUDA graphs, and serves nothing else."));
         }
-        let OomMessage { gpu, requested, capacity, free, allocated, reserved, limit, used, .. } =
-            message;
+        let OomMessage {
+            gpu,
+            requested,
+            capacity,
+            free,
+            allocated,
+            reserved,
+            limit,
+            used,
+            idle_in_private_pools,
+            ..
+        } = message;
         let device = Device::Gpu(gpu);
         let known = self.capacities.entry(gpu).or_default();
         *known = capacity.or(*known);
@@ -101,7 +114,7 @@ impl Builder {
         self.events.push(Event::sample(self.time, ProcessId::NODE, Sample::Gpu { gpu, used }));
         let snapshot = GpuSnapshot { gpu, used, reserved: None, tenants };
         self.events.push(Event::fact(self.time, ProcessId::NODE, Fact::Card(snapshot)));
-        self.emit(Fact::from(Extension::PoolExhausted { device, free }));
+        self.emit(Fact::from(Extension::PoolExhausted { device, free, idle_in_private_pools }));
 
         let frames = frames.into_iter().map(|it| self.table.frame(it)).collect();
         let totals = reserved.map(|reserved| PoolTotals { allocated, reserved });
@@ -117,7 +130,7 @@ impl Builder {
     /// is nearest above its own pool.
     fn find_own_process(&mut self, message: &mut OomMessage) {
         let pool = message.reserved.unwrap_or(message.allocated);
-        let listed = || message.others.iter().enumerate().filter(|_| message.used.is_none());
+        let listed = || message.others.iter().enumerate().filter(|_| message.is_among_others);
         let nearest = listed().filter(|it| it.1.1 >= pool - pool / 100).min_by_key(|it| it.1.1);
         let Some((position, _)) = nearest.or(listed().max_by_key(|it| it.1.1)) else { return };
         let (pid, used) = message.others.remove(position);
@@ -127,6 +140,17 @@ impl Builder {
                 "The message does not say which process is the job. By its size, it is taken to be {pid}."
             );
             self.notes.insert("own", text);
+        }
+    }
+
+    /// The summaries are all that describes an OOM with no figures, unless they have counted it.
+    fn add_bare_oom(&mut self) {
+        let is_counted = |it: &Event| matches!(it.kind, EventKind::Polled(Polled::Counts { counts, .. }) if counts.out_of_memory > Some(0));
+        let fullest = self.peaks.iter().max_by_key(|it| it.1).map(|it| Device::Gpu(*it.0));
+        if let Some(device) = fullest.filter(|_| !self.events.iter().any(is_counted)) {
+            self.emit(EventKind::OutOfMemory { device, size: 0, totals: None });
+            let text = "The log's OOM has no figures, so these are the last summary's, and its cause is a guess.";
+            self.notes.insert("bare", text.into());
         }
     }
 

@@ -17,16 +17,20 @@ const MAX_READINGS: usize = 1_000_000;
 const MAX_MESSAGE_LINES: usize = 40;
 const MAX_MESSAGE_CHARS: usize = 16 << 10;
 
-/// The prefixes of torch.distributed and `srun --label`, and of Ray and vLLM.
-static RANK: LazyLock<Regex> = LazyLock::new(|| pattern(r"\[rank([0-9]+)\]|^ *([0-9]+): "));
+/// The prefixes of torch.distributed, torchrun and `srun --label`, the best first, and of Ray and vLLM.
+static RANK: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"^.*\[rank([0-9]+)\]|^.*\[default([0-9]+)\]:|^ *([0-9]+): "));
 static PID: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\([^()]*pid=([0-9]+)"));
 static PREFIX: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"\[rank[0-9]+\]:?|^ *[0-9]+: |^\([^()]*pid=[^()]*\)"));
+    LazyLock::new(|| pattern(r"\[(?:rank|default)[0-9]+\]:?|^ *[0-9]+: |^\([^()]*pid=[^()]*\)"));
 static BARE_OOM: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         "(?:CUDA|HIP) error: out of memory|OOM when allocating|RESOURCE_EXHAUSTED|_ALLOC_FAILED",
     )
 });
+
+static HOST_OOM: LazyLock<Regex> =
+    LazyLock::new(|| pattern("oom[-_]kill|DefaultCPUAllocator: (?:can't allocate|not enough)"));
 
 /// Who wrote a line, as far as its prefix says.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,6 +52,7 @@ pub struct JobLog {
     pub processes: BTreeMap<Writer, Vec<(usize, Reading)>>,
     /// An OOM's message has no figures, or has lost some.
     pub has_bare_oom: bool,
+    pub has_host_oom: bool,
     /// The log has more readings or writers than are kept.
     pub is_cut: bool,
     readings: usize,
@@ -80,6 +85,7 @@ impl Writer {
 impl JobLog {
     pub fn add_line(&mut self, line: &str) {
         self.has_bare_oom |= BARE_OOM.is_match(line);
+        self.has_host_oom |= HOST_OOM.is_match(line);
         let has_row = memory_summary::may_have_row(line);
         if self.open.is_empty() && !has_row && !START.is_match(line) && !FRAME.is_match(line) {
             return;
@@ -124,7 +130,7 @@ impl JobLog {
 
     fn continue_message(&mut self, writer: Writer, open: &mut Open, text: &str) {
         let Some(mut partial) = open.message.take() else { return };
-        let text = PREFIX.replace(text, "");
+        let text = PREFIX.replace_all(text, "");
         partial.text.extend(oom_message::squeezed(&text).take(MAX_MESSAGE_CHARS));
         partial.lines += 1;
         match oom_message::parse(&partial.text) {
@@ -145,7 +151,7 @@ impl JobLog {
         {
             return self.is_cut = true;
         }
-        // An error is often logged, and then printed again as it ends the job.
+        // An error is often logged, and then printed again with its traceback as it ends the job.
         let writers = [writer, Writer::default()];
         for (_, readings) in
             self.processes.iter_mut().filter(|it| writers.contains(it.0) || writer == writers[1])

@@ -27,8 +27,10 @@ pub struct OomMessage {
     pub idle_in_private_pools: u64,
     /// What a memory fraction allows.
     pub limit: Option<u64>,
-    /// What the GPU charges the process. In a container, PyTorch lists that among the others.
+    /// What the GPU charges the process.
     pub used: Option<u64>,
+    /// The process is among `others`, as it is in a container.
+    pub is_among_others: bool,
     pub others: Vec<(u32, u64)>,
     pub has_expandable_segments: bool,
 }
@@ -70,7 +72,9 @@ static PATTERNS: LazyLock<Patterns> = LazyLock::new(|| Patterns {
 
 /// A line without its spaces and a box's borders, so that it does not matter where it was wrapped.
 pub fn squeezed(line: &str) -> impl Iterator<Item = char> {
-    line.chars().filter(|it| it.is_ascii_graphic() && *it != '|')
+    // PyTorch 2.3 prints the GPU's number as a raw byte.
+    let digit = |it: char| if it < '\x08' { char::from(b'0' + it as u8) } else { it };
+    line.chars().map(digit).filter(|it| it.is_ascii_graphic() && *it != '|')
 }
 
 /// `None` until `text`, which is squeezed, has the message's last figure.
@@ -79,18 +83,24 @@ pub fn parse(text: &str) -> Option<OomMessage> {
     let capture =
         |pattern: &Regex| Some(pattern.captures(text)?.iter().skip(1).flatten().next()?.as_str());
     let size = |pattern| bytes(capture(pattern)?);
-    let (allocated, idle_in_private_pools) =
-        (size(&patterns.allocated)?, size(&patterns.private).unwrap_or(0));
+    // The message counts the idle part of private pools as allocated.
+    let idle_in_private_pools = size(&patterns.private).unwrap_or(0);
+    let allocated = size(&patterns.allocated)?.saturating_sub(idle_in_private_pools);
     let reserved = size(&patterns.idle).map(|idle| total([allocated, idle_in_private_pools, idle]));
     let reserved = reserved.or(size(&patterns.reserved));
     reserved.or(size(&patterns.asynchronous))?;
     let other = |it: regex::Captures| Some((it[1].parse().ok()?, bytes(&it[2])?));
     let capacity = size(&patterns.capacity);
-    // Under WSL, NVML's "not available" is printed as 17179869184.00 GiB.
-    let is_known = |used: &u64| capacity.is_none_or(|all| *used <= all.saturating_mul(2));
+    // Under WSL, NVML's "not available" is printed as 17179869184.00 GiB. In a container, some drivers give 0.
+    let is_known =
+        |used: &u64| *used > 0 && capacity.is_none_or(|all| *used <= all.saturating_mul(2));
     let others = patterns.other.captures_iter(text).filter_map(other).filter(|it| is_known(&it.1));
     Some(OomMessage {
-        gpu: capture(&patterns.gpu)?.parse().ok().filter(|&it| usize::from(it) < MAX_GPUS)?,
+        gpu: capture(&patterns.gpu)
+            .unwrap_or("0")
+            .parse()
+            .ok()
+            .filter(|&it| usize::from(it) < MAX_GPUS)?,
         requested: size(&patterns.requested)?,
         capacity,
         free: size(&patterns.free),
@@ -99,6 +109,7 @@ pub fn parse(text: &str) -> Option<OomMessage> {
         idle_in_private_pools,
         limit: size(&patterns.limit),
         used: size(&patterns.used).filter(is_known),
+        is_among_others: size(&patterns.used).is_none(),
         others: others.take(MAX_PROCESSES).collect(),
         has_expandable_segments: patterns.expandable.is_match(text),
     })

@@ -21,26 +21,52 @@ pub fn read(mut input: impl BufRead) -> Result<Option<Vec<Vec<Event>>>> {
     let (mut job, mut smi) = (JobLog::default(), SmiTable::default());
     let (mut buffer, mut number) = (Vec::new(), 0);
     while (&mut input).take(MAX_LINE_BYTES).read_until(b'\n', &mut buffer)? > 0 {
-        let text = String::from_utf8_lossy(&buffer);
+        // Text that was copied from a web page has no-break spaces.
+        let text = String::from_utf8_lossy(&buffer).replace('\u{a0}', " ");
         number += 1;
+        let is_whole = text.ends_with(['\r', '\n']);
+        let text = messages_in_json(&text).unwrap_or(text);
         // A progress bar ends its lines with a carriage return, and so does an old Mac.
         for line in without_colors(&text).split(['\r', '\n']).filter(|it| !it.trim().is_empty()) {
             job.add_line(line);
-            smi.add_line(line, number, text.ends_with(['\r', '\n']));
+            smi.add_line(line, number, is_whole);
         }
         buffer.clear();
     }
     job.finish();
-    if !job.processes.is_empty() {
-        return Ok(Some(job_events::traces(job)));
+    let (has_bare_oom, has_host_oom) = (job.has_bare_oom, job.has_host_oom);
+    let mut traces = job_events::traces(job);
+    let notes = Vec::from_iter(
+        (has_bare_oom && traces.is_empty())
+            .then(|| "The log also has an out-of-memory error, with no figures.".into()),
+    );
+    match smi.finish().and_then(|log| log.map(|it| smi_events::events(it, notes)).transpose()) {
+        Ok(events) => traces.extend(events),
+        Err(error) if traces.is_empty() && !has_bare_oom && !has_host_oom => return Err(error),
+        // A job's log often opens with nvidia-smi's table.
+        Err(error) => log::debug!("nvidia-smi's output is left out: {error:#}"),
     }
-    if job.has_bare_oom {
-        bail!(
+    match traces.is_empty() {
+        true if has_bare_oom => bail!(
             "it has an out-of-memory error, but not the figures of PyTorch's allocator. Give the \
              whole message if it was cut, or run the job under `memprof run -- COMMAND`"
-        );
+        ),
+        true if has_host_oom => bail!(
+            "the job ran out of the host's memory, of which its log has no figures. Run it under \
+             `memprof run -- COMMAND`"
+        ),
+        is_empty => Ok((!is_empty).then_some(traces)),
     }
-    smi.finish()?.map(|log| Ok(vec![smi_events::events(log)?])).transpose()
+}
+
+/// The text in a line of a JSON log, such as Docker's, if it may have a traceback.
+fn messages_in_json(line: &str) -> Option<String> {
+    (line.starts_with('{') && (line.contains("\\n") || line.contains("\\\""))).then_some(())?;
+    let fields: serde_json::Map<_, _> = serde_json::from_str(line).ok()?;
+    // A message that is nested is still found in the line as it is.
+    fields.values().all(|it| !it.is_object() && !it.is_array()).then_some(())?;
+    let texts = fields.values().filter_map(|it| it.as_str()).filter(|it| it.contains(' '));
+    Some(Vec::from_iter(texts).join("\n"))
 }
 
 fn without_colors(text: &str) -> Cow<'_, str> {

@@ -10,10 +10,11 @@ use crate::import::session::MAX_GPUS;
 const MAX_UNNAMED_GPUS: usize = 16;
 /// The time between two rounds, or the difference between two GPUs, is this many times that within one.
 const MIN_CONTRAST: u64 = 4;
-/// A row that comes this much later than the last is of another round. Where rows name no GPU,
-/// nothing else tells, so the second is less than any usual interval.
-const MAX_PAUSE_NS: u64 = 500_000_000;
-const MAX_UNNAMED_PAUSE_NS: u64 = 50_000_000;
+/// Rows this close together are of one round, and rows this far apart never are.
+const MIN_PAUSE_NS: u64 = 50_000_000;
+const MAX_PAUSE_NS: u64 = 5_000_000_000;
+/// A log's longest pauses may be its interruptions, and not its interval.
+const MAX_ROUND_NS: u64 = 500_000_000;
 
 impl GpuLabel {
     fn has_id(&self) -> bool {
@@ -110,7 +111,7 @@ fn unnamed_gpu_count(rows: &[Row], stated: Option<u64>, notes: &mut Vec<String>)
     let found = match times {
         Some(times) => {
             let by_pauses = counts.clone().rfind(|&count| has_pauses_every(&times, count));
-            let is_one_round = times[times.len() - 1].abs_diff(times[0]) < MAX_UNNAMED_PAUSE_NS;
+            let is_one_round = times[times.len() - 1].abs_diff(times[0]) < MIN_PAUSE_NS;
             by_pauses.or((is_a_round || is_one_round).then_some(longest.len()))
         }
         None => is_a_round.then_some(longest.len()),
@@ -152,19 +153,20 @@ fn has_pauses_every(times: &[u64], count: usize) -> bool {
 
 /// Splits rows of one kind, GPUs' or processes', into rounds.
 pub fn rounds(rows: &[Row], are_gpus_named: bool) -> impl Iterator<Item = &[Row]> {
-    // A process has a row for each of its GPUs, so unless they are named a repeat is the last resort.
-    let has_other_signs = rows.iter().skip(1).any(|it| it.follows_header || it.time.is_some());
-    let (splits_at_repeats, max_pause) = match are_gpus_named {
-        true => (true, MAX_PAUSE_NS),
-        false => (!has_other_signs, MAX_UNNAMED_PAUSE_NS),
-    };
+    let pause = |last: &Row, next: &Row| Some(next.time?.abs_diff(last.time?));
+    let mut pauses: Vec<_> = rows.array_windows().filter_map(|[a, b]| pause(a, b)).collect();
+    pauses.sort_unstable();
+    let between_rounds = pauses.get(pauses.len() * 99 / 100).map(|it| (it / 2).min(MAX_ROUND_NS));
+    let has_headers = rows.iter().skip(1).any(|it| it.follows_header);
     let mut seen = FxHashSet::default();
     rows.chunk_by(move |last, next| {
         seen.insert((last.gpu, last.process));
-        let is_late =
-            last.time.zip(next.time).is_some_and(|(last, next)| next.abs_diff(last) >= max_pause);
-        let is_repeat = splits_at_repeats && seen.contains(&(next.gpu, next.process));
-        let is_same = !(next.follows_header || is_repeat || is_late);
+        // A process has a row for each of its GPUs, so unless they are named a repeat needs a pause.
+        let is_apart = are_gpus_named
+            || pause(last, next).map_or(!has_headers, |it| Some(it) >= between_rounds);
+        let is_repeat = is_apart && seen.contains(&(next.gpu, next.process));
+        let is_same =
+            !(next.follows_header || is_repeat || pause(last, next) >= Some(MAX_PAUSE_NS));
         if !is_same {
             seen.clear();
         }

@@ -8,6 +8,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::patterns::pattern;
+use super::smi_header::{Column, Header, cells};
 use crate::import::number;
 use crate::import::stacks::Interner;
 
@@ -15,7 +16,8 @@ const MIB: u64 = 1 << 20;
 /// A pebibyte.
 const MAX_MIB: i128 = 1 << 30;
 const MAX_ROWS: usize = 50_000_000;
-const DELIMITERS: [char; 3] = [',', ';', '\t'];
+pub const SEVERAL_NODES: &str =
+    "its rows are from several nodes or writers. Give each one's as a file of its own";
 pub const GPU_QUERY: &str =
     "nvidia-smi --query-gpu=timestamp,index,memory.used,memory.total --format=csv -l 1";
 
@@ -25,26 +27,10 @@ static ROW_WITHOUT_HEADER: LazyLock<Regex> = LazyLock::new(|| {
         r"(?:^|, )[0-9]+ MiB(?:,|\s*$)|^[0-9]{4}/[0-9/]{5} [0-9:]{8}\.[0-9]{3}, |^[0-9]+(?:(?:, [^,]+)*, [0-9]+)?\s*$",
     )
 });
+/// What `srun --label` puts before each line.
+static LABEL: LazyLock<Regex> = LazyLock::new(|| pattern("^ *[0-9]+: "));
 static OTHER_HEADER: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"utilization\.(?:gpu|memory) \[%\]|memory\.total \[MiB\]"));
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Column {
-    Time,
-    Count,
-    Index,
-    Uuid,
-    Bus,
-    Serial,
-    GpuName,
-    Total,
-    Used,
-    Free,
-    Reserved,
-    Pid,
-    ProcessName,
-    ProcessUsed,
-}
 
 /// What a row says of its GPU, apart from its usage.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -81,11 +67,6 @@ pub struct SmiLog {
     pub skipped: Option<(u64, u64)>,
 }
 
-struct Header {
-    delimiter: char,
-    columns: Vec<Option<Column>>,
-}
-
 #[derive(Default)]
 pub struct SmiTable {
     log: SmiLog,
@@ -93,7 +74,11 @@ pub struct SmiTable {
     is_after_header: bool,
     /// The last row's usage had a unit.
     has_units: bool,
+    /// The first row's label, and its host.
+    node: Option<[Option<String>; 2]>,
     error: Option<anyhow::Error>,
+    /// Why the first skipped line that had a row's cells is none.
+    doubt: Option<anyhow::Error>,
     lines: u64,
     /// Of the lines before any header.
     rows_without_header: u64,
@@ -101,74 +86,22 @@ pub struct SmiTable {
     has_default_table: bool,
 }
 
-pub fn has_header(text: &str) -> bool {
-    text.split(['\r', '\n']).any(|line| Header::parse(line).is_some())
-}
-
-fn cells(line: &str, delimiter: char) -> impl Iterator<Item = &str> {
-    let mut is_quoted = false;
-    let cells = line.split(move |it| {
-        is_quoted ^= it == '"';
-        it == delimiter && !is_quoted
-    });
-    cells.map(|cell| cell.trim().trim_matches('"').trim())
-}
-
-impl Header {
-    fn parse(line: &str) -> Option<Self> {
-        static KEY: LazyLock<Regex> =
-            LazyLock::new(|| pattern(r"memory\.(?:used|free)|used_(?:gpu_)?memory"));
-        KEY.find(line)?;
-        let delimiter = DELIMITERS.into_iter().find(|&it| line.contains(it)).unwrap_or(',');
-        let mut names: Vec<_> = cells(line, delimiter).map(str::to_lowercase).collect();
-        while names.pop_if(|it| it.is_empty()).is_some() {}
-        // The command that made the log may stand above it.
-        names.iter().all(|it| !it.contains('=')).then_some(())?;
-        let has_pid = names.iter().any(|it| it == "pid");
-        let column = |name: &String| {
-            Some(match name.strip_suffix("[mib]").unwrap_or(name).trim_end() {
-                "timestamp" => Column::Time,
-                "count" => Column::Count,
-                "index" => Column::Index,
-                "uuid" | "gpu_uuid" => Column::Uuid,
-                "pci.bus_id" | "gpu_bus_id" => Column::Bus,
-                "serial" | "gpu_serial" => Column::Serial,
-                "name" if has_pid => Column::ProcessName,
-                "name" | "gpu_name" => Column::GpuName,
-                "memory.total" => Column::Total,
-                "memory.used" => Column::Used,
-                "memory.free" => Column::Free,
-                "memory.reserved" => Column::Reserved,
-                "pid" => Column::Pid,
-                "process_name" => Column::ProcessName,
-                "used_gpu_memory" | "used_memory" => Column::ProcessUsed,
-                _ => return None,
-            })
-        };
-        let header = Self { delimiter, columns: names.iter().map(column).collect() };
-        [Column::Used, Column::Free, Column::ProcessUsed]
-            .into_iter()
-            .any(|it| header.position(it).is_some())
-            .then_some(header)
-    }
-
-    fn position(&self, column: Column) -> Option<usize> {
-        self.columns.iter().position(|&it| it == Some(column))
-    }
-}
-
 impl SmiTable {
     /// `is_whole` is false for a last line with no line break.
     pub fn add_line(&mut self, line: &str, number: u64, is_whole: bool) {
         self.lines += 1;
+        let label = LABEL.find(line).map(|it| it.as_str());
+        let line = &line[label.map_or(0, str::len)..];
         if let Some(header) = Header::parse(line) {
-            (self.header, self.is_after_header) = (Some(header), true);
+            // A restarted nvidia-smi may append its header to half a row.
+            let known = self.header.take().filter(|it| line.ends_with(&it.text));
+            (self.header, self.is_after_header) = (known.or(Some(header)), true);
         } else if self.header.is_none() {
             self.rows_without_header += u64::from(ROW_WITHOUT_HEADER.is_match(line));
             self.has_other_header |= OTHER_HEADER.is_match(line);
             self.has_default_table |= line.contains("NVIDIA-SMI ");
         } else if self.error.is_none() {
-            match self.add_row(line, is_whole) {
+            match self.add_row(line, label, number, is_whole) {
                 Ok(true) => {}
                 // An interrupted nvidia-smi leaves half a row.
                 _ if !is_whole && !self.log.rows.is_empty() => {}
@@ -182,6 +115,12 @@ impl SmiTable {
     pub fn finish(self) -> Result<Option<SmiLog>> {
         if let Some(error) = self.error {
             return Err(error);
+        }
+        if let Some((count, first)) = self.log.skipped.filter(|it| {
+            it.0 > 2 * self.log.rows.len() as u64
+                && (self.doubt.is_some() || self.log.rows.is_empty())
+        }) {
+            return Err(self.doubt.unwrap_or(anyhow!("line {first} and {} others lack the cells of nvidia-smi's header. Use the original file", count - 1)));
         }
         if self.header.is_some() {
             ensure!(
@@ -209,7 +148,13 @@ impl SmiTable {
     }
 
     /// Returns false if the line is no row.
-    fn add_row(&mut self, line: &str, is_whole: bool) -> Result<bool> {
+    fn add_row(
+        &mut self,
+        line: &str,
+        label: Option<&str>,
+        line_number: u64,
+        is_whole: bool,
+    ) -> Result<bool> {
         let Some(header) = &self.header else { return Ok(false) };
         let mut cells: Vec<_> = cells(line, header.delimiter).collect();
         if cells.iter().all(|it| it.is_empty()) {
@@ -233,6 +178,22 @@ impl SmiTable {
         if usage.is_some_and(|it| it.starts_with(char::is_alphabetic)) {
             return Ok(false);
         }
+        let ids = || {
+            anyhow::Ok((
+                cell(Column::Time).map(timestamp).transpose()?,
+                number(Column::Index)?,
+                number(Column::Pid)?,
+            ))
+        };
+        let (time, index, pid) = match ids() {
+            Ok(ids) => ids,
+            Err(error) => {
+                self.doubt.get_or_insert(anyhow!("line {line_number}: {error:#}"));
+                return Ok(false);
+            }
+        };
+        let node = [label.map(|it| it.trim().into()), text(Column::Host)];
+        ensure!(*self.node.get_or_insert_with(|| node.clone()) == node, SEVERAL_NODES);
         let has_units = usage.map_or(self.has_units, |it| it.ends_with(['B', 'b']));
         ensure!(is_whole || has_units || !self.has_units, "it is cut off");
         self.has_units = has_units;
@@ -256,20 +217,18 @@ impl SmiTable {
             "memory.used is above memory.total. Use the original file"
         );
         let label = GpuLabel {
-            index: number(Column::Index)?,
+            index,
             uuid: text(Column::Uuid),
             bus: text(Column::Bus),
             serial: text(Column::Serial),
             name: text(Column::GpuName),
             total,
         };
-        let process =
-            number(Column::Pid)?.map(|pid| (pid, text(Column::ProcessName).unwrap_or_default()));
+        let process = pid.map(|pid| (pid, text(Column::ProcessName).unwrap_or_default()));
         if process.is_none() && has_usage(Column::Pid) {
             return Ok(false);
         }
-        let (time, count) =
-            (cell(Column::Time).map(timestamp).transpose()?, number(Column::Count)?);
+        let count = number(Column::Count)?;
         ensure!(self.log.rows.len() < MAX_ROWS, "there are over 50 million rows. Split the file");
         self.log.gpu_count = count.or(self.log.gpu_count);
         self.log.rows.push(Row {

@@ -10,15 +10,16 @@ use crate::model::Frame;
 use crate::model::words::shortened;
 
 /// A frame has its source and its carets, which may take several lines each.
-const MAX_LINES_TO_ERROR: usize = 12;
+const MAX_LINES_TO_ERROR: usize = 16;
 const MAX_TEXT_CHARS: usize = 200;
 
-/// A frame as Python prints it, and as IPython prints a file's and a cell's.
+/// A frame as Python prints it, and as IPython prints a file's and a cell's, and as rich and `pytest --tb=short` do.
 pub static FRAME: LazyLock<Regex> = LazyLock::new(|| {
     pattern(concat!(
         r#"File "([^"]+)", line ([0-9]+), in (\S+)"#,
         r"|File (\S+):([0-9]+), in ([^\s(]+)",
         r"|Cell (In ?\[[0-9]+\]), line ([0-9]+)(?:, in ([^\s(]+))?",
+        r"|([^\s│]+\.py):([0-9]+):? in (\S+)",
     ))
 });
 
@@ -53,15 +54,22 @@ impl Traceback {
         self.lines_since_frame += 1;
         let Some(last) = self.frames.last_mut() else { return };
         let text = line.get(self.column..).unwrap_or_default();
-        // IPython shows several lines, and marks this one.
-        let marked = last.line.and_then(|it| Some(text.split_once(&format!("-> {it} "))?.1));
+        // IPython and rich show several lines, and mark this one.
+        let marked = last
+            .line
+            .filter(|_| line.contains("-> ") || line.contains('❱'))
+            .and_then(|it| line.split_once(&format!(" {it} ")));
+        let marked = marked.map(|it| it.1.trim_matches([' ', '│']));
         let is_indented = text.starts_with("  ") && self.column >= 2;
         if let Some(source) =
             marked.or((is_indented && self.lines_since_frame == 1).then_some(text))
         {
             last.source = Some(shortened(source.trim(), MAX_TEXT_CHARS));
         }
-        let has_ended = self.column >= 2 && !text.starts_with("  ") && line.contains("Error");
+        let has_ended = self.column >= 2
+            && !text.starts_with("  ")
+            && line.contains("Error")
+            && !line.contains('│');
         if has_ended
             || self.lines_since_frame > MAX_LINES_TO_ERROR
             || line.contains("Traceback (most")

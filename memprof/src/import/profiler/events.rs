@@ -274,7 +274,12 @@ impl Sweep<'_, '_> {
                 time,
                 thread,
                 0,
-                Fact::from(Extension::PoolExhausted { device, free: None }).into(),
+                Fact::from(Extension::PoolExhausted {
+                    device,
+                    free: None,
+                    idle_in_private_pools: 0,
+                })
+                .into(),
             );
         }
         self.emit(time, thread, stack, EventKind::OutOfMemory { device, size, totals });

@@ -46,6 +46,21 @@ fn each_block_has_the_line_of_its_call_and_older_ones_have_none() {
 }
 
 #[test]
+fn a_timeline_shows_growth_only_over_several_steps() {
+    let timeline = |steps: i64| {
+        let levels = (0..steps)
+            .flat_map(|step| (0..20).chain((0..20).rev()).map(move |it| (10 * step + it) << 22));
+        let sizes = Vec::from_iter(levels.map(|it| [0, 0, 0, 0, 0, it, 0, 0, 0]));
+        report(
+            json!([Vec::from_iter((1_700_000_000_000_000_u64..).take(sizes.len())), sizes])
+                .to_string(),
+        )
+    };
+    assert_eq!(findings(&timeline(12)), [("high_memory_growth", None)]);
+    assert!(findings(&timeline(4)).is_empty() && !timeline(4).recordings[0].has_history);
+}
+
+#[test]
 fn what_has_no_memory_is_refused_with_its_cause() {
     assert_refused(json!({"traceEvents": step()[..2]}).to_string(), "profile_memory=True");
     assert_refused(r#"{"traceEvents": [{"name": "[memory]", "ts": 1}]}"#, "lacks its address");

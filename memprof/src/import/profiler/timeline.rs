@@ -24,6 +24,9 @@ const CATEGORIES: [&str; 8] = [
     "autograd's own",
     "unknown",
 ];
+const ACTIVATIONS: usize = 4;
+/// With fewer, the optimizer's state and a single pass are all the rise that there is.
+const MIN_STEPS: usize = 5;
 /// Microseconds since 1970 are below this, and nanoseconds above.
 const MIN_NANOSECONDS: u64 = 1 << 56;
 
@@ -59,7 +62,13 @@ pub fn read_timeline(input: impl BufRead) -> Result<Vec<Event>> {
     let sum = |it: &Point| it.1.iter().fold(0_i64, |sum, &it| sum.saturating_add(it)).max(0) as u64;
     let notes = Vec::from_iter(points.iter().max_by_key(|it| sum(it)).map(categories_note));
 
-    let file = ImportedFile::MemoryTimeline;
+    let has_activations = points.iter().any(|it| it.1[ACTIVATIONS] > 0);
+    let levels = points
+        .iter()
+        .map(|it| if has_activations { it.1[ACTIVATIONS].max(0) as u64 } else { sum(it) });
+    let is_short = steps(levels) < MIN_STEPS;
+    let file =
+        if is_short { ImportedFile::ShortMemoryTimeline } else { ImportedFile::MemoryTimeline };
     let info =
         session::session(file.name(), started, Level::Counters, vec![session::gpu(None, None)]);
     let mut events = session::opening(info, Provenance { file, has_times: true }, &notes);
@@ -103,6 +112,24 @@ fn points(parts: &[Part]) -> Result<Vec<Point>> {
         points.push((time, sizes));
     }
     Ok(points)
+}
+
+/// How often `levels` fall by half of their deepest fall, as they do once in a step.
+fn steps(levels: impl Iterator<Item = u64> + Clone) -> usize {
+    let falls = levels.clone().scan(0, |high, level| {
+        *high = level.max(*high);
+        Some(*high - level)
+    });
+    let threshold = (falls.max().unwrap_or(0) / 2).max(1);
+    let (mut count, mut extreme, mut is_rising) = (0, 0, true);
+    for level in levels {
+        extreme = if is_rising { level.max(extreme) } else { level.min(extreme) };
+        if level.abs_diff(extreme) >= threshold {
+            count += usize::from(is_rising);
+            (extreme, is_rising) = (level, !is_rising);
+        }
+    }
+    count
 }
 
 fn categories_note((_, sizes): &Point) -> String {

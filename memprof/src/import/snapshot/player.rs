@@ -195,7 +195,11 @@ impl Player<'_> {
                     self.table(ordinal, TableReason::Look, table);
                 }
                 for _ in 0..session::ATTEMPTS_BEFORE_OOM {
-                    self.fact(Extension::PoolExhausted { device, free: Some(address) });
+                    self.fact(Extension::PoolExhausted {
+                        device,
+                        free: Some(address),
+                        idle_in_private_pools: 0,
+                    });
                 }
                 self.emit(
                     stack,
@@ -224,7 +228,7 @@ impl Player<'_> {
             self.fact(Extension::EmptyCache);
         }
         if marks.has(Marks::RETRY) {
-            self.fact(Extension::PoolExhausted { device, free: None });
+            self.fact(Extension::PoolExhausted { device, free: None, idle_in_private_pools: 0 });
         }
     }
 

@@ -75,12 +75,13 @@ pub fn read(
     let devices: Vec<_> = plans.collect();
     let older = total(devices.iter().map(|it| it.initial.bytes_in(BlockState::ActiveAllocated)));
     if has_history && older > 0 {
-        let count = histories[..devices.len()].iter().map(|it| it.len() as u64).sum();
+        let recorded = histories.iter().flat_map(|it| &entries[it.clone()]);
+        let count = recorded.filter(|it| it.action == Action::Alloc).count() as u64;
         notes.push(format!(
             "The history lacks the job's start: {} was already allocated before its {}, and an \
              earlier peak is missing. Record from the start, with a higher max_entries.",
             size(older),
-            counted(count, "entry", "entries")
+            counted(count, "allocation", "allocations")
         ));
     }
     if has_history && !has_stacks {

@@ -100,7 +100,9 @@ impl Process {
                 None => add_note(&mut self.notes, text),
                 Some(Extension::Exit(status)) => self.exit_status = Some(status),
                 Some(Extension::AllocatorUnreadable(cause)) => self.read_failure = Some(cause),
-                Some(Extension::PoolExhausted { free, .. }) => self.incidents.next_free = free,
+                Some(Extension::PoolExhausted { free, idle_in_private_pools, .. }) => {
+                    self.incidents.stated = (free, idle_in_private_pools)
+                }
                 Some(Extension::HeapUnreadable(failure)) => self.heap.fail(event.time, failure),
                 Some(Extension::Heap(mut walk)) => {
                     // A forked child has a copy of its parent's tensors, and none of their memory.

@@ -112,8 +112,13 @@ fn write_finding(
 
 /// Names the others of a group, as the end of its heading.
 fn likewise(report: &Report, group: &[ProcessFinding]) -> String {
-    let identity =
-        |it: &ProcessFinding| (&report.recordings[it.finding.recording].hostname, it.finding.pid);
+    let identity = |it: &ProcessFinding| {
+        (
+            &report.recordings[it.finding.recording].hostname,
+            it.finding.pid,
+            it.process.map(|it| it.identity.rank),
+        )
+    };
     let (same, others): (Vec<&ProcessFinding>, Vec<_>) =
         group[1..].iter().partition(|it| identity(it) == identity(&group[0]));
     let devices =

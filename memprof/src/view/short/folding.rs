@@ -106,7 +106,9 @@ pub(super) fn fold_findings(report: &Report) -> Vec<Vec<ProcessFinding<'_>>> {
         );
         // Two findings of one process on one device are two faults, however alike they look.
         let subject = (finding.recording, finding.pid, finding.device);
-        let repeat = repeats.entry((likeness.clone(), subject)).and_modify(|it| *it += 1);
+        // Without a PID or a site, they are those of one job's runs.
+        let step = i32::from(finding.pid != 0 || finding.site.is_some());
+        let repeat = repeats.entry((likeness.clone(), subject)).and_modify(|it| *it += step);
         let index = *indices.entry((likeness, *repeat.or_insert(0))).or_insert(groups.len());
         if index == groups.len() {
             groups.push(Vec::new());
@@ -123,15 +125,20 @@ pub(super) fn processes_label<'a>(
 ) -> String {
     // A process can span several of an agent's recordings.
     let ranks: BTreeMap<_, _> = (processes.into_iter())
-        .map(|it| ((&summary.recordings[it.recording].hostname, it.pid), it.identity.rank))
+        .map(|it| {
+            (
+                (&summary.recordings[it.recording].hostname, it.pid, it.identity.rank),
+                it.identity.rank,
+            )
+        })
         .collect();
     match (ranks.values().copied().collect::<Option<BTreeSet<_>>>(), ranks.keys().next()) {
         (Some(numbers), _) if numbers.len() == ranks.len() => {
             format!("{} {}", if numbers.len() == 1 { "rank" } else { "ranks" }, ranges(numbers))
         }
         // An imported file may have no PID.
-        (_, Some((_, 0))) if ranks.len() == 1 => "the job".into(),
-        (_, Some((_, pid))) if ranks.len() == 1 => format!("process {pid}"),
+        (_, Some((_, 0, _))) if ranks.len() == 1 => "the job".into(),
+        (_, Some((_, pid, _))) if ranks.len() == 1 => format!("process {pid}"),
         _ => counted(ranks.len() as u64, "process", "processes"),
     }
 }

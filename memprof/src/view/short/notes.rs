@@ -45,8 +45,18 @@ pub(super) fn write_footer(
     for note in caveats.into_iter().chain(notes.iter().map(String::as_str)) {
         write!(out, "{}", hanging("Note: ", note))?;
     }
+    let is_one_file =
+        recordings.iter().all(|it| it.path == recordings[0].path && it.imported_from.is_some());
     match &recordings[..] {
         [only] => writeln!(out, "{}.", recording::coverage(only))?,
+        [first, ..] if is_one_file => {
+            let processes = counted(report.processes.len() as u64, "process", "processes");
+            writeln!(
+                out,
+                "{processes} from {}.",
+                plain(first.imported_from.as_deref().unwrap_or("one file"))
+            )?
+        }
         all => writeln!(
             out,
             "{} with {}; {} lost.",
@@ -55,8 +65,10 @@ pub(super) fn write_footer(
             counted(report.lost_events, "event", "events")
         )?,
     }
-    let path =
-        recordings.first().and_then(|it| it.path.as_deref()).filter(|_| recordings.len() == 1);
+    let path = recordings
+        .first()
+        .and_then(|it| it.path.as_deref())
+        .filter(|_| recordings.len() == 1 || is_one_file);
     writeln!(
         out,
         "For every table: memprof analyze --full {}",

@@ -7,13 +7,19 @@ use crate::analysis::findings::growth_rate::GrowthRate;
 use crate::analysis::holders::growing_holder;
 use crate::analysis::source_line;
 use crate::model::words::size;
-use crate::model::{Keys, Level};
+use crate::model::{ImportedFile, Keys, Level};
 
 /// A few of a pool's small segments, or a library's lazily loaded kernels, take less.
 const MIN_GROWTH_BYTES: u64 = 16 << 20;
 
 pub fn find(view: &DeviceView) -> Option<Finding> {
     let (pool, end) = (&view.account.pool, view.ledger.end_of(view.process));
+    match view.ledger.imported_file() {
+        Some(ImportedFile::ShortMemoryTimeline) => return None,
+        // A log's OOM messages may be any processes'. Only its summaries count allocations.
+        Some(ImportedFile::JobLog) if pool.counts.is_none() => return None,
+        _ => {}
+    }
     let (counter, growth) = if pool.totals_source().is_polled() && !pool.allocated.is_used() {
         ("allocated", growth::of_samples(&pool.trend, pool.clock(end))?)
     } else {

@@ -6,7 +6,7 @@ use super::surviving::Surviving;
 use crate::analysis::device_name::DeviceName;
 use crate::analysis::device_view::DeviceView;
 use crate::analysis::findings::finding::{Finding, Kind, Severity, frame};
-use crate::analysis::findings::growth_rate::GrowthRate;
+use crate::analysis::findings::growth_rate::{GrowthRate, MIN_WARNING_BYTES};
 use crate::analysis::holder_name::holder_name;
 use crate::model::words::size;
 use crate::model::{KeptBy, total};
@@ -68,7 +68,12 @@ impl Leak<'_> {
         }
         let mut finding = rate.forecast(finding, view, all_bytes as f64 / self.bytes as f64);
         if first.was_freed && !view.has_run_out() {
-            finding.summary += " It was freed only as the job ended.";
+            let ended = if view.ledger.is_imported() { "history" } else { "job" };
+            finding.summary += &format!(" It was freed only as the {ended} ended.");
+        }
+        // A ring shows the last few turns of what has long been piling up.
+        if view.ledger.is_imported() && held >= MIN_WARNING_BYTES {
+            finding.severity = finding.severity.max(Severity::Warning);
         }
         let is_reconciled = first.is_tensor(view) && pool.totals_source().is_reconciled();
         if view.ledger.lost_events() > 0 && !is_reconciled {

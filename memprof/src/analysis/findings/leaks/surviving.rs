@@ -67,7 +67,9 @@ impl<'a> Surviving<'a> {
         let is_joined = turns.last_block_rise <= turns.turns - turns.turns.div_ceil(3);
         let is_released = was_freed
             && (line.was_freed_by_backward
-                || view.process.end().is_none() && !view.has_run_out()
+                || view.process.end().is_none()
+                    && !view.has_run_out()
+                    && !view.ledger.is_imported()
                 || view.has_run_out() && held_at_oom(view, &stack.site) < Some(growth.bytes / 2)
                 || loops.tick - line.freed_at > MAX_PARTING_ALLOCATIONS
                 || line.loops[..depth].iter().any(|outer| has_fallen(outer, growth.bytes)));

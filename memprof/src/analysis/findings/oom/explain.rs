@@ -111,6 +111,14 @@ fn explain_cause<'a>(
             advice: "Raise the limit: torch.cuda.set_per_process_memory_fraction, TensorFlow's \
                      memory_limit, or XLA_PYTHON_CLIENT_MEM_FRACTION.",
         },
+        Cause::Fragmentation if oom.idle_in_private_pools > bytes / 2 => Explanation {
+            site: None,
+            reason: format!(
+                "{} is idle in private pools, which serve no other request.",
+                size(oom.idle_in_private_pools)
+            ),
+            advice: "Delete the CUDA graphs or MemPools that are no longer needed, or let them share one pool.",
+        },
         Cause::Fragmentation => explain_fragmentation(view, oom, &held),
         Cause::CachedByFramework => Explanation {
             site: None,

@@ -31,12 +31,15 @@ fn old(allocated: &str, free: &str, rest: &str) -> String {
 fn each_wording_gives_the_same_figures() {
     for message in [
         NEW.into(),
+        NEW.replace(' ', "\u{a0}"),
         NEW.replace("capacity", "capacty").replace("CUDA out", "HIP out"),
         NEW.replace("Including non-PyTorch memory, this process", "Process 4194000"),
-        NEW.replace(
+        NEW.replace("13.75 GiB", "14136.00 MiB").replace(
             "and 256.00 MiB",
             "with 56.00 MiB allocated in private pools (e.g., CUDA Graphs), and 200.00 MiB",
         ),
+        NEW.replace("14.50 GiB", "0 bytes"),
+        NEW.replace("GPU 1", "GPU \x01"),
         NEW.replace("1.25 GiB", "17179869184.00 GiB"),
         old("13.75 GiB", "256.00 MiB", "14.00 GiB reserved in total by PyTorch"),
         old("13.75 GiB", "256.00 MiB", "256.00 MiB cached"),
@@ -82,6 +85,14 @@ fn the_figures_tell_the_cause() {
         ),
         (NEW.replace("512.00 MiB", "1.50 TiB"), "oversized_request", "all 16.0 GiB"),
         (NEW.replace("13.75 GiB", "4.00 GiB"), "outside_framework", "9.5 GiB is held outside"),
+        (
+            NEW.replace(
+                "and 256.00",
+                "with 9.00 GiB allocated in private pools (e.g., CUDA Graphs), and 256.00",
+            ),
+            "fragmentation",
+            "9.0 GiB is idle in private pools",
+        ),
         (asleep, "other_process", "10.0 GiB of the 16.0 GiB, most of it process 77."),
     ] {
         let report = report(&message);
@@ -113,7 +124,7 @@ fn ranks_whose_lines_mix_keep_their_own_tracebacks() {
         "torch.OutOfMemoryError: NEW",
     ];
     let of_rank = |line: &str, rank: &str| {
-        format!("[rank{rank}]: {}\n", line.replace("RANK", rank).replace("NEW", NEW))
+        format!("0: [rank{rank}]: {}\n", line.replace("RANK", rank).replace("NEW", NEW))
     };
     let report = report(lines.map(|line| of_rank(line, "1") + &of_rank(line, "2")).concat());
     let line = |finding: &crate::analysis::Finding| {
@@ -126,6 +137,51 @@ fn ranks_whose_lines_mix_keep_their_own_tracebacks() {
         Vec::from_iter(report.findings.iter().map(line)),
         [(Some(1), Some(10)), (Some(2), Some(20))]
     );
+}
+
+#[test]
+fn a_traceback_is_read_in_each_form() {
+    let plain = format!("  File \"/a.py\", line 13, in f\n    g()\nOutOfMemoryError: {NEW}");
+    let record = |text: &str| {
+        serde_json::json!({"log": format!("{text}\n"), "stream": "stderr"}).to_string() + "\n"
+    };
+    for log in [
+        record(&plain),
+        plain.lines().map(record).collect(),
+        format!(
+            "│ /a.py:13 in f │\n│ │\n│   12 except OSError: │\n│ ❱ 13 │   g()  │\n╰──╯\nOutOfMemoryError: {NEW}"
+        ),
+        format!("File /a.py:13, in f(x)\n     12 h()\n---> 13     g()\n\nOutOfMemoryError: {NEW}"),
+    ] {
+        let site = report(&log).findings[0].site.clone().unwrap();
+        assert_eq!(
+            (site.location(), site.source.as_deref()),
+            ("a.py:13 in f".into(), Some("g()")),
+            "{log}"
+        );
+    }
+}
+
+#[test]
+fn ranks_without_times_have_no_order_and_their_own_findings() {
+    let summary =
+        "[rank2]: | memory summary, device ID 0 |\n[rank2]: | Allocated memory | 5 MiB | 5 MiB |\n";
+    let report = report(format!("[rank0]: {NEW}\n[rank1]: {NEW}\n{summary}"));
+    let job = &report.jobs[0];
+    assert_eq!((job.first_out_of_memory, job.lead_seconds), (None, None));
+    assert_eq!(Vec::from_iter(job.ranks.iter().map(|it| it.findings.len())), [1, 1, 0]);
+}
+
+#[test]
+fn no_part_of_a_mixed_log_hides_another() {
+    let summary = "| memory summary, device ID 0 |\n| Allocated memory | 5 MiB | 5 MiB |\n";
+    assert_eq!(
+        report(format!("{summary}CUDA error: out of memory\n")).findings[0].name(),
+        "out_of_memory"
+    );
+    let both = report(format!("index, memory.used [MiB]\n0, 5 MiB\n{NEW}\n"));
+    let kinds = both.recordings.iter().filter_map(|it| it.imported_from.as_deref());
+    assert_eq!(Vec::from_iter(kinds), ["a PyTorch job's log", "an nvidia-smi log of GPUs"]);
 }
 
 #[test]
@@ -166,6 +222,7 @@ fn an_oom_without_figures_says_what_would_give_them() {
     ] {
         assert_refused(log, "memprof run -- COMMAND");
     }
+    assert_refused("slurmstepd: error: Detected 1 oom_kill event\n", "the host's memory");
     assert_refused("epoch 1, loss 0.3\n", "not a memprof recording");
 }
 

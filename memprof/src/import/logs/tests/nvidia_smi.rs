@@ -21,8 +21,17 @@ fn usage(report: &Report) -> Vec<(u32, String, Option<u64>, Option<u64>)> {
     .collect()
 }
 
+/// Each GPU's or, if the log has none, each process's.
 fn peaks(log: &str) -> Vec<u64> {
-    usage(&report(log)).into_iter().filter_map(|it| it.2).collect()
+    let report = report(log);
+    let of_gpus = Vec::from_iter(
+        report.recordings[0].devices.iter().filter_map(|it| Some(it.peak_used_bytes? / MIB)),
+    );
+    if of_gpus.is_empty() {
+        usage(&report).into_iter().filter_map(|it| it.2).collect()
+    } else {
+        of_gpus
+    }
 }
 
 #[test]
@@ -73,6 +82,10 @@ fn a_rise_is_growth_and_a_plateau_is_not() {
     let rate = rising.findings[0].evidence["bytes_per_minute"].as_u64().unwrap();
     assert!(rate.abs_diff(120 * MIB) < 3 * MIB, "{rate}");
     assert_eq!(findings(&report(log(|second| second.min(30) * 500))), []);
+    let then_idle =
+        report(log(|second| if (50..400).contains(&second) { 4000 + second * 20 } else { 1 }));
+    assert_eq!(findings(&then_idle), [("high_memory_growth", None)]);
+    assert_eq!(then_idle.processes[0].end_seconds, Some(400.0));
     assert_eq!(findings(&report(log(|_| 24400))), [("high_memory_pressure", None)]);
 }
 
@@ -95,6 +108,27 @@ fn gpus_with_no_id_are_told_apart_or_refused() {
         "several GPUs",
     );
     assert_refused("name, memory.used\nA, 1\nB, 1\n", "several GPUs");
+}
+
+#[test]
+fn slow_rows_are_still_one_round() {
+    for gap in [0.001, 0.06, 0.25] {
+        let row = |it: u32| {
+            format!(
+                "{}, {}, 100\n",
+                1.7e9 + f64::from(it / 4) + f64::from(it % 4) * gap,
+                1 + it % 4
+            )
+        };
+        let log = format!("timestamp, pid, used_memory\n{}", String::from_iter((0..80).map(row)));
+        assert_eq!(peaks(&log), [100; 4], "{gap}");
+    }
+}
+
+#[test]
+fn a_stray_line_or_a_restart_spoils_nothing_else() {
+    let header = "index, memory.used [MiB], memory.total [MiB]\n";
+    assert_eq!(peaks(&format!("{header}0, 5, 9\n1e-4, 0.3, 7\n0, 6{header}0, 7, 9\n")), [7]);
 }
 
 #[test]
@@ -127,6 +161,8 @@ fn what_cannot_be_read_is_refused_with_its_fix() {
         ("process_name, used_gpu_memory [MiB]\npython, 5 MiB\n", "no column pid"),
         ("pid, used_gpu_memory [MiB]\n4, [N/A]\n", "no row with a figure"),
         ("timestamp, memory.used\n00:01.5, 5\n", "line 2: '00:01.5' is not a timestamp"),
+        ("host, index, memory.used\na, 0, 5\nb, 0, 9\n", "line 3: its rows are from several nodes"),
+        ("0: index, memory.used\n0: 0, 5\n1: 0, 9\n", "several nodes"),
         ("index;memory.used\n0;1.024\n", "thousands separators"),
     ] {
         assert_refused(log, cause);
