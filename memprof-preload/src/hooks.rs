@@ -128,6 +128,23 @@ extern "C" fn leave(frame: &mut Frame) {
     }
 }
 
+/// Reports an empty range of an optimizer's step. As PyTorch loads, its dispatcher copies the pointer
+/// to the function that opens ranges, so a hook that is installed later never sees the real ones.
+pub fn end_step() {
+    const NAME: &[u8] = b"Optimizer.step\0";
+    let misses_ranges =
+        |it: &&Session| it.reports_tensors && it.control().is_late.load(Relaxed) != 0;
+    let Some(session) = session::current().filter(misses_ranges) else { return };
+    let hit = |index| Hit { header: session.header(index, 0), arguments: [0; _], python_stack: 0 };
+    let entry = hit(const { hook_index(Action::RangeEnter) });
+    session.send_with(|name: &mut Name| {
+        (name.header, name.object) = (entry.header, 0);
+        name.behind_first_word[..NAME.len()].copy_from_slice(NAME);
+    });
+    session.send(&entry);
+    session.send(&hit(const { hook_index(Action::RangeExit) }));
+}
+
 /// The driver reads this variable as it starts, whichever library has called it.
 fn on_driver_getenv(name: u64) {
     // SAFETY: `getenv` takes a C string.

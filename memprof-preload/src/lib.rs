@@ -55,6 +55,12 @@ unsafe extern "C" fn memprof_attach(config: *const c_char) -> bool {
     config.is_some_and(install::attach)
 }
 
+/// Says that a training step has ended, for a process that loaded this library after PyTorch.
+#[unsafe(no_mangle)]
+extern "C" fn memprof_end_step() {
+    sys::keeping_errno(hooks::end_step);
+}
+
 /// AddressSanitizer would refuse to start behind a preloaded library.
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const c_char {

@@ -92,11 +92,14 @@ class Engine:
         return MemprofError(f"memprof has stopped: {log.decode(errors='replace') or 'it ended'}")
 
 
-def load_hooks(path: str, config: str) -> None:
+def load_hooks(path: str, config: str) -> ctypes.PyDLL | None:
     """Hooks PyTorch's allocator in this process, now or once it is imported."""
     # Only a global library is told of later ones. Keeping the GIL keeps imports out meanwhile.
     with contextlib.suppress(OSError):
-        ctypes.PyDLL(path, ctypes.RTLD_GLOBAL).memprof_attach(config.encode())
+        library = ctypes.PyDLL(path, ctypes.RTLD_GLOBAL)
+        library.memprof_attach(config.encode())
+        return library
+    return None
 
 
 def allow_ptrace_by_children() -> None:

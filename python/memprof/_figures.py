@@ -68,3 +68,10 @@ def metrics(ranks: dict[int, Devices], world_size: int) -> dict[str, float]:
         if any(peaks.values()):
             result["memprof/peak_rank"] = max(peaks, key=peaks.__getitem__)
     return result
+
+
+def with_partial_peaks(metrics: dict[str, float], keeps_peaks: bool) -> dict[str, float]:
+    """The metrics of an interval whose start was missed, so that no peak is exact."""
+    exact, sampled = (f"/{it}" for it in _PEAKS)
+    kept = (it for it in metrics if keeps_peaks or "peak" not in it)
+    return {name.replace(exact, sampled): metrics[name] for name in kept}

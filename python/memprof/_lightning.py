@@ -31,7 +31,7 @@ class LightningHooks(MonitorOwner):
             self._has_unlogged_steps = False
             self._log(trainer, TRAIN, "", _step(trainer))
         # A check can take a second, for which rank 0 should not wait.
-        self._monitor.check()
+        self._monitor.end_step()
 
     @guarded
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import time
@@ -72,6 +73,7 @@ class Meter:
         self.engine = Engine("--level", level, "--interval", _SAMPLING_INTERVAL_SECONDS)
         self._windows: weakref.WeakSet[Window] = weakref.WeakSet()
         self._lock = threading.RLock()
+        self._hooks: ctypes.PyDLL | None = None
 
     @staticmethod
     def shared(with_probes: bool) -> Meter:
@@ -85,12 +87,17 @@ class Meter:
         with self._lock:
             response = self.engine.request("read")
             if library := response.get("library"):
-                load_hooks(**library)
+                self._hooks = load_hooks(**library)
                 response = self.engine.request("read")
             reading = Reading(time.time(), response)
             for window in self._windows:
                 window.extend(reading)
             return reading
+
+    def end_step(self) -> None:
+        """Hooks that are loaded after PyTorch cannot see an optimizer's steps by themselves."""
+        if self._hooks:
+            self._hooks.memprof_end_step()
 
     def open(self) -> Window:
         with self._lock:

@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from . import _figures
 from ._figures import Devices
@@ -32,6 +32,8 @@ class Monitor:
 
     The engine keeps the peaks, so it is asked only when a phase changes or a log is due.
     """
+
+    _newest: ClassVar[Monitor | None] = None
 
     def __init__(self, directory: str, is_on_gpu: bool, phase: str = TRAIN) -> None:
         self._pid = os.getpid()
@@ -57,6 +59,10 @@ class Monitor:
                 _log.warning("memprof: an OOM will leave no post-mortem: %s", error)
             # Not every trainer has a hook for an exception. This runs before the engine is closed.
             atexit.register(self.close)
+            # Otherwise a run that was interrupted would keep the engine until the process ends.
+            if Monitor._newest:
+                atexit.unregister(Monitor._newest.close)
+            Monitor._newest = self
 
     def enter(self, phase: str) -> None:
         """Counts what follows under `phase`."""
@@ -80,8 +86,11 @@ class Monitor:
             self._read()
         self._unlogged.pop(phase, None)
 
-    def check(self) -> None:
-        """Warns of a new leak or OOM. Call it between steps, when their own tensors are gone."""
+    def end_step(self) -> None:
+        """Counts a step, and warns of a new leak or OOM while the step's own tensors are gone."""
+        with self._guarding_engine():
+            if self._meter:
+                self._meter.end_step()
         start = time.monotonic()
         if start >= self._next_check:
             self._check(is_last=False)

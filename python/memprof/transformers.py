@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
+from . import _figures
 from ._training import EVALUATE, TRAIN, MonitorOwner, guarded
 
 __all__ = ["MemprofCallback"]
@@ -19,6 +20,7 @@ class MemprofCallback(MonitorOwner, TrainerCallback):
 
     _is_training = False
     _has_unlogged_steps = False
+    _has_seen_a_batch = False
     #: The dict of the last log, and the keys that were added to it.
     _added: tuple[dict[str, Any], list[str]] | None = None
 
@@ -36,7 +38,7 @@ class MemprofCallback(MonitorOwner, TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._has_unlogged_steps = True
         if self._monitor:
-            self._monitor.check()
+            self._monitor.end_step()
         self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -44,16 +46,20 @@ class MemprofCallback(MonitorOwner, TrainerCallback):
         if self._monitor and control.should_evaluate:
             self._monitor.enter(EVALUATE)
 
+    @guarded
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._monitor:
             self._monitor.enter(EVALUATE)
+            self._has_seen_a_batch = True
         elif not self._is_training and args.device.type == "cuda":
-            # The first batch has been missed, so this gives a post-mortem and no figures.
+            # No hook comes before the first batch of an evaluation outside `train()`.
+            self._has_seen_a_batch = False
+            self._run_before_loggers()
             self._start(args.output_dir, True, EVALUATE)
 
     @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if not (self._monitor and self._is_training):
+        if not self._monitor:
             return
         # The Trainer's own logs are told apart by their keys. A user's may be on one rank only.
         runtimes = (str(key) for key in logs if str(key).endswith("_runtime"))
@@ -65,6 +71,8 @@ class MemprofCallback(MonitorOwner, TrainerCallback):
         else:
             return
         metrics = self._monitor.take(phase, state.global_step)
+        if not self._is_training:
+            metrics = _figures.with_partial_peaks(metrics, self._has_seen_a_batch)
         metrics = {prefix + name: value for name, value in metrics.items()}
         logs.update(metrics)
         self._added = logs, list(metrics)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -76,7 +77,7 @@ def test_a_missing_or_dead_engine_costs_one_warning(
     fake.fail("it crashed")
     for step in range(2):
         monitor.enter(EVALUATE)
-        monitor.check()
+        monitor.end_step()
         assert monitor.take(TRAIN, step) == {}
     monitor.close()
 
@@ -104,6 +105,14 @@ def test_a_copy_of_a_running_callback_has_no_engine(fake: FakeMemprof) -> None:
     assert [copy.deepcopy(owner)._monitor, pickle.loads(pickle.dumps(owner))._monitor] == [None] * 2
     owner._stop()
     assert fake.requests("check") == [{"op": "check", "is_last": True}]
+
+
+def test_an_interrupted_run_does_not_keep_the_engine_past_the_next(fake: FakeMemprof) -> None:
+    interrupted = weakref.ref(Monitor("out", is_on_gpu=True))
+    assert interrupted(), "it is kept for its post-mortem"
+
+    Monitor("out", is_on_gpu=True).close()
+    assert interrupted() is None
 
 
 def test_a_trainer_whose_internals_have_changed_costs_one_warning(
