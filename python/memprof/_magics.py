@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ast
+import re
 import shlex
 import sys
 import tempfile
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
-from IPython.core import magic
 from IPython.core.error import UsageError
 from IPython.display import display
 
@@ -19,14 +18,16 @@ from ._meter import Meter
 from ._program import MemprofError
 
 _USAGE = "%memprof takes no arguments, and %%memprof only -o FILE, where it keeps the recording"
+# What IPython turns a `%%memprof` cell into.
+_CALL = re.compile(r"get_ipython\(\)\.run_cell_magic(\('memprof', .*\))\n")
 _PLOT_FLAGS = ["--kind=timeline", "--size=9x4"]
 _TIMEOUT_SECONDS = 120
 
 
 def register(shell: Any) -> None:
-    # Where IPython has this, a semicolon at the cell's end hides its value, as in any other.
-    getattr(magic, "output_can_be_silenced", id)(_Magic.memprof)
-    shell.register_magic_function(_Magic(shell).memprof, "line_cell", "memprof")
+    magic = _Magic(shell)
+    shell.register_magic_function(magic.memprof, "line_cell", "memprof")
+    shell.input_transformers_post.append(magic.unwrap)
 
 
 class _Magic:
@@ -36,7 +37,22 @@ class _Magic:
         self._trace: tuple[Meter, Path] | None = None
         self._cells = 0
 
-    def memprof(self, line: str, cell: str | None = None) -> object:
+    def unwrap(self, lines: list[str]) -> list[str]:
+        """Moves a cell's code out of the magic's call, to behind it. IPython then runs that as it
+        does any cell, with its value, its traceback and its top-level `await`.
+        """
+        call = _CALL.fullmatch("".join(lines))
+        try:
+            _, line, cell = ast.literal_eval(call[1] if call else "")
+        except (SyntaxError, ValueError):
+            return lines
+        # IPython drops leading blank lines, which count in the editor's line numbers.
+        blank = "\n" * cell[: len(cell) - len(cell.lstrip())].count("\n")
+        start = f"get_ipython().run_cell_magic('memprof', {line!r}, ' ')\n"
+        code = blank + self._shell.transform_cell(cell)
+        return [start, *code.splitlines(keepends=True)] if cell.strip() else lines
+
+    def memprof(self, line: str, cell: str | None = None) -> None:
         """Show who holds the GPU's memory, or what a cell does with it.
 
         `%memprof` names the variables that hold the memory now.
@@ -45,21 +61,22 @@ class _Magic:
         the recording, for `memprof analyze` and `memprof plot`.
         """
         __tracebackhide__ = True
-        words = shlex.split(line, comments=True)
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError as error:
+            raise UsageError(f"{error}. {_USAGE}") from None
         if words and (cell is None or len(words) != 2 or words[0] not in ("-o", "--output")):
             raise UsageError(_USAGE)
         if cell is None:
             _show_holders()
-            return None
-        body, value = self._compile(cell)
+            return
         try:
             self._start(Path(words[1]).expanduser() if words else None)
         except (MemprofError, OSError) as error:
             print(f"memprof: the cell runs untraced: {error}", file=sys.stderr)
-        # Unlike `run_cell`, this lets an exception fail the cell, which stops "Run All".
-        namespaces = self._shell.user_global_ns, self._shell.user_ns
-        exec(body, *namespaces)
-        return eval(value, *namespaces)
+        # Only a program that calls the magic by itself still has its code here.
+        if cell.strip():
+            self._shell.ex(self._shell.transform_cell(cell))
 
     def _scratch(self, name: str) -> Path:
         self._directory = self._directory or tempfile.TemporaryDirectory(prefix="memprof-")
@@ -80,19 +97,6 @@ class _Magic:
         self._trace = meter, path
         # By then IPython has stored the cell's value or its traceback, so they get their own names.
         self._shell.events.register("post_run_cell", self._finish)
-
-    def _compile(self, cell: str) -> tuple[CodeType, CodeType]:
-        """Returns the cell's statements, and the expression whose value it shows."""
-        __tracebackhide__ = True
-        shell = self._shell
-        # The blank lines keep the numbers of the editor, where `%%memprof` is line 1.
-        blank = "\n" * (1 + cell[: len(cell) - len(cell.lstrip())].count("\n"))
-        source = blank + shell.transform_cell(cell)
-        name = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code="\n" + cell)
-        tree = shell.transform_ast(shell.compile.ast_parse(source, filename=name))
-        has_value = tree.body and isinstance(tree.body[-1], ast.Expr)
-        value = ast.Expression(tree.body.pop().value) if has_value else "None"
-        return shell.compile(tree, name, "exec"), shell.compile(value, name, "eval")
 
     def _finish(self, _result: object) -> None:
         self._shell.events.unregister("post_run_cell", self._finish)

@@ -19,7 +19,10 @@ impl Excerpt {
     /// From now on, `pipeline` records to `path`.
     pub fn start(pipeline: &mut EventPipeline, path: &Path) -> Result<()> {
         let checkpoint = pipeline.ledger.checkpoint(pipeline.ledger.duration);
-        let checkpoint: Vec<_> = checkpoint.into_iter().map(without_advice_on_flags).collect();
+        // A higher peak from before the stretch would be shown in place of its own.
+        let is_own = |it: &Event| !matches!(it.as_fact(), Some(Fact::EarlierPeaks { .. }));
+        let checkpoint: Vec<_> =
+            checkpoint.into_iter().filter(is_own).map(without_advice_on_flags).collect();
         let start = || Recorder::start(output::create_recording(path)?, &checkpoint);
         pipeline.record_to(start().with_context(|| format!("cannot write {}", path.display()))?);
         Ok(())
