@@ -29,14 +29,16 @@ _ALIASES = {
 class Runner:
     def __init__(self) -> None:
         self._meter: Meter | None = None
-        self._is_following = False
+        #: The test that is being measured, and the reports of its current attempt.
+        self._item: pytest.Item | None = None
+        self._reports: list[pytest.TestReport] = []
         #: How many fixtures of a wider scope are being set up.
         self._shared_fixtures = 0
         #: Why the current test has no figures.
         self._unknown: str | None = None
         self._walk_failure: str | None = None
 
-    # A plugin that reruns tests takes this hook too, and must not get a test past its budget.
+    # Another plugin that takes this hook could log a pass before the test has been judged.
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
@@ -44,23 +46,44 @@ class Runner:
         """pytest keeps a test's fixtures until after its teardown, so the reports wait for that."""
         if not (item.config.getoption("memprof") or is_marked(item)):
             return None
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        self._start()
-        reports = runtestprotocol(item, log=False, nextitem=nextitem)
-        for report in reports:
-            if report.when == "call":
-                self._judge(item, report, teardown=reports[-1])
-        self._request("unfollow")
-        self._is_following = False
-        for report in reports:
-            item.ihook.pytest_runtest_logreport(report=report)
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        self._item = item
+        # pytest-rerunfailures holds the reports back too.
+        reruns = item.config.pluginmanager.get_plugin("rerunfailures")
+        if not (reruns and reruns.pytest_runtest_protocol(item=item, nextitem=nextitem)):
+            item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+            for report in runtestprotocol(item, log=False, nextitem=nextitem):
+                item.ihook.pytest_runtest_logreport(report=report)
+            item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        self._item = None
         return True
+
+    def pytest_runtest_logstart(self) -> None:
+        if self._item:
+            self._start()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        outcome = yield
+        if self._item and not outcome.excinfo:
+            self._reports.append(outcome.get_result())
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """A verdict comes too late for a rerun, in which a cache that is now full would pass."""
+        # Subtests are logged before the teardown.
+        is_over = self._reports and self._reports[-1].when == "teardown"
+        if self._item and is_over and report.when == "call" and str(report.outcome) != "rerun":
+            self._judge(self._item, report)
+
+    def pytest_runtest_logfinish(self) -> None:
+        if self._item:
+            self._reports.clear()
+            self._request("unfollow")
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, None, None]:
         """What a fixture shares between tests is not charged to the first that uses it."""
-        is_shared = self._is_following and fixturedef.scope != "function"
+        is_shared = self._item and fixturedef.scope != "function"
         if is_shared:
             self._shared_fixtures += 1
             self._request("pause", is_paused=True)
@@ -73,7 +96,7 @@ class Runner:
         self._meter = None
 
     def _start(self) -> None:
-        self._is_following, self._unknown = True, None
+        self._unknown = None
         try:
             if not (self._meter and self._meter.engine.is_running):
                 self._meter = Meter.shared(with_probes=True)
@@ -105,11 +128,12 @@ class Runner:
                 named["path"] = re.sub(pattern, alias, named["path"])
         return devices
 
-    def _judge(
-        self, item: pytest.Item, call: pytest.TestReport, teardown: pytest.TestReport
-    ) -> None:
-        # A failure's traceback holds the test's variables, which is no leak.
-        has_passed = teardown.passed and (call.passed or _is_strict_xpass(call))
+    def _judge(self, item: pytest.Item, call: pytest.TestReport) -> None:
+        # The traceback of a failure, even a subtest's, holds the test's variables. That is no leak.
+        has_passed = not call.skipped and all(
+            _is_strict_xpass(it) for it in self._reports if it.failed
+        )
+        teardown = self._reports[-1]
         try:
             budget = Budget.of(item)
         except ValueError as error:

@@ -71,6 +71,15 @@ def test_a_leftover_whose_holder_is_unknown_is_not_ignored(fake: FakeMemprof) ->
     assert sum(bool(it["with_walk"]) for it in fake.requests("new_blocks")) == 3
 
 
+def test_what_a_failed_subtest_holds_is_no_leak(fake: FakeMemprof) -> None:
+    leave(fake, "traceback")
+    fixture = "@pytest.fixture(autouse=True)\ndef _(subtests): global SUB; SUB = subtests\n"
+    markers = fixture + "@pytest.mark.memprof_no_leaks"
+    code, output = run_pytest(markers, body="with SUB.test(): assert False")
+
+    assert code == 1 and "1 failed subtest" in output and "GPU memory behind" not in output
+
+
 def test_a_test_within_its_budget_costs_no_walk(fake: FakeMemprof) -> None:
     leave(fake, None)
 
