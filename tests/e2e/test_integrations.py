@@ -130,6 +130,21 @@ def test_a_leak_is_named_while_the_job_runs(lab, python, trainer):
 
     (warning,) = result["warnings"]
     assert "leak_suspected" in warning and "`workload.history[*]` gains" in warning
+    assert trainer == "lightning" or "8.0 MiB a step" in warning, "a step has two batches"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("batches", [1, 2])
+def test_an_evaluation_outside_training_logs_no_exact_peak(lab, python, batches):
+    lab.env["TENSORBOARD_LOGGING_DIR"] = "out"
+    (result,) = train(lab, python, "transformers", "--evaluate", batches)
+
+    ((_, step, peak, reserved, used),) = result["counters"]
+    figures = {"reserved": reserved, "used": used}
+    figures |= {"sampled_peak_allocated": peak} if batches > 1 else {}
+    assert stored(lab, python) == {f"eval/memprof/{k}_mib": [[step, v]] for k, v in figures.items()}
+    assert "eval_loss" in result["returned"] and "memprof" not in str(result["returned"])
+    assert (result["warnings"], result["engine"]) == ([], None)
 
 
 @pytest.mark.full
@@ -206,6 +221,29 @@ def test_pytest_fails_the_tests_that_leak_or_peak(lab, python, flags):
 
 
 @pytest.mark.full
+def test_a_flaky_test_is_rerun_and_one_over_its_budget_is_not(lab, python):
+    source = """
+        import functools, pytest
+        from kit import MIB, torch_bytes
+
+        pytestmark = pytest.mark.memprof_no_leaks
+        table, attempts = functools.cache(torch_bytes), []
+
+        def test_flaky():
+            attempts.append(torch_bytes(MIB).shape)
+            assert len(attempts) == 2
+
+        def test_leaks_only_once():
+            table(MIB)
+        """
+    command = [*python, "-m", "pytest", lab.script(source, "test_it.py"), "--reruns=2", "--memprof"]
+    output = lab.call(*command, code=1).stdout
+
+    assert "1 failed, 1 passed, 1 rerun" in output and "left 1.0 MiB of GPU memory" in output
+    assert output.count("0 B  test_it.py::test_flaky") == 1
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     "env",
     [{"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, {"PYTORCH_NO_CUDA_MEMORY_CACHING": 1}],
@@ -227,7 +265,7 @@ def test_a_notebook_names_out_4_and_draws_a_cell(lab, python):
         "%memprof",
         "%%memprof -o cell.memprof\nkept = torch.empty(2**23, device='cuda')\n"
         "torch.empty(2**27, device='cuda').numel()",
-        "%%memprof\n\n1 / 0",
+        "%%memprof\n\nimport asyncio\nawait asyncio.sleep(0)\n1 / 0",
         "import json, memprof\nheld = memprof.holders()\n"
         "print(json.dumps([torch.cuda.memory_allocated(), [[it.path, it.bytes] for it in held]]))",
         "del weights, kept; print(torch.cuda.memory_allocated())",
@@ -249,7 +287,8 @@ def test_a_notebook_names_out_4_and_draws_a_cell(lab, python):
     assert Image.open(io.BytesIO(base64.b64decode(picture["image/png"]))).size == (900, 400)
     site = max(lab.analyze("cell.memprof").process()["sites"], key=lambda it: it["peak_bytes"])
     assert (site["file"], site["line"], site["peak_bytes"]) == ("Cell In[6]", 3, 512 * MIB)
-    assert failed[0]["ename"] == "ZeroDivisionError" and "line 3" in str(failed[0]["traceback"])
+    assert failed[0]["ename"] == "ZeroDivisionError" and "line 5" in str(failed[0]["traceback"])
+    assert "allocated  224.0 MiB   224.0 MiB" in text(failed), "an earlier peak is not the cell's"
 
 
 @pytest.mark.full

@@ -44,9 +44,12 @@ trainer = Trainer(
 )
 # The simulator's copies to the host give zeros, which this would take for the tensors' sizes.
 trainer.accelerator.pad_across_processes = lambda tensor, **_: tensor
-output = trainer.train()
+if batches := workload.options.evaluate:
+    returned = trainer.evaluate(samples[: batches * arguments.eval_batch_size])
+else:
+    returned = trainer.train().metrics
 workload.finish(
-    steps=output.global_step,
+    steps=trainer.state.global_step,
     history=trainer.state.log_history[:10],
-    returned=[*output.metrics, *oracle.metrics],
+    returned=[*returned, *oracle.metrics],
 )

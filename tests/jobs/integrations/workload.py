@@ -13,6 +13,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--package", default="lightning")
 parser.add_argument("--logger", nargs="+", default=["tensorboard"])
 parser.add_argument("--strategy", default="auto")
+parser.add_argument("--evaluate", type=int, help="Only evaluate this many batches")
 parser.add_argument("--fault", choices=["leak", "oom", "SIGKILL", "SIGSTOP"])
 options = parser.parse_args()
 
