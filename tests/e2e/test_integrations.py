@@ -130,7 +130,7 @@ def test_a_leak_is_named_while_the_job_runs(lab, python, trainer):
 
     (warning,) = result["warnings"]
     assert "leak_suspected" in warning and "`workload.history[*]` gains" in warning
-    assert trainer == "lightning" or "8.0 MiB a step" in warning, "a step has two batches"
+    assert "8.0 MiB a step" in warning, "a step has two batches"
 
 
 @pytest.mark.full

@@ -210,7 +210,9 @@ impl Stacks {
         let is_in_submodule =
             frames.iter().position(|frame| is_named(frame, &["_call_impl"])) != outermost_call;
         let in_evaluation_loop = frames.iter().any(|&(_, frame, _)| is_library_loop(frame));
-        let is_loading = frames.iter().any(|frame| is_named(frame, &LOADERS));
+        // The constructor of a `DataLoader`'s iterator allocates a seed in every epoch.
+        let is_data = |it: &Frame| it.file.as_deref().is_some_and(|it| it.contains("/utils/data/"));
+        let is_loading = frames.iter().any(|it| is_named(it, &LOADERS) && !is_data(it.1));
         let depth = if stack.is_cut { 0 } else { frames.len() - outermost_call.unwrap_or(0) };
         let path = CallPath::new(&stack.frames[stack.frames.len() - depth..]);
         self.stacks.insert(
