@@ -1,5 +1,6 @@
 //! Files on Windows, where a new file is as private as the directory whose access list it inherits.
 
+use std::io::IsTerminal;
 use std::path::{self, Component, Path, PathBuf, Prefix};
 use std::{fs, io};
 
@@ -37,5 +38,5 @@ pub fn is_pipe(_: &Path) -> bool {
 }
 
 pub fn has_piped_input() -> bool {
-    !std::io::IsTerminal::is_terminal(&std::io::stdin())
+    !io::stdin().is_terminal()
 }
