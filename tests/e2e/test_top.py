@@ -1,5 +1,6 @@
 """`memprof top` in tmux, at 80 by 24."""
 
+import json
 import os
 import select
 import signal
@@ -62,12 +63,18 @@ def test_top_traces_saves_plots_and_diagnoses(lab, tmux):
     job.resume()
     tmux.press("Enter")
     tmux.wait_for("7.0 MiB", "kit.py")
-    for key, text in [("t", "Stopped"), ("s", ".memprof"), ("p", ".html"), ("d", "Status: OK")]:
+    for key, text in [("t", "Stopped"), ("s", ".memprof"), ("p", ".html"), ("d", "Status: ")]:
         tmux.press(key)
         tmux.wait_for(text)
     (saved,) = lab.dir.glob("memprof-top-*.memprof")
     assert lab.analyze(saved).device()["allocations"] == 1
-    assert list(lab.dir.glob("memprof-top-*.html")) and list(lab.dir.glob("*-diagnose-*"))
+    assert list(lab.dir.glob("memprof-top-*.html"))
+    # The status is the whole node's, so any other job can make it a risk.
+    (bundle,) = lab.dir.glob("*-diagnose-*")
+    assert "FAILED" not in tmux.screen()
+    summary = json.loads((bundle / "summary.json").read_text())
+    assert job.pid in [process["pid"] for process in summary["processes"]]
+    assert not [finding for finding in summary["findings"] if finding["pid"] == job.pid]
 
 
 def test_top_shows_a_recording(tmux, leak):
