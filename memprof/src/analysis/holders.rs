@@ -17,6 +17,8 @@ use crate::model::{
 const OOM_WINDOW: Nanos = 10_000_000_000;
 /// An OOM that was only counted is stamped a little after the poll that saw it.
 const OOM_SLACK: Nanos = 100_000_000;
+/// Two walks that are closer may both fall between two of a leak's allocations.
+const MIN_GROWTH_GAP: Nanos = 1_000_000_000;
 const MAX_OOM_HOLDERS: usize = 8;
 
 #[derive(Clone, Debug, Serialize)]
@@ -304,14 +306,20 @@ fn growing<'a>(walks: &[(&HeapWalk, &'a DeviceHeap)]) -> Option<&'a HeapPath> {
         }
         sizes
     };
+    let later = |first: usize| {
+        walks[first + 1..].iter().filter(move |it| it.0.is_cut == walks[first].0.is_cut)
+    };
+    let since = |first: usize| {
+        let before = sizes(walks.get(first)?.1);
+        // A holder that the first walk lacks is as likely a step's own tensor, or a variable renamed.
+        let gains = later(first)
+            .flat_map(|(_, heap)| sizes(heap))
+            .filter_map(|(path, bytes)| Some((bytes.checked_sub(*before.get(path)?)?, path)));
+        gains.filter(|&(gain, _)| gain > 0).max().map(|(_, path)| path)
+    };
     // A walk from before the growth was seen may precede the model, and so is the last resort.
-    let first = walks.iter().position(|(walk, _)| walk.reason == WalkReason::Growth);
-    let first = first.filter(|first| first + 1 < walks.len()).unwrap_or(0);
-    let before = sizes(walks.get(first)?.1);
-    let later = walks[first + 1..].iter().filter(|(walk, _)| walk.is_cut == walks[first].0.is_cut);
-    // A holder that the first walk lacks is as likely a step's own tensor, or a variable renamed.
-    let gains = later
-        .flat_map(|(_, heap)| sizes(heap))
-        .filter_map(|(path, bytes)| Some((bytes.checked_sub(*before.get(path)?)?, path)));
-    gains.filter(|&(gain, _)| gain > 0).max().map(|(_, path)| path)
+    let first = walks.iter().position(|(walk, _)| walk.reason == WalkReason::Growth).unwrap_or(0);
+    let enough = walks.get(first)?.0.started.saturating_add(MIN_GROWTH_GAP);
+    let had_time = later(first).any(|(walk, _)| walk.started >= enough);
+    since(first).or_else(|| since(0).filter(|_| !had_time))
 }

@@ -63,6 +63,25 @@ fn the_holder_that_grows_is_not_the_largest_or_a_new_one() {
 }
 
 #[test]
+fn the_first_walk_is_the_baseline_if_the_walk_of_growth_has_no_later_one_to_compare() {
+    let growing = |wait, is_cut| {
+        let mut trace = torch_job(Level::Counters);
+        trace.alloc(GIB);
+        let walk =
+            |trace: &Trace, reason, log| Walk::new(trace, reason).holder("log[*]", &[(2, log)]);
+        walk(trace.sample(), WalkReason::Start, MIB).add_to(&mut trace);
+        let mut of_growth = walk(trace.advance(SECOND), WalkReason::Growth, 9 * MIB);
+        of_growth.0.is_cut = is_cut;
+        of_growth.add_to(&mut trace);
+        walk(trace.advance(wait), WalkReason::End, 9 * MIB).add_to(&mut trace);
+        gpu(&trace)["heap"]["growing"].take()
+    };
+    assert_eq!(growing(SECOND / 200, false), "log[*]");
+    assert_eq!(growing(5 * SECOND, true), "log[*]");
+    assert_eq!(growing(5 * SECOND, false), Value::Null);
+}
+
+#[test]
 fn an_oom_gets_the_holders_of_its_own_walk() {
     let mut trace = torch_job(Level::Tensor);
     let block = trace.alloc(6 * GIB);
