@@ -321,5 +321,8 @@ fn growing<'a>(walks: &[(&HeapWalk, &'a DeviceHeap)]) -> Option<&'a HeapPath> {
     let first = walks.iter().position(|(walk, _)| walk.reason == WalkReason::Growth).unwrap_or(0);
     let enough = walks.get(first)?.0.started.saturating_add(MIN_GROWTH_GAP);
     let had_time = later(first).any(|(walk, _)| walk.started >= enough);
-    since(first).or_else(|| since(0).filter(|_| !had_time))
+    match since(first) {
+        None if first > 0 && !had_time => since(0),
+        holder => holder,
+    }
 }
