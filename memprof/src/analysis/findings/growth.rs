@@ -69,6 +69,14 @@ pub fn of_samples(trend: &Trend, end: u64) -> Option<Growth> {
     test(&points[..=top]).filter(was_freed).or_else(|| test(points)).or_else(of_troughs)
 }
 
+/// Growth of a counter that has every change of five steps or more. Its points rise and fall within
+/// a step, but each fifth has the floor between two. The first fifth is the warm-up.
+pub fn of_fifths(trend: &Trend) -> Option<Growth> {
+    let fifths = trend.points().rchunks_exact((trend.points().len() / 5).max(1)).take(4).rev();
+    let floors = fifths.filter_map(|it| it.iter().min_by_key(|it| it.floor).copied());
+    of_turns(&floors.collect::<Vec<_>>())
+}
+
 fn highest_fall(points: &[TrendPoint]) -> u64 {
     let falls = points.array_windows().map(|[before, it]| before.floor.saturating_sub(it.floor));
     falls.max().unwrap_or(0)

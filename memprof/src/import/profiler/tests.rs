@@ -61,6 +61,23 @@ fn a_timeline_shows_growth_only_over_several_steps() {
 }
 
 #[test]
+fn a_leak_shows_after_a_warm_up_and_under_steps_that_are_far_taller() {
+    let timeline = |steps: i64, leak: i64| {
+        let levels = (0..steps).flat_map(|step| {
+            let floor = leak * step + if step > 0 { 150 } else { 0 };
+            (0..20).chain((0..20).rev()).map(move |it| (floor + 20 * it) << 20)
+        });
+        let sizes = Vec::from_iter(levels.map(|it| [0, 0, 0, 0, 0, it, 0, 0, 0]));
+        let times = Vec::from_iter((1_700_000_000_000_000_u64..).take(sizes.len()));
+        report(json!([times, sizes]).to_string())
+    };
+    for steps in 5..40 {
+        assert_eq!(findings(&timeline(steps, 16)), [("high_memory_growth", None)], "{steps}");
+        assert!(findings(&timeline(steps, 0)).is_empty(), "{steps}");
+    }
+}
+
+#[test]
 fn what_has_no_memory_is_refused_with_its_cause() {
     assert_refused(json!({"traceEvents": step()[..2]}).to_string(), "profile_memory=True");
     assert_refused(r#"{"traceEvents": [{"name": "[memory]", "ts": 1}]}"#, "lacks its address");

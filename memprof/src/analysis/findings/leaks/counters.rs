@@ -21,7 +21,9 @@ pub fn find(view: &DeviceView) -> Option<Finding> {
         _ => {}
     }
     let (counter, growth) = if pool.totals_source().is_polled() && !pool.allocated.is_used() {
-        ("allocated", growth::of_samples(&pool.trend, pool.clock(end))?)
+        let is_timeline = view.ledger.imported_file() == Some(ImportedFile::MemoryTimeline);
+        let of_fifths = || is_timeline.then(|| growth::of_fifths(&pool.trend))?;
+        ("allocated", growth::of_samples(&pool.trend, pool.clock(end)).or_else(of_fifths)?)
     } else {
         // Used memory also grows with a pool, or with a site that has been checked already.
         let is_unexplained =
