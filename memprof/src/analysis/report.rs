@@ -36,6 +36,8 @@ pub struct Report {
     pub heaps: Heaps,
     /// Whether the text and the JSON list the largest tensors.
     pub lists_tensors: bool,
+    /// The moment that the recordings were cut off after, if they go on.
+    pub at_seconds: Option<f64>,
 }
 
 impl Report {

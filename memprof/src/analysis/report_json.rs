@@ -23,6 +23,8 @@ use crate::model::{ExitStatus, Identity};
 #[derive(Serialize)]
 struct ReportJson<'a> {
     schema_version: &'a u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    at_seconds: Option<f64>,
     lost_events: &'a u64,
     recordings: &'a [RecordingSummary],
     processes: Vec<ProcessJson<'a>>,
@@ -112,6 +114,7 @@ impl Serialize for Report {
         let findings = findings.iter().map(|finding| self.heaps.finding_json(finding)).collect();
         ReportJson {
             schema_version,
+            at_seconds: self.at_seconds,
             lost_events,
             recordings,
             processes,

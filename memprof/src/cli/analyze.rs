@@ -6,9 +6,11 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::options::{BudgetOptions, Format, ReportOptions, TextOptions, ThresholdOptions};
-use crate::analysis::Detail;
-use crate::files::{input, output, plots};
+use super::options::{BudgetOptions, Format, ReportOptions, TextOptions, ThresholdOptions, parse};
+use crate::analysis::{Detail, seconds};
+use crate::files::input::{self, Trace};
+use crate::files::{output, plots};
+use crate::model::Nanos;
 use crate::view;
 
 #[derive(Args)]
@@ -22,6 +24,9 @@ pub struct Arguments {
     result: ReportOptions,
     #[command(flatten)]
     text: TextOptions,
+    /// Report as things stood just after this many seconds from the start of the (earliest) recording
+    #[arg(long, value_name = "SECONDS", value_parser = parse::moment, allow_negative_numbers = true)]
+    at: Option<Nanos>,
     /// Add efficiency scores, and recommendations with the savings that a replay shows
     #[arg(long)]
     optimize: bool,
@@ -73,8 +78,15 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         is_brief: false,
     };
     let optimizes = arguments.optimize || arguments.report.is_some();
-    let traces = input::traces(&arguments.files)?;
+    let mut traces = input::traces(&arguments.files)?;
+    if let Some(time) = arguments.at {
+        traces = input::until(traces, time)?;
+    }
     let mut summary = input::report(&traces, detail, optimizes)?;
+    summary.at_seconds = arguments.at.map(seconds);
+    if let Some(at) = summary.at_seconds.take_if(|_| !traces.iter().any(Trace::was_cut)) {
+        log::warn!("nothing was recorded after {at} s, so this is the report of the whole run");
+    }
     summary.lists_tensors = arguments.tensors;
     let verdict = format!("\n{}\n", view::leak_verdict(&summary));
     if let Some(path) = &arguments.report {

@@ -8,8 +8,9 @@ use anyhow::{Result, ensure};
 pub use super::progress::progress_bar;
 use super::trace::STANDARD_INPUT;
 pub use super::trace::Trace;
-use crate::analysis::{Detail, Plots, Report};
+use crate::analysis::{Detail, Plots, Report, seconds};
 use crate::ledger::Ledger;
+use crate::model::Nanos;
 use crate::{import, recording};
 
 const MAX_DIRECTORY_DEPTH: usize = 3;
@@ -37,6 +38,31 @@ pub fn traces(paths: &[PathBuf]) -> Result<Vec<Trace>> {
         );
     }
     Ok(found)
+}
+
+/// How long after the earliest of the traces each one started. Times that the user gives count from
+/// that earliest start, as the plots' time axis does.
+pub(super) fn offsets(traces: &[Trace]) -> Vec<Nanos> {
+    let starts: Vec<_> = traces.iter().map(|it| it.beginning().0).collect();
+    let earliest = starts.iter().copied().min().unwrap_or(0);
+    starts.into_iter().map(|it| it - earliest).collect()
+}
+
+/// The traces as they stood just after `time`, without those that begin later.
+pub fn until(traces: Vec<Trace>, time: Nanos) -> Result<Vec<Trace>> {
+    let mut first = Nanos::MAX;
+    let cut = |(offset, trace): (Nanos, Trace)| {
+        let begins = offset.saturating_add(trace.beginning().1);
+        first = first.min(begins);
+        (begins <= time).then(|| trace.until(time - offset))
+    };
+    let traces: Vec<_> = offsets(&traces).into_iter().zip(traces).filter_map(cut).collect();
+    ensure!(
+        !traces.is_empty(),
+        "the recording is part of a longer trace, and begins at {} s. Give --at a later time",
+        seconds(first)
+    );
+    Ok(traces)
 }
 
 /// Whether standard input is a pipe or a file, and so may stand for a missing argument.

@@ -1,5 +1,6 @@
 //! The files that the user names: reading any kind of input, and writing outputs safely.
 
+mod cutoff;
 pub mod exports;
 pub mod input;
 pub mod output;

@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, anyhow};
 use tempfile::{NamedTempFile, TempPath};
 
+use super::cutoff::Cutoff;
 use super::output;
 use super::progress::progress_bar;
 use crate::export::Sink;
 use crate::import::{self, Content, ImportedTrace};
 use crate::ledger::Ledger;
-use crate::model::{Fact, Gap, ProcessId};
+use crate::model::{Fact, Gap, Nanos, ProcessId};
 use crate::recording;
 
 /// A recording with fewer events is read too quickly to need a progress bar.
@@ -29,6 +30,10 @@ pub struct Trace {
     source: Source,
     /// An export replays a trace several times, and damage is worth one warning.
     has_warned: Cell<bool>,
+    /// The trace ends just after this time.
+    until: Option<Nanos>,
+    /// A replay has met an event after [`Self::until`].
+    was_cut: Cell<bool>,
 }
 
 enum Source {
@@ -41,7 +46,8 @@ enum Source {
 
 impl Trace {
     pub fn recording(path: &Path) -> Self {
-        Self { path: path.into(), source: Source::Recording, has_warned: false.into() }
+        let (has_warned, until, was_cut) = Default::default();
+        Self { path: path.into(), source: Source::Recording, has_warned, until, was_cut }
     }
 
     /// Opens any kind of file, a pipe or standard input.
@@ -81,7 +87,38 @@ impl Trace {
         }
     }
 
+    /// When the session started, since the Unix epoch, and the time of its first event here.
+    pub fn beginning(&self) -> (u64, Nanos) {
+        let mut first = None;
+        match &self.source {
+            Source::Recording => first = recording::first_event(&self.path),
+            Source::Unpacked(copy) => first = recording::first_event(copy),
+            Source::Imported(trace) => trace.play(&mut |event| {
+                first.get_or_insert_with(|| event.clone());
+            }),
+        }
+        match first.as_ref().and_then(|it| Some((it.time, it.as_fact()?))) {
+            Some((time, Fact::Session(session))) => (session.started, time),
+            _ => (0, 0),
+        }
+    }
+
+    pub fn until(self, time: Nanos) -> Self {
+        Self { until: Some(time), ..self }
+    }
+
+    pub fn was_cut(&self) -> bool {
+        self.was_cut.get()
+    }
+
     pub fn play(&self, sink: &mut Sink) -> Result<()> {
+        let Some(mut cutoff) = self.until.map(Cutoff::new) else { return self.play_all(sink) };
+        self.play_all(&mut |event| cutoff.pass(event, sink))?;
+        self.was_cut.set(cutoff.has_cut);
+        Ok(())
+    }
+
+    fn play_all(&self, sink: &mut Sink) -> Result<()> {
         let file: &Path = match &self.source {
             Source::Recording => &self.path,
             Source::Unpacked(copy) => copy,

@@ -23,6 +23,7 @@ mod writer;
 pub use self::format::EXTENSION;
 pub use self::header::is_recording;
 pub(crate) use self::header::may_be_recording;
+pub(crate) use self::reader::first_event;
 pub use self::reader::{event_count, read, recover, recover_with_requests};
 pub use self::recorder::Recorder;
 pub use self::writer::Writer;

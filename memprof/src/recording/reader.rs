@@ -9,7 +9,9 @@ use anyhow::{Result, bail};
 use super::damage::{Damage, unreadable};
 use super::header::is_recording;
 use super::replay::{Mode, replay};
+use super::row::Kind;
 use super::source::Source;
+use super::table::Table;
 use crate::model::{Event, Request};
 
 const BATCH_EVENTS: usize = 2048;
@@ -60,6 +62,13 @@ pub fn event_count(path: &Path) -> Option<u64> {
         source.connect().ok()?.query_row(query, [], |row| row.get(0)).ok()
     };
     state.end.map(|end| end.events).or(state.closed_at).or_else(last)?.try_into().ok()
+}
+
+/// The event that describes the session, without reading the others. `None` if it is unreadable.
+pub(crate) fn first_event(path: &Path) -> Option<Event> {
+    let source = Source::open(path).ok()?;
+    let database = source.connect().ok()?;
+    Table::open(Kind::Facts, &source, &database).ok()?.head()?.to_fact()
 }
 
 fn play(path: &Path, mode: Mode, mut sink: impl FnMut(&Event)) -> Result<Damage> {

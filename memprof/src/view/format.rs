@@ -36,6 +36,17 @@ pub fn plain(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
+/// A path that can be pasted into a shell.
+pub(super) fn quoted(path: &str) -> String {
+    let safe = if cfg!(windows) { r"\/._-+:" } else { "/._-+:,=@%" };
+    match plain(path) {
+        path if path.chars().all(|c| c.is_alphanumeric() || safe.contains(c)) => path,
+        // cmd.exe knows only double quotes, which no name on Windows can hold.
+        path if cfg!(windows) => format!("\"{path}\""),
+        path => format!("'{}'", path.replace('\'', r"'\''")),
+    }
+}
+
 /// A frame as `file:line in function`, escaped for a terminal.
 pub(super) fn location(frame: &Frame) -> String {
     plain(&frame.location())

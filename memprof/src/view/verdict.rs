@@ -40,6 +40,9 @@ pub(super) fn write_verdict(
     };
     write!(out, "{}", hanging("Verdict: ", &verdict))?;
 
+    if let Some(at) = report.at_seconds {
+        writeln!(out, "This is the run up to {at} s, which is its end in what follows.")?;
+    }
     if let Some(exit) = first_exit(&exits) {
         writeln!(out, "{exit}")?;
     } else if let Some(process) = unknown_exit(summary, report).filter(|_| risks.is_empty()) {

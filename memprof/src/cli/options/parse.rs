@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 use strum::VariantArray as _;
 
 use crate::analysis::{Increase, Kind, NewKind, Severity, Trigger, whatif};
+use crate::model::Nanos;
 
 /// A smaller number is surely one of MiB or GiB, without its unit.
 const MIN_CAPACITY: u64 = 1 << 20;
@@ -61,6 +62,13 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     parsed
         .filter(|time| !time.is_zero() && *time < MAX_DURATION)
         .ok_or("give a positive time, such as 0.5, 200ms or 10m")
+}
+
+/// A time since the start of a recording.
+pub fn moment(text: &str) -> Result<Nanos, &'static str> {
+    let time = if text.parse() == Ok(0.0) { Ok(Duration::ZERO) } else { duration(text) };
+    time.map(|it| it.as_nanos() as Nanos)
+        .map_err(|_| "give the seconds since the recording's start, such as 12.5, or 200ms or 10m")
 }
 
 /// A value of `--fail-on`.

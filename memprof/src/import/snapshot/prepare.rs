@@ -160,7 +160,10 @@ fn set_times(entries: &mut [Entry], histories: &[Range<usize>]) -> Option<u64> {
         let (mut last, interval) = (0, UNTIMED_INTERVAL_NS * longest / history.len().max(1) as u64);
         for entry in &mut entries[history.clone()] {
             last = match started {
-                Some(started) => last.max(entry.time.saturating_sub(started) + ENTRY_OFFSET_NS),
+                // Entries of one microsecond get times of their own, so that `--at` can name each.
+                Some(started) => {
+                    (last + 1).max(entry.time.saturating_sub(started) + ENTRY_OFFSET_NS)
+                }
                 None => last + interval,
             };
             entry.time = last;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fmt::{self, Formatter};
 
 use super::folding::Usage;
-use crate::analysis::{HolderSummary, Holdings, Report, by_model};
+use crate::analysis::{DeviceSummary, HolderSummary, Holdings, Report, SiteSummary, by_model};
 use crate::model::{Frame, total};
 use crate::view::format::{WRAP_COLUMNS, location, place, plain, shortened, size, unbroken};
 use crate::view::holders::{contents, occasion};
@@ -49,7 +49,11 @@ pub(super) fn write_holders(
     let stands_for_peak = holdings.zip(device.peak_allocated_bytes).is_some_and(|(it, peak)| {
         it.walk.explained_bytes as f64 >= MIN_SHARE_OF_PEAK * peak as f64
     });
-    let lists = [(!stands_for_peak).then(|| sites(usage)), holdings.map(variables)];
+    let sites = match report.at_seconds {
+        Some(at) => Some(sites(usage, &format!("{at} s"), |it| it.live_bytes)),
+        None => (!stands_for_peak).then(|| sites(usage, peak_name(device), |it| it.bytes_at_peak)),
+    };
+    let lists = [sites, holdings.map(variables)];
     let mut lists: Vec<_> = lists.into_iter().flatten().filter(|it| !it.1.is_empty()).collect();
     // Each list has a blank line and a heading.
     let room = room - roles.lines().count();
@@ -78,14 +82,16 @@ fn roles(Usage { process, device }: Usage) -> Option<String> {
     (!parts.is_empty()).then(|| unbroken("  Peak by inferred role: ", &parts))
 }
 
-fn sites(Usage { process, device }: Usage) -> (String, Vec<Row>) {
+fn peak_name(device: &DeviceSummary) -> &'static str {
+    if device.peak_allocated_seconds.is_some() { "the peak" } else { "the traced peak" }
+}
+
+fn sites(usage: Usage, moment: &str, bytes: fn(&SiteSummary) -> u64) -> (String, Vec<Row>) {
+    let Usage { process, device } = usage;
     let sites = process.sites.iter().filter(|it| it.device == device.device && it.in_allocated);
     let rows =
-        site_rows(sites.map(|it| {
-            (it.bytes_at_peak, Some(&it.frame), it.user_frame.as_ref(), it.before_tracing)
-        }));
-    let peak = if device.peak_allocated_seconds.is_some() { "peak" } else { "traced peak" };
-    (format!("Largest at the {peak}, by the line that allocated it"), rows)
+        sites.map(|it| (bytes(it), Some(&it.frame), it.user_frame.as_ref(), it.before_tracing));
+    (format!("Largest at {moment}, by the line that allocated it"), site_rows(rows))
 }
 
 fn variables(Holdings { held_by, walk }: &Holdings) -> (String, Vec<Row>) {

@@ -5,7 +5,7 @@ use std::fmt::{self, Formatter};
 
 use super::folding::Usage;
 use crate::analysis::{Report, Summary};
-use crate::view::format::{count, counted, duration, hanging, plain};
+use crate::view::format::{count, counted, duration, hanging, plain, quoted};
 use crate::view::holders::failure_note;
 use crate::view::recording;
 
@@ -69,11 +69,9 @@ pub(super) fn write_footer(
         .first()
         .and_then(|it| it.path.as_deref())
         .filter(|_| recordings.len() == 1 || is_one_file);
-    writeln!(
-        out,
-        "For every table: memprof analyze --full {}",
-        path.map_or("FILE...".into(), quoted)
-    )
+    let at = report.at_seconds.map(|it| format!(" --at {it}")).unwrap_or_default();
+    let files = path.map_or("FILE...".into(), quoted);
+    writeln!(out, "For every table: memprof analyze --full {files}{at}")
 }
 
 fn usage_notes(report: &Report, Usage { process, device }: Usage) -> Vec<String> {
@@ -102,15 +100,4 @@ fn at_most(max: usize, mut lines: Vec<String>) -> Vec<String> {
         lines.push(format!("{} more like these. --format json lists all.", count(more as u64)));
     }
     lines
-}
-
-/// A path that can be pasted into a shell.
-fn quoted(path: &str) -> String {
-    let safe = if cfg!(windows) { r"\/._-+:" } else { "/._-+:,=@%" };
-    match plain(path) {
-        path if path.chars().all(|c| c.is_alphanumeric() || safe.contains(c)) => path,
-        // cmd.exe knows only double quotes, which no name on Windows can hold.
-        path if cfg!(windows) => format!("\"{path}\""),
-        path => format!("'{}'", path.replace('\'', r"'\''")),
-    }
 }
