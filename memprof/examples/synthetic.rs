@@ -1,13 +1,14 @@
 //! Writes a recording through the library, of a job that has many of one thing:
 //! `cargo run --example synthetic -- sites 100000 FILE`. `cargo xtask bench growth` uses it.
 
+use std::hash::{BuildHasher as _, BuildHasherDefault, DefaultHasher};
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 use memprof::model::{
-    Device, Event, EventKind, Fact, Frame, FrameId, Gpu, Level, Library, PoolTotals, ProcessId,
-    SessionInfo, Stack, StackId, Vendor,
+    Device, DriverChange, Event, EventKind, Fact, Frame, FrameId, Gpu, Level, Library, MemoryKind,
+    PoolTotals, ProcessId, SessionInfo, Stack, StackId, Vendor,
 };
 use memprof::recording::Writer;
 
@@ -18,6 +19,13 @@ const FIRST_ADDRESS: u64 = 0x7f00_0000_0000;
 const EVENT_INTERVAL_NS: u64 = 10_000;
 const BATCH_EVENTS: usize = 1 << 16;
 const PID: u32 = 100;
+const NOISE_STACKS: u32 = 3000;
+/// Each of this many slots of a pool has a block or none.
+const NOISE_SLOTS: u64 = 4096;
+const SLOT_BYTES: u64 = 16 << 20;
+
+/// The same in every run.
+type FixedHasher = BuildHasherDefault<DefaultHasher>;
 
 #[derive(Parser)]
 struct Arguments {
@@ -34,6 +42,8 @@ enum Many {
     Stacks,
     /// Live blocks from one stack
     Blocks,
+    /// Blocks of random sizes, stacks, addresses and times, which no compression helps with
+    Noise,
 }
 
 struct Job {
@@ -52,10 +62,10 @@ fn main() -> Result<()> {
     for (depth, line) in (0..DEPTH).flat_map(|depth| (0..10).map(move |line| (depth, line))) {
         job.define_frame(call(depth, line), format!("layer_{depth}"))?;
     }
-    for index in 0..count {
+    for index in 0..if matches!(many, Many::Noise) { NOISE_STACKS } else { count } {
         let mut frames: Vec<_> = (0..DEPTH).map(|depth| call(depth, 0)).collect();
         match many {
-            Many::Sites => {
+            Many::Sites | Many::Noise => {
                 frames[0] = call(DEPTH, index);
                 job.define_frame(frames[0], format!("op_{index}"))?;
             }
@@ -74,6 +84,9 @@ fn main() -> Result<()> {
         let stack = Stack { frames, ..Stack::default() };
         job.fact(ProcessId::NODE, Fact::Stack { id: index + 1, stack })?;
         job.keep_block(index + 1)?;
+    }
+    if matches!(many, Many::Noise) {
+        job.make_noise(count)?;
     }
     job.fact(ProcessId::NODE, Fact::Closed)?;
     job.writer.append(&job.batch)?;
@@ -132,6 +145,38 @@ impl Job {
         let address = address + size;
         self.change(stack, EventKind::Alloc { device, address, size, totals: peak })?;
         self.change(0, EventKind::Free { device, address, size, totals: kept })
+    }
+
+    /// Frees or fills a random slot `count` times.
+    fn make_noise(&mut self, count: u32) -> Result<()> {
+        let mut draws = 0_u64..;
+        let mut random = |below: u64| FixedHasher::default().hash_one(draws.next()) % below;
+        let (device, first) = (Device::Gpu(0), FIRST_ADDRESS - NOISE_SLOTS * SLOT_BYTES);
+        let size = NOISE_SLOTS * SLOT_BYTES + 2 * SLOT_BYTES;
+        let kind = MemoryKind::Plain;
+        let segment = DriverChange::Allocated { device, context: 0, kind, address: first, size };
+        self.change(0, EventKind::Driver(segment))?;
+        let mut slots = vec![None; NOISE_SLOTS as usize];
+        for _ in 0..count {
+            self.time += random(100 * EVENT_INTERVAL_NS);
+            let slot = random(NOISE_SLOTS);
+            let totals = |allocated| Some(PoolTotals { allocated, reserved: size });
+            if let Some((address, size)) = slots[slot as usize].take() {
+                self.allocated -= size;
+                let totals = totals(self.allocated);
+                self.change(0, EventKind::Free { device, address, size, totals })?;
+                continue;
+            }
+            let [offset, size] =
+                [(); 2].map(|()| (1 + random(SLOT_BYTES / 2 / BLOCK_BYTES)) * BLOCK_BYTES);
+            let address = first + slot * SLOT_BYTES + offset;
+            slots[slot as usize] = Some((address, size));
+            self.allocated += size;
+            let (stack, totals) =
+                (1 + random(NOISE_STACKS.into()) as StackId, totals(self.allocated));
+            self.change(stack, EventKind::Alloc { device, address, size, totals })?;
+        }
+        Ok(())
     }
 
     fn fact(&mut self, process: ProcessId, fact: Fact) -> Result<()> {

@@ -11,11 +11,12 @@ pub(crate) use self::sample_heap::walk;
 use crate::allocator::MemoryReader;
 use crate::allocator::torch::CachingAllocator;
 use crate::analysis::whatif::{Run, Scenario, what_if};
-use crate::analysis::{Detail, PlotData, Report};
+use crate::analysis::{Detail, History, Plots, Report};
 use crate::binary::{aarch64, x86_64};
 use crate::cpython::line_table;
 use crate::export::Sink;
 use crate::ledger::Ledger;
+use crate::model::Keys;
 use crate::model::{BlockState, Device, Event, Fact, Gap};
 use crate::recording::{chunk, recover};
 use crate::{import, view};
@@ -51,7 +52,10 @@ pub(crate) fn report(events: &[Event]) {
         std::hint::black_box(answer.map(|it| view::what_if(&it).to_string()).ok());
     }
     std::hint::black_box(view::short_report(&summary).to_string());
-    std::hint::black_box((view::full_report(&summary).to_string(), PlotData::of(None, &ledger)));
+    let mut plots = Plots::of(None, &ledger, Keys::Shown);
+    plots.tracks.iter().for_each(|track| drop(History::coarse(track)));
+    plots.add_histories(&play, Keys::Shown).expect("events in memory can be played");
+    std::hint::black_box((view::full_report(&summary).to_string(), plots));
 }
 
 /// Facts as lines of JSON, a zero, and a chunk before its compression.

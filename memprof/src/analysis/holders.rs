@@ -159,20 +159,7 @@ impl DeviceHolders {
             largest.truncate(MAX_OOM_HOLDERS);
             Some((seconds(oom.request.time), largest))
         });
-        let holdings = |walk: &HeapWalk, heap: &DeviceHeap| Holdings {
-            held_by: summarize(heap, keys),
-            walk: WalkSummary {
-                seconds: seconds(walk.started),
-                reason: walk.reason,
-                objects: walk.objects,
-                is_cut: walk.is_cut,
-                was_busy: walk.was_busy,
-                explained_bytes: heap.explained(),
-                omitted_bytes: heap.omitted,
-                unexplained_bytes: heap.allocated.map(|all| all.saturating_sub(heap.explained())),
-                growing: growing(&walks).map(|path| keys.text(path)),
-            },
-        };
+        let holdings = |walk, heap| holdings(walk, heap, growing(&walks), keys);
         Some(Self {
             last: holdings(walk, heap),
             fullest: fullest.map(|(walk, heap)| holdings(walk, heap)),
@@ -205,6 +192,33 @@ impl DeviceHolders {
     /// The largest holders at the OOM of this time, with each model as one.
     pub fn at_oom(&self, seconds: f64) -> Option<&[HolderSummary]> {
         self.ooms.iter().find(|it| it.0 == seconds).map(|it| &it.1[..])
+    }
+}
+
+/// What each walk that has covered the device found, oldest first.
+pub(super) fn all_holdings(view: &DeviceView, keys: Keys) -> Vec<Holdings> {
+    walks_of(view).into_iter().map(|(walk, heap)| holdings(walk, heap, None, keys)).collect()
+}
+
+fn holdings(
+    walk: &HeapWalk,
+    heap: &DeviceHeap,
+    growing: Option<&HeapPath>,
+    keys: Keys,
+) -> Holdings {
+    Holdings {
+        held_by: summarize(heap, keys),
+        walk: WalkSummary {
+            seconds: seconds(walk.started),
+            reason: walk.reason,
+            objects: walk.objects,
+            is_cut: walk.is_cut,
+            was_busy: walk.was_busy,
+            explained_bytes: heap.explained(),
+            omitted_bytes: heap.omitted,
+            unexplained_bytes: heap.allocated.map(|all| all.saturating_sub(heap.explained())),
+            growing: growing.map(|path| keys.text(path)),
+        },
     }
 }
 

@@ -18,6 +18,7 @@ mod devices;
 mod findings;
 mod harness;
 mod heaps;
+mod history;
 mod holder_name;
 mod holders;
 mod jobs;
@@ -64,6 +65,7 @@ pub(crate) use findings::memory_kind_by_name;
 pub use findings::{Cause, Finding, Kind, PostMortem, Remedy, Severity};
 pub(crate) use findings::{NewKind, growth_bytes};
 pub use heaps::Heaps;
+pub(crate) use history::{History, StackFrame, Stretch};
 pub(crate) use holders::by_model;
 pub use holders::{
     DeviceHolders, HolderSummary, Holdings, ShapeSummary, SiteHolders, TensorSummary, WalkSummary,
@@ -75,7 +77,7 @@ pub(crate) use oom_counter::OomCounter;
 pub use optimization::Optimization;
 pub use optimize::optimize;
 pub use plot_data::{FunctionRow, PlotData, Track};
-pub(crate) use plots::Plots;
+pub(crate) use plots::{PlotDetails, Plots, is_about};
 pub(crate) use private_pools::PrivatePool;
 pub use process_summary::{ProcessSummary, ThreadSummary};
 pub use recording_summary::{NodeDevice, RecordingSummary};

@@ -9,9 +9,11 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use self::flame::{FlameBox, flame};
-use self::segment_map::{SegmentMap, segments};
-use self::site_name::site_name;
+pub(super) use self::flame::FlameBox;
+use self::flame::flame;
+pub(super) use self::segment_map::SegmentMap;
+use self::segment_map::segments;
+pub(super) use self::site_name::site_name;
 use super::attribution::AllocationStats;
 use super::detail::Detail;
 use super::device_name::DeviceName;
@@ -29,6 +31,7 @@ const MAX_LAYERS: usize = 9;
 const MAX_FUNCTIONS: usize = 16;
 const MAX_STEP_MARKS: usize = 200;
 const MAX_ABNORMAL_EXITS: usize = 8;
+pub(super) const OTHER_SITES: &str = "other sites";
 
 #[derive(Default)]
 pub struct PlotData {
@@ -255,7 +258,7 @@ fn layers(view: &DeviceView, set: &BlockSet) -> (Vec<f64>, Vec<(String, Vec<u64>
         .enumerate()
         .map(|(index, it)| it.total.saturating_sub(shown(index)))
         .collect();
-    layers.extend(rest.iter().any(|&bytes| bytes > 0).then(|| ("other sites".into(), rest)));
+    layers.extend(rest.iter().any(|&bytes| bytes > 0).then(|| (OTHER_SITES.into(), rest)));
     (snapshots.iter().map(|it| seconds(it.time)).collect(), layers)
 }
 

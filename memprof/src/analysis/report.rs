@@ -12,7 +12,7 @@ use anyhow::Result;
 use super::detail::Detail;
 use super::device_name::DeviceName;
 use super::device_view::{device_views, used_block_sets};
-use super::findings::{self, Finding};
+use super::findings;
 use super::heaps::{Heaps, ProcessKey, key};
 use super::optimize::optimize_with;
 use super::private_pools::PrivatePools;
@@ -59,13 +59,17 @@ impl Report {
                 Some(((key(summary), set.device), phases_with_evaluation(process, set)?))
             }));
         }
-        for (summary, process) in added.clone() {
+        for (summary, process) in added {
             let pools = device_views(ledger, process).filter(|it| it.account.pool.is_known());
             self.private_pools
                 .extend(pools.map(|it| ((key(summary), it.name), it.private_pools())));
         }
-        self.exits
-            .extend(added.filter_map(|(it, process)| Some((key(it), process.exit_status()?))));
+        self.exits.extend(exits(&self.summary.processes[first..], ledger));
+    }
+
+    /// Adds the exits of a summary that is kept elsewhere. `processes` are those of `ledger`.
+    pub(super) fn add_exits(&mut self, processes: &[ProcessSummary], ledger: &Ledger) {
+        self.exits.extend(exits(processes, ledger));
     }
 
     /// Replays the recording that was added last, to find its avoidable peaks and to give each fatal
@@ -74,9 +78,7 @@ impl Report {
     pub fn replay(&mut self, ledger: &Ledger, play: &Play, recommends: bool) -> Result<()> {
         let recording = self.recordings.len().saturating_sub(1);
         let all = &mut self.summary.findings;
-        let mut own = all.extract_if(.., |it| it.recording == recording).collect();
-        let advice = whatif::advise(ledger, play, &mut own, recommends);
-        all.extend(own.into_iter().map(|finding| Finding { recording, ..finding }));
+        let advice = whatif::advise_recording(recording, ledger, play, all, recommends);
         findings::sort(all);
         self.advice.extend(advice?.into_iter().map(|it| (recording, it)));
         Ok(())
@@ -112,6 +114,14 @@ impl Report {
     pub fn into_summary(self) -> Summary {
         self.summary
     }
+}
+
+fn exits(
+    processes: &[ProcessSummary],
+    ledger: &Ledger,
+) -> impl Iterator<Item = (ProcessKey, ExitStatus)> {
+    let both = processes.iter().zip(ledger.processes());
+    both.filter_map(|(summary, process)| Some((key(summary), process.exit_status()?)))
 }
 
 impl Deref for Report {

@@ -100,7 +100,7 @@ pub fn run(arguments: &Arguments) -> Result<ExitCode> {
         .result
         .write(&summary, format_args!("{}{verdict}", arguments.text.render(&summary)))?;
     if arguments.visualization {
-        plots::write_all(&input::plots(&traces)?, &arguments.plot_dir)?;
+        plots::write_all(&plots::read_dashboard(&traces, &arguments.files)?, &arguments.plot_dir)?;
     }
     arguments.budget.check(&summary)
 }

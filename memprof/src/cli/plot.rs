@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::options::parse;
 use crate::files::{input, plots};
+use crate::model::Nanos;
 use crate::view::plot::{Kind, Metric, Palette, Style};
 
 #[derive(Args)]
@@ -20,6 +21,12 @@ pub struct Arguments {
     /// The kind of plot
     #[arg(short, long, default_value = "dashboard")]
     kind: Kind,
+    /// Plot only from this many seconds after the start of the (earliest) recording, in more detail
+    #[arg(long, value_name = "SECONDS", value_parser = parse::moment, allow_negative_numbers = true)]
+    from: Option<Nanos>,
+    /// Plot only up to this many seconds after the start of the (earliest) recording
+    #[arg(long, value_name = "SECONDS", value_parser = parse::moment, allow_negative_numbers = true)]
+    to: Option<Nanos>,
     /// The metric that --kind comparison plots
     #[arg(long, default_value = "memory_allocated")]
     metric: Metric,
@@ -48,6 +55,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         ref files,
         ref output,
         kind,
+        from,
+        to,
         metric,
         palette,
         size,
@@ -65,5 +74,15 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         overlay: false,
     };
     plots::format_of(output)?;
-    plots::write(&input::plot_data(files)?, kind, &style, output)
+    let stretch = from.or(to).map(|_| from.unwrap_or(0)..=to.unwrap_or(Nanos::MAX));
+    if let Some(stretch) = &stretch {
+        ensure!(stretch.start() < stretch.end(), "--from must be earlier than --to");
+        ensure!(
+            matches!(kind, Kind::Dashboard | Kind::Timeline),
+            "--from and --to need a plot over time. Use --kind dashboard or timeline"
+        );
+    }
+    let mut data = plots::read(&input::traces(files)?, kind, stretch)?;
+    data.details.files.clone_from(files);
+    plots::write(&data, kind, &style, output)
 }

@@ -8,14 +8,14 @@ use anyhow::{Result, ensure};
 pub use super::progress::progress_bar;
 use super::trace::STANDARD_INPUT;
 pub use super::trace::Trace;
-use crate::analysis::{Detail, Plots, Report, seconds};
+use crate::analysis::{Detail, Report, seconds};
 use crate::ledger::Ledger;
 use crate::model::Nanos;
 use crate::{import, recording};
 
 const MAX_DIRECTORY_DEPTH: usize = 3;
 /// With more traces than this, each gets a brief summary.
-const MAX_DETAILED_TRACES: usize = 16;
+pub(super) const MAX_DETAILED_TRACES: usize = 16;
 
 /// A directory stands for the recordings, bundles and legacy files in it. Only if it has none does
 /// it stand for other tools' files, which would otherwise count a job twice.
@@ -40,12 +40,12 @@ pub fn traces(paths: &[PathBuf]) -> Result<Vec<Trace>> {
     Ok(found)
 }
 
-/// How long after the earliest of the traces each one started. Times that the user gives count from
-/// that earliest start, as the plots' time axis does.
-pub(super) fn offsets(traces: &[Trace]) -> Vec<Nanos> {
+/// The earliest of the traces' starts, and how long after it each one started. Times that the user
+/// gives count from there, as the plots' time axis does.
+pub(super) fn offsets(traces: &[Trace]) -> (u64, Vec<Nanos>) {
     let starts: Vec<_> = traces.iter().map(|it| it.beginning().0).collect();
     let earliest = starts.iter().copied().min().unwrap_or(0);
-    starts.into_iter().map(|it| it - earliest).collect()
+    (earliest, starts.into_iter().map(|it| it - earliest).collect())
 }
 
 /// The traces as they stood just after `time`, without those that begin later.
@@ -56,7 +56,7 @@ pub fn until(traces: Vec<Trace>, time: Nanos) -> Result<Vec<Trace>> {
         first = first.min(begins);
         (begins <= time).then(|| trace.until(time - offset))
     };
-    let traces: Vec<_> = offsets(&traces).into_iter().zip(traces).filter_map(cut).collect();
+    let traces: Vec<_> = offsets(&traces).1.into_iter().zip(traces).filter_map(cut).collect();
     ensure!(
         !traces.is_empty(),
         "the recording is part of a longer trace, and begins at {} s. Give --at a later time",
@@ -115,12 +115,16 @@ fn find_others(directory: &Path, depth: usize, found: &mut Vec<Trace>) {
     }
 }
 
+pub(super) fn files_bar(traces: &[Trace]) -> indicatif::ProgressBar {
+    progress_bar(Some(traces.len() as u64).filter(|&count| count > 10), "files")
+}
+
 /// Builds one ledger at a time, and tells `take` whether to keep only a brief summary of it.
 fn each_ledger(
     traces: &[Trace],
     mut take: impl FnMut(&Trace, &Ledger, bool) -> Result<()>,
 ) -> Result<()> {
-    let bar = progress_bar(Some(traces.len() as u64).filter(|&count| count > 10), "files");
+    let bar = files_bar(traces);
     let is_brief = traces.len() > MAX_DETAILED_TRACES;
     for trace in bar.wrap_iter(traces.iter()) {
         take(trace, &trace.ledger()?, is_brief)?;
@@ -154,20 +158,6 @@ pub fn replay_into(report: &mut Report, path: &Path, ledger: &Ledger, recommends
     if let Err(error) = report.replay(ledger, &|sink| trace.play(sink), recommends) {
         log::warn!("the report has no replay: {error:#}");
     }
-}
-
-pub fn plot_data(paths: &[PathBuf]) -> Result<Plots> {
-    plots(&traces(paths)?)
-}
-
-pub fn plots(traces: &[Trace]) -> Result<Plots> {
-    let mut data = Plots::default();
-    each_ledger(traces, |trace, ledger, is_brief| {
-        data.add(Some(&trace.path), ledger, is_brief);
-        Ok(())
-    })?;
-    data.finish();
-    Ok(data)
 }
 
 #[cfg(test)]

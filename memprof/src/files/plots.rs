@@ -1,14 +1,54 @@
-//! Writes plots to files.
+//! Reads traces for their plots, and writes those to files.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use clap::ValueEnum as _;
 
-use super::input::{self, Trace};
+use super::input::{self, MAX_DETAILED_TRACES, Trace};
 use super::output;
-use crate::analysis::Plots;
+use crate::analysis::whatif::Play;
+use crate::analysis::{Plots, Stretch};
+use crate::export::Sink;
 use crate::view::plot::{self, Format, Kind, Style};
+
+/// The data for a plot of `kind`, of the whole run or of a `stretch` of it.
+pub fn read(traces: &[Trace], kind: Kind, stretch: Option<Stretch>) -> Result<Plots> {
+    let mut plots = Plots::default();
+    let (origin, offsets) =
+        if stretch.is_some() { input::offsets(traces) } else { (0, vec![0; traces.len()]) };
+    let plays: Vec<_> = traces.iter().map(|trace| |sink: &mut Sink| trace.play(sink)).collect();
+    let (bar, mut added) = (input::files_bar(traces), Vec::<&Play>::new());
+    for ((trace, play), offset) in bar.wrap_iter(traces.iter().zip(&plays).zip(offsets)) {
+        if stretch.as_ref().is_some_and(|it| *it.end() < offset) {
+            continue;
+        }
+        let own = stretch.as_ref().map(|it| it.start().saturating_sub(offset)..=it.end() - offset);
+        let is_brief = traces.len() > MAX_DETAILED_TRACES;
+        if plots.add((&trace.path, play), own, is_brief, kind == Kind::Dashboard)? {
+            added.push(play);
+        }
+    }
+    bar.finish_and_clear();
+    ensure!(
+        !added.is_empty(),
+        "no process ran between --from and --to. They are seconds since the recording's start, as on \
+         the time axis of `memprof plot` without them"
+    );
+    plots.finish();
+    plots.details.stretch = stretch.map(|it| (it, origin));
+    if matches!(kind, Kind::Dashboard | Kind::Timeline) {
+        plots.collect(&added)?;
+    }
+    Ok(plots)
+}
+
+/// The data for the dashboard of `traces`, which are what `files` stand for.
+pub fn read_dashboard(traces: &[Trace], files: &[PathBuf]) -> Result<Plots> {
+    let mut plots = read(traces, Kind::Dashboard, None)?;
+    plots.details.files = files.into();
+    Ok(plots)
+}
 
 pub fn format_of(path: &Path) -> Result<Format> {
     let format =
@@ -22,7 +62,10 @@ pub fn format_of(path: &Path) -> Result<Format> {
 }
 
 pub fn write(data: &Plots, kind: Kind, style: &Style, path: &Path) -> Result<()> {
-    output::write_file(path, plot::render_with(data, &data.heaps, kind, format_of(path)?, style)?)?;
+    output::write_file(
+        path,
+        plot::render_with(data, &data.details, kind, format_of(path)?, style)?,
+    )?;
     log::info!("Wrote {}", path.display());
     Ok(())
 }
@@ -47,15 +90,9 @@ pub fn write_all(data: &Plots, directory: &Path) -> Result<()> {
 pub fn write_overlay(before: &[Trace], after: &[Trace], path: &Path) -> Result<()> {
     let mut both = Plots::default();
     for (name, traces) in [("before", before), ("after", after)] {
-        let mut data = input::plots(traces)?;
-        let Some(mut track) = data.main_track().map(|index| data.tracks.swap_remove(index)) else {
-            continue;
-        };
-        let file = &traces[track.recording].path;
-        both.summary.recordings.push(data.summary.recordings.swap_remove(track.recording));
-        track.recording = both.tracks.len();
-        track.label = format!("{name}: {}", file.file_name().unwrap_or_default().display());
-        both.tracks.push(track);
+        both.add_main_track(read(traces, Kind::Timeline, None)?, |recording| {
+            format!("{name}: {}", traces[recording].path.file_name().unwrap_or_default().display())
+        });
     }
     write(&both, Kind::Timeline, &Style { overlay: true, ..Style::default() }, path)
 }

@@ -4,6 +4,7 @@
 mod block_group;
 mod folded_blocks;
 mod grouping;
+mod journaling;
 mod live_blocks;
 mod peak_roles;
 mod site_ranking;
@@ -25,6 +26,7 @@ use super::downsampler::Downsampler;
 use super::evaluation::Stretch;
 use super::held_blocks::HeldBlocks;
 use super::histogram::Log2Histogram;
+use super::journal::BlockChange;
 use super::roles::Roles;
 use super::site_history::SiteHistory;
 use super::site_timeline::{SiteSnapshot, SiteTimeline};
@@ -75,6 +77,8 @@ pub struct Attribution {
     stretches: Stretches,
     timeline: SiteTimeline,
     ranking: SiteRanking,
+    /// The changes that a reader has yet to take, if there is a reader.
+    journal: Option<Vec<BlockChange>>,
 }
 
 impl Attribution {
@@ -209,7 +213,7 @@ impl Attribution {
     }
 
     /// The origin of a tensor that a heap walk saw, if its block has been live since `started`.
-    pub(super) fn origin_of_walked(
+    pub(crate) fn origin_of_walked(
         &self,
         tensor: &HeapTensor,
         started: Nanos,
@@ -264,18 +268,17 @@ impl Attribution {
 
     /// `index` is that of the block's group.
     fn insert_block(&mut self, at: &ChangeContext, index: u32, key: u64, size: u64, total: u64) {
-        self.blocks.insert(
-            key,
-            LiveBlock {
-                size,
-                sequence: at.sequence,
-                group: index,
-                step: at.training.step,
-                passes: at.training.passes,
-                allocated_at: at.time,
-                label: 0,
-            },
-        );
+        let block = LiveBlock {
+            size,
+            sequence: at.sequence,
+            group: index,
+            step: at.training.step,
+            passes: at.training.passes,
+            allocated_at: at.time,
+            label: 0,
+        };
+        self.note_change(key, &block, false);
+        self.blocks.insert(key, block);
         self.live = self.live.saturating_add(size);
 
         let group = &self.groups[index as usize];
@@ -321,6 +324,7 @@ impl Attribution {
         if self.groups[block.group as usize].phase != Phase::BeforeTracing {
             self.lifetimes.record(at.time.saturating_sub(block.allocated_at));
         }
+        self.note_change(key, &block, true);
         self.release(at, block, block.sequence <= self.peak_sequence, total);
         Some(block.size)
     }
@@ -334,6 +338,7 @@ impl Attribution {
     ) -> Option<u64> {
         let (block, was_at_peak) = self.folded.take(size, self.peak_sequence)?;
         self.folded.has_guessed = true;
+        self.note_change(0, &block, true);
         self.release(at, block, was_at_peak, total);
         Some(size.unwrap_or(block.size))
     }
@@ -392,6 +397,7 @@ impl Attribution {
             self.free(at, key, None);
         }
         while let Some((block, was_at_peak)) = self.folded.take(None, self.peak_sequence) {
+            self.note_change(0, &block, true);
             self.release(at, block, was_at_peak, None);
         }
     }

@@ -1,7 +1,7 @@
 //! A series of bounded length that merges neighboring points when it is full.
 
 /// A point of a [`Downsampler`].
-pub(super) trait Mergeable {
+pub(crate) trait Mergeable {
     const MAX_POINTS: usize;
 
     /// The index of the point's bucket, after the buckets have doubled in width `level` times.
@@ -13,7 +13,7 @@ pub(super) trait Mergeable {
 
 /// Keeps one point for each bucket that has any, and doubles the buckets' width to stay in bounds.
 #[derive(Clone, Debug)]
-pub(super) struct Downsampler<P> {
+pub(crate) struct Downsampler<P> {
     points: Vec<P>,
     level: u32,
 }

@@ -20,6 +20,7 @@ mod grants;
 mod heap;
 mod held_blocks;
 mod histogram;
+mod journal;
 mod jump;
 mod library_loops;
 mod loops;
@@ -60,11 +61,13 @@ pub(crate) use self::attribution::RoleTally;
 pub use self::attribution_stats::{AttributionKey, AttributionStats};
 pub(crate) use self::call_path::CallPath;
 pub use self::calls::{CallErrors, Calls};
+pub(crate) use self::downsampler::{Downsampler, Mergeable};
 use self::gaps::Gaps;
 pub use self::gpu_snapshots::GpuSnapshots;
 pub(crate) use self::grants::Grants;
 pub(crate) use self::held_blocks::HeldBlocks;
 pub use self::histogram::Log2Histogram;
+pub(crate) use self::journal::{BlockChange, BlockKind};
 pub(crate) use self::jump::Jump;
 use self::node_context::NodeContext;
 use self::notes::add_note;
@@ -88,8 +91,8 @@ pub use self::usage::Usage;
 #[doc(hidden)]
 pub use crate::compat::ledger::*;
 use crate::model::{
-    Alert, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, GpuIndex, ImportedFile, Level,
-    Library, LossReason, Nanos, ProcessId, Provenance, Request, SessionInfo, Thresholds,
+    Alert, Device, Event, EventKind, Extension, Fact, FunctionId, Gap, Gpu, GpuIndex, ImportedFile,
+    Level, Library, LossReason, Nanos, ProcessId, Provenance, Request, SessionInfo, Thresholds,
     WITHOUT_EBPF,
 };
 
@@ -243,6 +246,20 @@ impl Ledger {
         process.apply(event, context);
         if process.incidents.count > ooms || ooms > 0 && event.kind.is_out_of_memory() {
             self.recent_ooms.insert(event.process, event.time);
+        }
+    }
+
+    /// The changes to a device's blocks since the last call. The first call gives all live blocks.
+    #[inline]
+    pub(crate) fn drain_changes(
+        &mut self,
+        process: ProcessId,
+        device: Device,
+        take: impl FnMut(BlockKind, BlockChange),
+    ) {
+        let Some(&position) = self.positions.get(&process) else { return };
+        if let Some(account) = self.processes[position].account_mut(device) {
+            account.drain_changes(take);
         }
     }
 

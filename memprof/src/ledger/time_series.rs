@@ -13,6 +13,8 @@ pub struct TimeSeries {
     /// A peak from before the trace.
     earlier_peak: Option<u64>,
     last_rise: Option<Nanos>,
+    /// The time of the last value, and the highest that was set at that time.
+    last_instant: (Nanos, Option<u64>),
     /// The integral of the value over time, the time that it covers, and the time that it ends at.
     area: (u128, Nanos, Nanos),
     /// A span in which the value was not set is left out.
@@ -59,6 +61,11 @@ impl TimeSeries {
         self.current.map(|_| self.area.2)
     }
 
+    /// A poll gives the peak since the last one, and then the current value at the same time.
+    pub(crate) fn highest_at_last_set(&self) -> Option<u64> {
+        self.last_instant.1
+    }
+
     pub(crate) fn last_rise(&self) -> Option<Nanos> {
         self.last_rise
     }
@@ -83,6 +90,8 @@ impl TimeSeries {
             self.last_rise = Some(time);
         }
         self.current = value;
+        let (last_time, highest) = self.last_instant;
+        self.last_instant = (time, if time == last_time { highest.max(value) } else { value });
         if value > self.traced_peak() {
             self.peak = value.map(|value| (value, time));
         }

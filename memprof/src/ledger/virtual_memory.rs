@@ -238,6 +238,29 @@ impl VirtualMemory {
         ranges.filter_map(|(&address, range)| Some([address, range.size, range.unmapped?]))
     }
 
+    /// The whole segments of `device`'s pool, and each run of mapped pages of its expandable ones.
+    pub fn segments(&self, device: Device) -> Vec<(u64, u64)> {
+        let mut segments = Vec::new();
+        for (&start, range) in self.ranges.iter().filter(|it| it.1.pool == Some(device)) {
+            if range.unmapped.is_some() {
+                segments.push((start, range.size));
+                continue;
+            }
+            let mut runs = Vec::<(u64, u64)>::new();
+            for (&address, mapping) in self.mappings.range(start..start.saturating_add(range.size))
+            {
+                match runs.last_mut() {
+                    Some((first, size)) if address - *first == *size => {
+                        *size = size.saturating_add(mapping.size)
+                    }
+                    _ => runs.push((address, mapping.size)),
+                }
+            }
+            segments.extend(runs);
+        }
+        segments
+    }
+
     pub fn usage(&self, range: u64) -> Option<SegmentUse> {
         self.ranges.get(&range)?.usage
     }

@@ -13,9 +13,9 @@ use super::handler::UntilExit;
 use super::lifecycle::Session;
 use super::selection::{TargetQuery, TargetSelection};
 use super::{frameworks, node};
-use crate::analysis::{self, Detail, DeviceName, DeviceTotals, Kind, PlotData, Report};
+use crate::analysis::{self, Detail, DeviceName, DeviceTotals, Kind, Report};
 use crate::export::legacy;
-use crate::files::{input, output};
+use crate::files::{input, output, plots};
 use crate::ledger::Ledger;
 use crate::model::{Event, Level};
 use crate::{capture, view};
@@ -116,13 +116,10 @@ pub fn run(config: &DiagnoseConfig) -> Result<Diagnosis> {
         &legacy::timeline(&totals, config.duration, config.interval),
     )?;
     bundle.add_json("diagnostic_summary.json", &legacy::diagnostic_summary(&totals, &summary))?;
-    bundle.add(
-        "dashboard.html",
-        view::plot::dashboard_with(
-            &PlotData::of(Some(bundle::RECORDING.as_ref()), &ledger),
-            &summary.heaps,
-        )?,
-    )?;
+    let recorded = [input::Trace::recording(&bundle.path(bundle::RECORDING))];
+    let mut data = plots::read_dashboard(&recorded, &[bundle::RECORDING.into()])?;
+    data.summary.recordings[0].path = Some(bundle::RECORDING.into());
+    bundle.add("dashboard.html", view::plot::dashboard_with(&data, &data.details)?)?;
     bundle.add_json("summary.json", &summary)?;
     bundle.add(
         "report.txt",

@@ -17,9 +17,11 @@ use super::lifecycle::Session;
 use super::pipeline::EventPipeline;
 use super::selection::TargetSelection;
 use crate::analysis::{Detail, Plots, Report};
-use crate::files::input;
+use crate::files::input::Trace;
+use crate::files::plots;
 use crate::model::{Keys, Level};
 use crate::recording::Writer;
+use crate::view::plot::Kind;
 use crate::view::top::TIMELINE_POINTS;
 
 pub struct Feed {
@@ -86,7 +88,10 @@ impl Feed {
             .iter()
             .for_each(|requests| drop(requests.send(Request::Plots(reply.clone()))));
         drop(reply);
-        data.recv().or_else(|_| input::plot_data(&[self.recording()]))
+        let trace = Trace::recording(&self.recording());
+        let Ok(mut data) = data.recv() else { return plots::read(&[trace], Kind::Dashboard, None) };
+        data.add_histories(&|sink| trace.play(sink), Keys::Shown)?;
+        Ok(data)
     }
 
     /// A later summary will have the process's holders.

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::bundle::{self, Bundle, BundleKind};
 use super::config::FlightRecorderConfig;
+use crate::analysis::whatif::play_events;
 use crate::analysis::{self, Detail, Finding, Kind, OomCounter, Plots, Summary};
 use crate::export::legacy;
 use crate::files::output;
@@ -197,10 +198,12 @@ impl FlightRecorder {
         });
         let mut data = Plots::of(Some(Path::new(&name)), ledger, Keys::Folded);
         data.summary.recordings.iter_mut().for_each(|it| it.caveats.retain(analysis::is_loss));
+        data.details.files = vec![bundle::RECORDING.into()];
+        let heaps = &data.details.report.heaps;
         let legacy_files = legacy::failure_files(ledger, process, failure);
-        let findings: Vec<_> =
-            summary.findings.iter().map(|it| data.heaps.finding_json(it)).collect();
-        let post_mortem = json!({ "failure": failure.map(|it| data.heaps.finding_json(it)), "findings": findings });
+        let findings: Vec<_> = summary.findings.iter().map(|it| heaps.finding_json(it)).collect();
+        let post_mortem =
+            json!({ "failure": failure.map(|it| heaps.finding_json(it)), "findings": findings });
         let happened = match failure.is_none_or(Finding::is_risk) {
             true => "ran out of memory",
             false => "recovered from a failed request",
@@ -209,11 +212,15 @@ impl FlightRecorder {
         let write = move || {
             let bundle = Bundle::begin(&config.directory)?;
             bundle.add_recording(&events)?;
-            bundle.add("dashboard.html", view::plot::dashboard_with(&data, &data.heaps)?)?;
+            data.add_histories(&play_events(&events), Keys::Folded)?;
+            bundle.add("dashboard.html", view::plot::dashboard_with(&data, &data.details)?)?;
             legacy_files.iter().try_for_each(|(name, contents)| bundle.add_json(name, contents))?;
             bundle.add_json("blocks.json", &blocks)?;
             bundle.add_json("postmortem.json", &post_mortem)?;
-            bundle.add("postmortem.txt", view::findings_with(&summary, &data.heaps).to_string())?;
+            bundle.add(
+                "postmortem.txt",
+                view::findings_with(&summary, &data.details.report.heaps).to_string(),
+            )?;
             let path = bundle.finish(&config.directory.join(name), BundleKind::Oom, manifest)?;
             log::info!("Process {pid} {happened}: see {}", path.display());
             prune(&config, &path).map(|()| path)

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use super::source::{Reports, Source, save_dashboard};
 use crate::analysis::{Detail, Report};
-use crate::files::input;
+use crate::files::{input, plots};
 use crate::view::top::{Action, TIMELINE_POINTS};
 
 pub struct Recording {
@@ -30,6 +30,6 @@ impl Source for Recording {
 
     fn act(&mut self, action: Action) -> Result<String> {
         ensure!(action == Action::Plot, "That needs a live node, and this is a recording.");
-        save_dashboard(&input::plot_data(&self.paths)?)
+        save_dashboard(&plots::read_dashboard(&input::traces(&self.paths)?, &self.paths)?)
     }
 }

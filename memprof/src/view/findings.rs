@@ -73,6 +73,12 @@ pub(super) fn is_leak(finding: &Finding) -> bool {
 /// As in `WARNING leak_suspected: process 4242 on gpu:0`.
 pub(super) fn heading(finding: &Finding, rank: Option<u32>, host: Option<&str>) -> String {
     let cause = finding.cause_name().map(|cause| format!(" ({cause})")).unwrap_or_default();
+    let severity = finding.severity.name().to_uppercase();
+    format!("{severity} {}{cause}: {}", finding.name(), subject(finding, rank, host))
+}
+
+/// As in `process 4242 on gpu:0`.
+pub(super) fn subject(finding: &Finding, rank: Option<u32>, host: Option<&str>) -> String {
     let host = host.map(|host| format!(" of {}", plain(host))).unwrap_or_default();
     let pids: Vec<_> = finding.pids.iter().take(4).map(u32::to_string).collect();
     let subject = match (finding.pids.len(), rank) {
@@ -84,8 +90,7 @@ pub(super) fn heading(finding: &Finding, rank: Option<u32>, host: Option<&str>) 
         (2..=4, _) => format!("processes {}", pids.join(", ")),
         _ => format!("processes {}, …", pids.join(", ")),
     };
-    let severity = finding.severity.name().to_uppercase();
-    format!("{severity} {}{cause}: {subject} on {}{host}", finding.name(), finding.device)
+    format!("{subject} on {}{host}", finding.device)
 }
 
 pub(super) fn write_finding(
@@ -163,51 +168,55 @@ pub(super) fn write_frame(out: &mut Formatter, prefix: &str, frame: &Frame) -> f
         .try_for_each(|source| writeln!(out, "        {}", format::shortened(&plain(source), 88)))
 }
 
-fn write_post_mortem(out: &mut Formatter, post_mortem: &PostMortem) -> fmt::Result {
+/// One part of a device at an OOM.
+pub(super) struct PostMortemRow {
+    pub bytes: u64,
+    pub label: String,
+    /// "tensors", "site" for a part of those, "cache", "library", "context", "process" or "free".
+    pub kind: &'static str,
+}
+
+pub(super) fn post_mortem_rows(post_mortem: &PostMortem) -> Vec<PostMortemRow> {
     let named = |site: &Option<Frame>| site.as_ref().map_or("(no stack)".into(), location);
-    let sites = post_mortem.sites.iter().take(4).map(|it| {
-        (
-            Some(it.bytes),
-            format!(
-                "  {}",
-                if it.before_tracing { "allocated before tracing".into() } else { named(&it.site) }
-            ),
-        )
+    let sites = post_mortem.sites.iter().take(MAX_OOM_HOLDERS).map(|it| {
+        let name =
+            if it.before_tracing { "allocated before tracing".into() } else { named(&it.site) };
+        (Some(it.bytes), name, "site")
     });
-    let libraries = post_mortem.libraries.iter().take(4).map(|it| {
-        (
-            Some(it.bytes),
-            format!(
-                "by {} at {}",
-                plain(it.owner.as_deref().unwrap_or("a library")),
-                named(&it.site)
-            ),
-        )
+    let libraries = post_mortem.libraries.iter().take(MAX_OOM_HOLDERS).map(|it| {
+        let owner = plain(it.owner.as_deref().unwrap_or("a library"));
+        (Some(it.bytes), format!("by {owner} at {}", named(&it.site)), "library")
     });
-    let others = post_mortem
-        .other_processes
-        .iter()
-        .take(4)
-        .map(|it| (it.used_bytes, format!("process {}: {}", it.pid, plain(&it.title))));
+    let others = post_mortem.other_processes.iter().take(MAX_OOM_HOLDERS);
+    let others = others
+        .map(|it| (it.used_bytes, format!("process {}: {}", it.pid, plain(&it.title)), "process"));
     let largest_free = post_mortem
         .largest_free_block_bytes
         .map(|largest_free| format!(", in free blocks of up to {}", size(largest_free)))
         .unwrap_or_default();
-    let rows = ([(post_mortem.allocated_bytes, "live tensors".into())].into_iter().chain(sites))
-        .chain([(post_mortem.idle_cache_bytes, format!("idle cache{largest_free}"))])
-        .chain(libraries)
-        .chain([(Some(post_mortem.unattributed_bytes), "context and unattributed".into())])
-        .chain(others)
-        .chain([(post_mortem.free_bytes, "free".into())]);
+    let rows = ([(post_mortem.allocated_bytes, "live tensors".into(), "tensors")]
+        .into_iter()
+        .chain(sites))
+    .chain([(post_mortem.idle_cache_bytes, format!("idle cache{largest_free}"), "cache")])
+    .chain(libraries)
+    .chain([(Some(post_mortem.unattributed_bytes), "context and unattributed".into(), "context")])
+    .chain(others)
+    .chain([(post_mortem.free_bytes, "free".into(), "free")]);
+    rows.filter_map(|(bytes, label, kind)| {
+        Some(PostMortemRow { bytes: bytes.filter(|&it| it > 0)?, label, kind })
+    })
+    .collect()
+}
+
+fn write_post_mortem(out: &mut Formatter, post_mortem: &PostMortem) -> fmt::Result {
     writeln!(
         out,
         "    Held at {}:",
         if post_mortem.is_from_peak { "the peak" } else { "that instant" }
     )?;
-    for (bytes, label) in
-        rows.filter_map(|(bytes, label)| Some((bytes.filter(|&it| it > 0)?, label)))
-    {
-        writeln!(out, "    {:>12}  {label}", size(bytes))?;
+    for PostMortemRow { bytes, label, kind } in post_mortem_rows(post_mortem) {
+        let indent = if kind == "site" { "  " } else { "" };
+        writeln!(out, "    {:>12}  {indent}{label}", size(bytes))?;
     }
     let has_python = post_mortem.stack.iter().any(Frame::is_python);
     let callers: Vec<_> = post_mortem

@@ -13,15 +13,23 @@ const MIN_SHARE: u64 = 100;
 pub(super) const COLUMNS: [&str; 6] =
     ["Parameters", "Gradients", "Optimizer state", "Activations", "Other", "Module"];
 
+pub(super) struct ModuleRow<'a> {
+    pub bytes: ModuleBytes,
+    pub depth: usize,
+    pub label: String,
+    /// `None` for what is outside any module.
+    pub path: Option<&'a str>,
+}
+
 pub(super) fn write_modules(
     out: &mut Formatter,
     device: DeviceName,
     tree: &ModuleTree,
 ) -> fmt::Result {
-    let rows = rows(tree).into_iter().map(|(bytes, label)| {
+    let rows = rows(tree).into_iter().map(|ModuleRow { bytes, depth, label, .. }| {
         let cells =
             bytes.columns().map(|bytes| if bytes == 0 { String::new() } else { size(bytes) });
-        cells.into_iter().chain([label]).collect()
+        cells.into_iter().chain(["  ".repeat(depth) + &label]).collect()
     });
     let title = if tree.is_at_peak {
         format!("The peak of {device} by module")
@@ -31,8 +39,8 @@ pub(super) fn write_modules(
     write!(out, "\n  {title}\n{}", format::table(&COLUMNS, &[5], rows))
 }
 
-/// The largest modules, each with an indented label. An only child joins its parent's row.
-pub(super) fn rows(tree: &ModuleTree) -> Vec<(ModuleBytes, String)> {
+/// The largest modules. An only child joins its parent's row.
+pub(super) fn rows(tree: &ModuleTree) -> Vec<ModuleRow<'_>> {
     let mut merged: Vec<(&ModuleSummary, String, usize)> = Vec::new();
     // The row of the last module at each depth.
     let mut ancestors: Vec<usize> = Vec::new();
@@ -45,9 +53,9 @@ pub(super) fn rows(tree: &ModuleTree) -> Vec<(ModuleBytes, String)> {
                 ancestors.push(row);
             }
             parent => {
-                let indent = parent.map_or(0, |(_, (.., indent))| *indent + 2);
+                let depth = parent.map_or(0, |(_, (.., depth))| *depth + 1);
                 ancestors.push(merged.len());
-                merged.push((module, module.name.trim_start_matches('.').into(), indent));
+                merged.push((module, module.name.trim_start_matches('.').into(), depth));
             }
         }
     }
@@ -57,14 +65,16 @@ pub(super) fn rows(tree: &ModuleTree) -> Vec<(ModuleBytes, String)> {
     let least = (total(roots) / MIN_SHARE).max(sizes.get(MAX_ROWS - 1).copied().unwrap_or(0));
     let shown =
         merged.into_iter().filter(|(module, ..)| module.bytes.total() >= least).take(2 * MAX_ROWS);
-    let rows = shown.map(|(module, name, indent)| {
+    let rows = shown.map(|(module, name, depth)| {
         let times = if module.count > 1 {
             format!("{} × ", count(module.count as u64))
         } else {
             String::new()
         };
-        (module.bytes, format!("{:indent$}{} ({times}{})", "", plain(&name), plain(&module.class)))
+        let label = format!("{} ({times}{})", plain(&name), plain(&module.class));
+        ModuleRow { bytes: module.bytes, depth, label, path: Some(&module.path) }
     });
-    rows.chain((tree.outside.total() > 0).then(|| (tree.outside, "outside any module".into())))
-        .collect()
+    let outside =
+        ModuleRow { bytes: tree.outside, depth: 0, label: "outside any module".into(), path: None };
+    rows.chain((tree.outside.total() > 0).then_some(outside)).collect()
 }

@@ -80,7 +80,7 @@ fn write_batch(out: &mut Formatter, largest: u64, search: &BatchSearch) -> fmt::
     writeln!(out)
 }
 
-fn write_cards(out: &mut Formatter, answer: &WhatIf) -> fmt::Result {
+pub(super) fn write_cards(out: &mut Formatter, answer: &WhatIf) -> fmt::Result {
     let Some(smallest) = answer.smallest_capacity_bytes else { return Ok(()) };
     let at_least = if answer.ends_in_oom { "at least " } else { "" };
     let context = if answer.overhead_bytes == 0 { ", plus its context" } else { "" };

@@ -1,4 +1,4 @@
-//! The map of a pool's largest segments and their blocks.
+//! The map of a pool's segments and their blocks, with the segments that have holes first.
 
 use serde::Serialize;
 
@@ -6,7 +6,7 @@ use super::site_name::site_name;
 use crate::analysis::device_view::DeviceView;
 use crate::model::{BlockState, Segment};
 
-const MAX_SEGMENTS: usize = 48;
+const MAX_BARS_IN_ALL: usize = 8000;
 /// Past this many bars, the rest of a segment becomes one live bar and one free bar.
 const MAX_BARS: usize = 1600;
 /// Live blocks below one part in this many of the largest segment are merged.
@@ -23,9 +23,18 @@ pub(super) fn segments(view: &DeviceView) -> Vec<SegmentMap> {
     let read = view.account.pool.table.as_ref().map(|it| it.1.clone());
     let table = read.or_else(|| view.process.probed_table(view.device()));
     let mut segments = table.unwrap_or_default().segments;
-    segments.sort_by_cached_key(|segment| std::cmp::Reverse(segment.size()));
-    let min_size = segments.first().map_or(0, |largest| largest.size() / RESOLUTION);
-    segments.iter().take(MAX_SEGMENTS).map(|segment| draw(view, segment, min_size)).collect()
+    let min_size = segments.iter().map(Segment::size).max().unwrap_or(0) / RESOLUTION;
+    segments.sort_by_cached_key(|segment| {
+        let (free, size) = (segment.bytes_in(BlockState::Inactive), segment.size());
+        std::cmp::Reverse((0 < free && free < size, free, size))
+    });
+    let mut bars = 0;
+    let maps = segments.iter().map(|segment| draw(view, segment, min_size));
+    maps.take_while(|map| {
+        bars += map.blocks.len();
+        bars <= MAX_BARS_IN_ALL
+    })
+    .collect()
 }
 
 fn draw(view: &DeviceView, segment: &Segment, min_size: u64) -> SegmentMap {

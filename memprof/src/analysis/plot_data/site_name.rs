@@ -2,7 +2,7 @@
 
 use crate::ledger::{AllocationSite, Ledger};
 
-pub(super) fn site_name(ledger: &Ledger, site: Option<&AllocationSite>) -> String {
+pub(in crate::analysis) fn site_name(ledger: &Ledger, site: Option<&AllocationSite>) -> String {
     match site {
         Some(site) if site.is_before_tracing => "allocated before tracing".into(),
         _ => site

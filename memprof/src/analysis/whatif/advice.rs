@@ -29,10 +29,24 @@ pub(crate) struct JobAdvice {
     pub recommendations: Vec<Recommendation>,
 }
 
+/// Like [`advise`], for those of `all` findings that are about one of several recordings.
+pub(crate) fn advise_recording(
+    recording: usize,
+    ledger: &Ledger,
+    play: &Play,
+    all: &mut Vec<Finding>,
+    recommends: bool,
+) -> Result<Vec<JobAdvice>> {
+    let mut own = all.extract_if(.., |it| it.recording == recording).collect();
+    let advice = advise(ledger, play, &mut own, recommends);
+    all.extend(own.into_iter().map(|finding| Finding { recording, ..finding }));
+    advice
+}
+
 /// Rewrites the fix of each fatal OOM among one recording's `findings`, and adds the avoidable peaks
 /// of the jobs that failed and of the largest. With `recommends`, it also returns the recommendations
 /// for those jobs, and for those that leak.
-pub(crate) fn advise(
+fn advise(
     ledger: &Ledger,
     play: &Play,
     findings: &mut Vec<Finding>,

@@ -13,7 +13,7 @@ use crate::model::words::{counted, percent};
 const MAX_IRREGULAR_SHARE: f64 = 0.05;
 
 pub(super) const TWO_RUNS_ADVICE: &str = "record two steps each at two small batches, as with \
-    `memprof run --sudo -o a.memprof -- COMMAND`, and run `memprof whatif a.memprof b.memprof \
+    `memprof run -o a.memprof -- COMMAND`, and run `memprof whatif a.memprof b.memprof \
     --batch 2,3`";
 
 /// Returns false, and adds nothing, if the job's requests do not grow with the batch.

@@ -10,6 +10,14 @@ use crate::model::{Event, ImportedFile, Level, Library, total};
 /// Plays a trace's events, with their requests, from its start. A replay may call it many times.
 pub type Play<'a> = dyn Fn(&mut dyn FnMut(&Event)) -> Result<()> + 'a;
 
+/// Plays events that are in memory.
+pub(crate) fn play_events(events: &[Event]) -> impl Fn(&mut dyn FnMut(&Event)) -> Result<()> {
+    |sink| {
+        events.iter().for_each(sink);
+        Ok(())
+    }
+}
+
 /// More than any card has, and small enough that sums do not overflow.
 pub(super) const UNLIMITED: u64 = 1 << 60;
 /// Stands in for the size of a card that has no counters.

@@ -31,10 +31,11 @@ mod tape;
 mod turn;
 mod turn_builder;
 
-pub(crate) use self::advice::{JobAdvice, MAX_UNASKED_EVENTS, advise};
+pub(crate) use self::advice::{JobAdvice, MAX_UNASKED_EVENTS, advise_recording};
 pub use self::answer::{BatchBasis, BatchSearch, BestSettings, ReplayFailure, WhatIf};
 pub use self::batch::Progress;
 pub use self::job::Play;
+pub(crate) use self::job::play_events;
 pub use self::outline::outline;
 pub use self::question::{Run, Scenario, check_alloc_conf, what_if};
 

@@ -125,6 +125,10 @@ impl Process {
         &self.memory.accounts
     }
 
+    pub(in crate::ledger) fn account_mut(&mut self, device: Device) -> Option<&mut Account> {
+        self.memory.accounts.get_mut(&device)
+    }
+
     /// When the interpreter began to tear down or, failing that, when the process exited.
     pub fn end(&self) -> Option<Nanos> {
         self.teardown.since().or(self.exited)
@@ -169,6 +173,15 @@ impl Process {
 
     pub fn probed_table(&self, device: Device) -> Option<BlockTable> {
         self.memory.probed_table(device)
+    }
+
+    /// The address and size of each traced segment of a pool, in order of address.
+    pub(crate) fn pool_segments(&self, device: Device) -> Vec<(u64, u64)> {
+        let plain = self.memory.allocations.segments(device);
+        let mut all: Vec<_> = plain.chain(self.memory.virtual_memory.segments(device)).collect();
+        all.sort_unstable();
+        all.dedup();
+        all
     }
 
     pub(crate) fn sleep(&self, device: Device) -> Option<&Sleep> {

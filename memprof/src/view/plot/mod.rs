@@ -2,24 +2,26 @@
 
 mod options;
 mod page;
+mod page_findings;
+mod page_tracks;
 mod png;
 mod svg;
 
 use anyhow::{Result, ensure};
 
 pub use self::options::{Format, Kind, Metric, Palette, Style};
-use crate::analysis::{FunctionRow, Heaps, PlotData, Point};
+use crate::analysis::{FunctionRow, PlotData, PlotDetails, Point};
 
 const MAX_PIXELS: f64 = 1e8;
 
 pub fn render(data: &PlotData, kind: Kind, format: Format, style: &Style) -> Result<Vec<u8>> {
-    render_with(data, &Heaps::default(), kind, format, style)
+    render_with(data, &PlotDetails::default(), kind, format, style)
 }
 
-/// Like [`render`], and the dashboard names the variables that hold the memory.
-pub fn render_with(
+/// Like [`render`], with the histories and the variables that hold the memory.
+pub(crate) fn render_with(
     data: &PlotData,
-    heaps: &Heaps,
+    details: &PlotDetails,
     kind: Kind,
     format: Format,
     style: &Style,
@@ -33,8 +35,13 @@ pub fn render_with(
         "there are no functions or ranges to plot. Record at level tensor, or use --kind timeline"
     );
     let has_value = |it: &Point| it.allocated_bytes.or(it.used_bytes).is_some();
+    let has_samples = data.tracks.iter().flat_map(|it| details.points(it)).any(has_value);
     ensure!(
-        kind != Kind::Timeline || data.tracks.iter().flat_map(|it| &it.points).any(has_value),
+        has_samples || details.stretch.is_none(),
+        "no memory was measured between --from and --to. Give a later or a longer stretch"
+    );
+    ensure!(
+        has_samples || kind != Kind::Timeline,
         "there are no samples for a timeline. Use --kind comparison or heatmap"
     );
     ensure!(
@@ -42,10 +49,12 @@ pub fn render_with(
         "that image would have over 100 million pixels. Lower --size or --dpi"
     );
     match format {
-        Format::Html => page::html(data, heaps, kind, style).map(String::into_bytes),
-        Format::Svg => svg::render(data, functions(data), kind, style).map(String::into_bytes),
+        Format::Html => page::html(data, details, kind, style).map(String::into_bytes),
+        Format::Svg => {
+            svg::render(data, details, functions(data), kind, style).map(String::into_bytes)
+        }
         Format::Png => {
-            let svg = svg::render(data, functions(data), kind, style)?;
+            let svg = svg::render(data, details, functions(data), kind, style)?;
             png::rasterize(&svg, style.dpi / svg::DPI)
         }
     }
@@ -54,12 +63,12 @@ pub fn render_with(
 /// The dashboard in the default style. Unlike [`render`], this succeeds with nothing to plot, as
 /// the page still shows the findings and caveats.
 pub fn dashboard(data: &PlotData) -> Result<String> {
-    dashboard_with(data, &Heaps::default())
+    dashboard_with(data, &PlotDetails::default())
 }
 
-/// Like [`dashboard`], and names the variables that hold the memory.
-pub fn dashboard_with(data: &PlotData, heaps: &Heaps) -> Result<String> {
-    page::html(data, heaps, Kind::Dashboard, &Style::default())
+/// Like [`dashboard`], with the histories and the variables that hold the memory.
+pub(crate) fn dashboard_with(data: &PlotData, details: &PlotDetails) -> Result<String> {
+    page::html(data, details, Kind::Dashboard, &Style::default())
 }
 
 /// The functions and ranges of the main track or, if it has none, of the first track that has any.

@@ -1,55 +1,72 @@
-//! The dashboard: one HTML file that needs no network. Its script draws the JSON embedded here.
+//! The dashboard: one HTML file that needs no network. Its scripts draw the JSON embedded here.
+
+use std::collections::BTreeSet;
+use std::fmt;
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::options::{Kind, Style};
-use crate::analysis::{DeviceHolders, Heaps, PlotData, Track};
-use crate::view::{holders, modules};
+use super::options::{Kind, Palette, Style};
+use super::{page_findings, page_tracks};
+use crate::analysis::{PlotData, PlotDetails, Summary};
+use crate::view::format::{counted, plain, quoted};
+use crate::view::verdict::write_verdict;
+use crate::view::{jobs, recording};
 
-const SCRIPTS: [&str; 3] =
-    [include_str!("page/common.js"), include_str!("page/charts.js"), include_str!("page/page.js")];
-const MAX_FINDINGS: usize = 50;
-const MAX_RECORDINGS: usize = 64;
+const SCRIPTS: [&str; 14] = [
+    include_str!("page/common.js"),
+    include_str!("page/history.js"),
+    include_str!("page/state.js"),
+    include_str!("page/colors.js"),
+    include_str!("page/time_charts.js"),
+    include_str!("page/pointer.js"),
+    include_str!("page/timeline.js"),
+    include_str!("page/stacks.js"),
+    include_str!("page/moment.js"),
+    include_str!("page/segments.js"),
+    include_str!("page/heap.js"),
+    include_str!("page/totals.js"),
+    include_str!("page/findings.js"),
+    include_str!("page/page.js"),
+];
+const MAX_NOTES: usize = 24;
 /// Nothing may be fetched, whatever a name in the data says.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:";
 
-pub fn html(data: &PlotData, heaps: &Heaps, kind: Kind, style: &Style) -> Result<String> {
+pub(super) fn html(
+    data: &PlotData,
+    details: &PlotDetails,
+    kind: Kind,
+    style: &Style,
+) -> Result<String> {
     let summary = &data.summary;
     let hex = |[red, green, blue]: [u8; 3]| format!("#{red:02x}{green:02x}{blue:02x}");
-    let earliest = summary.recordings.iter().map(|it| it.started).min().unwrap_or(0);
-    let recordings = summary.recordings.iter().enumerate().map(|(index, recording)| {
-        let is_shown = index < MAX_RECORDINGS || data.tracks.iter().any(|track| track.recording == index);
-        let offset = if style.overlay { 0.0 } else { (recording.started - earliest) as f64 / 1e9 };
-        json!({ "hostname": recording.hostname, "offset": offset, "summary": is_shown.then_some(recording) })
-    });
-    let process = |track: &Track| {
-        summary.processes.iter().find(|it| (it.recording, it.pid) == (track.recording, track.pid))
-    };
-    let devices = data
-        .tracks
-        .iter()
-        .map(|track| process(track)?.devices.iter().find(|device| device.device == track.device));
-    let holders = data
-        .tracks
-        .iter()
-        .map(|track| heaps.device(process(track)?, track.device).map(heap_tables));
-    let findings = summary.findings.iter().take(MAX_FINDINGS).map(|it| heaps.finding_json(it));
+    // Viridis is a scale, whose neighbors are alike by design, so it colors only the heatmap.
+    let colors = (style.palette != Palette::Viridis).then(|| style.palette.colors());
+    let files = details.files.iter().map(|it| quoted(&it.to_string_lossy())).collect::<Vec<_>>();
+    let recordings = || summary.recordings.iter();
+    let notes = recordings()
+        .flat_map(|it| it.caveats.iter().map(|&it| it.into()).chain(recording::notes(it)));
+    let verdict = fmt::from_fn(|out| write_verdict(out, summary, &details.report)).to_string();
     let page_data = json!({
         "kind": kind,
         "overlay": style.overlay,
         "metric": style.metric,
         "fontSizes": style.font_sizes,
         "height": style.size.1 * 75.0,
-        "colors": style.palette.colors().into_iter().map(hex).collect::<Vec<_>>(),
+        "colors": colors.map(|all| Vec::from_iter(all.into_iter().map(hex))),
         "heat": (0..=10).map(|step| hex(style.palette.heat(f64::from(step) / 10.0))).collect::<Vec<_>>(),
-        "lostEvents": summary.lost_events,
-        "findings": findings.collect::<Vec<_>>(),
-        "heaps": holders.collect::<Vec<_>>(),
-        "recordings": recordings.collect::<Vec<_>>(),
-        "jobs": summary.jobs.iter().map(crate::view::jobs::notes).collect::<Vec<_>>(),
-        "tracks": data.tracks,
-        "devices": devices.collect::<Vec<_>>(),
+        "title": title(summary),
+        "coverage": coverage(summary),
+        "files": if files.is_empty() { "FILE".into() } else { files.join(" ") },
+        "stretch": details.stretch.as_ref().map(|(it, _)| [it.start(), it.end()]),
+        "verdict": paragraphs(&verdict),
+        "warnings": distinct(recordings().flat_map(recording::warnings)),
+        "notes": distinct(notes),
+        "jobs": distinct(summary.jobs.iter().flat_map(jobs::notes)),
+        "findings": page_findings::list(data, details),
+        "findingCount": summary.findings.len(),
+        "tracks": page_tracks::list(data, details, style)?,
         "mainTrack": data.main_track(),
         "omittedTracks": data.omitted_tracks,
     });
@@ -64,20 +81,46 @@ pub fn html(data: &PlotData, heaps: &Heaps, kind: Kind, style: &Style) -> Result
          <title>memprof</title><link rel=\"icon\" href=\"data:,\"><style>{}</style></head>\n\
          <body><main></main><script type=\"application/json\" id=\"data\">{page_data}</script>\n{plotly}\n<script>{}</script></body></html>\n",
         include_str!("page/page.css"),
-        SCRIPTS.concat()
+        SCRIPTS.concat(),
     ))
 }
 
-/// The rows of the text report, so that both say the same.
-fn heap_tables(device: &DeviceHolders) -> Value {
-    let holder = |it: holders::HolderRow| json!([it.bytes, it.path, it.contents, it.note]);
-    let modules = device.modules.iter().flat_map(modules::rows);
-    json!({
-        "occasion": holders::occasion(&device.shown().walk).trim_start_matches(", "),
-        "caveat": holders::caveat(&device.shown().walk),
-        "holders": holders::rows(device.shown()).into_iter().map(holder).collect::<Vec<_>>(),
-        "isAtPeak": device.modules.as_ref().map(|tree| tree.is_at_peak),
-        "columns": modules::COLUMNS,
-        "modules": modules.map(|(bytes, label)| json!([bytes.columns(), label])).collect::<Vec<_>>(),
-    })
+fn title(summary: &Summary) -> String {
+    let paths: BTreeSet<_> = summary.recordings.iter().map(|it| it.path.as_deref()).collect();
+    match Vec::from_iter(paths)[..] {
+        [Some(path)] => plain(path.rsplit(['/', '\\']).next().unwrap_or(path)),
+        [] | [None] => "live".into(),
+        _ => counted(summary.recordings.len() as u64, "recording", "recordings"),
+    }
+}
+
+fn coverage(summary: &Summary) -> String {
+    let started =
+        summary.recordings.iter().filter_map(|it| it.started_at.as_deref()?.get(..19)).min();
+    let started = started.map(|it| format!(". Started {} UTC", it.replace('T', " ")));
+    let hosts: BTreeSet<_> = summary.recordings.iter().map(|it| &it.hostname).collect();
+    let covered = match &summary.recordings[..] {
+        [only] => recording::coverage(only),
+        _ => format!(
+            "{} on {}; {} lost",
+            counted(summary.processes.len() as u64, "process", "processes"),
+            counted(hosts.len() as u64, "node", "nodes"),
+            counted(summary.lost_events, "event", "events")
+        ),
+    };
+    format!("{covered}{}.", started.unwrap_or_default())
+}
+
+/// Undoes the wrapping of a report's lines, whose continuations are indented.
+fn paragraphs(text: &str) -> Vec<String> {
+    let words = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ");
+    text.replace("\n ", " ").lines().map(words).collect()
+}
+
+fn distinct(texts: impl Iterator<Item = String>) -> Vec<String> {
+    let mut all = Vec::from_iter(indexmap::IndexSet::<_>::from_iter(texts));
+    if let more @ 2.. = all.len().saturating_sub(MAX_NOTES) {
+        all.splice(MAX_NOTES.., [format!("{more} more like these. `memprof analyze` lists them.")]);
+    }
+    all
 }

@@ -8,7 +8,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::options::{Kind, Metric, Style};
-use crate::analysis::{FunctionRow, PlotData, Point, Track};
+use crate::analysis::{FunctionRow, PlotData, PlotDetails, Point, Track, seconds};
 use crate::view::format::{duration, plain, shortened, size};
 
 pub const DPI: f64 = 100.0;
@@ -33,7 +33,13 @@ struct Line {
     color: RGBColor,
 }
 
-pub fn render(data: &PlotData, rows: &[FunctionRow], kind: Kind, style: &Style) -> Result<String> {
+pub(super) fn render(
+    data: &PlotData,
+    details: &PlotDetails,
+    rows: &[FunctionRow],
+    kind: Kind,
+    style: &Style,
+) -> Result<String> {
     let mut text = String::new();
     let pixels = ((style.size.0 * DPI) as u32, (style.size.1 * DPI) as u32);
     let area = SVGBackend::with_string(&mut text, pixels).into_drawing_area();
@@ -42,10 +48,10 @@ pub fn render(data: &PlotData, rows: &[FunctionRow], kind: Kind, style: &Style) 
     match kind {
         Kind::Dashboard if !rows.is_empty() => {
             let (upper, lower) = inner.split_vertically(pixels.1 * 11 / 20);
-            timeline(&upper, data, style)?;
+            timeline(&upper, data, details, style)?;
             heatmap(&lower, &rows[..rows.len().min(8)], style)?;
         }
-        Kind::Dashboard | Kind::Timeline => timeline(&inner, data, style)?,
+        Kind::Dashboard | Kind::Timeline => timeline(&inner, data, details, style)?,
         Kind::Comparison => comparison(&inner, rows, style)?,
         Kind::Heatmap => heatmap(&inner, rows, style)?,
     }
@@ -65,37 +71,41 @@ fn color(style: &Style, index: usize) -> RGBColor {
     RGBColor(red, green, blue)
 }
 
-fn timeline(area: &Area, data: &PlotData, style: &Style) -> Result<()> {
-    let earliest = data.summary.recordings.iter().map(|it| it.started).min().unwrap_or(0);
-    let offset = |track: &Track| {
-        if style.overlay {
-            0.0
-        } else {
-            (data.summary.recordings[track.recording].started - earliest) as f64 / 1e9
-        }
-    };
+fn timeline(area: &Area, data: &PlotData, details: &PlotDetails, style: &Style) -> Result<()> {
+    let offsets = details.offsets(&data.summary);
+    let offset =
+        |track: &Track| if style.overlay { 0.0 } else { seconds(offsets[track.recording]) };
     let line = |track: &Track, name: &str, read: ValueReader, color| Line {
         color,
         name: shortened(&plain(name), 60),
-        points: track
-            .points
+        points: details
+            .points(track)
             .iter()
             .filter_map(|it| Some((it.seconds + offset(track), read(it)? as f64)))
             .collect(),
     };
-    let ends =
-        data.tracks.iter().filter_map(|track| Some(track.points.last()?.seconds + offset(track)));
+    let ends = data
+        .tracks
+        .iter()
+        .filter_map(|track| Some(details.points(track).last()?.seconds + offset(track)));
     let end = ends.fold(1e-3, f64::max);
     // A job spends its first seconds on imports.
     let starts = data.tracks.iter().filter_map(|track| {
-        let first =
-            track.points.iter().find(|it| it.allocated_bytes.max(it.used_bytes) > Some(0))?;
+        let first = details
+            .points(track)
+            .iter()
+            .find(|it| it.allocated_bytes.max(it.used_bytes) > Some(0))?;
         Some(first.seconds + offset(track))
     });
     let start = starts.reduce(f64::min).filter(|&start| start < end).unwrap_or(0.0);
-    let span = (start - (end - start) / 50.0).max(0.0)..end + (end - start) / 100.0;
-    let oom_times =
-        |track: &Track| track.failures.iter().map(|time| time + offset(track)).collect::<Vec<_>>();
+    let span = match details.stretch {
+        Some(_) => start..end,
+        None => (start - (end - start) / 50.0).max(0.0)..end + (end - start) / 100.0,
+    };
+    let oom_times = |track: &Track| {
+        let times = track.failures.iter().map(|time| time + offset(track));
+        times.filter(|it| (span.start..=span.end).contains(it)).collect::<Vec<_>>()
+    };
     if style.overlay || data.tracks.len() > MAX_PANELS {
         let (has_too_few_colors, main) =
             (data.tracks.len() > style.palette.colors().len(), data.main_track());
@@ -171,7 +181,7 @@ fn panel(
         .x_label_area_size(margin * 2.2)
         .y_label_area_size(margin * 3.4)
         .build_cartesian_2d(span.clone(), 0.0..top)?;
-    let tick = |value: &f64| ((value * 1e4).round() / 1e4).to_string();
+    let tick = |value: &f64| ((value * 1e7).round() / 1e7).to_string();
     (chart
         .configure_mesh()
         .x_desc("seconds")

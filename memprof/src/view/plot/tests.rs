@@ -22,7 +22,7 @@ fn the_dashboard_embeds_names_so_that_they_cannot_end_the_script() {
 
     let embedded: Value = serde_json::from_str(json).unwrap();
     assert_eq!(embedded["tracks"][0]["functions"][0]["name"], name);
-    assert_eq!(embedded["devices"][0]["peak_allocated_bytes"], MIB);
+    assert_eq!(embedded["tracks"][0]["summary"]["peak_allocated_bytes"], MIB);
 }
 
 #[test]

@@ -170,10 +170,12 @@ impl Cli {
 
 fn analyze(file: PathBuf, report: &ReportOptions, plot_dir: Option<&Path>) -> Result<()> {
     let (traces, timeline_points) = (
-        input::traces(&[file])?,
+        input::traces(std::slice::from_ref(&file))?,
         (report.format() == Format::Txt).then_some(view::TIMELINE_COLUMNS),
     );
     let summary = input::report(&traces, Detail { timeline_points, ..Detail::default() }, true)?;
     report.write(&summary, view::full_report(&summary))?;
-    plot_dir.map_or(Ok(()), |directory| plots::write_all(&input::plots(&traces)?, directory))
+    plot_dir.map_or(Ok(()), |directory| {
+        plots::write_all(&plots::read_dashboard(&traces, &[file])?, directory)
+    })
 }

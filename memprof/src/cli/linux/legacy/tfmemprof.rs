@@ -171,7 +171,7 @@ impl Analysis {
         ))?;
         if self.visualize {
             plots::write(
-                &input::plots(&traces)?,
+                &plots::read(&traces, Kind::Timeline, None)?,
                 Kind::Timeline,
                 &Style::default(),
                 Path::new("memory_timeline.png"),
