@@ -1,15 +1,15 @@
-"""The dashboard in a real browser, and the static images."""
+"""Each kind of plot, as a page in a real browser and as an image."""
 
+import re
 from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
-from selenium.webdriver import ActionChains
 
-from support import EXAMPLES, JOBS, MIB
+from support import EXAMPLES, JOBS
 from support.browser import Browser
+from support.dashboard import Dashboard
 from support.events import line_of
-from support.lab import wait_until
 
 LEAK = f"leaky_training.py:{line_of(JOBS / 'leaky_training.py', '# The leak.')}"
 
@@ -29,32 +29,14 @@ def text_in(svg):
     return " ".join(" ".join(ElementTree.parse(svg).getroot().itertext()).split())
 
 
-def test_the_dashboard_leads_with_the_leak_and_zooms_and_hovers(lab, leak, browser):
-    browser.open(plot(lab, leak.path, "x.html"))
+def test_the_dashboard_leads_with_the_leak_and_fetches_nothing(lab, leak, browser):
+    page = Dashboard(browser, plot(lab, leak.path, "x.html"))
 
-    assert LEAK in browser.find_element("id", "findings").text.split("Fix:")[0]
-    for chart in ["timeline", "layers", "peak", "end", "comparison", "heatmap"]:
-        assert browser.find_elements("css selector", f"#{chart} .main-svg"), chart
-    page = browser.find_element("tag name", "main").text
-    assert "Held by: predictions[*]" in browser.find_element("id", "findings").text
-    assert "predictions[*]" in browser.find_element("id", "holders").text
-    assert "× Linear)" in browser.find_element("id", "modules").text
-    assert "Memory breakdown" in page and "Segments and free blocks" in page
-    allocated = browser.value("timeline_ = document.getElementById('timeline').data[0]")
-    assert max(filter(None, allocated["y"])) * MIB == leak.result["peak_allocated_bytes"]
-
-    area = browser.find_element("css selector", "#timeline .nsewdrag")
-    ActionChains(browser).move_to_element_with_offset(area, 450, 0).perform()
-    hover = "document.querySelector('#timeline .hoverlayer').textContent"
-    wait_until(lambda: "MiB" in browser.value(hover), "the hover")
-
-    def span(chart):
-        return browser.value(f"document.getElementById('{chart}')._fullLayout.xaxis.range")
-
-    before = span("timeline")
-    ActionChains(browser).click_and_hold().move_by_offset(-200, 0).release().perform()
-    wait_until(lambda: span("timeline")[0] > before[0], "the zoom")
-    wait_until(lambda: span("layers") == span("timeline"), "the linked axis")
+    assert page.text("#verdict") == "Verdict: a leak in predictions[*]."
+    assert LEAK in page.text("#findings").split("Fix:")[0]
+    for chart in ["timeline", "layers", "comparison", "heatmap"]:
+        assert page.find_all(f"#{chart} .main-svg"), chart
+    assert "live tensors" in page.text("#breakdown")
     assert browser.errors() == []
     assert browser.value("performance.getEntriesByType('resource')") == []
 
@@ -70,19 +52,23 @@ def test_the_dashboard_follows_a_dark_theme(lab, leak, browser):
 
 
 def test_names_stay_text(lab, hostile_names, browser):
-    browser.open(plot(lab, hostile_names, "x.html"))
+    page = Dashboard(browser, plot(lab, hostile_names, "x.html"))
+    page.click(next(it for it in page.find_all("#flame .box") if "<img" in it.text))
 
-    assert "</script><img" in browser.value("document.getElementById('heatmap').textContent")
+    assert "</script><img" in page.tooltip(0.98, "#layers")[0]
+    for part in ["heatmap", "sites", "stack", "layers-legend"]:
+        assert "</script><img" in page.find(f"#{part}").get_attribute("textContent"), part
     assert not browser.find_elements("tag name", "img")
     assert "</script><img" in text_in(plot(lab, hostile_names, "x.svg", "--kind", "heatmap"))
 
 
 def test_a_flame_graph_of_many_stacks_says_what_it_folded(lab, browser):
     lab.call(EXAMPLES / "synthetic", "sites", 2000, lab.recording)
-    browser.open(plot(lab, lab.recording, "x.html"))
+    page = Dashboard(browser, plot(lab, lab.recording, "x.html"))
+    page.press_button("End")
 
-    flame = browser.value("document.getElementById('end').data[0]")
-    assert (flame["labels"][-1], flame["values"][-1]) == ("2,000 smaller calls", 2000 * 512)
+    assert page.find_all("#flame .box")[-1].text.startswith("2,000 smaller calls")
+    assert page.exact_bytes("#flame .size")[-1] == 2000 * 512
     assert browser.errors() == []
 
 
@@ -110,10 +96,11 @@ def test_each_palette_and_metric_draws_a_different_image(lab, leak):
 def test_analyze_writes_every_plot_and_compare_overlays_two_runs(lab, leak, hostile_names, browser):
     lab.memprof("analyze", leak.path, "--visualization", "--plot-dir", "plots")
     lab.memprof("compare", leak.path, hostile_names, "--output", "both.html")
-    browser.open(lab.dir / "both.html")
+    page = Dashboard(browser, lab.dir / "both.html")
 
     assert len(list((lab.dir / "plots").iterdir())) == 4
-    assert browser.value("document.getElementById('timeline').data.length") == 2
+    assert [it.text.split(":")[0] for it in page.find_all(".legend > span")] == ["before", "after"]
+    assert "before: trace.memprof" in page.tooltip(0.9)[1]
 
 
 @pytest.mark.parametrize(
@@ -122,6 +109,40 @@ def test_analyze_writes_every_plot_and_compare_overlays_two_runs(lab, leak, host
 )
 def test_an_unknown_choice_lists_the_valid_ones(lab, leak, flags, valid):
     assert valid in lab.memprof("plot", leak.path, *flags, code=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("plot --from 2 --to 1", "--from must be earlier than --to"),
+        ("plot --from 9999", "no process ran between --from and --to"),
+        ("plot --to -1", "seconds since the recording's start"),
+        ("plot --from 1 --kind heatmap", "--kind dashboard or timeline"),
+        ("analyze --at soon", "seconds since the recording's start"),
+    ],
+)
+def test_a_bad_time_says_what_to_give(lab, leak, arguments, message):
+    assert message in lab.memprof(*arguments.split(), leak.path, code=1).stderr
+
+
+def test_an_image_of_a_stretch_has_only_that(lab, leak):
+    peak = leak.device()["peak_allocated_seconds"]
+    flags = ["--kind", "timeline", "--from", peak - 0.004, "--to", peak + 0.001]
+    ticks = text_in(plot(lab, leak.path, "x.svg", *flags)).split()
+    times = [float(it) for it in ticks if re.fullmatch(r"\d+\.\d{3,}", it)]
+
+    assert len(times) >= 3 and all(peak - 0.004 <= it <= peak + 0.001 for it in times)
+
+
+def test_a_report_at_a_moment_says_so_and_one_after_the_end_is_the_whole(lab, leak):
+    peak = leak.device()["peak_allocated_seconds"]
+    then, late = (lab.memprof("analyze", leak.path, "--at", it) for it in [peak, "1h"])
+    report = lab.analyze(leak.path, flags=["--at", peak])
+
+    assert report.device()["allocated_bytes"] == leak.result["peak_allocated_bytes"]
+    assert report.summary["at_seconds"] == peak and "at_seconds" not in leak.summary
+    assert f"up to {peak} s" in then.stdout and f"Largest at {peak} s" in then.stdout
+    assert late.stdout == lab.memprof("analyze", leak.path).stdout and "whole run" in late.stderr
 
 
 def test_an_empty_recording_gets_a_message(lab):

@@ -22,10 +22,13 @@ class Browser(webdriver.Chrome):
         super().__init__(options, webdriver.ChromeService(shutil.which("chromedriver")))
         self.set_network_conditions(offline=True, latency=0, throughput=0)
 
-    def open(self, path, scheme="light"):
-        """Returns how many seconds the page took to draw."""
+    def set_scheme(self, scheme):
         feature = {"name": "prefers-color-scheme", "value": scheme}
         self.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [feature]})
+
+    def open(self, path, scheme="light"):
+        """Returns how many seconds the page took to draw."""
+        self.set_scheme(scheme)
         self.get(path.as_uri())
 
         def when_ready():

@@ -7,8 +7,8 @@ const [IS_MOMENT, HAS_MAP, HOLDS, IS_SPIKE] = [1, 2, 4, 8];
 const OTHER_LAYER = 9;
 
 function runningSums(steps, start = 0) {
-  const sums = new Float64Array(steps.length);
-  for (let index = 0, total = start; index < steps.length; index++) sums[index] = total += steps[index];
+  const sums = steps instanceof Float64Array ? steps : new Float64Array(steps);
+  for (let index = 0, total = start; index < sums.length; index++) sums[index] = total += sums[index];
   return sums;
 }
 

@@ -105,7 +105,11 @@ function timeChart({ id = "", label, margin = MARGIN, needs, draw, describe, pic
   chart.ondblclick = () => update({ view: wholeRun(), moment: beforeClick && chosenHistory().momentNear(beforeClick.time) });
   withTooltip(chart, (event) => !isDragged(event) && describe(timeAt(share(event)), pixel()));
 
-  follow(chart, ["view", "looks", ...needs], () => chart.offsetParent && Plotly.react(plot, ...draw(plot), { staticPlot: true }));
+  follow(chart, ["view", "looks", ...needs], () => {
+    if (!chart.offsetParent) return;
+    const [traces, layout] = draw(plot);
+    return Plotly.react(plot, traces.filter((trace) => trace.x.length), layout, { staticPlot: true });
+  });
   return follow(chart, ["view", "moment"], () => {
     marker.hidden = DATA.kind !== "dashboard" || !STATE.moment || !inView(STATE.moment.time);
     if (!marker.hidden) marker.style.left = `${(100 * (STATE.moment.time - STATE.view[0])) / (STATE.view[1] - STATE.view[0])}%`;

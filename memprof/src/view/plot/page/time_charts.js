@@ -5,6 +5,7 @@ const FONT_PIXELS = DATA.fontSizes[0] * 1.2;
 const MARGIN = { l: Math.round(FONT_PIXELS * 6.5), r: Math.round(FONT_PIXELS * 3), t: 6, b: Math.round(FONT_PIXELS * 2) };
 const PANEL_MARGIN = { l: 0, r: 0, t: 2, b: 0 };
 const MIN_STEP_PIXELS = 5;
+const LAYER_SAMPLES = 1009;
 /** Values that differ by less than this share of the highest get an axis of their own, of at least the next. */
 const MAX_FLAT_SPAN = 0.3;
 const MIN_SIZE_SPAN = 0.005;
@@ -78,7 +79,8 @@ const highestInView = (history) => valuesInView(history, history.main)[1];
 function stepPoints(history, cells, pick) {
   const points = cells.flatMap((cell) => [[history.times[cell[0]], pick(cell)], [history.times[cell[1]], cell[1]]]);
   if (points.length) points.push([Math.max(points.at(-1)[0], Math.min(history.end, STATE.view[1])), points.at(-1)[1]]);
-  return points.map(([time, row]) => [clamp(time, ...STATE.view), row]);
+  const isNew = ([, row], index) => row !== points[index - 1]?.[1] || index === points.length - 1;
+  return points.filter(isNew).map(([time, row]) => [clamp(time, ...STATE.view), row]);
 }
 
 /** A line where one pixel has one value, and a band from the lowest to the highest where it has more. */
@@ -169,7 +171,10 @@ function panelChart(element, track, top) {
 /** Each layer's name, color and bytes at a row, from the bottom up. The steadiest are lowest. */
 function layersOf(history) {
   const columns = history.layerBytes();
-  const fullness = (column) => sum(column) / (largest(column, (bytes) => bytes) || 1);
+  const fullness = (column) => {
+    const samples = Array.from({ length: LAYER_SAMPLES }, (_, index) => column[Math.floor((index * column.length) / LAYER_SAMPLES)]);
+    return sum(samples) / (Math.max(...samples) || 1);
+  };
   history.layerOrder ??= history.layers.map((_, index) => [fullness(columns[index]), index]).sort((a, b) => b[0] - a[0]).map((it) => it[1]);
   const untraced = (row) => (history.flags[row] & IS_SPIKE ? 0 : Math.max(0, history.totals[0][row] - sum(columns, (column) => column[row])));
   return [
