@@ -73,11 +73,15 @@ def analyze(lab):
     row("recording", f"{size:.1f} bytes an event", "12", size <= 12)
     row("analyze", f"{speed:.1f} million a second", "10", speed >= 10)
     row("analyze's memory", f"{memory / MB:.0f} MB", "500", memory <= 500 * MB)
+    return seconds
 
 
-def draw(lab):
+def draw(lab, analyze_seconds):
     page = lab.dir / "x.html"
-    lab.memprof("plot", lab.recording, "--output", page)
+    _, seconds, memory = timed(lab, "plot", lab.recording, "--output", page)
+    row(
+        "plot", f"{seconds / analyze_seconds:.1f} times as long as analyze, in {memory / MB:.0f} MB"
+    )
     with Browser(lab.dir / "chromium") as browser:
         # A user's browser has no debugger that wants a stack for each Error: to make one, it would
         # parse Plotly twice more.
@@ -100,8 +104,7 @@ def one_core(lab):
         "150, flat",
         late <= min(150 * MB, 1.2 * early),
     )
-    analyze(lab)
-    draw(lab)
+    draw(lab, analyze(lab))
 
     # Real stacks and sizes are less alike than the loop's.
     memprof = lab.start_run(*TORCH, JOBS / "timed_steps.py", flags=["-q"])
@@ -115,8 +118,7 @@ def one_core(lab):
     assert memprof.finish() == 0
     heading("A minute of the transformer step")
     row("memory", f"{memory / MB:.0f} MB", "150", memory <= 150 * MB)
-    analyze(lab)
-    draw(lab)
+    draw(lab, analyze(lab))
 
 
 def eight_processes(lab):

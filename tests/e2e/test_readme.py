@@ -33,9 +33,7 @@ def take_picture(lab):
     lab.memprof("plot", "train.memprof", "--output", "train.html")
     with Browser(lab.dir / "chromium") as browser:
         browser.open(lab.dir / "train.html")
-        bottom = (
-            "document.getElementById('timeline').closest('section').getBoundingClientRect().bottom"
-        )
+        bottom = "document.getElementById('moment').getBoundingClientRect().bottom"
         size = {"width": 1264, "height": round(browser.value(bottom)) + 8}
         metrics = size | {"deviceScaleFactor": 1, "mobile": False}
         browser.execute_cdp_cmd("Emulation.setScrollbarsHidden", {"hidden": True})

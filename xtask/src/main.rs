@@ -36,7 +36,7 @@ enum Task {
     /// Benchmark memprof's overhead and throughput against its targets and other profilers
     Bench {
         /// Benchmarks to run (default: all): run, spawn, step, attach, throughput, eight, agent,
-        /// recordings, heap, growth, replay
+        /// recordings, heap, growth, replay, snapshot
         names: Vec<String>,
     },
     /// Build the wheels and the tarballs, which run on glibc 2.28 or later

@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 
 use self::block_group::BlockGroup;
 use self::folded_blocks::FoldedBlocks;
+pub(crate) use self::journaling::BlockChange;
 use self::live_blocks::{LiveBlock, LiveBlocks};
 use self::peak_roles::PeakRoles;
 pub(crate) use self::peak_roles::RoleTally;
@@ -26,7 +27,6 @@ use super::downsampler::Downsampler;
 use super::evaluation::Stretch;
 use super::held_blocks::HeldBlocks;
 use super::histogram::Log2Histogram;
-use super::journal::BlockChange;
 use super::roles::Roles;
 use super::site_history::SiteHistory;
 use super::site_timeline::{SiteSnapshot, SiteTimeline};

@@ -1,7 +1,7 @@
 //! The changes to a device's blocks, for a reader that follows a ledger event by event.
 
-use super::{Account, Attribution};
-use crate::model::StackId;
+use super::account::Account;
+use super::attribution::{Attribution, BlockChange};
 
 /// One of an [`Account`]'s sets of blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -9,15 +9,6 @@ pub(crate) enum BlockKind {
     Tensor,
     FrameworkCall,
     LibraryCall,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct BlockChange {
-    /// 0 for a folded block.
-    pub address: u64,
-    pub size: u64,
-    pub stack: StackId,
-    pub is_freed: bool,
 }
 
 impl BlockKind {

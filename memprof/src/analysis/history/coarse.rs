@@ -2,8 +2,8 @@
 
 use super::catalog::{Catalog, MAX_LAYERS, Site, Source, StackFrame, WholeStack};
 use super::columns::signed;
+use super::contents::Contents;
 use super::holdings::Holdings;
-use super::packed::Contents;
 use super::plan::Turn;
 use super::rows::{IS_MOMENT, Rows, State};
 use crate::analysis::plot_data::{FlameBox, OTHER_SITES, Track};

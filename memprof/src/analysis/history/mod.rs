@@ -11,6 +11,7 @@ mod catalog;
 mod coarse;
 mod collector;
 mod columns;
+mod contents;
 mod holdings;
 mod packed;
 mod plan;

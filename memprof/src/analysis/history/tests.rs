@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::allowance::Allowance;
 use super::columns::{Changes, Placements};
-use super::packed::Contents;
+use super::contents::Contents;
 use super::rows::{HAS_MAP, HOLDS, IS_MOMENT, IS_SPIKE, Totals};
 use super::{Plan, Stretch, Survey, coarse, collect};
 use crate::analysis::device_view::device_views;
@@ -106,11 +106,11 @@ fn random_job(actions: &[(u8, u64, u32)]) -> Trace {
         match kind {
             0..=4 => live.push(trace.alloc((1 + number) * MIB)),
             5..=8 if !live.is_empty() => {
-                drop(trace.free(live.swap_remove(number as usize % live.len())))
+                _ = trace.free(live.swap_remove(number as usize % live.len()));
             }
-            9 => drop(trace.empty_cache()),
-            10 => drop(trace.optimizer_step(|_| {})),
-            _ => drop(trace.sample()),
+            9 => _ = trace.empty_cache(),
+            10 => _ = trace.optimizer_step(|_| {}),
+            _ => _ = trace.sample(),
         }
     }
     trace.advance(SECOND).close();

@@ -2,7 +2,16 @@
 
 use super::Attribution;
 use super::live_blocks::LiveBlock;
-use crate::ledger::journal::BlockChange;
+use crate::model::StackId;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BlockChange {
+    /// 0 for a folded block.
+    pub address: u64,
+    pub size: u64,
+    pub stack: StackId,
+    pub is_freed: bool,
+}
 
 impl Attribution {
     /// The changes since the last call. The first call gives all live blocks, and starts the journal.
