@@ -9,7 +9,7 @@ import re
 import pytest
 from selenium.webdriver import Keys
 
-from support import EXAMPLES, JOBS, MIB, TORCH
+from support import EXAMPLES, JOBS, MIB, TESTS, TORCH
 from support.browser import Browser
 from support.dashboard import Dashboard
 from support.events import line_of
@@ -237,7 +237,7 @@ def test_a_spike_is_not_carried_to_the_oom_or_across_the_pause(lab, show, jobs):
     page.press_button("Whole run")
 
     text, rows = page.tooltip(page.share_of(failed) + 0.002)
-    assert "Out of memory" in text and "The request was for 2.0 GiB" in text
+    assert "Out of memory" in text and "A request for 2.0 GiB failed at job" in text
     assert rows["allocated"] == held
     assert page.tooltip(page.share_of(failed - 0.5), "#layers")[1]["total allocated"] == held
     top = next(iter(page.traces("#layers").values()))
@@ -274,6 +274,11 @@ def test_an_oom_opens_on_its_climb_with_the_post_mortem_and_what_would_fit(lab, 
     assert parts[0] == state["allocated_bytes"] and state["free_bytes"] in parts
     assert state["held_by"][0]["bytes"] in parts
 
+    then = json.loads(lab.memprof(*page.command("#moment"), "--format", "json").stdout)["findings"]
+    assert [(it["cause"], it["held_by"]) for it in then] == [
+        (it["cause"], it["held_by"]) for it in job.summary["findings"]
+    ]
+
     page.click(page.find(".oom-stack > summary"))
     assert len(page.find_all(".oom-stack li:not(.fold)")) == len(state["stack"])
     assert "trainer.train()" in page.text(".oom-stack")
@@ -290,10 +295,10 @@ def test_a_box_of_the_flame_graph_gives_its_whole_stack_and_a_way_back(show, lea
         it for it in leak.process()["sites"] if it["device"] == "gpu:0" and location(it) == LEAK
     ]
     boxes = len(page.find_all("#flame .box"))
-    page.click(next(it for it in page.find_all("#flame .box") if it.text.startswith(LEAK)))
+    page.click(page.boxes()[LEAK])
 
     assert page.text("#stack .marked").startswith(LEAK) and site["file"] in page.text("#stack")
-    assert page.find("#flame > .box:not(.caller)").text.startswith(LEAK)
+    assert page.text("#flame > .box:not(.caller)").replace("\n", "").startswith(LEAK)
     assert re.match(r"\+\d+\slinear.py", page.find_all("#flame .box")[-1].text)
     assert "linear.py" not in page.text("#stack")
     page.click(page.find_all("#stack summary")[-1])
@@ -360,8 +365,8 @@ def test_the_segment_map_has_holes_first_a_key_and_every_segment(show, jobs):
 def test_another_rank_or_theme_keeps_the_zoom_the_metric_and_the_colors(show, name, count):
     page, panels = show(name), [f".panel:nth-child({it + 1})" for it in range(count)]
     assert page.text(".panel.chosen b").startswith(f"rank {count - 1} ")
+    moment = page.moment()
     page.press_button("Typical step")
-    page.type(Keys.TAB)
     page.find("#timeline").send_keys("---")
     page.find("#metric").send_keys("by peak")
     view, colors = page.axis("x"), {k: v["color"] for k, v in page.traces("#layers").items()}
@@ -371,6 +376,9 @@ def test_another_rank_or_theme_keeps_the_zoom_the_metric_and_the_colors(show, na
     own = {name: it["color"] for name, it in page.traces("#layers").items()}
     assert "rank 0 " in page.text("#moment .heading") and "samples" not in page.text("#moment")
     assert len(own) >= 4 and own.items() < colors.items()
+    page.click(page.find(f"{panels[-1]} .chart"))
+    assert page.moment() == moment
+    page.click(page.find(f"{panels[0]} button"))
     page.find("#picker").send_keys(Keys.ARROW_DOWN)
     page.type(Keys.ARROW_DOWN)
     assert page.text(".panel.chosen b").startswith("rank 2 ")
@@ -386,6 +394,54 @@ def test_another_rank_or_theme_keeps_the_zoom_the_metric_and_the_colors(show, na
     page.point(0.5, panels[1]).double_click().perform()
     (whole,) = {tuple(page.axis("x", chart)) for chart in ["#timeline", "#layers", *panels]}
     assert whole[0] < view[0] and page.text("#views [aria-pressed=true]") == "Whole run"
+
+
+def test_a_stretch_of_one_file_among_several_keeps_all_findings_and_one_clock(lab, browser, jobs):
+    files = [
+        jobs("leak").path,
+        jobs("trainer").path,
+        TESTS.parent / "memprof/tests/imported/oom-2.1.2.log",
+    ]
+    lab.memprof("plot", *files, "--output", "all.html")
+    page = Dashboard(browser, lab.dir / "all.html")
+    verdict, findings = page.text("#verdict"), page.find("#findings").get_attribute("textContent")
+    lab.memprof(*page.command(".oom-fit"))
+    check_moment(lab, page)
+    page.press_button("Show on the timeline", ".finding:last-of-type")
+    moment = page.moment()
+    assert 0 < page.share_of(moment) < 1 and moment < 3600
+
+    lab.memprof("plot", *files, "--from", moment - 0.01, "--to", moment + 0.01, "-o", "part.html")
+    page = Dashboard(browser, lab.dir / "part.html")
+    assert page.text("#verdict") == verdict and not page.find_all(".panel")
+    assert len(page.find_all(".finding")) == findings.count("Fix: ")
+    assert page.moment() == moment and check_moment(lab, page)
+
+
+def test_each_gpu_of_a_log_has_its_samples(lab, browser):
+    header = "timestamp, index, memory.used [MiB], memory.total [MiB]\n"
+    row = "2026/12/01 10:00:{:02}.000, {}, {} MiB, 40960 MiB\n"
+    rows = [row.format(at, gpu, 1000 * gpu + 10 * at + 5) for at in range(50) for gpu in range(2)]
+    (lab.dir / "smi.csv").write_text(header + "".join(rows))
+    lab.memprof("plot", "smi.csv", "--from", 10, "--to", 20, "--output", "x.html")
+    page = Dashboard(browser, lab.dir / "x.html")
+    for gpu, panel in enumerate(page.find_all(".panel .chart")):
+        page.click(panel)
+        page.click_at(0.35)
+        assert page.exact_bytes("#moment-totals .size") == [None, None, (1000 * gpu + 135) * MIB]
+    assert gpu == 1 and page.axis("x") == pytest.approx([10, 20])
+
+
+@pytest.mark.parametrize("name", ["oom-2.1.2.log", "trace-2.1.2.json.gz", "timeline-2.1.2.json.gz"])
+def test_a_click_never_falls_between_the_events_of_one_time(lab, browser, name):
+    path = TESTS.parent / "memprof/tests/imported" / name
+    lab.memprof("plot", path, "--output", "x.html")
+    page = Dashboard(browser, lab.dir / "x.html")
+    page.press_button("Whole run")
+    for share in [0.005, 0.02, 0.8]:
+        page.click_at(share)
+        report = lab.analyze(path, flags=["--at", page.moment()]).device()
+        assert page.exact_bytes("#moment-totals .size") == [report[it] for it in TOTALS]
 
 
 def oklab(color):

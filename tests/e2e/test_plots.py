@@ -53,7 +53,7 @@ def test_the_dashboard_follows_a_dark_theme(lab, leak, browser):
 
 def test_names_stay_text(lab, hostile_names, browser):
     page = Dashboard(browser, plot(lab, hostile_names, "x.html"))
-    page.click(next(it for it in page.find_all("#flame .box") if "<img" in it.text))
+    page.click(next(box for label, box in page.boxes().items() if "<img" in label))
 
     assert "</script><img" in page.tooltip(0.98, "#layers")[0]
     for part in ["heatmap", "sites", "stack", "layers-legend"]:

@@ -57,6 +57,11 @@ class Dashboard:
     def text(self, selector):
         return self.find(selector).text
 
+    def boxes(self):
+        """The flame graph's boxes by their labels, which the page may show shortened."""
+        labels = self.find_all("#flame .label")
+        return {it.get_attribute("textContent"): it for it in labels}
+
     def actions(self):
         return ActionChains(self.browser, duration=0)
 

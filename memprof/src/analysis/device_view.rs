@@ -4,6 +4,7 @@
 use std::sync::LazyLock;
 
 use super::device_name::DeviceName;
+use super::harness::Harness;
 use crate::ledger::{
     Account, AllocationCounter, Attribution, Ledger, OomOutcome, Process, TimeSeries,
 };
@@ -338,7 +339,11 @@ impl<'a> DeviceView<'a> {
     /// Whether the job trains, even if it died before its first backward pass.
     pub fn trains(&self) -> bool {
         let mut heaps = self.process.heap.walks.iter().flat_map(|it| &it.devices);
-        self.process.training.has_backward() || heaps.any(|it| !it.trained.is_empty())
+        let failed = self.process.incidents.kept.last().map(|it| it.request.stack);
+        let harness = || Harness::of(&self.ledger.stacks, failed?);
+        self.process.training.has_backward()
+            || heaps.any(|it| !it.trained.is_empty())
+            || harness().is_some_and(Harness::is_training)
     }
 
     /// Whether a library of this kind is probed.

@@ -15,6 +15,7 @@ pub(super) use self::segment_map::SegmentMap;
 use self::segment_map::segments;
 pub(super) use self::site_name::site_name;
 use super::attribution::AllocationStats;
+use super::clock;
 use super::detail::Detail;
 use super::device_name::DeviceName;
 use super::device_view::{BlockSet, DeviceView, device_views};
@@ -22,8 +23,8 @@ use super::devices::{Point, summarize_devices};
 use super::process_summary::ProcessSummary;
 use super::summary::Summary;
 use super::units::seconds;
-use crate::ledger::Ledger;
-use crate::model::{ExitStatus, Frame, title, total};
+use crate::ledger::{Ledger, Process};
+use crate::model::{ExitStatus, Frame, Nanos, title, total};
 
 const TIMELINE_POINTS: usize = 600;
 const MAX_TRACKS: usize = 32;
@@ -88,6 +89,17 @@ impl PlotData {
     }
 
     pub fn add(&mut self, path: Option<&Path>, ledger: &Ledger, is_brief: bool) {
+        self.add_some(path, ledger, is_brief, |_| true);
+    }
+
+    /// The summary has all processes, and only some get tracks.
+    pub(super) fn add_some(
+        &mut self,
+        path: Option<&Path>,
+        ledger: &Ledger,
+        is_brief: bool,
+        is_plotted: impl Fn(&Process) -> bool,
+    ) {
         let (recording, first) = (self.summary.recordings.len(), self.summary.processes.len());
         self.summary.add(path, ledger, Detail::default());
         self.summary.recordings[recording].notes.extend(abnormal_exits(ledger));
@@ -97,7 +109,9 @@ impl PlotData {
             ledger.processes().iter().zip(&mut self.summary.processes[first..])
         {
             let devices = summarize_devices(ledger, process, with_timeline);
-            for (view, mut device) in device_views(ledger, process).zip(devices) {
+            for (view, mut device) in
+                device_views(ledger, process).zip(devices).filter(|_| is_plotted(process))
+            {
                 let points = device.timeline.take().unwrap_or_default();
                 let (functions, peak) = (function_rows(summary, view.name), device.peak());
                 if let Some(peak) = peak.or(functions.iter().map(|it| it.peak_bytes).max()) {
@@ -123,6 +137,13 @@ impl PlotData {
         self.tracks
             .retain(|track| !has_gpu || track.device != DeviceName::Cpu || has_finding(track));
         self.tracks.sort_by_key(|track| (track.device == DeviceName::Cpu, track.rank));
+    }
+
+    /// Where each recording starts on the time axis.
+    pub(crate) fn offsets(&self) -> Vec<Nanos> {
+        let starts =
+            self.summary.recordings.iter().map(|it| it.started_at.as_ref().map(|_| it.started));
+        clock::offsets(&Vec::from_iter(starts))
     }
 
     /// The index of the track that the most severe finding is about, or else of the largest.
@@ -207,7 +228,9 @@ fn track(
     let (layer_seconds, layers) = main.map(|set| layers(view, set)).unwrap_or_default();
     let process_name = process.identity.rank.map_or_else(
         || match process.id.pid() {
-            _ if ledger.is_imported() && ledger.processes().len() == 1 => "Memory".into(),
+            pid if ledger.is_imported() && (pid == 0 || ledger.processes().len() == 1) => {
+                "Memory".into()
+            }
             pid => format!("{} ({pid})", title(&process.command)),
         },
         |rank| format!("rank {rank}"),

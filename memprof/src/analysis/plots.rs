@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::attribution::site;
 use super::device_name::DeviceName;
 use super::device_view::{DeviceView, device_views};
 use super::devices::Point;
@@ -14,7 +15,6 @@ use super::history::{Allowance, History, Plan, Stretch, Survey, collect};
 use super::holders::{Holdings, all_holdings};
 use super::plot_data::{PlotData, Track};
 use super::report::Report;
-use super::summary::Summary;
 use super::units::{nanos, seconds};
 use super::whatif::{self, MAX_UNASKED_EVENTS, Play, Run, Scenario, WhatIf};
 use crate::ledger::Ledger;
@@ -45,15 +45,19 @@ pub(crate) struct PlotDetails {
     pub answers: Vec<(usize, WhatIf)>,
     /// The paths as the user gave them, for the commands that the page suggests.
     pub files: Vec<PathBuf>,
-    /// The times that the user asked for, and the Unix time that they count from.
-    pub stretch: Option<(Stretch, u64)>,
+    /// The times that the user asked for, on the axis that all the recordings share.
+    pub stretch: Option<Stretch>,
 }
 
 #[derive(Default)]
 struct TrackDetails {
     history: Option<(History, Vec<Point>)>,
     walks: Vec<Holdings>,
+    requests: Vec<FailedRequest>,
 }
+
+/// An OOM's time, the bytes that it asked for and its call site.
+type FailedRequest = (f64, Option<u64>, Option<String>);
 
 /// A track's recording, PID and device, and its start, which tells apart the uses of one PID.
 type TrackKey = (usize, u32, DeviceName, Option<Nanos>);
@@ -78,11 +82,9 @@ impl PlotDetails {
         self.tracks.get(&track_key(track)).map_or(&[], |it| &it.walks)
     }
 
-    /// Where the time axis has each recording's start.
-    pub fn offsets(&self, summary: &Summary) -> Vec<Nanos> {
-        let starts = || summary.recordings.iter().map(|it| it.started);
-        let origin = self.stretch.as_ref().map(|it| it.1).or(starts().min()).unwrap_or(0);
-        starts().map(|it| it.saturating_sub(origin)).collect()
+    /// Every OOM that was kept, also those that are no finding of their own.
+    pub fn failed_requests(&self, track: &Track) -> &[FailedRequest] {
+        self.tracks.get(&track_key(track)).map_or(&[], |it| &it.requests)
     }
 }
 
@@ -90,7 +92,7 @@ impl Plots {
     /// The plots of a live ledger, which are coarse until [`Self::add_histories`].
     pub fn of(path: Option<&Path>, ledger: &Ledger, keys: Keys) -> Self {
         let mut plots = Self::default();
-        plots.add_ledger(path, ledger, keys, false);
+        plots.add_ledger(path, ledger, keys, false, &WHOLE_RUN);
         plots.data.finish();
         plots
     }
@@ -103,31 +105,21 @@ impl Plots {
     }
 
     /// The first pass over one more trace. With `replays`, the findings are those of `analyze`.
-    /// Returns false, and adds nothing, if no process ran in the `stretch` that is asked for.
     pub fn add(
         &mut self,
         (path, play): (&Path, &Play),
         stretch: Option<Stretch>,
         is_brief: bool,
         replays: bool,
-    ) -> Result<bool> {
-        let recording = self.summary.recordings.len();
-        let (mut ledger, survey) = survey(play, stretch.clone().unwrap_or(WHOLE_RUN))?;
-        if let Some(stretch) = stretch {
-            let end = ledger.duration;
-            ledger.retain_processes(|it| {
-                it.first_seen <= *stretch.end() && it.end().unwrap_or(end) >= *stretch.start()
-            });
-            if ledger.processes().is_empty() {
-                return Ok(false);
-            }
-        }
-        self.add_ledger(Some(path), &ledger, Keys::Shown, is_brief);
+    ) -> Result<()> {
+        let (recording, stretch) = (self.summary.recordings.len(), stretch.unwrap_or(WHOLE_RUN));
+        let (ledger, survey) = survey(play, stretch.clone())?;
+        self.add_ledger(Some(path), &ledger, Keys::Shown, is_brief, &stretch);
         if replays {
             self.replay(recording, Run { path, ledger: &ledger, play, batch: None })?;
         }
         self.add_plans(recording, &ledger, &survey, Keys::Shown);
-        Ok(true)
+        Ok(())
     }
 
     /// The second pass, over all the traces that were added.
@@ -171,10 +163,20 @@ impl Plots {
         self.tracks.push(track);
     }
 
-    fn add_ledger(&mut self, path: Option<&Path>, ledger: &Ledger, keys: Keys, is_brief: bool) {
+    /// Only the processes that ran in `stretch` get tracks.
+    fn add_ledger(
+        &mut self,
+        path: Option<&Path>,
+        ledger: &Ledger,
+        keys: Keys,
+        is_brief: bool,
+        stretch: &Stretch,
+    ) {
         let (recording, first) = (self.summary.recordings.len(), self.summary.processes.len());
         self.details.report.heaps.add(recording, ledger, keys, is_brief);
-        self.data.add(path, ledger, is_brief);
+        self.data.add_some(path, ledger, is_brief, |it| {
+            it.first_seen.max(*stretch.start()) <= ledger.end_of(it).min(*stretch.end())
+        });
         self.details.report.add_exits(&self.data.summary.processes[first..], ledger);
         for track in self.data.tracks.iter_mut().filter(|it| it.recording == recording) {
             // A pool's last failed driver call is a finding too, if nothing came after it.
@@ -183,9 +185,11 @@ impl Plots {
             track.failures.extend(times);
             track.failures.sort_by(f64::total_cmp);
             track.failures.dedup();
-            let walks = view_of(ledger, track).map(|view| all_holdings(&view, keys));
-            self.details.tracks.entry(track_key(track)).or_default().walks =
-                walks.unwrap_or_default();
+            let Some(view) = view_of(ledger, track) else { continue };
+            let (walks, requests) = (all_holdings(&view, keys), failed_requests(&view));
+            self.details
+                .tracks
+                .insert(track_key(track), TrackDetails { history: None, walks, requests });
         }
         let kept = Vec::from_iter(self.data.tracks.iter().map(track_key));
         self.details.tracks.retain(|key, _| kept.contains(key));
@@ -231,13 +235,20 @@ pub(crate) fn is_about(finding: &Finding, track: &Track) -> bool {
     (finding.recording, finding.pid, finding.device) == (track.recording, track.pid, track.device)
 }
 
-/// After a checkpoint a process has a later start, so the track's is then the last with its PID.
+fn failed_requests(view: &DeviceView) -> Vec<FailedRequest> {
+    let requests = view.process.incidents.kept.iter().map(|it| it.request);
+    let site = |stack| site(&view.ledger.stacks, stack).map(|it| it.location());
+    let own = requests.filter(|it| it.device == view.device());
+    own.map(|it| (seconds(it.time), it.size, site(it.stack))).collect()
+}
+
+/// An imported file can have a process with no PID for each GPU. After a checkpoint a process has a
+/// later start, and the track's is then the last with its PID.
 fn view_of<'a>(ledger: &'a Ledger, track: &Track) -> Option<DeviceView<'a>> {
     let began = track.points.first()?.seconds;
-    let mut own = ledger.processes().iter().filter(|it| it.id.pid() == track.pid);
-    let process =
-        own.find(|it| seconds(it.first_seen) == began).or(ledger.process_with_pid(track.pid))?;
-    device_views(ledger, process).find(|it| it.name == track.device)
+    let own = ledger.processes().iter().filter(|it| it.id.pid() == track.pid);
+    let views = own.filter_map(|it| device_views(ledger, it).find(|it| it.name == track.device));
+    views.max_by_key(|it| seconds(it.process.first_seen) == began)
 }
 
 impl Deref for Plots {

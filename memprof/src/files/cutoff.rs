@@ -1,9 +1,11 @@
 //! Ends a trace just after a moment, as if the recording had been closed then.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::export::Sink;
-use crate::model::{Event, Extension, Fact, Gap, Nanos, ProcessId};
+use crate::model::{Event, Extension, Fact, Gap, Nanos, ProcessId, WalkReason};
+
+const MAX_WALK_DELAY: Nanos = 1_000_000_000;
 
 pub(super) struct Cutoff {
     time: Nanos,
@@ -12,12 +14,15 @@ pub(super) struct Cutoff {
     ended: FxHashSet<ProcessId>,
     /// Later definitions, which a process that has not ended may still need.
     definitions: Vec<Event>,
+    /// When each process last ran out of memory, unless it does so again later.
+    ooms: FxHashMap<ProcessId, Nanos>,
     pub has_cut: bool,
 }
 
 impl Cutoff {
     pub fn new(time: Nanos) -> Self {
-        Self { time, ended: FxHashSet::default(), definitions: Vec::new(), has_cut: false }
+        let (ended, definitions, ooms, has_cut) = Default::default();
+        Self { time, ended, definitions, ooms, has_cut }
     }
 
     pub fn pass(&mut self, event: &Event, sink: &mut Sink) {
@@ -25,18 +30,36 @@ impl Cutoff {
         self.has_cut |= is_late;
         if !is_late && !self.ended.contains(&event.process) {
             self.definitions.drain(..).for_each(|it| sink(&it));
+            self.ooms.extend(event.kind.is_out_of_memory().then_some((event.process, event.time)));
             return sink(event);
         }
+        let time = self.time;
+        let moved = || Event { time, ..event.clone() };
         if event.process != ProcessId::NODE {
             self.ended.insert(event.process);
+            if event.kind.is_out_of_memory() {
+                self.ooms.remove(&event.process);
+            } else if self.is_walk_of_the_past(event) {
+                sink(&moved());
+            }
             return;
         }
-        let moved = || Event { time: self.time, ..event.clone() };
         match event.as_fact() {
             Some(fact) if is_about_file(fact) => sink(&moved()),
             Some(fact) if is_definition(fact) => self.definitions.push(moved()),
             _ => {}
         }
+    }
+
+    /// A heap walk is recorded when it ends, and an OOM's own begins just after the OOM.
+    fn is_walk_of_the_past(&mut self, event: &Event) -> bool {
+        let Some(Extension::Heap(walk)) = event.as_fact().and_then(Extension::of) else {
+            return false;
+        };
+        let oom =
+            self.ooms.remove(&event.process).filter(|_| walk.reason == WalkReason::OutOfMemory);
+        walk.started <= self.time
+            || oom.is_some_and(|it| walk.started.saturating_sub(it) <= MAX_WALK_DELAY)
     }
 }
 
@@ -60,6 +83,7 @@ mod tests {
     use crate::analysis::{Detail, Summary};
     use crate::ledger::Ledger;
     use crate::model::{EventKind, Level};
+    use crate::testing::heap::Walk;
     use crate::testing::scenarios::out_of_memory_job;
     use crate::testing::{GIB, MIB, SECOND, Trace};
 
@@ -83,6 +107,24 @@ mod tests {
         assert!(at.findings.iter().all(|it| it.post_mortem.is_none()));
         assert_eq!(failure.findings[0].seconds(), 5.0);
         assert_eq!((at.recordings[0].duration_seconds, at.recordings[0].closed), (3.0, true));
+    }
+
+    #[test]
+    fn an_oom_comes_with_its_own_heap_walk_and_not_a_later_ones() {
+        let mut trace = Trace::new(Level::Tensor, 1, GIB);
+        let block = trace.spawn(1, "a").load_torch().alloc(MIB);
+        for name in ["first", "second"] {
+            trace.advance(SECOND).oom(2 * GIB).advance(SECOND / 100);
+            let walk = Walk::new(&trace, WalkReason::OutOfMemory).holder(name, &[(block, MIB)]);
+            walk.add_to(trace.advance(SECOND / 2));
+        }
+        let walks = |time| {
+            let (mut cutoff, mut ledger) = (Cutoff::new(time), Ledger::default());
+            trace.events().iter().for_each(|event| cutoff.pass(event, &mut |it| ledger.apply(it)));
+            ledger.processes()[0].heap.walks.len()
+        };
+
+        assert_eq!([SECOND - 1, SECOND, 2 * SECOND].map(walks), [0, 1, 1]);
     }
 
     #[test]

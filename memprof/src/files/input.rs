@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 pub use super::progress::progress_bar;
 use super::trace::STANDARD_INPUT;
 pub use super::trace::Trace;
-use crate::analysis::{Detail, Report, seconds};
+use crate::analysis::{self, Detail, Report, seconds};
 use crate::ledger::Ledger;
 use crate::model::Nanos;
 use crate::{import, recording};
@@ -40,12 +40,9 @@ pub fn traces(paths: &[PathBuf]) -> Result<Vec<Trace>> {
     Ok(found)
 }
 
-/// The earliest of the traces' starts, and how long after it each one started. Times that the user
-/// gives count from there, as the plots' time axis does.
-pub(super) fn offsets(traces: &[Trace]) -> (u64, Vec<Nanos>) {
-    let starts: Vec<_> = traces.iter().map(|it| it.beginning().0).collect();
-    let earliest = starts.iter().copied().min().unwrap_or(0);
-    (earliest, starts.into_iter().map(|it| it - earliest).collect())
+/// Where each trace starts on the time axis of the plots, which the times that the user gives are on.
+pub(super) fn offsets(traces: &[Trace]) -> Vec<Nanos> {
+    analysis::offsets(&Vec::from_iter(traces.iter().map(|it| it.beginning().0)))
 }
 
 /// The traces as they stood just after `time`, without those that begin later.
@@ -56,7 +53,7 @@ pub fn until(traces: Vec<Trace>, time: Nanos) -> Result<Vec<Trace>> {
         first = first.min(begins);
         (begins <= time).then(|| trace.until(time - offset))
     };
-    let traces: Vec<_> = offsets(&traces).1.into_iter().zip(traces).filter_map(cut).collect();
+    let traces: Vec<_> = offsets(&traces).into_iter().zip(traces).filter_map(cut).collect();
     ensure!(
         !traces.is_empty(),
         "the recording is part of a longer trace, and begins at {} s. Give --at a later time",

@@ -15,30 +15,27 @@ use crate::view::plot::{self, Format, Kind, Style};
 /// The data for a plot of `kind`, of the whole run or of a `stretch` of it.
 pub fn read(traces: &[Trace], kind: Kind, stretch: Option<Stretch>) -> Result<Plots> {
     let mut plots = Plots::default();
-    let (origin, offsets) =
-        if stretch.is_some() { input::offsets(traces) } else { (0, vec![0; traces.len()]) };
+    let offsets = if stretch.is_some() { input::offsets(traces) } else { vec![0; traces.len()] };
     let plays: Vec<_> = traces.iter().map(|trace| |sink: &mut Sink| trace.play(sink)).collect();
-    let (bar, mut added) = (input::files_bar(traces), Vec::<&Play>::new());
+    let (bar, is_brief) = (input::files_bar(traces), traces.len() > MAX_DETAILED_TRACES);
     for ((trace, play), offset) in bar.wrap_iter(traces.iter().zip(&plays).zip(offsets)) {
-        if stretch.as_ref().is_some_and(|it| *it.end() < offset) {
-            continue;
-        }
-        let own = stretch.as_ref().map(|it| it.start().saturating_sub(offset)..=it.end() - offset);
-        let is_brief = traces.len() > MAX_DETAILED_TRACES;
-        if plots.add((&trace.path, play), own, is_brief, kind == Kind::Dashboard)? {
-            added.push(play);
-        }
+        let own = stretch.as_ref().map(|it| match it.end().checked_sub(offset) {
+            Some(end) => it.start().saturating_sub(offset)..=end,
+            // The trace starts after the stretch, so this one is empty.
+            None => Stretch::new(1, 0),
+        });
+        plots.add((&trace.path, play), own, is_brief, kind == Kind::Dashboard)?;
     }
     bar.finish_and_clear();
     ensure!(
-        !added.is_empty(),
+        stretch.is_none() || !plots.tracks.is_empty(),
         "no process ran between --from and --to. They are seconds since the recording's start, as on \
          the time axis of `memprof plot` without them"
     );
     plots.finish();
-    plots.details.stretch = stretch.map(|it| (it, origin));
+    plots.details.stretch = stretch;
     if matches!(kind, Kind::Dashboard | Kind::Timeline) {
-        plots.collect(&added)?;
+        plots.collect(&Vec::from_iter(plays.iter().map(|it| it as &Play)))?;
     }
     Ok(plots)
 }

@@ -14,7 +14,7 @@ use super::progress::progress_bar;
 use crate::export::Sink;
 use crate::import::{self, Content, ImportedTrace};
 use crate::ledger::Ledger;
-use crate::model::{Fact, Gap, Nanos, ProcessId};
+use crate::model::{Extension, Fact, Gap, Nanos, ProcessId};
 use crate::recording;
 
 /// A recording with fewer events is read too quickly to need a progress bar.
@@ -87,19 +87,22 @@ impl Trace {
         }
     }
 
-    /// When the session started, since the Unix epoch, and the time of its first event here.
-    pub fn beginning(&self) -> (u64, Nanos) {
-        let mut first = None;
+    /// The session's Unix time, if the file has times, and the time of its first event here.
+    pub fn beginning(&self) -> (Option<u64>, Nanos) {
+        let (mut first, mut has_times) = (None, true);
         match &self.source {
             Source::Recording => first = recording::first_event(&self.path),
             Source::Unpacked(copy) => first = recording::first_event(copy),
             Source::Imported(trace) => trace.play(&mut |event| {
                 first.get_or_insert_with(|| event.clone());
+                if let Some(Extension::Imported(file)) = event.as_fact().and_then(Extension::of) {
+                    has_times = file.has_times;
+                }
             }),
         }
         match first.as_ref().and_then(|it| Some((it.time, it.as_fact()?))) {
-            Some((time, Fact::Session(session))) => (session.started, time),
-            _ => (0, 0),
+            Some((time, Fact::Session(session))) => (has_times.then_some(session.started), time),
+            _ => (None, 0),
         }
     }
 

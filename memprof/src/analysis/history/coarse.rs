@@ -4,7 +4,7 @@ use super::catalog::{Catalog, MAX_LAYERS, Site, Source, StackFrame, WholeStack};
 use super::columns::signed;
 use super::contents::Contents;
 use super::holdings::Holdings;
-use super::plan::Turn;
+use super::position::Turn;
 use super::rows::{IS_MOMENT, Rows, State};
 use crate::analysis::plot_data::{FlameBox, OTHER_SITES, Track};
 use crate::analysis::units::nanos;

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::catalog::Catalog;
 use super::holdings::Holdings;
-use super::plan::Turn;
+use super::position::Turn;
 use super::rows::Rows;
 use super::sightings::Shape;
 use crate::analysis::devices::Point;

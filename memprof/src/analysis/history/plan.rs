@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 
 use super::allowance::Allowance;
 use super::catalog::{Catalog, Index, catalog};
-use super::position::{Position, Stretch};
+use super::position::{Position, Stretch, Turn};
 use super::sightings::Shape;
 use super::survey::{MIN_INTERVAL_LOG2, Peak, ProcessSurvey, Survey};
 use super::windows::{self, Focus, Window};
 use crate::analysis::device_name::DeviceName;
 use crate::analysis::device_view::{DeviceView, Reading};
-use crate::ledger::{Account, Process, TimeSeries};
+use crate::ledger::{Account, TimeSeries};
 use crate::model::{Device, Keys, Nanos, ProcessId};
 
 /// Without an optimizer, this many passes make a loop.
@@ -51,23 +51,6 @@ pub(in crate::analysis) struct Plan {
     interval_log2: u32,
 }
 
-/// What the job's loop is counted in.
-#[derive(Clone, Copy, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Turn {
-    Step,
-    Pass,
-}
-
-impl Turn {
-    pub fn of(self, process: &Process) -> u32 {
-        match self {
-            Self::Step => process.training.step,
-            Self::Pass => process.training.passes,
-        }
-    }
-}
-
 impl Plan {
     /// `failures` are the times of the device's OOMs.
     pub fn new(view: &DeviceView, survey: &Survey, failures: Vec<Nanos>, keys: Keys) -> Self {
@@ -85,7 +68,9 @@ impl Plan {
         let training = &process.training;
         let (turn, starts) = match training.step {
             _ if !training.has_loop => (None, &[][..]),
-            ..=1 if training.passes >= MIN_PASSES => (Some(Turn::Pass), &seen.passes.starts[..]),
+            ..=1 if Turn::Pass.of(process) >= MIN_PASSES => {
+                (Some(Turn::Pass), &seen.passes.starts[..])
+            }
             _ => (Some(Turn::Step), &seen.steps.starts[..]),
         };
         let peaks = device.and_then(|it| seen.peaks.get(&it)).unwrap_or(&seen.activity).points();

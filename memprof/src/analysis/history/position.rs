@@ -1,7 +1,8 @@
-//! A place in one process's events, which both passes count alike.
+//! A place in one process's events and in its loop, which both passes count alike.
 
 use std::ops::RangeInclusive;
 
+use crate::ledger::Process;
 use crate::model::{Event, EventKind, Nanos};
 
 /// The times that a plot covers.
@@ -23,5 +24,23 @@ impl Position {
         self.ordinal += u64::from(counts);
         self.time = self.time.max(event.time);
         counts
+    }
+}
+
+/// What the job's loop is counted in.
+#[derive(Clone, Copy, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Turn {
+    Step,
+    /// A backward pass or, if the job has none, a call of its model.
+    Pass,
+}
+
+impl Turn {
+    pub fn of(self, process: &Process) -> u32 {
+        match self {
+            Self::Step => process.training.step,
+            Self::Pass => process.loops.turns().try_into().unwrap_or(u32::MAX),
+        }
     }
 }

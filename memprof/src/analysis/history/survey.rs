@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-use super::position::{Position, Stretch};
+use super::position::{Position, Stretch, Turn};
 use super::sightings::Sightings;
 use crate::ledger::{Downsampler, Ledger, Mergeable, Process};
 use crate::model::{Device, Event, EventKind, Extension, Nanos, ProcessId, Sample};
@@ -89,8 +89,8 @@ impl Survey {
         }
         let is_inside = at.time >= *self.stretch.start();
         survey.last = at.ordinal;
-        survey.steps.observe(process.training.step, at, is_inside);
-        survey.passes.observe(process.training.passes, at, is_inside);
+        survey.steps.observe(Turn::Step.of(process), at, is_inside);
+        survey.passes.observe(Turn::Pass.of(process), at, is_inside);
         if !is_inside {
             (survey.before, survey.oom_count) = (at.ordinal, process.oom_count());
         } else if counts {

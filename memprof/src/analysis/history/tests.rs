@@ -224,6 +224,20 @@ fn a_stretch_opens_with_what_was_there_and_ends_with_it() {
 }
 
 #[test]
+fn a_loop_with_no_optimizer_has_one_pass_for_each_call_of_its_model() {
+    let call = ("/venv/site-packages/torch/nn/modules/module.py", 1750, "_call_impl");
+    let mut trace = Trace::new(Level::Tensor, 1, 8 * GIB);
+    trace.spawn(1, "python").load_torch();
+    for layer in (1..=3).cycle().take(3 * 5) {
+        let frames = [("model.py", 8, "forward"), call, ("serve.py", 5, "main")];
+        trace.advance(SECOND).at(&frames).in_module(layer).temporary(MIB);
+    }
+    let contents = history(&events(&trace), WHOLE_RUN, with_events(100));
+
+    assert_eq!(Vec::from_iter(contents.turn_starts.iter().map(|it| it.0)), [1, 2, 3, 4, 5]);
+}
+
+#[test]
 fn a_peak_between_two_polls_is_a_spike() {
     let mut trace = Trace::new(Level::Counters, 1, 8 * GIB);
     trace.spawn(1, "python").load_torch().alloc(GIB);

@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::analysis::device_view;
 use crate::analysis::{Detail, DeviceSummary, Summary};
 use crate::ledger::Ledger;
 use crate::model::arbitrary;
@@ -128,4 +129,14 @@ fn a_process_that_dies_between_polls_is_not_blamed_on_a_new_layout() {
     };
     assert_eq!(reason(SECOND / 10), "the process ended before its allocator was read");
     assert!(reason(60 * SECOND).contains("in a new way"));
+}
+
+#[test]
+fn a_job_that_fails_in_the_trainers_first_forward_pass_trains_without_a_heap_walk() {
+    let trains = |function| {
+        let trainer = ("/venv/site-packages/transformers/trainer.py", 1, function);
+        let ledger = torch_job(Level::Tensor).at(&[trainer]).oom(100 * GIB).ledger();
+        device_view::device_views(&ledger, &ledger.processes()[0]).any(|it| it.trains())
+    };
+    assert_eq!(["training_step", "evaluation_loop"].map(trains), [true, false]);
 }

@@ -68,7 +68,12 @@ pub fn read_trace(input: impl BufRead) -> Result<Vec<Event>> {
         changes.append(&mut sweep.events);
     }
     changes.sort_by_key(|it| it.time);
-    changes.iter_mut().for_each(|it| it.time -= started);
+    // Events of one microsecond get times of their own, so that `--at` can name each.
+    let mut next = 0;
+    for change in &mut changes {
+        change.time = (change.time - started).max(next);
+        next = change.time.saturating_add(1);
+    }
 
     let kind = ImportedFile::ProfilerTrace;
     let info = session::session(

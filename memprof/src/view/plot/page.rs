@@ -9,7 +9,7 @@ use serde_json::json;
 use super::options::{Kind, Palette, Style};
 use super::{page_findings, page_tracks};
 use crate::analysis::{PlotData, PlotDetails, Summary};
-use crate::view::format::{counted, plain, quoted};
+use crate::view::format::{counted, plain};
 use crate::view::verdict::write_verdict;
 use crate::view::{jobs, recording};
 
@@ -43,7 +43,6 @@ pub(super) fn html(
     let hex = |[red, green, blue]: [u8; 3]| format!("#{red:02x}{green:02x}{blue:02x}");
     // Viridis is a scale, whose neighbors are alike by design, so it colors only the heatmap.
     let colors = (style.palette != Palette::Viridis).then(|| style.palette.colors());
-    let files = details.files.iter().map(|it| quoted(&it.to_string_lossy())).collect::<Vec<_>>();
     let recordings = || summary.recordings.iter();
     let notes = recordings()
         .flat_map(|it| it.caveats.iter().map(|&it| it.into()).chain(recording::notes(it)));
@@ -57,9 +56,9 @@ pub(super) fn html(
         "colors": colors.map(|all| Vec::from_iter(all.into_iter().map(hex))),
         "heat": (0..=10).map(|step| hex(style.palette.heat(f64::from(step) / 10.0))).collect::<Vec<_>>(),
         "title": title(summary),
-        "coverage": coverage(summary),
-        "files": if files.is_empty() { "FILE".into() } else { files.join(" ") },
-        "stretch": details.stretch.as_ref().map(|(it, _)| [it.start(), it.end()]),
+        "coverage": if style.overlay { "Each run is drawn from its own start.".into() } else { coverage(summary) },
+        "files": page_findings::arguments(&details.files),
+        "stretch": details.stretch.as_ref().map(|it| [it.start(), it.end()]),
         "verdict": paragraphs(&verdict),
         "warnings": distinct(recordings().flat_map(recording::warnings)),
         "notes": distinct(notes),
@@ -88,7 +87,7 @@ pub(super) fn html(
 fn title(summary: &Summary) -> String {
     let paths: BTreeSet<_> = summary.recordings.iter().map(|it| it.path.as_deref()).collect();
     match Vec::from_iter(paths)[..] {
-        [Some(path)] => plain(path.rsplit(['/', '\\']).next().unwrap_or(path)),
+        [Some(_)] => plain(page_tracks::file_name(&summary.recordings[0]).unwrap_or_default()),
         [] | [None] => "live".into(),
         _ => counted(summary.recordings.len() as u64, "recording", "recordings"),
     }

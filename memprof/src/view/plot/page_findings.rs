@@ -1,12 +1,14 @@
 //! The findings as the dashboard shows them, in the words of the text report.
 
 use std::fmt;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
 use crate::analysis::{Finding, PlotData, PlotDetails, PostMortem, StackFrame, is_about};
 use crate::model::Frame;
 use crate::view::findings::{post_mortem_rows, subject};
+use crate::view::format::quoted;
 use crate::view::holders::holder_rows;
 use crate::view::whatif::write_cards;
 
@@ -33,6 +35,10 @@ pub(super) fn list(data: &PlotData, details: &PlotDetails) -> Vec<Value> {
             "cause": it.cause_name(),
             "subject": subject(it, process.and_then(|it| it.identity.rank), host.filter(|_| summary.recordings.len() > 1)),
             "track": data.tracks.iter().position(|track| is_about(it, track)),
+            "file": match &summary.recordings[..] {
+                [_] => arguments(&details.files),
+                all => arguments(all[it.recording].path.as_slice()),
+            },
             "summary": it.summary,
             "site": frame(&it.site),
             "caller": frame(&it.user_frame),
@@ -43,6 +49,16 @@ pub(super) fn list(data: &PlotData, details: &PlotDetails) -> Vec<Value> {
         })
     };
     summary.findings.iter().take(MAX_FINDINGS).map(describe).collect()
+}
+
+/// The files as a command's arguments. What came through standard input cannot be read again.
+pub(super) fn arguments(files: &[impl AsRef<Path>]) -> String {
+    let paths = Vec::from_iter(files.iter().map(|it| quoted(&it.as_ref().to_string_lossy())));
+    if paths.is_empty() || paths.iter().any(|it| it == "-") {
+        "FILE".into()
+    } else {
+        paths.join(" ")
+    }
 }
 
 fn oom(finding: &Finding, state: &PostMortem, details: &PlotDetails, has_stack: bool) -> Value {

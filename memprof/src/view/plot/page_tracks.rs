@@ -6,7 +6,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::options::Style;
-use crate::analysis::{History, Holdings, ModuleTree, PlotData, PlotDetails, Summary, Track};
+use crate::analysis::{
+    History, Holdings, ModuleTree, PlotData, PlotDetails, RecordingSummary, Summary, Track,
+};
 use crate::model::{AlertKind, total};
 use crate::view::format::{plain, shortened};
 use crate::view::{holders, modules};
@@ -18,13 +20,14 @@ const MAX_PARTS_OF_MODEL: usize = 8;
 const MAX_LABEL_CHARS: usize = 120;
 
 pub(super) fn list(data: &PlotData, details: &PlotDetails, style: &Style) -> Result<Vec<Value>> {
-    let (summary, offsets) = (&data.summary, details.offsets(&data.summary));
+    let (summary, offsets) = (&data.summary, data.offsets());
     let describe = |track: &Track| {
         let recording = &summary.recordings[track.recording];
         let began = track.points.first().map(|it| it.seconds);
         let process = summary.processes.iter().find(|it| {
             (it.recording, it.pid, Some(it.first_seen_seconds))
                 == (track.recording, track.pid, began)
+                && it.devices.iter().any(|it| it.device == track.device)
         });
         let holders = process.and_then(|it| details.report.heaps.device(it, track.device));
         let alerts = recording.alerts.iter().filter(|it| {
@@ -38,9 +41,11 @@ pub(super) fn list(data: &PlotData, details: &PlotDetails, style: &Style) -> Res
             "label": if style.overlay { plain(&track.label) } else { label(track, summary) },
             "offset": if style.overlay { 0 } else { offsets[track.recording] },
             "pid": track.pid,
+            "hasTimes": recording.started_at.is_some(),
             "device": track.device,
             "capacity": track.capacity,
             "failures": track.failures,
+            "requests": details.failed_requests(track),
             "alerts": Vec::from_iter(alerts),
             "functions": track.functions,
             "summary": process.and_then(|it| it.devices.iter().find(|it| it.device == track.device)),
@@ -56,15 +61,22 @@ pub(super) fn list(data: &PlotData, details: &PlotDetails, style: &Style) -> Res
 /// With several recordings, a label says which: by its node, or else by its file.
 fn label(track: &Track, summary: &Summary) -> String {
     let hosts: BTreeSet<_> = summary.recordings.iter().map(|it| &it.hostname).collect();
-    let paths: BTreeSet<_> = summary.recordings.iter().map(|it| &it.path).collect();
+    let names: BTreeSet<_> = summary.recordings.iter().map(file_name).collect();
     let recording = &summary.recordings[track.recording];
-    let place = match (hosts.len(), paths.len()) {
+    let place = match (hosts.len(), names.len()) {
         (2.., _) => recording.hostname.as_deref(),
-        (_, 2..) => recording.path.as_deref().and_then(|it| it.rsplit(['/', '\\']).next()),
+        (_, 2..) => file_name(recording),
         _ => None,
     };
     let label = place.map_or(track.label.clone(), |place| format!("{}, {place}", track.label));
     shortened(&plain(&label), MAX_LABEL_CHARS)
+}
+
+/// A bundle is known by its directory, since all have files of the same names.
+pub(super) fn file_name(recording: &RecordingSummary) -> Option<&str> {
+    let mut parts = recording.path.as_deref()?.rsplit(['/', '\\']);
+    let name = parts.next()?;
+    parts.next().filter(|_| ["manifest.json", "recording.memprof"].contains(&name)).or(Some(name))
 }
 
 /// The rows of the text report, so that both say the same, and what is inside each.

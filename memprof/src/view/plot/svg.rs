@@ -72,7 +72,7 @@ fn color(style: &Style, index: usize) -> RGBColor {
 }
 
 fn timeline(area: &Area, data: &PlotData, details: &PlotDetails, style: &Style) -> Result<()> {
-    let offsets = details.offsets(&data.summary);
+    let offsets = data.offsets();
     let offset =
         |track: &Track| if style.overlay { 0.0 } else { seconds(offsets[track.recording]) };
     let line = |track: &Track, name: &str, read: ValueReader, color| Line {
@@ -297,7 +297,8 @@ fn comparison(area: &Area, rows: &[FunctionRow], style: &Style) -> Result<()> {
 /// Each column is shaded by its own largest value.
 fn heatmap(area: &Area, rows: &[FunctionRow], style: &Style) -> Result<()> {
     let heading = (style.font_sizes[AXIS_FONT] * 3.0) as i32;
-    let area = area.titled("Time and memory, by function", font(style, TITLE_FONT))?;
+    let area =
+        area.titled("Time and memory of the whole run, by function", font(style, TITLE_FONT))?;
     let (cells, step) = draw_row_labels(&area.margin(heading, 0, 0, 0), rows, style)?;
     let width = cells.dim_in_pixel().0 as i32 / 4;
     let left = (area.dim_in_pixel().0 - cells.dim_in_pixel().0) as i32;

@@ -13,7 +13,13 @@ function paletteColor(index) {
   const rgb = channels(DATA.colors[index % DATA.colors.length]);
   const luma = 0.3 * rgb[0] + 0.6 * rgb[1] + 0.1 * rgb[2];
   const white = DARK_MODE.matches ? Math.max(0, (120 - luma) / (255 - luma + 1)) : 0;
-  return `#${rgb.map((value) => Math.round(value + (255 - value) * white).toString(16).padStart(2, "0")).join("")}`;
+  return `#${rgb
+    .map((value) =>
+      Math.round(value + (255 - value) * white)
+        .toString(16)
+        .padStart(2, "0"),
+    )
+    .join("")}`;
 }
 
 const color = (index) => (DATA.colors ? paletteColor(index) : themeColor(`color-${index % SITE_COLORS}`));
@@ -26,7 +32,13 @@ function assignSiteColors() {
   const lists = [chosenTrack(), ...DATA.tracks].map((track) => track.history.layers);
   const indices = [...Array(DATA.colors?.length ?? SITE_COLORS).keys()];
   for (const name of new Set(lists.flat())) {
-    const taken = lists.filter((list) => list.includes(name)).flat().map((other) => SITE_INDICES.get(other));
-    SITE_INDICES.set(name, largest(indices, (index) => -taken.filter((it) => it === index).length));
+    const taken = lists
+      .filter((list) => list.includes(name))
+      .flat()
+      .map((other) => SITE_INDICES.get(other));
+    SITE_INDICES.set(
+      name,
+      largest(indices, (index) => -taken.filter((it) => it === index).length),
+    );
   }
 }

@@ -27,7 +27,11 @@ function partition(length, isBefore) {
 
 /** Like Rust, and unlike `toFixed`, it rounds a tie to the even digit: 1.25 is 1.2. */
 const oneDecimal = (value) => (value % 1 === 0.25 ? value - 0.05 : value).toFixed(1);
-const unitIndex = (bytes) => Math.max(0, UNITS.findLastIndex((_, index) => bytes >= 1024 ** index));
+const unitIndex = (bytes) =>
+  Math.max(
+    0,
+    UNITS.findLastIndex((_, index) => bytes >= 1024 ** index),
+  );
 
 function size(bytes) {
   if (bytes == null) return "unknown";
@@ -72,13 +76,20 @@ const note = (...children) => el("p", { className: "muted" }, children);
 const swatch = (fill) => el("i", { className: "swatch", style: `background: ${fill}` });
 const legendEntry = (fill, name) => el("span", {}, swatch(fill), name);
 /** `key` names the button, so that it keeps the focus when its part is drawn again. */
-const button = (key, onclick, properties, ...children) => el("button", { type: "button", onclick, dataset: { key }, ...properties }, children);
-const bytesText = (bytes, tag = "span") => el(tag, { className: "size", title: bytes == null ? "" : `${count(bytes)} bytes` }, size(bytes));
+const button = (key, onclick, properties, ...children) =>
+  el("button", { type: "button", onclick, dataset: { key }, ...properties }, children);
+const bytesText = (bytes, tag = "span") =>
+  el(tag, { className: "size", title: bytes == null ? "" : `${count(bytes)} bytes` }, size(bytes));
 // Findings put the names of variables in backticks.
 const withNames = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? el("var", {}, part) : part));
 
 function heading(title, ...more) {
-  return el("div", { className: "heading" }, el("h2", { style: `font-size: ${DATA.fontSizes[1] * 1.1}px` }, title), more);
+  return el(
+    "div",
+    { className: "heading" },
+    el("h2", { style: `font-size: ${DATA.fontSizes[1] * 1.1}px` }, title),
+    more,
+  );
 }
 
 /** A command to paste, which one click selects whole. */
@@ -86,14 +97,24 @@ const command = (text) => el("code", { className: "command", title: "Click to se
 
 /** A bar's share of its cell. */
 function shareBar(bytes, whole, fill) {
-  return el("td", { className: "share" }, el("i", { style: `width: ${(100 * bytes) / (whole || 1)}%; background: ${fill}` }));
+  return el(
+    "td",
+    { className: "share" },
+    el("i", { style: `width: ${(100 * bytes) / (whole || 1)}%; background: ${fill}` }),
+  );
 }
 
 const TOOLTIP = document.body.appendChild(el("div", { id: "tooltip", role: "tooltip", hidden: true }));
 
 /** Each row is a color, a name and a text. */
 function tooltipBody(title, rows, ...notes) {
-  const row = ([fill, name, text]) => el("tr", { className: fill ? "" : "total" }, el("td", {}, fill && swatch(fill), name), el("td", { className: "size" }, text));
+  const row = ([fill, name, text]) =>
+    el(
+      "tr",
+      { className: fill ? "" : "total" },
+      el("td", {}, fill && swatch(fill), name),
+      el("td", { className: "size" }, text),
+    );
   return [el("b", {}, title), el("table", {}, rows.map(row)), present(notes).map((text) => note(text))];
 }
 
@@ -116,7 +137,14 @@ function withTooltip(element, describe) {
 /** Each part is a name, its bytes and its color. */
 function stackedBar(title, parts) {
   const shown = parts.filter(([, bytes]) => bytes > 0);
-  const bar = el("div", { className: "bar" }, shown.map(([, bytes, fill]) => el("i", { style: `flex: ${bytes}; background: ${fill}` })));
-  const rows = [...shown.map(([name, bytes, fill]) => [fill, name, size(bytes)]), [null, "total", size(sum(shown, (it) => it[1]))]];
+  const bar = el(
+    "div",
+    { className: "bar" },
+    shown.map(([, bytes, fill]) => el("i", { style: `flex: ${bytes}; background: ${fill}` })),
+  );
+  const rows = [
+    ...shown.map(([name, bytes, fill]) => [fill, name, size(bytes)]),
+    [null, "total", size(sum(shown, (it) => it[1]))],
+  ];
   return withTooltip(bar, () => tooltipBody(title, rows));
 }

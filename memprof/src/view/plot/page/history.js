@@ -5,6 +5,7 @@
 const [IS_MOMENT, HAS_MAP, HOLDS, IS_SPIKE] = [1, 2, 4, 8];
 /** The layer of all the sites that have none of their own. */
 const OTHER_LAYER = 9;
+const MAX_SAMPLE_DELAY = NANOS;
 
 function runningSums(steps, start = 0) {
   const sums = steps instanceof Float64Array ? steps : new Float64Array(steps);
@@ -53,6 +54,10 @@ class TrackHistory {
   constructor({ rows, ...packed }, offset) {
     Object.assign(this, packed, { offset, flags: rows.flags, length: rows.flags.length, layerChanges: rows.layers });
     this.times = runningSums(rows.times, offset);
+    // A report at a time has all of that time's events, so only its last row is a moment.
+    for (let row = 0; row + 1 < this.length; row++) {
+      if (this.times[row] === this.times[row + 1]) this.flags[row] = (this.flags[row] & HOLDS) | IS_SPIKE;
+    }
     this.turns = runningSums(rows.turns);
     this.totals = rows.totals.map((column) => runningSums(column));
     this.end += offset;
@@ -62,6 +67,7 @@ class TrackHistory {
     /** The series that stands for the track: allocated, if any was. */
     this.main = [0, 2].find((series) => this.totals[series].some((bytes) => bytes > 0)) ?? 0;
     this.joined = this.joinIntervals();
+    this.isStale = this.findStaleSamples();
   }
 
   timeOf(seconds) {
@@ -93,13 +99,36 @@ class TrackHistory {
     for (let first = 0, last = 0; this.interval && first < this.length; first = ++last) {
       if (this.flags[first] & HOLDS && this.isExact(this.times[first])) continue;
       let hasGap = false;
-      while (last + 1 < this.length && intervalOf(last + 1) === intervalOf(first) && !(last > first && this.isExact(this.times[last]))) {
+      while (
+        last + 1 < this.length &&
+        intervalOf(last + 1) === intervalOf(first) &&
+        !(last > first && this.isExact(this.times[last]))
+      ) {
         hasGap ||= !(this.flags[last] & HOLDS);
         last++;
       }
       joined.fill(hasGap, first + 1, last + 1);
     }
     return joined;
+  }
+
+  /** Marks the rows at which the pool has outgrown the last sample of used, and the next is yet to come. */
+  findStaleSamples() {
+    const [isStale, [, reserved, used]] = [new Uint8Array(this.length), this.totals];
+    for (let row = 1; row < this.length; row++) {
+      if (
+        used[row] < 0 ||
+        used[row] >= reserved[row] ||
+        reserved[row] <= reserved[row - 1] ||
+        used[row] !== used[row - 1]
+      )
+        continue;
+      const first = row;
+      while (used[row] === used[first]) row++;
+      // A pool that sleeps, or has managed memory, stays above used.
+      if ((this.times[row] ?? this.end) - this.times[first] <= MAX_SAMPLE_DELAY) isStale.fill(1, first, row);
+    }
+    return isStale;
   }
 
   /** The first and last row of what is drawn as one at `row`. */
@@ -141,12 +170,14 @@ class TrackHistory {
     return row < this.length ? row : -1;
   }
 
-  /** The moment that lasts through `time` or, where the page has none, the nearest. */
+  /** The moment that lasts through `time` or, where the page has none, the nearest. It keeps the time that was `asked` for. */
   momentNear(time) {
     const row = this.rowAt(time);
-    if (this.isMoment(row) && this.flags[row] & HOLDS) return { row, time: Math.min(time, this.end) };
+    if (this.isMoment(row) && this.flags[row] & HOLDS) return { row, time: Math.min(time, this.end), asked: time };
     const near = [this.nextMoment(row, -1), this.nextMoment(row + 1, 1)].filter((it) => it >= 0);
-    return near.length ? this.momentOf(largest(near, (it) => -Math.abs(this.times[it] - time))) : null;
+    return near.length
+      ? { ...this.momentOf(largest(near, (it) => -Math.abs(this.times[it] - time))), asked: time }
+      : null;
   }
 
   momentOf(row) {
@@ -155,21 +186,26 @@ class TrackHistory {
 
   peak() {
     const row = this.extremes(this.main, [0, this.length - 1])[1];
-    return row < 0 ? null : this.isMoment(row) ? this.momentOf(row) : this.momentNear(this.times[row]);
+    return this.momentOf(row < 0 || this.isMoment(row) ? row : (this.momentNear(this.times[row])?.row ?? -1));
   }
 
-  /** The peak between the poll before a row and the row's own, if it was above both. */
+  /** A higher value that the job had left by a row's own time, such as the peak between two polls. */
   spikeBefore(row) {
-    const bytes = this.flags[row - 1] & IS_SPIKE ? this.total(this.main, row - 1) : null;
+    const bytes = this.total(this.main, this.extremes(this.main, [this.rowAt(this.times[row] - 1) + 1, row])[1]);
     return bytes > this.total(this.main, row) ? bytes : null;
   }
 
   /** Each source that holds something at a moment. */
   held(row) {
     this.heldBytes ??= new Float64Array(this.sources.length);
-    this.heldCursor ??= new Cursor(this.sums, (index, sign) => (this.heldBytes[this.sums.keys[index]] += sign * this.sums.bytes[index]));
+    this.heldCursor ??= new Cursor(
+      this.sums,
+      (index, sign) => (this.heldBytes[this.sums.keys[index]] += sign * this.sums.bytes[index]),
+    );
     this.heldCursor.seek(row);
-    return this.sources.map((source, index) => ({ ...source, bytes: this.heldBytes[index] })).filter((it) => it.bytes > 0);
+    return this.sources
+      .map((source, index) => ({ ...source, bytes: this.heldBytes[index] }))
+      .filter((it) => it.bytes > 0);
   }
 
   /** The pool's segments and live blocks at a row, each in order of address, or null. */
@@ -183,7 +219,9 @@ class TrackHistory {
   layerBytes() {
     if (this.layerColumns) return this.layerColumns;
     const steps = Array.from({ length: OTHER_LAYER + 1 }, () => new Float64Array(this.length));
-    runningSums(this.layerChanges.rows).forEach((row, index) => (steps[this.layerChanges.keys[index]][row] += this.layerChanges.bytes[index]));
+    runningSums(this.layerChanges.rows).forEach(
+      (row, index) => (steps[this.layerChanges.keys[index]][row] += this.layerChanges.bytes[index]),
+    );
     return (this.layerColumns = steps.map((column) => runningSums(column)));
   }
 

@@ -9,15 +9,37 @@ const frameKey = (frame) => `${frame.path}\n${frame.name}`;
 
 /** Outermost call first, with each run of the framework's frames folded. `marked` is a frame's key. */
 function stackList(frames, isCut, marked) {
-  const line = (frame) => el("li", { className: `${frame.origin}${frameKey(frame) === marked ? " marked" : ""}` }, el("code", {}, frame.name), frame.source && el("code", { className: "source" }, frame.source), el("small", {}, frame.path));
+  const line = (frame) =>
+    el(
+      "li",
+      { className: `${frame.origin}${frameKey(frame) === marked ? " marked" : ""}` },
+      el("code", {}, frame.name),
+      frame.source && el("code", { className: "source" }, frame.source),
+      el("small", {}, frame.path),
+    );
   const runs = [];
   for (const frame of frames) {
     const folds = isFolded(frame) && frameKey(frame) !== marked && !frames.every(isFolded);
     if (folds && Array.isArray(runs.at(-1))) runs.at(-1).push(frame);
     else runs.push(folds ? [frame] : frame);
   }
-  const fold = (run) => el("li", { className: "fold" }, el("details", {}, el("summary", {}, `${counted(run.length, "frame")} of the framework`), el("ol", {}, run.map(line))));
-  return el("ol", { className: "stack-list" }, isCut && el("li", { className: "muted" }, "The outer frames are missing."), runs.map((run) => (Array.isArray(run) ? fold(run) : line(run))));
+  const fold = (run) =>
+    el(
+      "li",
+      { className: "fold" },
+      el(
+        "details",
+        {},
+        el("summary", {}, `${counted(run.length, "frame")} of the framework`),
+        el("ol", {}, run.map(line)),
+      ),
+    );
+  return el(
+    "ol",
+    { className: "stack-list" },
+    isCut && el("li", { className: "muted" }, "The outer frames are missing."),
+    runs.map((run) => (Array.isArray(run) ? fold(run) : line(run))),
+  );
 }
 
 /** The boxes from the root to a source: its frames outside the framework, and its innermost. */
@@ -68,22 +90,54 @@ function zoomedBox(root) {
 
 const zoomFlame = (box) => update({ flame: [...box.callers, box].slice(1).map((it) => it.key), site: null });
 
+/** A narrow box loses its function first and then the end of its file, so that its line still tells it apart. */
+function boxLabel(name) {
+  const [, ...parts] = withoutDirectory(name).match(/^(.*?)(:\d+)?( in .*)?$/s);
+  return el(
+    "span",
+    { className: "label" },
+    ["file", "line", "function"].map((className, index) => parts[index] && el("span", { className }, parts[index])),
+  );
+}
+
 function flameBox(box, root, className = "") {
   const fold = box.folded > 0 && el("em", {}, `+${box.folded}`);
   const key = [...box.callers, box].map((it) => it.key).join("\n");
-  const element = button(`box ${key}`, () => zoomFlame(box), { className: `box ${box.origin} ${className}` }, fold, el("span", {}, withoutDirectory(box.name)), bytesText(box.bytes, "b"));
-  const rows = [[`var(--${box.origin}-box)`, "here and in its callees", size(box.bytes)], [null, "total", size(root.bytes)]];
+  const element = button(
+    `box ${key}`,
+    () => zoomFlame(box),
+    { className: `box ${box.origin} ${className}` },
+    fold,
+    boxLabel(box.name),
+    bytesText(box.bytes, "b"),
+  );
+  const rows = [
+    [`var(--${box.origin}-box)`, "here and in its callees", size(box.bytes)],
+    [null, "total", size(root.bytes)],
+  ];
   const above = box.folded > 0 && `It is called through ${counted(box.folded, "frame")} of the framework.`;
   return withTooltip(element, () => tooltipBody(box.name, rows, box.source, box.path, above));
 }
 
 function flameColumn(box, root, whole) {
   const callees = [...box.callees.values()].sort(bySize);
-  const [drawn, small] = [true, false].map((isWide) => callees.filter((it) => it.bytes >= whole * MIN_BOX_SHARE === isWide));
-  const column = (bytes, ...children) => el("div", { className: "column", style: `width: ${(100 * bytes) / box.bytes}%` }, children);
+  const [drawn, small] = [true, false].map((isWide) =>
+    callees.filter((it) => it.bytes >= whole * MIN_BOX_SHARE === isWide),
+  );
+  const column = (bytes, ...children) =>
+    el("div", { className: "column", style: `width: ${(100 * bytes) / box.bytes}%` }, children);
   const [restName, rest] = [counted(small.length, "smaller call"), sum(small, (it) => it.bytes)];
-  const restBox = () => withTooltip(el("div", { className: "box framework" }, el("span", {}, restName), bytesText(rest, "b")), () => tooltipBody(restName, [["var(--framework-box)", "together", size(rest)], [null, "total", size(root.bytes)]]));
-  const columns = [...drawn.map((it) => column(it.bytes, flameColumn(it, root, whole))), rest >= whole * MIN_BOX_SHARE && column(rest, restBox())];
+  const restBox = () =>
+    withTooltip(el("div", { className: "box framework" }, boxLabel(restName), bytesText(rest, "b")), () =>
+      tooltipBody(restName, [
+        ["var(--framework-box)", "together", size(rest)],
+        [null, "total", size(root.bytes)],
+      ]),
+    );
+  const columns = [
+    ...drawn.map((it) => column(it.bytes, flameColumn(it, root, whole))),
+    rest >= whole * MIN_BOX_SHARE && column(rest, restBox()),
+  ];
   return [flameBox(box, root), el("div", { className: "callees" }, columns)];
 }
 
@@ -91,13 +145,33 @@ function flameColumn(box, root, whole) {
 function flameGraph(root) {
   const box = zoomedBox(root);
   const back = box !== root && button("unzoom", () => zoomFlame(root), { id: "unzoom" }, "← All stacks");
-  const origins = new Set(root.sources.flatMap((source) => flamePath(chosenHistory(), source).map((it) => it.origin)));
-  const key = Object.entries(ORIGIN_NAMES).filter(([origin]) => origins.has(origin)).map(([origin, name]) => legendEntry(`var(--${origin}-box)`, name));
+  const paths = root.sources.flatMap((source) => flamePath(chosenHistory(), source));
+  const origins = new Set(paths.map((it) => it.origin));
+  const key = Object.entries(ORIGIN_NAMES)
+    .filter(([origin]) => origins.has(origin))
+    .map(([origin, name]) => legendEntry(`var(--${origin}-box)`, name));
   const onkeydown = (event) => event.key === "Escape" && zoomFlame(root);
   return [
-    el("div", { className: "heading" }, el("h3", {}, "Flame graph"), back, muted("Click a box to zoom in and see its whole stack.")),
-    el("div", { id: "flame", onkeydown }, box.callers.map((it) => flameBox(it, root, "caller")), flameColumn(box, root, box.bytes)),
-    el("div", { className: "legend" }, key, el("span", { className: "muted" }, el("em", {}, "+3"), " frames of the framework are folded above the box")),
+    el(
+      "div",
+      { className: "heading" },
+      el("h3", {}, "Flame graph"),
+      back,
+      muted("Click a box to zoom in and see its whole stack."),
+    ),
+    el(
+      "div",
+      { id: "flame", onkeydown },
+      box.callers.map((it) => flameBox(it, root, "caller")),
+      flameColumn(box, root, box.bytes),
+    ),
+    el(
+      "div",
+      { className: "legend" },
+      key,
+      paths.some((it) => it.folded) &&
+        muted(el("em", {}, "+N"), " that many frames of the framework are folded above the box"),
+    ),
   ];
 }
 
@@ -105,11 +179,26 @@ function flameGraph(root) {
 function wholeStack(history, root, held) {
   const box = zoomedBox(root);
   const sources = STATE.site != null ? held.filter((it) => it.site === STATE.site) : box === root ? [] : box.sources;
-  const groups = Map.groupBy(sources.filter((it) => it.stack != null), (it) => it.stack);
-  const stacks = [...groups].map(([index, own]) => ({ ...history.stacks[index], bytes: sum(own, (it) => it.bytes) })).sort(bySize);
+  const groups = Map.groupBy(
+    sources.filter((it) => it.stack != null),
+    (it) => it.stack,
+  );
+  const stacks = [...groups]
+    .map(([index, own]) => ({ ...history.stacks[index], bytes: sum(own, (it) => it.bytes) }))
+    .sort(bySize);
   if (!stacks[0]?.frames.length) return sources.length > 0 && note("The page has no stack for this memory.");
   const frames = stacks[0].frames.map((index) => history.frames[index]);
   const marked = STATE.site == null ? box : frames.findLast((frame) => frame.name === history.sites[STATE.site].name);
   const which = stacks.length > 1 ? `The largest of ${count(stacks.length)} stacks here` : "This stack";
-  return el("div", { id: "stack" }, el("div", { className: "heading" }, el("h3", {}, "Whole stack"), muted(`${which} holds ${size(stacks[0].bytes)}. The outermost call is first.`)), stackList(frames, stacks[0].is_cut, marked && frameKey(marked)));
+  return el(
+    "div",
+    { id: "stack" },
+    el(
+      "div",
+      { className: "heading" },
+      el("h3", {}, "Whole stack"),
+      muted(`${which} holds ${size(stacks[0].bytes)}. The outermost call is first.`),
+    ),
+    stackList(frames, stacks[0].is_cut, marked && frameKey(marked)),
+  );
 }

@@ -22,6 +22,8 @@ const STATE = {
 const PARTS = [];
 const chosenTrack = () => DATA.tracks[STATE.track];
 const chosenHistory = () => chosenTrack().history;
+const inView = (time) => STATE.view[0] <= time && time <= STATE.view[1];
+const runsInView = (history) => history.times[0] <= STATE.view[1] && history.end >= STATE.view[0];
 
 /** Draws `element` now and whenever one of the keys in `needs` changes. "looks" is the theme and the width. */
 function follow(element, needs, draw) {
@@ -36,7 +38,8 @@ function part(tag, properties, needs, build) {
     const key = element.contains(document.activeElement) && document.activeElement.dataset.key;
     element.replaceChildren(...present([build()]));
     element.hidden = !element.firstChild;
-    if (key) [...element.querySelectorAll("[data-key]")].find((it) => it.dataset.key === key)?.focus({ preventScroll: true });
+    if (key)
+      [...element.querySelectorAll("[data-key]")].find((it) => it.dataset.key === key)?.focus({ preventScroll: true });
   });
 }
 
@@ -46,9 +49,15 @@ function update(changes) {
 }
 
 /** The view, the time and the metric stay. */
-function chooseTrack(track, time = STATE.moment?.time) {
+function chooseTrack(track, time = STATE.moment?.asked ?? STATE.moment?.time) {
   const history = DATA.tracks[track].history;
-  update({ track, moment: time == null ? history.peak() : history.momentNear(time), flame: [], site: null, walk: null });
+  update({
+    track,
+    moment: time == null ? history.peak() : history.momentNear(time),
+    flame: [],
+    site: null,
+    walk: null,
+  });
 }
 
 /** The times of a track's OOMs that the page covers. */
@@ -59,7 +68,9 @@ function failuresOf({ history, failures }) {
 
 /** The post-mortem of the track's OOM at `time`, if it has one. */
 function oomAt(track, time) {
-  return DATA.findings.find((it) => it.oom && DATA.tracks[it.track] === track && track.history.timeOf(it.oom.seconds) === time)?.oom;
+  return DATA.findings.find(
+    (it) => it.oom && DATA.tracks[it.track] === track && track.history.timeOf(it.oom.seconds) === time,
+  )?.oom;
 }
 
 const padded = ([from, to], share = 0.02) => {
@@ -69,27 +80,37 @@ const padded = ([from, to], share = 0.02) => {
 
 /** A job can spend most of a short run importing, before it has anything on a device. */
 function firstActiveRow(history) {
-  return Math.max(0, history.totals[history.main].findIndex((bytes) => bytes > 0));
+  return Math.max(
+    0,
+    history.totals[history.main].findIndex((bytes) => bytes > 0),
+  );
 }
 
 function wholeRun() {
-  const spans = DATA.tracks.filter(({ history }) => history.length).map((track) => {
-    const [{ history }, failures] = [track, failuresOf(track)];
-    return [Math.min(history.times[DATA.stretch ? 0 : firstActiveRow(history)], ...failures), Math.max(history.end, ...failures)];
-  });
-  return padded(spans.length ? [Math.min(...spans.map((it) => it[0])), Math.max(...spans.map((it) => it[1]))] : [0, NANOS], DATA.stretch ? 0 : 0.015);
+  const spans = DATA.tracks
+    .filter(({ history }) => history.length)
+    .map((track) => {
+      const [{ history }, failures] = [track, failuresOf(track)];
+      return [
+        Math.min(history.times[DATA.stretch ? 0 : firstActiveRow(history)], ...failures),
+        Math.max(history.end, ...failures),
+      ];
+    });
+  return padded(
+    spans.length ? [Math.min(...spans.map((it) => it[0])), Math.max(...spans.map((it) => it[1]))] : [0, NANOS],
+    DATA.stretch ? 0 : 0.015,
+  );
 }
 
 /** What follows a long wait, such as for a lazy import, if nearly all changes come after that. */
 function afterTheWait(history) {
   const [first, [start, end]] = [firstActiveRow(history), wholeRun()];
-  const lastEnd = Math.max(...DATA.tracks.map((track) => track.history.end));
   const last = first + Math.floor((history.length - first) / 5);
   let resumed = first;
   for (let row = first + 1; row <= last; row++) {
     if (history.times[row] - history.times[row - 1] > (end - start) / 8) resumed = row;
   }
-  return history.times[resumed] - start > (end - start) / 3 ? padded([history.times[resumed], lastEnd]) : null;
+  return history.times[resumed] - start > (end - start) / 3 ? padded([history.times[resumed], end]) : null;
 }
 
 /** From when memory was last near its lowest, since the loop began, to a failure. */
@@ -113,7 +134,7 @@ function namedViews() {
     const span = history.turnSpan(time);
     return span && [`${name} ${history.turn}`, padded(span), moment];
   };
-  const after = afterTheWait(history);
+  const after = !DATA.stretch && afterTheWait(history);
   return [
     [DATA.stretch ? "Whole stretch" : "Whole run", wholeRun()],
     after && ["After the setup", after],
@@ -121,6 +142,13 @@ function namedViews() {
     peak && turn("Peak", peak.time, peak),
     failure != null && ["Climb to the OOM", climbTo(history, failure), history.momentNear(failure)],
   ].filter((view) => view);
+}
+
+/** Goes to a track's peak, and to all of its run if that is not in view. */
+function showTrack(track) {
+  chooseTrack(track, null);
+  const history = chosenHistory();
+  if (STATE.moment && !inView(STATE.moment.time)) zoomTo(padded([history.times[firstActiveRow(history)], history.end]));
 }
 
 function showFailure(track, time) {
@@ -151,7 +179,7 @@ function showMoment(moment) {
   if (!moment) return;
   update({ moment });
   const [from, to] = STATE.view;
-  if (moment.time < from || moment.time > to) zoomTo([moment.time - (to - from) / 2, moment.time + (to - from) / 2]);
+  if (!inView(moment.time)) zoomTo([moment.time - (to - from) / 2, moment.time + (to - from) / 2]);
 }
 
 function stepMoment(direction) {
