@@ -57,7 +57,8 @@ def jobs(leak):
 
     def spike():
         env = {"GPUSIM_CAPACITY_MIB": 3072, "GPUSIM_LEDGER": lab.dir / "small-gpu"}
-        return lab.run(*lab.torch(SPIKE_THEN_OOM), code=1, env=env), lab.recording
+        flags = ["--oom-flight-recorder", "--oom-dump-dir", "bundles"]
+        return lab.run(*lab.torch(SPIKE_THEN_OOM), code=1, env=env, flags=flags), lab.recording
 
     def record(name):
         if name not in recorded:
@@ -243,6 +244,16 @@ def test_a_spike_is_not_carried_to_the_oom_or_across_the_pause(lab, show, jobs):
     top = next(iter(page.traces("#layers").values()))
     in_pause = [y for x, y in zip(top["x"], top["y"], strict=True) if x <= failed - 0.5][-1]
     assert in_pause * MIB == job.result["allocated_bytes"] < max(top["y"]) * MIB
+
+
+def test_a_bundles_dashboard_opens_on_its_oom(browser, jobs):
+    job = jobs("spike")
+    (path,) = job.path.parent.glob("bundles/*/dashboard.html")
+    page = Dashboard(browser, path)
+
+    assert page.text("#moment h2").startswith("At the OOM")
+    assert page.exact_bytes("#moment-totals .size")[0] == job.result["allocated_bytes"]
+    assert sum(size for _, size in page.sites()) == job.result["allocated_bytes"]
 
 
 def test_the_page_rounds_as_analyze_does(lab, browser, show):

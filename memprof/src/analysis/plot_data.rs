@@ -136,7 +136,8 @@ impl PlotData {
         };
         self.tracks
             .retain(|track| !has_gpu || track.device != DeviceName::Cpu || has_finding(track));
-        self.tracks.sort_by_key(|track| (track.device == DeviceName::Cpu, track.rank));
+        self.tracks
+            .sort_by_key(|track| (track.device == DeviceName::Cpu, track.rank, track.device));
     }
 
     /// Where each recording starts on the time axis.

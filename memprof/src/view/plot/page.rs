@@ -97,13 +97,13 @@ fn coverage(summary: &Summary) -> String {
     let started =
         summary.recordings.iter().filter_map(|it| it.started_at.as_deref()?.get(..19)).min();
     let started = started.map(|it| format!(". Started {} UTC", it.replace('T', " ")));
-    let hosts: BTreeSet<_> = summary.recordings.iter().map(|it| &it.hostname).collect();
+    let hosts: BTreeSet<_> = summary.recordings.iter().flat_map(|it| &it.hostname).collect();
     let covered = match &summary.recordings[..] {
         [only] => recording::coverage(only),
         _ => format!(
             "{} on {}; {} lost",
             counted(summary.processes.len() as u64, "process", "processes"),
-            counted(hosts.len() as u64, "node", "nodes"),
+            counted(hosts.len().max(1) as u64, "node", "nodes"),
             counted(summary.lost_events, "event", "events")
         ),
     };

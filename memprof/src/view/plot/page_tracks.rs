@@ -60,7 +60,7 @@ pub(super) fn list(data: &PlotData, details: &PlotDetails, style: &Style) -> Res
 
 /// With several recordings, a label says which: by its node, or else by its file.
 fn label(track: &Track, summary: &Summary) -> String {
-    let hosts: BTreeSet<_> = summary.recordings.iter().map(|it| &it.hostname).collect();
+    let hosts: BTreeSet<_> = summary.recordings.iter().flat_map(|it| &it.hostname).collect();
     let names: BTreeSet<_> = summary.recordings.iter().map(file_name).collect();
     let recording = &summary.recordings[track.recording];
     let place = match (hosts.len(), names.len()) {

@@ -110,7 +110,9 @@ function afterTheWait(history) {
   for (let row = first + 1; row <= last; row++) {
     if (history.times[row] - history.times[row - 1] > (end - start) / 8) resumed = row;
   }
-  return history.times[resumed] - start > (end - start) / 3 ? padded([history.times[resumed], end]) : null;
+  const peers = DATA.tracks.map((track) => track.history).filter((other) => other.times[0] <= history.end);
+  const view = [history.times[resumed], Math.max(...peers.map((other) => other.end))];
+  return view[0] - start > (end - start) / 3 ? padded(view) : null;
 }
 
 /** From when memory was last near its lowest, since the loop began, to a failure. */

@@ -147,9 +147,13 @@ function seriesTraces(frame, history, series, fill, isFilled) {
     stepPoints(history, cells, (cell) => history.extremes(series, cell)[side]).map(([time, row]) => [time, value(row)]),
   );
   const line = { shape: "hv", width: 1.3, color: fill };
+  // Plotly would fill across a gap with a slope.
+  const firstKnown = high.findIndex((point) => point[1] != null);
+  const hasGap = high.slice(firstKnown).some((point) => point[1] == null);
+  const filled = (to, alpha) => !hasGap && { fill: to, fillcolor: translucent(fill, alpha) };
   return [
-    frame.trace(withEnds(low), { line, ...(isFilled && { fill: "tozeroy", fillcolor: translucent(fill, 0.16) }) }),
-    frame.trace(withEnds(high), { name: SERIES[series], line, fill: "tonexty", fillcolor: translucent(fill, 0.55) }),
+    frame.trace(withEnds(low), { line, ...(isFilled && filled("tozeroy", 0.16)) }),
+    frame.trace(withEnds(high), { name: SERIES[series], line, ...filled("tonexty", 0.55) }),
   ];
 }
 

@@ -18,11 +18,8 @@ function panel(track, index) {
     pick: () => chooseTrack(index),
   });
   chart.tabIndex = -1;
-  const highest = part(
-    "span",
-    { className: "muted" },
-    ["view"],
-    () => runsInView(history) && size(track.highestInView),
+  const highest = part("span", { className: "muted" }, ["view"], () =>
+    runsInView(history) ? size(track.highestInView) : "not running",
   );
   const name = el("b", { title: track.label }, track.label);
   const flag =
