@@ -179,6 +179,14 @@ def test_a_zoom_shows_what_moves_inside_a_step_and_one_reset_undoes_it(show, lea
     assert page.moment() == moment
 
 
+def test_a_pointer_just_after_a_fall_stays_within_its_pixel(browser, show):
+    show("leak")
+    distances = browser.value("""[...chosenHistory().times].slice(100, 2100).map((time) =>
+        Math.abs(pointedAt(chosenTrack(), time + 1, 100).time - (time + 1)))""")
+
+    assert len(distances) == 2000 and max(distances) <= 100
+
+
 def test_the_keys_go_from_change_to_change_and_zoom(lab, show):
     page = show("leak")
     page.press_button("Typical step")

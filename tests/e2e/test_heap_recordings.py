@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from support import CPU_TORCHES, JOBS, MIB, TORCH, TORCH_PYTHON
-from support.dashboard import embedded_text
+from support.dashboard import unpacked
 from support.lab import wait_until
 
 LEAK = """
@@ -243,7 +243,7 @@ def test_a_bundle_names_the_holders_without_their_keys(lab, verb):
     assert paths(stored) == paths(replayed) == ["replies[*]", "replies['ready']"]
     assert paths(finding(lab.analyze(), "out_of_memory"))[0] == "replies['my password']"
     files = [(bundle / name).read_bytes() for name in ["postmortem.txt", "recording.memprof"]]
-    for contents in [*files, embedded_text(bundle / "dashboard.html").encode()]:
+    for contents in [*files, unpacked(bundle / "dashboard.html")]:
         assert b"replies[*]" in contents and b"replies['my" not in contents
 
 

@@ -12,6 +12,7 @@ from PIL import Image
 from pyarrow import parquet
 
 from support import LAPTOPS, TESTS
+from support.dashboard import unpacked
 from support.lab import new_lab, wait_until
 from support.tmux import Tmux
 
@@ -61,6 +62,8 @@ def windows_path(path):
 
 def contents(path):
     """The two builds compress differently."""
+    if path.suffix == ".html":
+        return unpacked(path)
     if path.suffix == ".png":
         return Image.open(path).tobytes()
     return gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
@@ -171,5 +174,5 @@ def test_top_draws_a_recording_and_takes_keys(laptop):
         tmux.close()
 
     laptop.memprof("plot", NEW, "--output", "linux.html")
-    assert saved.read_bytes() == (laptop.dir / "linux.html").read_bytes()
+    assert contents(saved) == contents(laptop.dir / "linux.html")
     assert "needs a terminal" in laptop.call(*WINDOWS, "top", NEW, code=1).stderr

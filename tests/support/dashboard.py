@@ -2,7 +2,6 @@
 
 import base64
 import gzip
-import json
 import re
 import shlex
 
@@ -35,11 +34,15 @@ CUT_TEXTS = """
 """
 
 
-def embedded_text(path):
-    """All the data in a dashboard's file, with the histories unpacked."""
-    data = re.search(r'id="data">(.*?)</script>', path.read_text())[1]
-    packed = [track["history"] for track in json.loads(data)["tracks"]]
-    return data + "".join(gzip.decompress(base64.b64decode(it)).decode() for it in packed)
+def unpacked(path):
+    """A dashboard's file, with its histories as text."""
+
+    def unpack(match):
+        return gzip.decompress(base64.b64decode(match[1]))
+
+    contents, count = re.subn(rb'(?<="history":)"([\w+/=]+)"', unpack, path.read_bytes())
+    assert count > 0
+    return contents
 
 
 class Dashboard:

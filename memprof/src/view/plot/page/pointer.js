@@ -18,8 +18,9 @@ function pointedAt(track, time, pixel) {
     history.extremes(history.main, rows, (it) => !(history.flags[it] & IS_SPIKE))[1],
     history.rowAt(history.times[Math.max(0, rows[0])]),
   );
-  const lasts = history.flags[row] & HOLDS && row === history.rowAt(time);
-  return { row, rows, time: lasts ? Math.min(Math.round(time), history.end) : history.times[row] };
+  // A state may have begun long before the pointer, so its nearest time is taken.
+  const until = history.flags[row] & HOLDS ? (history.times[row + 1] ?? history.end + 1) - 1 : history.times[row];
+  return { row, rows, time: clamp(Math.round(time), history.times[row], until) };
 }
 
 /** As in `6.1234 s, step 12`. */
