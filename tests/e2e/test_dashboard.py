@@ -349,6 +349,10 @@ def test_variables_follow_the_moment_and_holders_and_modules_have_trees(show, le
     assert "40 × float32 [8, 128, 1000]" in page.text("#holders")
     modules = page.text("#modules").replace("\xa0", " ")
     assert "× Linear)" in modules and "parameters: 4 × float32 [1024, 256]" in modules
+    late_and_cut = """nearestWalk({history: chosenHistory(), walks: [
+        {seconds: STATE.moment.time / 1e9 - 0.1, explained: 1},
+        {seconds: STATE.moment.time / 1e9 + 5, explained: 1, isCut: true}]})"""
+    assert page.browser.value(late_and_cut) == 1
 
     page.press_button("Typical step")
     page.click_at(0.9)

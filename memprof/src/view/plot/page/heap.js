@@ -54,12 +54,14 @@ function holderRows(node, depth, whole) {
   return [el("tr", {}, cells), children.map((child) => holderRows(child, depth + 1, whole))];
 }
 
-/** The walk nearest to the moment, of those that were not cut short and found much. */
+/** The walk nearest to the moment, of those that found much. A cut one counts only if it is the last. */
 function nearestWalk({ walks, history }) {
   const fullest = Math.max(...walks.map((walk) => walk.explained));
-  const isGood = (walk) => walk.explained >= fullest / 10 && !walk.isCut;
-  const distance = (walk) => Math.abs(history.timeOf(walk.seconds) - (STATE.moment?.time ?? history.end));
-  return walks.indexOf(largest(walks.some(isGood) ? walks.filter(isGood) : walks, (walk) => -distance(walk)));
+  const good = walks.filter((walk) => walk.explained >= fullest / 10 && (!walk.isCut || walk === walks.at(-1)));
+  // The walk at a job's end may have waited long for an earlier one.
+  const timeOf = (walk) => Math.min(history.timeOf(walk.seconds), DATA.stretch ? Infinity : history.end);
+  const distance = (walk) => Math.abs(timeOf(walk) - (STATE.moment?.time ?? history.end));
+  return walks.indexOf(largest((good.length ? good : walks).toReversed(), (walk) => -distance(walk)));
 }
 
 function holdersSection() {
