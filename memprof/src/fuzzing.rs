@@ -10,14 +10,12 @@ pub(crate) use self::sample_heap::SampleHeap;
 pub(crate) use self::sample_heap::walk;
 use crate::allocator::MemoryReader;
 use crate::allocator::torch::CachingAllocator;
-use crate::analysis::whatif::{Run, Scenario, what_if};
+use crate::analysis::whatif::{Run, Scenario, play_events, what_if};
 use crate::analysis::{Detail, History, Plots, Report};
 use crate::binary::{aarch64, x86_64};
 use crate::cpython::line_table;
-use crate::export::Sink;
 use crate::ledger::Ledger;
-use crate::model::Keys;
-use crate::model::{BlockState, Device, Event, Fact, Gap};
+use crate::model::{BlockState, Device, Event, Fact, Gap, Keys};
 use crate::recording::{chunk, recover};
 use crate::{import, view};
 
@@ -40,10 +38,7 @@ pub(crate) fn report(events: &[Event]) {
     let detail = Detail { blocks: true, timeline_points: Some(7), ..Detail::default() };
     let mut summary = Report::of(None, &ledger, detail);
     summary.lists_tensors = true;
-    let play = |sink: &mut Sink| {
-        events.iter().for_each(sink);
-        Ok(())
-    };
+    let play = play_events(events);
     summary.replay(&ledger, &play, true).expect("events in memory can be played");
     summary.optimize();
     let run = Run { path: Path::new("fuzz"), ledger: &ledger, play: &play, batch: None };

@@ -3,6 +3,7 @@ import os
 import pytest
 
 from support import JOBS, TORCH
+from support.browser import Browser
 from support.lab import new_lab
 
 
@@ -28,6 +29,12 @@ def lab(request):
     captures = {"capture", "slow_capture"} & set(request.fixturenames)
     with new_lab(*map(request.getfixturevalue, captures)) as lab:
         yield lab
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with Browser(tmp_path_factory.mktemp("chromium")) as browser:
+        yield browser
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,6 @@ import pytest
 from selenium.webdriver import Keys
 
 from support import EXAMPLES, JOBS, MIB, TESTS, TORCH
-from support.browser import Browser
 from support.dashboard import Dashboard
 from support.events import line_of
 from support.lab import new_lab
@@ -30,12 +29,6 @@ SPIKE_THEN_OOM = """
     report(**torch_counters())
     take(2000)
     """
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with Browser(tmp_path_factory.mktemp("chromium")) as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")

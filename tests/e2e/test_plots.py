@@ -7,17 +7,10 @@ import pytest
 from PIL import Image
 
 from support import EXAMPLES, JOBS
-from support.browser import Browser
 from support.dashboard import Dashboard
 from support.events import line_of
 
 LEAK = f"leaky_training.py:{line_of(JOBS / 'leaky_training.py', '# The leak.')}"
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    with Browser(tmp_path_factory.mktemp("chromium")) as browser:
-        yield browser
 
 
 def plot(lab, recording, name, *flags):

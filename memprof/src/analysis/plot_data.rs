@@ -20,6 +20,7 @@ use super::detail::Detail;
 use super::device_name::DeviceName;
 use super::device_view::{BlockSet, DeviceView, device_views};
 use super::devices::{Point, summarize_devices};
+use super::findings::Finding;
 use super::process_summary::ProcessSummary;
 use super::summary::Summary;
 use super::units::seconds;
@@ -149,16 +150,16 @@ impl PlotData {
 
     /// The index of the track that the most severe finding is about, or else of the largest.
     pub fn main_track(&self) -> Option<usize> {
-        let is_about = |track: &Track| {
-            self.summary.findings.first().is_some_and(|it| {
-                (it.recording, it.pid, it.device) == (track.recording, track.pid, track.device)
-            })
-        };
+        let is_worst = |track| self.summary.findings.first().is_some_and(|it| is_about(it, track));
         (0..self.tracks.len()).max_by_key(|&index| {
             let track = &self.tracks[index];
-            (is_about(track), track.device != DeviceName::Cpu, !track.layers.is_empty(), track.peak)
+            (is_worst(track), track.device != DeviceName::Cpu, !track.layers.is_empty(), track.peak)
         })
     }
+}
+
+pub(crate) fn is_about(finding: &Finding, track: &Track) -> bool {
+    (finding.recording, finding.pid, finding.device) == (track.recording, track.pid, track.device)
 }
 
 /// Returns how many tracks of GPUs were dropped.

@@ -13,7 +13,7 @@ use super::devices::Point;
 use super::findings::{self, Finding};
 use super::history::{Allowance, History, Plan, Stretch, Survey, collect};
 use super::holders::{Holdings, all_holdings};
-use super::plot_data::{PlotData, Track};
+use super::plot_data::{PlotData, Track, is_about};
 use super::report::Report;
 use super::units::{nanos, seconds};
 use super::whatif::{self, MAX_UNASKED_EVENTS, Play, Run, Scenario, WhatIf};
@@ -229,10 +229,6 @@ fn survey(play: &Play, stretch: Stretch) -> Result<(Ledger, Survey)> {
         survey.observe(event, &ledger);
     })?;
     Ok((ledger, survey))
-}
-
-pub(crate) fn is_about(finding: &Finding, track: &Track) -> bool {
-    (finding.recording, finding.pid, finding.device) == (track.recording, track.pid, track.device)
 }
 
 fn failed_requests(view: &DeviceView) -> Vec<FailedRequest> {

@@ -47,13 +47,15 @@ pub(super) fn offsets(traces: &[Trace]) -> Vec<Nanos> {
 
 /// The traces as they stood just after `time`, without those that begin later.
 pub fn until(traces: Vec<Trace>, time: Nanos) -> Result<Vec<Trace>> {
+    let (starts, first_events): (Vec<_>, Vec<_>) = traces.iter().map(Trace::beginning).unzip();
     let mut first = Nanos::MAX;
-    let cut = |(offset, trace): (Nanos, Trace)| {
-        let begins = offset.saturating_add(trace.beginning().1);
+    let cut = |((offset, first_event), trace): ((Nanos, Nanos), Trace)| {
+        let begins = offset.saturating_add(first_event);
         first = first.min(begins);
         (begins <= time).then(|| trace.until(time - offset))
     };
-    let traces: Vec<_> = offsets(&traces).into_iter().zip(traces).filter_map(cut).collect();
+    let times = analysis::offsets(&starts).into_iter().zip(first_events);
+    let traces: Vec<_> = times.zip(traces).filter_map(cut).collect();
     ensure!(
         !traces.is_empty(),
         "the recording is part of a longer trace, and begins at {} s. Give --at a later time",

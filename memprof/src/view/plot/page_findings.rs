@@ -80,7 +80,6 @@ fn oom(finding: &Finding, state: &PostMortem, details: &PlotDetails, has_stack: 
     json!({
         "seconds": state.seconds,
         "isFromPeak": state.is_from_peak,
-        "requested": state.requested_bytes,
         "parts": Vec::from_iter(post_mortem_rows(state).into_iter().map(|it| json!([it.bytes, it.label, it.kind]))),
         "holders": Vec::from_iter(holders.into_iter().map(|it| json!([it.bytes, it.path, it.contents]))),
         "stack": Vec::from_iter(frames.map(|it| StackFrame::of(it, has_python))),
