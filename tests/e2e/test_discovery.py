@@ -1,13 +1,14 @@
 """Finding processes and their libraries, wherever and whenever they are."""
 
+import os
 import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
-from support import MEMPROF, MIB, PYTHON, SIMULATOR
-from support.lab import has_breakpoint, wait_until
+from support import MEMPROF, MIB, PYTHON, SIMULATOR, TORCH_PYTHON
+from support.lab import has_breakpoint, status_field, wait_until
 
 PAUSE_THEN_ALLOCATE = """
     cuda = Cuda({library!r})
@@ -125,6 +126,40 @@ def test_a_reused_pid_is_another_process(lab):
     same_pid = [p for p in trace.summary["processes"] if p["pid"] == first]
     assert first == second
     assert [p["devices"][0]["allocated_bytes"] for p in same_pid] == [1000, 2000]
+
+
+@pytest.mark.parametrize("mode", ["preload", "auto"])
+def test_a_fork_that_is_gone_before_the_collector_sees_it_is_one_process(lab, mode):
+    source = """
+        import time, torch
+        torch_bytes(64, "cpu")
+        pause()
+        if (child := os.fork()) == 0:
+            # The ring opens in a later clock tick than the process starts in.
+            time.sleep(0.02)
+            kept = torch_bytes(777, "cpu")
+            time.sleep(0.4)
+            os._exit(0)
+        os.waitpid(child, 0)
+        report(child=child)
+        pause()
+        """
+    # After a suspend, start times are ahead of the clock of the kernel's records.
+    suspended = ["unshare", "--time", "--boottime", 1000]
+    run = lab.run_command(["--capture", mode, "--interval", 0.05])
+    memprof = lab.start_paused(*suspended, *run, *lab.python(source, TORCH_PYTHON))
+    collector = lab.collector_of(memprof)
+    os.kill(collector, signal.SIGSTOP)
+    wait_until(lambda: status_field(collector, "State") == "T", "the stop")
+    memprof.resume()
+    child = memprof.result()["child"]
+    os.kill(collector, signal.SIGCONT)
+
+    assert memprof.finish() == 0
+    trace = lab.analyze()
+    assert trace.pids.count(child) == 1
+    assert trace.device("cpu", child)["peak_allocated_bytes"] == 777
+    assert trace.process(child)["end_seconds"] is not None
 
 
 def test_track_probes_a_library_deleted_from_disk(lab):

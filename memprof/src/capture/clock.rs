@@ -17,9 +17,8 @@ pub struct Clock {
 
 impl Clock {
     pub fn start() -> Self {
-        let since_boot = ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default();
-        let ticks = since_boot.as_millis() as u64 * procfs::ticks_per_second() / 1000;
-        Self { origin: monotonic(), ticks }
+        let origin = monotonic();
+        Self { origin, ticks: ticks_since_boot(origin) }
     }
 
     /// Whether `process` started before this clock did.
@@ -39,6 +38,13 @@ impl Clock {
 pub fn monotonic() -> u64 {
     let now = ClockId::CLOCK_MONOTONIC.now().expect("Linux has a monotonic clock");
     Duration::from(now).as_nanos() as u64
+}
+
+/// A recent monotonic time on the clock of processes' start times, which also counts a suspend.
+pub fn ticks_since_boot(time: u64) -> u64 {
+    let age = Duration::from_nanos(monotonic().saturating_sub(time));
+    let since_boot = ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default();
+    since_boot.saturating_sub(age).as_millis() as u64 * procfs::ticks_per_second() / 1000
 }
 
 /// The wall clock's maximum error, in nanoseconds. `None` if the clock is not synchronized.

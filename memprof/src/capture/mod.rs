@@ -18,6 +18,7 @@ mod packed_events;
 mod pools;
 mod probe_stream;
 mod protocol;
+mod provisional;
 mod remote;
 mod sampler;
 mod session_info;

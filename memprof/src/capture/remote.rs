@@ -18,6 +18,7 @@ use tokio::sync::mpsc;
 
 use super::heap::{WalkRequest, WalkScope};
 use super::protocol::{self, CollectorCommand, CollectorMessage, PreloadRequest, Request};
+use super::provisional::IdResolver;
 use super::sampler::Sampler;
 use super::target::Target;
 use crate::host::exit_status;
@@ -114,9 +115,10 @@ impl Collector {
         let holder = self.child.as_ref().filter(|_| holds).map(|it| Pid::from_raw(it.id() as i32));
         thread::Builder::new().name("listener".into()).spawn(move || {
             let (mut messages, mut last_id) = (BufReader::new(&self.socket), self.settings.last_id);
+            let mut ids = IdResolver::default();
             while let Ok(message) = protocol::receive(&mut messages).inspect_err(log_unless_closed)
             {
-                if let Some(batch) = self.handle(message, &sampler, &mut last_id)
+                if let Some(batch) = self.handle(message, &sampler, &mut ids, &mut last_id)
                     && sender.blocking_send(batch).is_err()
                 {
                     break;
@@ -132,10 +134,12 @@ impl Collector {
         &self,
         message: CollectorMessage,
         sampler: &Sampler,
+        ids: &mut IdResolver,
         last_id: &mut u32,
     ) -> Option<Batch> {
         match message {
-            CollectorMessage::Events { events, complete_until } => {
+            CollectorMessage::Events { mut events, complete_until } => {
+                ids.resolve(&mut events, &sampler.unclaimed);
                 for event in &events {
                     match event.as_fact() {
                         Some(Fact::Process { parent, command }) => {

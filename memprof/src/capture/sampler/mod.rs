@@ -27,6 +27,7 @@ use self::sampled_process::PRIVATE_BYTES_BACKOFF;
 pub use self::usage::read_node;
 use self::usage::{keep_answers, listed_gpus, read_host};
 use super::clock::Clock;
+use super::provisional::SharedUnclaimed;
 use super::target::Target;
 use super::timeouts::timeout_note;
 use crate::host::{Gpus, job_timeout};
@@ -57,7 +58,10 @@ enum SamplerCommand {
 }
 
 #[derive(Clone)]
-pub struct Sampler(SyncSender<SamplerCommand>);
+pub struct Sampler {
+    commands: SyncSender<SamplerCommand>,
+    pub unclaimed: SharedUnclaimed,
+}
 
 impl Sampler {
     /// Starts the thread. With `reads_pools` it also polls the allocators, as no collector does.
@@ -73,13 +77,14 @@ impl Sampler {
         // On a whole node, all processes share one budget for reading private bytes. A longer
         // interval makes it smaller.
         let node_backoff = (interval.as_millis().min(10_000) as u32).max(PRIVATE_BYTES_BACKOFF);
+        let unclaimed = SharedUnclaimed::default();
         let mut poller = Poller {
             node_backoff: matches!(target, Target::Node).then_some(node_backoff),
             least_urgency: match target {
                 Target::Node => Urgency::Searching,
                 _ => Urgency::Routine,
             },
-            processes: ProcessSet::new(target),
+            processes: ProcessSet::new(target, unclaimed.clone()),
             gpu_poller: GpuPoller::default(),
             gpus,
             clock,
@@ -92,7 +97,7 @@ impl Sampler {
         thread::Builder::new()
             .name("sampler".into())
             .spawn(move || poller.run(interval, &commands))?;
-        Ok(Self(sender))
+        Ok(Self { commands: sender, unclaimed })
     }
 
     /// Samples a process that the probes found.
@@ -138,7 +143,7 @@ impl Sampler {
 
     fn send(&self, command: SamplerCommand) {
         // A sampler that has stopped, or is this far behind, has no use for commands.
-        let _ = self.0.try_send(command);
+        let _ = self.commands.try_send(command);
     }
 }
 
@@ -169,7 +174,7 @@ impl Poller {
             while let Some(wait) = due.checked_duration_since(Instant::now()) {
                 match commands.recv_timeout(wait) {
                     Ok(SamplerCommand::AddProcess(process, parent, command)) => {
-                        self.processes.add_process(process, command).lifecycle.traced_parent =
+                        self.processes.add_reported(process, command).lifecycle.traced_parent =
                             parent;
                         urgency = Urgency::Searching;
                         due = due.min(last + MIN_SAMPLE_INTERVAL);
@@ -184,7 +189,7 @@ impl Poller {
                         due = due.min(last + MIN_SAMPLE_INTERVAL);
                     }
                     Ok(SamplerCommand::SetHooked(process, is_hooked)) => {
-                        self.processes.add_process(process, Vec::new()).set_hooked(is_hooked)
+                        self.processes.add_reported(process, Vec::new()).set_hooked(is_hooked)
                     }
                     Ok(SamplerCommand::SampleNow(process, reason, _done)) => {
                         let is_urgent = reason != SampleReason::Periodic;

@@ -6,6 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::sampled_process::SampledProcess;
 use super::usage::UsageByGpu;
 use crate::capture::Target;
+use crate::capture::clock::{monotonic, ticks_since_boot};
+use crate::capture::provisional::SharedUnclaimed;
 use crate::host::{KernelLog, process};
 use crate::model::{Event, Extension, Fact, ProcessId};
 
@@ -14,15 +16,17 @@ pub struct ProcessSet {
     by_pid: BTreeMap<u32, SampledProcess>,
     /// The PIDs at the last update, so that only new ones are read.
     known_pids: BTreeSet<u32>,
+    unclaimed: SharedUnclaimed,
     kernel_log: Option<KernelLog>,
 }
 
 impl ProcessSet {
-    pub fn new(target: Target) -> Self {
+    pub fn new(target: Target, unclaimed: SharedUnclaimed) -> Self {
         let mut processes = Self {
             target,
             by_pid: BTreeMap::new(),
             known_pids: BTreeSet::new(),
+            unclaimed,
             kernel_log: KernelLog::open(),
         };
         for root in processes.target.roots().to_vec() {
@@ -39,18 +43,30 @@ impl ProcessSet {
         self.by_pid.values_mut()
     }
 
-    /// `command` is the command line that the trace already has for the process, if any.
-    pub fn add_process(&mut self, id: ProcessId, command: Vec<String>) -> &mut SampledProcess {
+    /// Adds a process of the collector's. `command` is what the trace already has for it, if any.
+    pub fn add_reported(&mut self, id: ProcessId, command: Vec<String>) -> &mut SampledProcess {
+        self.unclaimed.lock().claim(id);
+        self.add_process(id, command)
+    }
+
+    fn add_process(&mut self, id: ProcessId, command: Vec<String>) -> &mut SampledProcess {
         let is_traced_from_start = matches!(self.target, Target::Command { .. });
         match self.by_pid.entry(id.pid()) {
             Entry::Occupied(known) if known.get().id == id => known,
-            entry => entry.insert_entry(SampledProcess::new(id, command, is_traced_from_start)),
+            entry => {
+                if let Entry::Occupied(replaced) = &entry {
+                    mark_exited(&self.unclaimed, replaced.get().id);
+                }
+                entry.insert_entry(SampledProcess::new(id, command, is_traced_from_start))
+            }
         }
         .into_mut()
     }
 
-    pub fn update(&mut self, usage: &UsageByGpu, events: &mut Vec<Event>) {
-        let new_processes = match self.target {
+    fn find_new(&mut self, usage: &UsageByGpu) -> Vec<ProcessId> {
+        // The lock spans the search: once a process has gone, it is listed or never will be.
+        let mut unclaimed = self.unclaimed.lock();
+        let found: Vec<_> = match self.target {
             Target::Node => {
                 let pids = usage
                     .values()
@@ -69,8 +85,14 @@ impl ProcessSet {
             }
             _ => Vec::new(),
         };
-        for found in new_processes.into_iter().filter(|found| found.is_running) {
-            self.add_process(found.id, Vec::new());
+        let is_known = |id: &ProcessId| self.by_pid.get(&id.pid()).is_some_and(|it| it.id == *id);
+        let running = found.into_iter().filter(|found| found.is_running).map(|found| found.id);
+        running.filter(|id| !is_known(id)).inspect(|&id| unclaimed.add(id)).collect()
+    }
+
+    pub fn update(&mut self, usage: &UsageByGpu, events: &mut Vec<Event>) {
+        for id in self.find_new(usage) {
+            self.add_process(id, Vec::new());
         }
         self.by_pid.retain(|&pid, sampled| {
             let stat = process::stat(pid).filter(|stat| stat.id == sampled.id && stat.is_running);
@@ -86,7 +108,14 @@ impl ProcessSet {
                 }
                 None => {}
             }
+            if stat.is_none() {
+                mark_exited(&self.unclaimed, sampled.id);
+            }
             stat.is_some()
         });
     }
+}
+
+fn mark_exited(unclaimed: &SharedUnclaimed, id: ProcessId) {
+    unclaimed.lock().mark_exited(id, ticks_since_boot(monotonic()));
 }

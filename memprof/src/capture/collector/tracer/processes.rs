@@ -6,6 +6,7 @@ use crate::capture::collector::process_event::{ProcessChange, ProcessEvent};
 use crate::capture::collector::traced_process::{MAX_PROBE_DELAY, ProcessImage, TracedProcess};
 use crate::capture::libraries::library_at;
 use crate::capture::pools::PoolMonitor;
+use crate::capture::provisional::provisional_id;
 use crate::host::{self, Mapping, process};
 use crate::model::{Event, Extension, Fact, Gap, Library, Nanos, ProcessId};
 
@@ -64,7 +65,7 @@ impl Tracer {
         let Some(of_parent) = self.processes.get(&parent).filter(|_| is_followed) else { return };
         let (allocates, is_held) = (of_parent.image.allocates(), of_parent.is_held(self.scope));
         let is_deferred = is_held || self.scope.preloads && !allocates;
-        let image = &mut self.add_process(pid, Some(parent), raw_time).image;
+        let image = &mut self.add_process(provisional_id(pid, raw_time), Some(parent)).image;
         if is_deferred {
             image.deferred_scan = allocates.then_some((time + FORK_PROBE_DELAY, time));
             return;
@@ -103,7 +104,10 @@ impl Tracer {
         let is_new_process =
             self.scope.whole_node && pid != 0 && !self.processes.contains_key(&pid);
         if let Some(library) = library.filter(|library| is_new_process && library.allocates()) {
-            self.add_process(pid, None, raw_time).image.decoder.library_probed(library, false);
+            self.add_process(provisional_id(pid, raw_time), None)
+                .image
+                .decoder
+                .library_probed(library, false);
         }
         let Some((traced, ebpf)) = self.processes.get_mut(&pid).zip(self.ebpf.as_ref()) else {
             return;
@@ -139,7 +143,7 @@ impl Tracer {
             self.on_exec(pid, String::new(), time);
         }
         if !self.processes.contains_key(&pid) {
-            let traced = self.add_process(pid, ring.forked_from(), raw_time);
+            let traced = self.add_process(provisional_id(pid, raw_time), ring.forked_from());
             traced.main_thread_exited = now.is_none();
             // Forks that opened no ring may lie between the two.
             stat.inspect(|stat| traced.info.set_parent(stat.parent));
@@ -203,7 +207,7 @@ impl Tracer {
             Vec::new()
         };
         for pid in found {
-            self.add_process(pid, None, monotonic());
+            self.add_process(provisional_id(pid, monotonic()), None);
         }
         for pid in self.processes.keys().copied().collect::<Vec<_>>() {
             self.scan(pid, self.time, true);
@@ -213,18 +217,15 @@ impl Tracer {
         }
     }
 
-    /// `seen` stands in for the start time of a process that has already exited.
+    /// Adds the process that has the PID of `fallback`, which is its id if it has gone.
     pub(super) fn add_process(
         &mut self,
-        pid: u32,
+        fallback: ProcessId,
         parent: Option<u32>,
-        seen: u64,
     ) -> &mut TracedProcess {
+        let pid = fallback.pid();
         let stat = process::stat(pid);
-        let id = stat.map_or_else(
-            || ProcessId::new(pid, seen / (1_000_000_000 / procfs::ticks_per_second())),
-            |stat| stat.id,
-        );
+        let id = stat.map_or(fallback, |stat| stat.id);
         let forked_from = parent.and_then(|parent| self.processes.get(&parent));
         let command =
             forked_from.map_or_else(|| process::command(pid), |it| it.info.command().to_vec());

@@ -9,6 +9,7 @@ use super::state::{Sink, Tracer};
 use crate::capture::collector::preload::SharedRing;
 use crate::capture::collector::probes::{PROBES, Probe};
 use crate::capture::collector::record::Record;
+use crate::capture::provisional::provisional_id;
 use crate::model::{Event, EventKind, Fact, Library, Nanos, ProcessId, WalkReason};
 
 const MAX_BATCH_EVENTS: usize = 8192;
@@ -107,7 +108,7 @@ impl Tracer {
             && probe.library.allocates()
             && !self.processes.contains_key(&pid)
         {
-            self.add_process(pid, None, header.time);
+            self.add_process(provisional_id(pid, header.time), None);
             self.scan(pid, time, true);
         }
         self.dispatch(pid, time, &record, probe);

@@ -120,7 +120,7 @@ impl Tracer {
             rings,
         };
         for root in tracer.target.roots().to_vec() {
-            tracer.add_process(root.pid(), None, 0).info.mark_announced();
+            tracer.add_process(root, None).info.mark_announced();
         }
         if tracer.has_ebpf() {
             tracer.rescan_proc();
