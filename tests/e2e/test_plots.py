@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from support import EXAMPLES, JOBS
+from support import EXAMPLES, JOBS, MIB
 from support.dashboard import Dashboard
 from support.events import line_of
 
@@ -125,6 +125,19 @@ def test_an_image_of_a_stretch_has_only_that(lab, leak):
     times = [float(it) for it in ticks if re.fullmatch(r"\d+\.\d{3,}", it)]
 
     assert len(times) >= 3 and all(peak - 0.004 <= it <= peak + 0.001 for it in times)
+
+
+def test_an_image_of_a_stretch_refits_its_size_axis(lab):
+    rows = [f"{100 + at},{(1000 + 2 * at) * MIB}\n" for at in range(50)]
+    (lab.dir / "x.csv").write_text("timestamp,memory_allocated\n" + "".join(rows))
+
+    def ticks(*flags):
+        words = text_in(plot(lab, "x.csv", "x.svg", "--kind", "timeline", *flags)).split()
+        return [float(it) for it in words if re.fullmatch(r"[\d.]+", it)]
+
+    sizes = [it for it in ticks("--from", 10, "--to", 20) if not 10 <= it <= 20]
+    assert len(sizes) >= 3 and all(1015 <= it <= 1045 for it in sizes)
+    assert 500 in ticks(), "the whole run starts at zero"
 
 
 def test_a_report_at_a_moment_says_so_and_one_after_the_end_is_the_whole(lab, leak):

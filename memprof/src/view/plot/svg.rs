@@ -14,6 +14,9 @@ use crate::view::format::{duration, plain, shortened, size};
 pub const DPI: f64 = 100.0;
 /// More tracks than this share one pair of axes.
 const MAX_PANELS: usize = 4;
+/// In a stretch, values that differ by less than this share get an axis that starts above zero.
+const MAX_FLAT_SPAN: f64 = 0.3;
+const MIN_SIZE_SPAN: f64 = 0.005;
 const TEXT_COLOR: RGBColor = RGBColor(40, 44, 52);
 const GRID_COLOR: RGBColor = RGBColor(228, 230, 235);
 const OTHERS_COLOR: RGBColor = RGBColor(150, 150, 150);
@@ -31,6 +34,13 @@ struct Line {
     name: String,
     points: Vec<(f64, f64)>,
     color: RGBColor,
+}
+
+/// The seconds that a timeline shows.
+struct TimeAxis {
+    span: Range<f64>,
+    /// The user asked for them.
+    is_stretch: bool,
 }
 
 pub(super) fn render(
@@ -102,9 +112,10 @@ fn timeline(area: &Area, data: &PlotData, details: &PlotDetails, style: &Style) 
         Some(_) => start..end,
         None => (start - (end - start) / 50.0).max(0.0)..end + (end - start) / 100.0,
     };
+    let time = TimeAxis { span, is_stretch: details.stretch.is_some() };
     let oom_times = |track: &Track| {
         let times = track.failures.iter().map(|time| time + offset(track));
-        times.filter(|it| (span.start..=span.end).contains(it)).collect::<Vec<_>>()
+        times.filter(|it| (time.span.start..=time.span.end).contains(it)).collect::<Vec<_>>()
     };
     if style.overlay || data.tracks.len() > MAX_PANELS {
         let (has_too_few_colors, main) =
@@ -134,7 +145,7 @@ fn timeline(area: &Area, data: &PlotData, details: &PlotDetails, style: &Style) 
             lines,
             data.tracks[0].capacity,
             &oom_times,
-            &span,
+            &time,
             style,
         );
     }
@@ -149,7 +160,7 @@ fn timeline(area: &Area, data: &PlotData, details: &PlotDetails, style: &Style) 
         let lines = lines
             .map(|(index, (name, read))| line(track, name, read, color(style, index)))
             .collect();
-        panel(area, &plain(&track.label), lines, track.capacity, &oom_times(track), &span, style)?;
+        panel(area, &plain(&track.label), lines, track.capacity, &oom_times(track), &time, style)?;
     }
     Ok(())
 }
@@ -160,10 +171,11 @@ fn panel(
     lines: Vec<Line>,
     capacity: Option<u64>,
     oom_times: &[f64],
-    span: &Range<f64>,
+    TimeAxis { span, is_stretch }: &TimeAxis,
     style: &Style,
 ) -> Result<()> {
-    let highest = lines.iter().flat_map(|line| &line.points).map(|it| it.1).fold(1.0, f64::max);
+    let values = lines.iter().flat_map(|line| &line.points).map(|it| it.1);
+    let highest = values.clone().fold(1.0, f64::max);
     // A capacity far above the data would only flatten the lines.
     let capacity =
         capacity.map(|it| it as f64).filter(|&it| it <= 2.0 * highest || !oom_times.is_empty());
@@ -173,14 +185,17 @@ fn panel(
         .map(|(power, name)| (f64::from(1 << power), name))
         .find(|it| top >= 2.0 * it.0)
         .unwrap_or((1.0, "bytes"));
-    let (top, margin) =
-        (top / unit * 1.12, style.font_sizes[TICK_FONT] + style.font_sizes[AXIS_FONT]);
+    let height = (top - values.fold(top, f64::min)).max(top * MIN_SIZE_SPAN);
+    let is_flat = *is_stretch && height < top * MAX_FLAT_SPAN;
+    let bottom = if is_flat { top - 1.15 * height } else { 0.0 };
+    let top = top + (top - bottom) * 0.12;
+    let margin = style.font_sizes[TICK_FONT] + style.font_sizes[AXIS_FONT];
     let mut chart = ChartBuilder::on(area)
         .caption(title, font(style, TITLE_FONT))
         .margin_bottom(8)
         .x_label_area_size(margin * 2.2)
         .y_label_area_size(margin * 3.4)
-        .build_cartesian_2d(span.clone(), 0.0..top)?;
+        .build_cartesian_2d(span.clone(), bottom / unit..top / unit)?;
     let tick = |value: &f64| ((value * 1e7).round() / 1e7).to_string();
     (chart
         .configure_mesh()
@@ -203,7 +218,7 @@ fn panel(
     });
     let oom_lines = oom_times.iter().enumerate().map(|(index, &time)| Line {
         name: if index == 0 { "out of memory" } else { "" }.into(),
-        points: vec![(time, 0.0), (time, top * unit)],
+        points: vec![(time, bottom), (time, top)],
         color: OOM_COLOR,
     });
     for mut line in
