@@ -90,8 +90,7 @@ pub(super) fn summarize_training(process: &Process, set: &BlockSet) -> Option<Tr
     phases.sort_by_key(|summary| summary.phase);
     let split = attribution.split_evaluation(training);
     let steps = split.as_ref().map_or(attribution.steps(), |split| &split.steps);
-    let is_cut_short = process.end().is_none() || process.oom_count() > 0;
-    let last = training.last_step(is_cut_short).unwrap_or(u32::MAX);
+    let last = process.last_step().unwrap_or(u32::MAX);
     // Frees after the last allocation do not count as a step.
     let count = steps.iter().rposition(|step| step.allocated > 0).map_or(0, |last| last + 1);
     let steps = steps[..count].iter().filter(|step| step.first <= last).map(|step| StepSummary {

@@ -87,7 +87,7 @@ impl Plan {
         let (catalog, index) = catalog(view, sightings, keys);
         let segments = view.account.pool.table.iter().flat_map(|it| &it.1.segments);
         let special = segments.filter(|it| it.stream != 0 || it.private_pool.is_some());
-        let last_step = training.last_step(process.end().is_none() || !failures.is_empty());
+        let last_step = process.last_step().filter(|_| matches!(turn, Some(Turn::Step)));
         let every = starts.len().div_ceil(MAX_TURNS_KEPT).max(1);
         Self {
             process: process.id,
@@ -101,7 +101,7 @@ impl Plan {
             turn,
             turns: starts.iter().step_by(every).map(|&(number, at)| (number, at.time)).collect(),
             typical_turn: typical.map(|it| it.0),
-            last_turn: last_step.filter(|_| matches!(turn, Some(Turn::Step))).unwrap_or(u32::MAX),
+            last_turn: last_step.unwrap_or(u32::MAX),
             failures,
             catalog,
             index,

@@ -161,6 +161,11 @@ impl Process {
         self.incidents.count + u64::from(self.oom_kill.is_some() && !self.has_torn_down())
     }
 
+    /// The last step of a job that trains.
+    pub(crate) fn last_step(&self) -> Option<u32> {
+        self.training.last_step(self.end().is_none() || self.oom_count() > 0)
+    }
+
     /// Whether the process was running during a gap or a loss of events.
     pub(crate) fn has_missed_events(&self) -> bool {
         self.has_missed_events
