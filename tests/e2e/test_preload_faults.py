@@ -98,7 +98,9 @@ def test_threads_that_fork_exec_and_die_at_random_moments_leave_the_parent_exact
     source = """
         import random, signal, threading, time, torch
         torch.set_num_threads(1)
-        is_over, counts, rng, statuses = False, [], random.Random(1), []
+        # A fork during PyTorch's first call inherits a held lock, and hangs even if untraced.
+        torch_bytes(64, "cpu")
+        is_over, counts, rng, statuses = False, [1], random.Random(1), []
         def churn():
             count = 0
             while not is_over:
