@@ -12,7 +12,7 @@ import pytest
 
 from support import MEMPROF, MIB, SIMULATOR
 from support.churn import CHURN
-from support.lab import pick, status_field, wait_until
+from support.lab import pick, stop_process, wait_until
 
 TOTALS = ["allocated_bytes", "reserved_bytes"]
 
@@ -63,8 +63,7 @@ def test_after_kill_9_at_any_moment_the_recording_opens(lab, job):
 def test_after_the_ring_overflows_the_totals_recover(lab, job):
     tracker = lab.track("--pid", job.pid, "--ring-size", "1MiB")
     collector = lab.collector_of(tracker)
-    os.kill(collector, signal.SIGSTOP)
-    wait_until(lambda: status_field(collector, "State") == "T", "the collector's stop")
+    stop_process(collector)
     # An allocation and a free each write a record of over 64 bytes, so these fill the ring twice.
     expected = pick(stop_churn(job, then_allocate=MIB // 64), TOTALS)
     os.kill(collector, signal.SIGCONT)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import MEMPROF, MIB, PYTHON, SIMULATOR, TORCH_PYTHON
-from support.lab import has_breakpoint, status_field, wait_until
+from support.lab import has_breakpoint, stop_process, wait_until
 
 PAUSE_THEN_ALLOCATE = """
     cuda = Cuda({library!r})
@@ -149,8 +149,7 @@ def test_a_fork_that_is_gone_before_the_collector_sees_it_is_one_process(lab, mo
     run = lab.run_command(["--capture", mode, "--interval", 0.05])
     memprof = lab.start_paused(*suspended, *run, *lab.python(source, TORCH_PYTHON))
     collector = lab.collector_of(memprof)
-    os.kill(collector, signal.SIGSTOP)
-    wait_until(lambda: status_field(collector, "State") == "T", "the stop")
+    stop_process(collector)
     memprof.resume()
     child = memprof.result()["child"]
     os.kill(collector, signal.SIGCONT)

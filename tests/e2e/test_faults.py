@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support import MEMPROF, MIB
-from support.lab import children, status_field, wait_until
+from support.lab import children, status_field, stop_process, wait_until
 
 ALLOCATE_IN_BURSTS = """
     cuda = Cuda()
@@ -69,8 +69,7 @@ def test_a_held_job_goes_on_after_kill_9(lab, victims):
     )
     pid, collector = memprof.result()["pid"], lab.collector_of(memprof)
     # With the collector stopped, the hold at the job's dlopen cannot end.
-    os.kill(collector, signal.SIGSTOP)
-    wait_until(lambda: status_field(collector, "State") == "T", "the collector's stop")
+    stop_process(collector)
     memprof.resume()
     wait_until(lambda: is_held(pid), "the hold")
 

@@ -10,7 +10,7 @@ import pytest
 
 from support import MEMPROF, MIB, TESTS, TORCH_PYTHON
 from support.churn import CHURN
-from support.lab import pick, status_field, wait_until
+from support.lab import pick, stop_process, wait_until
 
 TOTALS = ["allocated_bytes", "reserved_bytes"]
 
@@ -47,8 +47,7 @@ def test_the_job_goes_on_after_kill_9_with_a_full_ring(lab, victim):
 def test_a_stall_is_counted_and_the_totals_recover(lab, victim):
     memprof = start_churn(lab, "--ring-size", "1MiB")
     pid = memprof.pid if victim == "memprof" else lab.collector_of(memprof)
-    os.kill(pid, signal.SIGSTOP)
-    wait_until(lambda: status_field(pid, "State") == "T", "the stop")
+    stop_process(pid)
     allocate(memprof, 100_000)
     os.kill(pid, signal.SIGCONT)
     wait_until(lambda: lab.analyze().summary["lost_events"], "the count of the loss")

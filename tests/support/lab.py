@@ -10,6 +10,7 @@ import textwrap
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from signal import SIGSTOP
 
 from . import JOBS, MEMPROF, PYTHON, SIMULATOR, TESTS, TORCH, TORCH_DIR, TORCH_PYTHON
 
@@ -253,6 +254,12 @@ def children(pid):
 def status_field(pid, name):
     with open(f"/proc/{pid}/status") as status:
         return next(line.split()[1] for line in status if line.startswith(f"{name}:"))
+
+
+def stop_process(pid):
+    """Returns once the signal has taken effect."""
+    os.kill(pid, SIGSTOP)
+    wait_until(lambda: status_field(pid, "State") == "T", f"process {pid} to stop")
 
 
 def has_breakpoint(pid, address):
